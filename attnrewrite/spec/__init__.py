@@ -1,0 +1,5 @@
+"""The vocabulary that patterns and kernels share. It imports nothing else of the package."""
+
+from .attention import DTYPES, AttentionSpec, Operands, parse
+
+__all__ = ["DTYPES", "AttentionSpec", "Operands", "parse"]

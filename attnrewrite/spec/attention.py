@@ -1,0 +1,79 @@
+"""What one attention computes, free of any graph and any device."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from . import text
+from .algebra import ONE
+from .expr import TRUE, Expr
+
+FORMAT = 1
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FORMULAS = ("score", "mask", "gate")
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """For query `i` of head `h` in batch `b`, over the keys `j` where `mask` holds:
+
+        weights = softmax(score)        # or `score` itself, without `softmax`
+        out = sum(dropout(weights * gate) * v)
+
+    `score` is a formula of `q[i] . k[j]` and the position; `mask` and `gate` are formulas of the position.
+    Finite fills such as -1e9 are part of `score`. A row with no key gives zeros.
+    """
+
+    score: Expr
+    mask: Expr = TRUE
+    gate: Expr = ONE
+    softmax: bool = True
+    zero_nan_rows: bool = False  # a row whose softmax is NaN gives zeros, as after `nan_to_num`
+    dropout: float = 0.0
+
+    @property
+    def formulas(self) -> tuple[Expr, Expr, Expr]:
+        return self.score, self.mask, self.gate
+
+    @cached_property
+    def text(self) -> str:
+        """The form that operators take as an argument."""
+        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
+        return json.dumps({"format": FORMAT, **plain, **text.encode(*self.formulas)}, separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def parse(source: str) -> AttentionSpec:
+    """The inverse of `AttentionSpec.text`."""
+    try:
+        data = json.loads(source)
+        if data["format"] != FORMAT:
+            raise ValueError(f"it has format {data['format']!r}, and this release reads format {FORMAT}")
+        score, mask, gate = text.decode(data)
+        dropout = float(data["dropout"])
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout is {dropout}")
+        return AttentionSpec(score, mask, gate, bool(data["softmax"]), bool(data["zero_nan_rows"]), dropout)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"not a valid attention spec: {error}") from error
+
+
+class Operands(NamedTuple):
+    """The values that a spec is run on. Each key head serves `heads // kv_heads` consecutive query heads."""
+
+    q: torch.Tensor  # [batch, heads, queries, dim]
+    k: torch.Tensor  # [batch, kv_heads, keys, dim]
+    v: torch.Tensor  # [batch, kv_heads, keys, value_dim]
+    sink: torch.Tensor | None  # float32 [batch, heads, queries]: one more logit in each row, with no value
+    tensors: list[torch.Tensor]  # what the formulas load from
+    sizes: list[int]  # their dynamic sizes
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The lengths of the axes b, h, i and j."""
+        return self.q.size(0), self.q.size(1), self.q.size(2), self.k.size(2)

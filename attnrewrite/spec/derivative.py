@@ -1,0 +1,59 @@
+"""Reverse-mode differentiation of scalar expressions, with autograd's choices at kinks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import lru_cache
+
+from .algebra import ONE, ZERO, add, div, eq, le, lt, mul, neg, sub, where
+from .expr import SCORE, Expr, const, find, var, walk
+
+LOGIT_GRAD, GATE_GRAD = var("dlogit", "float"), var("dgate", "float")
+
+
+def _larger(grad: Expr, a: Expr, b: Expr) -> Expr:
+    return where(lt(a, b), ZERO, where(eq(a, b), mul(grad, const(0.5)), grad))
+
+
+# (gradient of the result, result, *operands) -> gradients of the operands
+RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "mul": lambda g, y, a, b: (mul(g, b), mul(g, a)),
+    "div": lambda g, y, a, b: (div(g, b), neg(mul(g, div(y, b)))),
+    "maximum": lambda g, y, a, b: (_larger(g, a, b), _larger(g, b, a)),
+    "minimum": lambda g, y, a, b: (_larger(g, b, a), _larger(g, a, b)),
+    "clamp_min": lambda g, y, a, b: (where(le(b, a), g, ZERO), where(lt(a, b), g, ZERO)),
+    "abs": lambda g, y, a: (where(lt(ZERO, a), g, where(lt(a, ZERO), neg(g), ZERO)),),
+    "exp": lambda g, y, a: (mul(g, y),),
+    "log": lambda g, y, a: (div(g, a),),
+    "sqrt": lambda g, y, a: (div(mul(g, const(0.5)), y),),
+    "tanh": lambda g, y, a: (mul(g, sub(ONE, mul(y, y))),),
+    "sigmoid": lambda g, y, a: (mul(g, mul(y, sub(ONE, y))),),
+    "round": lambda g, y, a: (g,),
+    "where": lambda g, y, cond, a, b: (None, where(cond, g, ZERO), where(cond, ZERO, g)),
+}
+
+
+def pull_back(seeds: list[tuple[Expr, Expr]], leaves: Collection[Expr]) -> dict[Expr, Expr]:
+    """The gradient of each leaf, given pairs of a result and its gradient."""
+    order = list(walk(*(result for result, _ in seeds)))
+    varying = set(leaves)
+    for x in order:
+        if x.kind == "float" and x.op in RULES and varying.intersection(x.args):
+            varying.add(x)
+    grads: dict[Expr, Expr] = {}
+    for result, grad in seeds:
+        grads[result] = add(grads.get(result, ZERO), grad)
+    for x in reversed(order):
+        if x in grads and x in varying and x.op in RULES:
+            for arg, share in zip(x.args, RULES[x.op](grads[x], x, *x.args), strict=True):
+                if share and arg in varying:
+                    grads[arg] = add(grads.get(arg, ZERO), share)
+    return {leaf: grads.get(leaf, ZERO) for leaf in leaves}
+
+
+@lru_cache(maxsize=1024)
+def gradients(score: Expr, gate: Expr, learned: tuple[int, ...]) -> dict[Expr, Expr]:
+    """For SCORE and each load from a learned slot, its gradient as a formula of LOGIT_GRAD and GATE_GRAD."""
+    loads = [x for x in find("load", score, gate) if x.value in learned]
+    return pull_back([(score, LOGIT_GRAD), (gate, GATE_GRAD)], [SCORE, *loads])

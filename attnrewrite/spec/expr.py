@@ -1,0 +1,100 @@
+"""Scalar expressions: the node type, its leaves, and ways to walk it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, Literal
+
+Kind = Literal["bool", "int", "float"]
+
+
+class Expr:
+    """An immutable expression. Equal expressions are one object, so `is` compares them.
+
+    Build compound expressions with `attnrewrite.spec.algebra`, which simplifies as it goes. `value` holds what
+    is no operand: a constant, a variable's name, the slot of a tensor or size, or the dtype to round to.
+    """
+
+    __slots__ = ("__weakref__", "args", "kind", "op", "rank", "value", "variables")
+    _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
+
+    op: str
+    kind: Kind
+    args: tuple[Expr, ...]
+    value: Any
+    variables: frozenset[str]
+    rank: tuple[Any, ...]  # orders the terms of a sum alike in every process
+
+    def __new__(cls, op: str, kind: Kind, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
+        key = (op, kind, args, repr(value))
+        with cls._lock:
+            self = cls._interned.get(key)
+            if self is None:
+                self = cls._interned[key] = super().__new__(cls)
+                self.op, self.kind, self.args, self.value = op, kind, args, value
+                self.variables = frozenset([value] if op == "var" else []).union(*(x.variables for x in args))
+                self.rank = (op != "var", op, repr(value), tuple(x.rank for x in args))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.kind, self.args, self.value)
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(repr(x) for x in (self.value, *self.args) if x is not None)})"
+
+    @property
+    def is_const(self) -> bool:
+        return self.op == "const"
+
+    def uses(self, *variables: Expr) -> bool:
+        """Whether any of the variables occurs here."""
+        return any(x.value in self.variables for x in variables)
+
+
+def const(value: bool | int | float) -> Expr:
+    if isinstance(value, float):
+        return Expr("const", "float", value=value + 0.0)  # -0.0 becomes 0.0
+    return Expr("const", "bool" if isinstance(value, bool) else "int", value=value)
+
+
+def var(name: str, kind: Kind = "int") -> Expr:
+    return Expr("var", kind, value=name)
+
+
+def size(slot: int, signed: bool = False) -> Expr:
+    """An integer that is known only when the kernel is called: a dynamic length or, if `signed`, any integer."""
+    leaf = Expr("size", "int", value=slot)
+    return Expr("to_int", "int", (leaf,)) if signed else leaf  # nothing is assumed of the range of a `to_int`
+
+
+def load(slot: int, kind: Kind, index: tuple[Expr, ...]) -> Expr:
+    """One element of a captured tensor."""
+    return Expr("load", kind, index, slot)
+
+
+TRUE, FALSE = const(True), const(False)
+MINUS_INF = const(float("-inf"))
+SCORE = var("score", "float")  # the plain product of one query and one key
+BATCH, HEAD, QUERY, KEY = POSITION = var("b"), var("h"), var("i"), var("j")
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct subexpression, operands before their users."""
+    seen: set[Expr] = set()
+
+    def visit(x: Expr) -> Iterator[Expr]:
+        if x not in seen:
+            seen.add(x)
+            for arg in x.args:
+                yield from visit(arg)
+            yield x
+
+    for root in roots:
+        yield from visit(root)
+
+
+def find(op: str, *roots: Expr) -> list[Expr]:
+    return [x for x in walk(*roots) if x.op == op]

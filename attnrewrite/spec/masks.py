@@ -1,0 +1,190 @@
+"""Reads structure off the formulas: what is masked, what is as good as masked, and where the band lies."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+
+from . import linear
+from .algebra import ONE, ZERO, add, and_, apply, choices, eq, lt, mul, neg, operands, sub, substitute, where
+from .attention import AttentionSpec
+from .expr import FALSE, HEAD, KEY, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
+from .text import show
+
+FAINT = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
+VOID = -1e30  # a fill this low is out of any score's reach
+UNDERFLOW = 110.0  # exp(-UNDERFLOW) is zero in float32
+
+
+def normalise(spec: AttentionSpec) -> AttentionSpec:
+    """Moves to `spec.mask` every condition under which a weight is exactly zero."""
+    keep, score = _split_infinite(spec.score) if spec.softmax else _split_zero(mul(spec.score, spec.gate))
+    spec = replace(spec, score=score, mask=and_(spec.mask, keep), gate=spec.gate if spec.softmax else ONE)
+    return _harden(spec)
+
+
+def _split_infinite(x: Expr) -> tuple[Expr, Expr]:
+    """`(keep, rest)` such that `x` is `where(keep, rest, -inf)`."""
+    if x is MINUS_INF:
+        return FALSE, ZERO
+    if x.op == "where" and not x.args[0].uses(SCORE):
+        (keep_a, a), (keep_b, b) = map(_split_infinite, x.args[1:])
+        return where(x.args[0], keep_a, keep_b), a if keep_b is FALSE else where(x.args[0], a, b)
+    if x.op == "add":
+        (keep_a, a), (keep_b, b) = map(_split_infinite, x.args)
+        return and_(keep_a, keep_b), add(a, b)
+    if (parts := factor(x))[1] is not x:
+        keep, rest = _split_infinite(parts[1])
+        return keep, mul(rest, const(parts[0]))
+    return TRUE, x
+
+
+def _split_zero(x: Expr) -> tuple[Expr, Expr]:
+    """`(keep, rest)` such that `x` is `where(keep, rest, 0)`."""
+    if x.op == "where" and x.args[2] is ZERO and not x.args[0].uses(SCORE):
+        keep, rest = _split_zero(x.args[1])
+        return and_(x.args[0], keep), rest
+    if x.op == "mul":
+        (keep_a, a), (keep_b, b) = map(_split_zero, x.args)
+        return and_(keep_a, keep_b), mul(a, b)
+    if x.op == "sigmoid":
+        keep, rest = _split_infinite(x.args[0])
+        return keep, apply("sigmoid", rest)
+    return TRUE, x
+
+
+def factor(x: Expr) -> tuple[float, Expr]:
+    """`(gain, rest)` such that `x` is `rest * gain`, with a positive gain."""
+    if x.op == "mul" and x.args[1].is_const and 0 < x.args[1].value < math.inf:
+        return x.args[1].value, x.args[0]
+    return 1.0, x
+
+
+def split_bias(x: Expr) -> tuple[Expr, Expr]:
+    """`(core, bias)` such that `x` is their sum and the bias is free of the score."""
+    if not x.uses(SCORE):
+        return ZERO, x
+    if x.op == "add":
+        (core_a, a), (core_b, b) = map(split_bias, x.args)
+        return add(core_a, core_b), add(a, b)
+    gain, rest = factor(x)
+    if rest.op == "add":
+        core, bias = split_bias(rest)
+        return mul(core, const(gain)), mul(bias, const(gain))
+    return x, ZERO
+
+
+@dataclass(frozen=True)
+class Fills:
+    """The finite fills in a score. They weigh nothing, except in a row that has no better key."""
+
+    lit: Expr = TRUE  # false where a fill applies
+    clear: Expr = TRUE  # true where the score is simply `bright`
+    bright: Expr = SCORE
+    ceiling: Expr = MINUS_INF  # no logit outside `lit` exceeds it; here SCORE stands for a bound on |q . k|
+
+
+@lru_cache(maxsize=1024)
+def fills(spec: AttentionSpec) -> Fills:
+    return _fills(spec.score) if spec.softmax else Fills(bright=spec.score)
+
+
+def is_fill(x: Expr) -> bool:
+    return x.is_const and x.value <= FAINT
+
+
+def _fills(x: Expr) -> Fills:
+    if x.op == "where" and is_fill(x.args[2]) and not x.args[0].uses(SCORE):
+        cond, inner = x.args[0], _fills(x.args[1])
+        return Fills(and_(cond, inner.lit), and_(cond, inner.clear), inner.bright, _higher(inner.ceiling, x.args[2]))
+    if x.op in ("maximum", "clamp_min") and is_fill(x.args[1]):
+        inner = _fills(x.args[0])
+        idle = x.args[1].value <= VOID and not find("load", inner.bright)
+        bright = inner.bright if idle else apply(x.op, inner.bright, x.args[1])
+        return replace(inner, bright=bright, ceiling=_higher(inner.ceiling, x.args[1]))
+    core, bias = split_bias(x)
+    masks = [term for term in operands("add", bias) if _may_mask(term)]
+    if not masks or not is_scale_or_cap(core):
+        return Fills(bright=x)
+    level = max((value for value in choices(bias) or [FAINT] if value <= FAINT), default=FAINT)
+    ceiling = const(level) if level <= VOID else add(core, const(level))
+    clear = and_(*(eq(term, ZERO) for term in masks))
+    return Fills(lt(const(level), bias), clear, substitute(x, dict.fromkeys(masks, ZERO)), ceiling)
+
+
+def _higher(a: Expr, b: Expr) -> Expr:
+    return b if a is MINUS_INF else apply("maximum", a, b)
+
+
+def _may_mask(term: Expr) -> bool:
+    """Whether an added term is worth a search for fills: it holds one, or it is data that all heads share."""
+    shared_data = bool(find("load", term)) and not term.uses(HEAD)
+    return term.uses(KEY) and (shared_data or any(map(is_fill, walk(term))))
+
+
+def is_scale_or_cap(x: Expr) -> bool:
+    """Whether a formula only scales and caps the score, so that it is odd, rising and of ordinary size."""
+    rest = factor(x)[1]
+    return rest is SCORE or (rest.op == "tanh" and is_scale_or_cap(rest.args[0]))
+
+
+def _harden(spec: AttentionSpec) -> AttentionSpec:
+    """A fill that no score can reach is a true mask, if every row keeps a key of ordinary size."""
+    found = fills(spec)
+    band, rest = split_band(and_(spec.mask, found.lit))
+    void = found.ceiling.is_const and found.ceiling.value <= VOID
+    sees_first_key = rest is TRUE and band.low is None and band.high is not None and linear.nonnegative(band.high)
+    if void and sees_first_key and found.clear is found.lit and is_scale_or_cap(found.bright):
+        return replace(spec, score=found.bright, mask=and_(spec.mask, found.lit))
+    return spec
+
+
+@dataclass(frozen=True)
+class Band:
+    """The pairs with `low <= j - i <= high`. The limits are formulas of sizes; None is no limit."""
+
+    low: Expr | None = None
+    high: Expr | None = None
+
+
+@lru_cache(maxsize=1024)
+def split_band(mask: Expr) -> tuple[Band, Expr]:
+    """A band, and the rest of the mask: their intersection is the mask."""
+    lows, highs, rest = [], [], []
+    for part in operands("and", mask):
+        if part.op == "le" and part.args[0].kind == "int" and not find("load", part):
+            excess, distance = part.args[0], sub(KEY, QUERY)
+            if not (high := neg(sub(excess, distance))).variables:
+                highs.append(high)
+                continue
+            if not (low := add(excess, distance)).variables:
+                lows.append(low)
+                continue
+        rest.append(part)
+    return Band(_tightest("maximum", lows), _tightest("minimum", highs)), and_(*rest)
+
+
+def _tightest(op: str, limits: list[Expr]) -> Expr | None:
+    return reduce(lambda a, b: apply(op, a, b), limits) if limits else None
+
+
+def describe(spec: AttentionSpec) -> str:
+    """The mask in a few words, finite fills included."""
+    band, rest = split_band(and_(spec.mask, fills(spec).lit))
+    words = [] if band == Band() else [_describe_band(band)]
+    if rest is not TRUE:
+        words.append(f"{'data' if find('load', rest) else 'formula'}: {show(rest)}")
+    return " & ".join(words) or "none"
+
+
+def _describe_band(band: Band) -> str:
+    low, high = band.low, band.high
+    if low is None:
+        assert high is not None
+        return "causal" if high is const(0) else f"causal, offset {show(high)}"
+    if high is None:
+        return f"band {show(low)} <= j - i"
+    if high is const(0):
+        return f"causal window of {show(sub(const(1), low))}"
+    return f"band {show(low)} <= j - i <= {show(high)}"
