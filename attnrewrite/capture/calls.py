@@ -1,0 +1,101 @@
+"""What can be told of a node from its target alone."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import private
+
+TRUSTED_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._special")
+TRUSTED_MODULES += ("torch._C._linalg", "torch._tensor", "_operator", "einops.einops")
+# These change a tensor's shape, storage or place in autograd, so that its example value no longer describes its past.
+RESHAPERS = {"as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_"}
+RESHAPERS |= {"swapdims_", "t_", "transpose_", "unsqueeze_", "register_hook", "retain_grad", "setattr"}
+SIZE_READERS = {"size", "sym_size", "numel", "sym_numel", "stride", "sym_stride", "dim"}
+LIKE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
+LIKE_SECOND = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
+
+
+def name_of(node: fx.Node) -> str:
+    """`softmax` for the method, the function and the ATen operator alike."""
+    target: Any = node.target
+    if isinstance(target, private.Operator):
+        return target.overloadpacket.__name__
+    if target is getattr:
+        return str(node.args[1])
+    return target if isinstance(target, str) else getattr(target, "__name__", str(target))
+
+
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, private.Operator) and node.target.namespace == "aten"
+
+
+def is_traceable(node: fx.Node) -> bool:
+    """Whether the node is torch's own, so that its trace holds all that it does, its gradient included."""
+    if name_of(node) in RESHAPERS or name_of(node) in ("data", "backward"):
+        return False
+    if node.op == "call_method" or node.target is getattr or isinstance(node.target, private.OperatorPacket):
+        return True
+    return node.op == "call_function" and getattr(node.target, "__module__", None) in TRUSTED_MODULES
+
+
+def run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    args: Any
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of an ATen node by name, with defaults filled in. `self` is called `input`."""
+    assert isinstance(node.target, private.Operator)
+    named = {}
+    for n, (name, default) in enumerate(private.argument_names(node.target)):
+        named["input" if name == "self" else name] = (
+            node.args[n] if n < len(node.args) else node.kwargs.get(name, default)
+        )
+    return named
+
+
+def data_inputs(node: fx.Node) -> list[fx.Node]:
+    """The inputs whose elements the node may read, as opposed to their shape and dtype."""
+    name = name_of(node)
+    if name in SIZE_READERS or name == "shape" or LIKE.fullmatch(name):
+        return [x for x in node.all_input_nodes if x is not node.args[0] or x in node.args[1:]] if node.args else []
+    if name in LIKE_SECOND and node.args and isinstance(node.args[0], fx.Node):
+        return [node.args[0]]
+    return node.all_input_nodes
+
+
+def may_write(node: fx.Node) -> bool:
+    """Whether the node could change an input without Dynamo's example run having bumped its version."""
+    name = name_of(node)
+    if isinstance(node.target, private.Operator | private.OperatorPacket):
+        return True
+    return name in ("setitem", "setattr") or name.endswith("_") or "mutation" in name or "batch_norm" in name
+
+
+def is_random(node: fx.Node) -> bool:
+    return isinstance(node.target, private.Operator) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def is_item_of_tuple(node: fx.Node) -> bool:
+    return node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list)
+
+
+def example(value: Any) -> Any:
+    """The fake value of a node; any other argument is its own."""
+    return value.meta.get("example_value", value.meta.get("val")) if isinstance(value, fx.Node) else value
+
+
+def source_line(node: fx.Node) -> str:
+    """`file:line` of the innermost frame that is not torch's own."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
+    return ":".join((outside or frames or [("unknown",)])[-1])

@@ -1,0 +1,75 @@
+"""Decides whether a score matrix can disappear from a graph, and removes it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import fx
+
+from .. import private
+from . import calls
+from .calls import example
+from .program import Program
+from .sizes import size_node
+
+aten = torch.ops.aten
+MAX_DERIVED = 200  # more nodes than this descend from scores only if the model goes on with them
+
+
+def derived_from(program: Program, root: fx.Node, ends: Collection[fx.Node]) -> tuple[set[fx.Node], fx.Node | None]:
+    """The nodes that carry data of `root`, up to `ends`; and, if some of it is needed elsewhere, the way out."""
+    derived, pending = {root}, [(user, root) for user in _readers(root)]
+    while pending:
+        node, source = pending.pop(0)
+        if node in derived or node in ends:
+            continue
+        written = program.written_by(node)
+        opaque = written is None or (isinstance(node.target, private.Operator) and not calls.is_aten(node))
+        if node.op == "output" or opaque or len(derived) > MAX_DERIVED or calls.name_of(node).startswith("_assert"):
+            return derived, source if node.op == "output" else node
+        derived.add(node)
+        pending += [(user, node) for user in _readers(node)]
+        for alias in [alias for target in written or [] for alias in program.storage(target).nodes]:
+            if not alias.op.startswith("call"):
+                return derived, node
+            pending += [(user, node) for user in _readers(alias) if node < user]
+    return derived, None
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if node in calls.data_inputs(user)]
+
+
+def remove(program: Program, nodes: Collection[fx.Node]) -> None:
+    """Erases nodes whose data nothing else reads, and then what only they needed."""
+    for node in sorted(nodes, reverse=True):
+        if node.users:
+            node.replace_all_uses_with(_hollow(program, node))
+        inputs = node.all_input_nodes
+        program.erase(node)
+        prune(program, [x for x in inputs if x not in nodes])
+
+
+def prune(program: Program, nodes: list[fx.Node]) -> None:
+    """Erases those of the nodes that are unused and free of effects, and likewise their inputs."""
+    while nodes:
+        node = nodes.pop()
+        if program.is_erased(node) or node.users or not calls.is_aten(node) or calls.is_random(node):
+            continue
+        if isinstance(example(node), torch.Tensor) and not program.written_by(node):
+            nodes += node.all_input_nodes
+            program.erase(node)
+
+
+def _hollow(program: Program, node: fx.Node) -> fx.Node:
+    """A tensor of the node's shape and dtype, for users that want no more than these."""
+    value = example(node)
+
+    def numbers(sizes: Collection[int]) -> list[fx.Node | int]:
+        return [n if isinstance(n, int) else size_node(program, private.symbolic(n), node) for n in sizes]
+
+    options = {"dtype": value.dtype, "device": value.device}
+    return program.insert(
+        aten.empty_strided.default, (numbers(value.shape), numbers(value.stride())), options, value, node
+    )

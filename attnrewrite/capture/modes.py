@@ -1,0 +1,51 @@
+"""The thread state that each node of a graph runs under."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import private
+
+
+@dataclass(frozen=True)
+class Mode:
+    grad: bool
+    forward_ad: bool
+    autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
+
+    @staticmethod
+    def current() -> Mode:
+        return Mode(torch.is_grad_enabled(), private.in_forward_ad())
+
+    @contextlib.contextmanager
+    def autocasting(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for arguments in self.autocasts:
+                stack.enter_context(torch.autocast(*arguments))
+            yield
+
+
+def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
+    """The mode of every node, in a graph that starts in `mode`."""
+    modes: dict[fx.Node, Mode] = {}
+    for node in graph.nodes:
+        modes[node] = mode
+        if node.target is private.SET_GRAD_ENABLED:
+            mode = replace(mode, grad=bool(node.args[0]))
+        elif node.target is private.ENTER_INFERENCE:
+            mode = replace(mode, grad=not node.args[0])
+        elif node.target is private.EXIT_INFERENCE:
+            mode = replace(mode, grad=modes[node.args[0]].grad)
+        elif node.target is private.ENTER_AUTOCAST:
+            mode = replace(mode, autocasts=(*mode.autocasts, tuple(node.args)))
+        elif node.target is private.EXIT_AUTOCAST:
+            mode = replace(mode, autocasts=mode.autocasts[:-1])
+        elif node.target is private.ENTER_DUAL_LEVEL:
+            mode = replace(mode, forward_ad=True)
+    return modes

@@ -1,0 +1,256 @@
+"""A graph seen as ATen operators, with what it takes to edit it safely: aliases, writes and modes."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from .. import private
+from . import calls
+from .calls import example
+from .modes import Mode, modes_of
+from .templates import SYMBOLIC, Template, make_template, signature
+
+log = logging.getLogger("attnrewrite")
+INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+@dataclass(eq=False)
+class Storage:
+    """The nodes whose tensors share memory."""
+
+    nodes: dict[fx.Node, None] = field(default_factory=dict)
+    written: bool = False  # by Dynamo's own run of the graph
+    reshapers: list[fx.Node] = field(default_factory=list)  # see `calls.RESHAPERS`
+
+
+class Program:
+    """Nodes are expanded to ATen in place and on demand, so that only the neighbourhood of an attention is traced."""
+
+    def __init__(self, graph: fx.Graph, mode: Mode, templates: dict[Hashable, Template | None]) -> None:
+        self.graph = graph
+        self.modes = modes_of(graph, mode)
+        self._templates = templates
+        self._replaced: dict[fx.Node, fx.Node] = {}
+        self._storages: dict[fx.Node, Storage] = {}
+        self._needs_grad: dict[fx.Node, bool] = {}
+        self._any_tensor: Any = None
+        known: dict[int, Storage] = {}
+        for node in graph.nodes:
+            if private.is_plain(value := example(node)):
+                self._any_tensor = value
+                self._join(node, known.setdefault(private.storage_id(value), Storage()))
+                self._storages[node].written |= private.was_written(value)
+            if node.op.startswith("call") and calls.name_of(node) in calls.RESHAPERS and node.args:
+                self.storage(node.args[0]).reshapers.append(node)
+
+    def storage(self, node: fx.Node) -> Storage:
+        return self._storages.get(node) or Storage({node: None})
+
+    def _join(self, node: fx.Node, storage: Storage) -> None:
+        self._storages[node] = storage
+        storage.nodes[node] = None
+
+    def needs_grad(self, node: fx.Node) -> bool:
+        return self._needs_grad.get(node, getattr(example(node), "requires_grad", False))
+
+    def current(self, node: fx.Node) -> fx.Node:
+        """The node that stands for one that has been expanded or replaced."""
+        while node in self._replaced:
+            node = self._replaced[node]
+        return node
+
+    # Expansion
+
+    def lower(self, node: fx.Node) -> fx.Node:
+        """The same value as an ATen node where that is possible; else the node itself."""
+        while True:
+            node = self.current(node)
+            whole = node.all_input_nodes[0] if calls.is_item_of_tuple(node) else node
+            if not self.expand(whole):
+                return node
+
+    def expand(self, node: fx.Node) -> list[fx.Node] | None:
+        """Replaces the node by its ATen operators. Returns them and its results, or None if it stays."""
+        template = self._template_of(node)
+        if template is None:
+            return None
+        unpacked = isinstance(template.result, tuple | list)
+        if unpacked and not all(calls.is_item_of_tuple(x) and isinstance(x.args[1], int) for x in node.users):
+            return None
+        copies = self.splice(template, node.all_input_nodes, node)
+        results = [(x, template.result[x.args[1]]) for x in node.users] if unpacked else [(node, template.result)]
+        for old, new in results:
+            if new is not None:
+                self.replace(old, copies[new])
+            if old is not node:
+                self.erase(old)
+        self.erase(node)
+        return [copies[x] for x in (*template.steps, *tree_leaves(template.result)) if x is not None]
+
+    def _template_of(self, node: fx.Node) -> Template | None:
+        if calls.is_aten(node) or not calls.is_traceable(node) or calls.is_item_of_tuple(node):
+            return None
+        inputs, result = node.all_input_nodes, example(node)
+        values = [example(x) for x in inputs]
+        if not all(private.is_plain(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in values):
+            return None
+        if not all(x is None or private.is_plain(x) for x in tree_leaves(result)):
+            return None
+        if any(self.storage(x).reshapers for x in (node, *inputs)):
+            return None
+        mode = self.modes[node]
+        shape_of_call = repr(fx.map_arg((node.args, node.kwargs), lambda x: f"%{inputs.index(x)}"))
+        key = (node.target, shape_of_call, signature(values), mode.autocasts)
+        if key not in self._templates:
+            try:
+                with self.tracing(node), torch.no_grad():
+                    traced = make_template(lambda *xs: calls.run(node, dict(zip(inputs, xs, strict=True))), values)
+            except Exception as error:  # the node stays opaque, which costs a match at worst
+                log.debug("%s stays opaque: %s", node.name, error)
+                traced = None
+            self._templates[key] = traced
+        template = self._templates[key]
+        return template if template and _agrees(template, result) else None
+
+    @contextlib.contextmanager
+    def tracing(self, at: fx.Node) -> Iterator[None]:
+        """A context for computing on example values as the graph would at that node."""
+        with private.faking(self._any_tensor), self.modes[at].autocasting():
+            yield
+
+    def template(self, key: Hashable, fn: Callable[..., Any], inputs: Sequence[fx.Node], at: fx.Node) -> Template:
+        """Traces new code. `key` must say everything about `fn`."""
+        values = [self.value(x) for x in inputs]
+        key = (key, signature(values), self.modes[at])
+        template = self._templates.get(key)
+        if template is None:
+            with self.tracing(at), torch.set_grad_enabled(self.modes[at].grad):
+                template = self._templates[key] = make_template(fn, values)
+        return template
+
+    def value(self, node: fx.Node) -> Any:
+        """The example value, with the right `requires_grad`."""
+        value = example(node)
+        if isinstance(value, torch.Tensor) and value.requires_grad != self.needs_grad(node):
+            with self.tracing(node):
+                return value.detach().requires_grad_(self.needs_grad(node))
+        return value
+
+    # Editing
+
+    def splice(
+        self,
+        template: Template,
+        inputs: Sequence[fx.Node],
+        before: fx.Node,
+        share: Callable[[fx.Node], fx.Node] = lambda node: node,
+    ) -> dict[fx.Node, fx.Node]:
+        """Copies a template into the graph. `share` may trade each new node for an earlier one."""
+        copies = dict(zip(template.inputs, inputs, strict=True))
+        storages = {
+            private.storage_id(example(x)): self.storage(copy)
+            for x, copy in copies.items()
+            if private.is_plain(example(x))
+        }
+        for step in template.steps:
+            args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
+            value = example(step)
+            storage = storages.setdefault(private.storage_id(value), Storage()) if private.is_plain(value) else None
+            copies[step] = share(self.insert(step.target, args, kwargs, value, before, storage))
+        return copies
+
+    def insert(
+        self, target: Any, args: Any, kwargs: Any, value: Any, before: fx.Node, storage: Storage | None = None
+    ) -> fx.Node:
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta = {key: before.meta[key] for key in INHERITED if key in before.meta} | {"example_value": value}
+        self.modes[node] = self.modes[before]
+        if private.is_plain(value):
+            self._join(node, storage or Storage())
+        differentiable = not isinstance(value, torch.Tensor) or value.is_floating_point()
+        tracked = (self.modes[node].grad and calls.name_of(node) != "detach") or calls.name_of(node).endswith("_")
+        self._needs_grad[node] = differentiable and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
+        return node
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """`new` takes over the users of `old`, and its aliases."""
+        old.replace_all_uses_with(new)
+        self._replaced[old] = new
+        if new in self._needs_grad and new not in old.all_input_nodes:
+            self._needs_grad[new] = self.needs_grad(old)
+        if self.storage(new) is not (storage := self.storage(old)):
+            for alias in list(self.storage(new).nodes):
+                self._join(alias, storage)
+
+    def erase(self, node: fx.Node) -> None:
+        self.storage(node).nodes.pop(node, None)
+        self.graph.erase_node(node)
+
+    def is_erased(self, node: fx.Node) -> bool:
+        return node._erased
+
+    # Writes
+
+    def written_by(self, node: fx.Node) -> list[fx.Node] | None:
+        """The inputs that the node changes in place, or None if that cannot be told."""
+        if isinstance(node.target, private.Operator):
+            named = calls.arguments(node)
+            names = ["input" if name == "self" else name for name in private.written_arguments(node.target)]
+            return [x for x in tree_leaves([named[name] for name in names]) if isinstance(x, fx.Node)]
+        numeric = isinstance(example(node), (*SYMBOLIC, int, float, torch.Size)) and calls.name_of(node) != "item"
+        if numeric or calls.is_item_of_tuple(node) or not node.op.startswith("call"):
+            return []
+        template = self._template_of(node)
+        return template and [node.all_input_nodes[n] for n in template.written]
+
+    def writers(self, node: fx.Node, after: fx.Node | None = None, before: fx.Node | None = None) -> list[fx.Node]:
+        """The nodes strictly between two others that may change this tensor, in order."""
+        storage = self.storage(self.current(node))
+        found = set()
+        for user in {user for alias in storage.nodes for user in alias.users}:
+            if (after is None or after < user) and (before is None or user < before):
+                if not storage.written and not calls.may_write(user):
+                    continue
+                written = self.written_by(user)
+                if written is None or any(self.storage(x) is storage for x in written):
+                    found.add(user)
+        return sorted(found)
+
+    def as_read(self, node: fx.Node, reader: fx.Node) -> fx.Node | None:
+        """The ATen node that last set the tensor, as `reader` sees it; None if only a part of it was overwritten."""
+        while True:
+            node = self.lower(node)
+            writers = self.writers(node, node, reader)
+            if not writers:
+                return node
+            last = writers[-1]
+            if calls.is_aten(last):
+                target = last.all_input_nodes[0]
+                whole = self.written_by(last) == [target] and _same_view(example(target), example(node))
+                return last if whole else None
+            if self.expand(last) is None:
+                return None
+
+
+def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = (signature((x.shape, x.stride(), x.storage_offset(), x.dtype)) for x in (a, b))
+    return first == second
+
+
+def _agrees(template: Template, result: Any) -> bool:
+    """Whether a trace gives what Dynamo saw, which it does not if it ran in another mode or depends on data."""
+
+    def outline(values: Any) -> list[Any]:
+        return [x if x is None else (signature(x.shape), x.dtype, x.device) for x in map(example, tree_leaves(values))]
+
+    plain_steps = all(x.op == "call_function" and not x.meta.get("unbacked_bindings") for x in template.steps)
+    return plain_steps and outline(template.result) == outline(result)

@@ -1,0 +1,67 @@
+"""Traces a small function once, and copies its ATen operators into a graph as often as needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import private
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Template:
+    inputs: list[fx.Node]
+    steps: list[fx.Node]  # each has its fake result in meta["val"]
+    result: Any  # a node, None, or a tuple of these
+    written: frozenset[int]  # which inputs it changes in place
+
+
+def signature(value: Any) -> Hashable:
+    """All that a trace can depend on in a value."""
+    if isinstance(value, torch.Tensor):
+        return signature(value.shape), signature(value.stride()), value.dtype, value.device, value.requires_grad
+    if isinstance(value, SYMBOLIC):
+        return type(value), private.symbolic(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(signature, value))
+    return repr(value)
+
+
+def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
+    """Must run under `private.faking`. Traces on new tensors, so that no aliasing among `values` leaks in."""
+    fresh = [_stand_in(x) if isinstance(x, torch.Tensor) else x for x in values]
+    module = private.trace(fn, fresh)
+    _inline_constants(module)
+    nodes = list(module.graph.nodes)
+    written = frozenset(n for n, x in enumerate(fresh) if isinstance(x, torch.Tensor) and private.was_written(x))
+    return Template(nodes[: len(values)], nodes[len(values) : -1], nodes[-1].args[0], written)
+
+
+def _stand_in(x: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+
+
+def _inline_constants(module: fx.GraphModule) -> None:
+    """Turns `torch.tensor(number)` into `full`, since a template has nowhere to keep a tensor."""
+    for node in list(module.graph.nodes):
+        if node.op == "get_attr":
+            tensor = getattr(module, node.target)
+            number = private.constant_scalar(tensor)
+            if number is None:
+                raise ValueError("the trace holds a constant tensor")
+            node.op, node.target, node.args = "call_function", aten.full.default, ([], number)
+            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+        elif node.target in (aten.lift_fresh_copy.default, aten.detach_.default):
+            source = node.args[0]
+            if source.target is aten.full.default:
+                source.meta["val"] = node.meta["val"]
+                node.replace_all_uses_with(source)
+                module.graph.erase_node(node)

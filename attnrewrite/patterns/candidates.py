@@ -1,0 +1,91 @@
+"""One cheap pass over a graph that finds product, normaliser, product chains worth a closer look."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..capture import Program, calls
+
+PRODUCTS = {"matmul", "bmm", "baddbmm", "baddbmm_", "mm", "einsum", "__matmul__"}
+SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax", "log_softmax", "exp", "exp_"}
+ACTIVATIONS = {"sigmoid", "sigmoid_", "silu", "silu_", "relu", "relu_"}
+LAYERS = {"linear", "addmm", "layer_norm", "rms_norm", "group_norm", "embedding", "conv1d", "_grouped_mm"}
+LAYERS |= {"scaled_dot_product_attention", "rsqrt"}
+MAX_SOURCES = 4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    firsts: tuple[fx.Node, ...]  # products that may make the scores, earliest first
+    second: fx.Node
+    normaliser: fx.Node
+
+    @property
+    def looks_like_attention(self) -> bool:
+        """Gated MLPs and routers are candidates too, and a failure to match those is no news."""
+        return calls.name_of(self.normaliser) in SOFTMAXES and calls.name_of(self.second) in PRODUCTS
+
+
+@dataclass(frozen=True)
+class _Trail:
+    firsts: tuple[fx.Node, ...]
+    normaliser: fx.Node | None = None
+
+
+def find_candidates(program: Program) -> list[Candidate]:
+    for node in list(program.graph.nodes):
+        if _hides_attention(node):
+            program.expand(node)
+    trails: dict[fx.Node, _Trail] = {}
+    found = []
+    for node in program.graph.nodes:
+        name = calls.name_of(node)
+        if not node.op.startswith("call") or name in LAYERS:
+            continue
+        trail = _merge([trails[x] for x in calls.data_inputs(node) if x in trails])
+        if name in PRODUCTS or _is_sum_of_products(node):
+            if trail and trail.normaliser:
+                if calls.name_of(trail.normaliser) in SOFTMAXES or not _has_parameter(program, node):
+                    found.append(Candidate(trail.firsts, node, trail.normaliser))
+                continue
+            trail = _Trail((node,))
+        elif trail and name in SOFTMAXES | ACTIVATIONS and (name in SOFTMAXES or not trail.normaliser):
+            trail = _Trail(trail.firsts, node)
+        if trail:
+            trails[node] = trail
+            if node.args and (name.endswith("_") or name in ("setitem", "iadd")) and name not in ("and_", "or_"):
+                trails.update(dict.fromkeys(program.storage(node.all_input_nodes[0]).nodes, trail))
+    return found
+
+
+def _merge(trails: list[_Trail]) -> _Trail | None:
+    if not trails:
+        return None
+    normalisers = [x.normaliser for x in trails if x.normaliser]
+    firsts = sorted({first for x in trails for first in x.firsts})[-MAX_SOURCES:]
+    latest = max(normalisers, key=lambda x: (calls.name_of(x) in SOFTMAXES, x), default=None)
+    return _Trail(tuple(firsts), latest)
+
+
+def _hides_attention(node: fx.Node) -> bool:
+    """`nn.MultiheadAttention` is one node. It computes attention by hand when asked for the weights."""
+    return (
+        node.target is torch.nn.functional.multi_head_attention_forward
+        and node.kwargs.get("need_weights", True) is True
+    )
+
+
+def _is_sum_of_products(node: fx.Node) -> bool:
+    if calls.name_of(node) != "sum" or not node.all_input_nodes:
+        return False
+    terms = node.all_input_nodes[0]
+    ranks = [getattr(calls.example(x), "ndim", 0) for x in (node, terms)]
+    return calls.name_of(terms) == "mul" and len(terms.all_input_nodes) == 2 and 2 <= ranks[0] < ranks[1]
+
+
+def _has_parameter(program: Program, node: fx.Node) -> bool:
+    aliases = (alias for x in node.all_input_nodes for alias in program.storage(x).nodes)
+    return any(isinstance(calls.example(x), torch.nn.Parameter) for x in aliases)

@@ -1,0 +1,215 @@
+"""Elementwise ATen operators as scalar expressions. A new spelling is one line in a table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..capture import calls
+from ..spec import algebra as al
+from ..spec import linear
+from ..spec.expr import Expr, Kind, const
+
+Rule = Callable[..., Expr | None]
+
+
+def kind_of(dtype: torch.dtype) -> Kind:
+    return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
+
+
+def _add(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    return al.or_(a, b) if a.kind == "bool" else al.add(a, al.mul(b, alpha))
+
+
+def _mul(a: Expr, b: Expr) -> Expr:
+    return al.and_(a, b) if a.kind == "bool" else al.mul(a, b)
+
+
+def _divides_safely(a: Expr, b: Expr) -> bool:
+    return a.kind == "int" and not b.variables and linear.nonnegative(b) and b is not const(0)
+
+
+def _floordiv(a: Expr, b: Expr) -> Expr | None:
+    return al.floordiv(a, b) if _divides_safely(a, b) else None
+
+
+def _div(a: Expr, b: Expr, rounding: str | None) -> Expr | None:
+    if rounding is None:
+        return al.div(a, b)
+    return _floordiv(a, b) if a.kind == "int" and (rounding == "floor" or linear.nonnegative(a)) else None
+
+
+def _extreme(op: str) -> Rule:
+    def rule(a: Expr, b: Expr | None) -> Expr | None:
+        if b is None or a.kind == "bool":
+            return None
+        return al.apply(op, b, a) if a.is_const else al.apply(op, a, b)
+
+    return rule
+
+
+def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    if x.kind == "int":
+        x = al.apply("maximum", x, low) if low else x
+        return al.apply("minimum", x, high) if high else x
+    x = al.apply("clamp_min", x, low) if low else x
+    return al.neg(al.apply("clamp_min", al.neg(x), al.neg(high))) if high else x
+
+
+def _pow(x: Expr, exponent: Expr) -> Expr | None:
+    powers = {1: lambda: x, 2: lambda: al.mul(x, x), 0.5: lambda: al.apply("sqrt", x)}
+    return powers[exponent.value]() if exponent.is_const and exponent.value in powers else None
+
+
+def _relu(x: Expr) -> Expr:
+    zero = al.to_kind(const(0), x.kind)
+    return al.where(al.le(x, zero), zero, x)
+
+
+def _unary(op: str) -> tuple[str, Rule]:
+    return "input", lambda x: al.apply(op, x)
+
+
+# name -> (arguments, rule). Operands arrive in the kind of the result; `?name` marks a condition.
+ARITHMETIC: dict[str, tuple[str, Rule]] = {
+    "add": ("input other alpha", _add),
+    "sub": ("input other alpha", lambda a, b, alpha: al.sub(a, al.mul(b, alpha))),
+    "rsub": ("input other alpha", lambda a, b, alpha: al.sub(b, al.mul(a, alpha))),
+    "mul": ("input other", _mul),
+    "div": ("input other rounding_mode", _div),
+    "floor_divide": ("input other", _floordiv),
+    "remainder": ("input other", lambda a, b: al.mod(a, b) if _divides_safely(a, b) else None),
+    "neg": ("input", al.neg),
+    "pow": ("input exponent", _pow),
+    "square": ("input", lambda x: al.mul(x, x)),
+    "reciprocal": ("input", lambda x: al.div(al.ONE, x)),
+    "rsqrt": ("input", lambda x: al.div(al.ONE, al.apply("sqrt", x))),
+    "exp2": ("input", lambda x: al.apply("exp", al.mul(x, const(math.log(2))))),
+    "silu": ("input", lambda x: al.mul(x, al.apply("sigmoid", x))),
+    **{op: _unary(op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid")},
+}
+# These pick one of their operands, so the result needs no rounding of its own.
+SELECTIONS: dict[str, tuple[str, Rule]] = {
+    "where": ("?condition input other", al.where),
+    "masked_fill": ("?mask value input", al.where),
+    **dict.fromkeys(("maximum", "max"), ("input other", _extreme("maximum"))),
+    **dict.fromkeys(("minimum", "min"), ("input other", _extreme("minimum"))),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("input min max", _clamp)),
+    "relu": ("input", _relu),
+    **dict.fromkeys(("to", "_to_copy", "type_as"), ("input", lambda x: x)),
+    "copy": ("src", lambda x: x),
+    "fill": ("value", lambda x: x),
+    **dict.fromkeys(("full", "full_like", "new_full"), ("fill_value", lambda x: x)),
+    "scalar_tensor": ("s", lambda x: x),
+}
+CONSTANTS = dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0)
+CONSTANTS |= dict.fromkeys(("ones", "ones_like", "new_ones"), 1)
+LOGIC: dict[str, tuple[str, Rule]] = {
+    "logical_and": ("?input ?other", al.and_),
+    "logical_or": ("?input ?other", al.or_),
+    "logical_xor": ("?input ?other", lambda a, b: al.not_(al.eq(a, b))),
+    "logical_not": ("?input", al.not_),
+}
+COMPARISONS: dict[str, Rule] = {
+    "lt": al.lt,
+    "le": al.le,
+    "gt": lambda a, b: al.lt(b, a),
+    "ge": lambda a, b: al.le(b, a),
+    "eq": al.eq,
+    "ne": lambda a, b: al.not_(al.eq(a, b)),
+}
+SYNONYMS = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp"}
+SYNONYMS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"}
+BITWISE = {
+    f"{spelling}{op}": f"logical_{op}" for spelling in ("", "i", "bitwise_") for op in ("and", "or", "xor", "not")
+}
+CASTS = ("to", "_to_copy", "type_as")
+
+
+def functional_name(node: fx.Node) -> str:
+    """In-place operators go by the name of the operator that gives the same values."""
+    name = calls.name_of(node).strip("_") if calls.name_of(node).endswith("_") else calls.name_of(node)
+    return SYNONYMS.get(name, name)
+
+
+def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | None:
+    """One element of the node, given `read(argument)`. With `exact`, half precision is rounded as eager rounds it.
+
+    None if the operator is unknown, or if a float32 kernel could not reproduce its result.
+    """
+    name, named, dtype = functional_name(node), calls.arguments(node), calls.example(node).dtype
+    if "out" in named:
+        return None
+    if name in CONSTANTS:
+        return al.to_kind(const(CONSTANTS[name]), kind_of(dtype))
+    if name in COMPARISONS:
+        return _compare(name, named["input"], named["other"], read) if dtype == torch.bool else None
+    if dtype == torch.bool:
+        name = BITWISE.get(name, name)
+    entry = ARITHMETIC.get(name) or SELECTIONS.get(name) or LOGIC.get(name)
+    if entry is None or (name in ARITHMETIC and dtype in (torch.uint8, torch.int8, torch.int16)):
+        return None
+    operands: list[Any] = []
+    for argument in entry[0].split():
+        value = named.get(argument.lstrip("?"))
+        if value is None or isinstance(value, str):
+            operands.append(value)
+            continue
+        source = getattr(calls.example(value), "dtype", None)
+        if argument.startswith("?"):
+            converted = _convert(read(value), source, torch.bool)
+        elif dtype.is_floating_point and (name in ARITHMETIC or not (exact or read(value).is_const)):
+            converted = al.to_kind(read(value), "float")
+        else:
+            converted = _convert(read(value), source, dtype)
+        if converted is None:
+            return None
+        operands.append(converted)
+    result = entry[1](*operands)
+    if result and exact and name in ARITHMETIC:
+        return _convert(result, None, dtype) if dtype.is_floating_point or dtype == torch.int32 else result
+    return result and al.to_kind(result, kind_of(dtype))
+
+
+def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> Expr | None:
+    values = [calls.example(x) for x in (left, right)]
+    common = torch.result_type(*(x if isinstance(x, torch.Tensor) else _plain(x) for x in values))
+    a, b = (_convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
+    return COMPARISONS[name](a, b) if a and b and _is_reproducible(a) and _is_reproducible(b) else None
+
+
+def _plain(number: Any) -> bool | int | float:
+    return 0 if isinstance(number, torch.SymInt) else 0.0 if isinstance(number, torch.SymFloat) else number
+
+
+def _is_reproducible(x: Expr) -> bool:
+    """Whether a kernel gets eager's very bits, which a comparison or a cast to an integer needs."""
+    if x.op == "round":
+        return _is_reproducible(x.args[0])
+    if x.op == "where":
+        return all(map(_is_reproducible, x.args[1:]))
+    return x.kind != "float" or x.op in ("const", "load", "to_float")
+
+
+def _convert(x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr | None:
+    """What storing `x` in `target` leaves of it."""
+    if source == target:
+        return x
+    values = al.choices(x)
+    if target.is_floating_point:
+        widening = source is not None and source.is_floating_point and source.itemsize < target.itemsize
+        if widening or (target == torch.float64 and values):
+            return al.to_kind(x, "float")
+        name = str(target).removeprefix("torch.")
+        return al.round_to(al.to_kind(x, "float"), name) if name in ("float32", "float16", "bfloat16") else None
+    if target == torch.bool:
+        return al.to_kind(x, "bool") if _is_reproducible(x) else None
+    if x.kind == "float" and not (values and all(map(math.isfinite, values))):
+        return None
+    x, limits = al.to_kind(x, "int"), torch.iinfo(target)
+    low, high = linear.magnitudes(x)
+    return x if target == torch.int64 or limits.min <= low <= high <= limits.max else None

@@ -1,0 +1,119 @@
+"""Matches one candidate: the result says what to compute, and from which nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..capture import Program
+from ..capture.calls import example
+from ..spec import DTYPES, AttentionSpec
+from ..spec.algebra import ZERO, compact
+from ..spec.expr import Expr
+from ..spec.layout import Grouping, Rearrangement
+from .candidates import Candidate
+from .coords import Sizes
+from .digits import Axis, Index, extent, flat, leaves
+from .lift import has_known_shape
+from .mismatch import Mismatch
+from .path import ScorePath
+from .products import Product, read_product
+from .roles import Roles, assign_roles
+from .scores import ScoreLifter
+from .weights import read_spec
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """All that the replacement depends on apart from the graph's nodes, so identical layers have equal wirings."""
+
+    spec: AttentionSpec
+    sink: Expr | None
+    dtype: torch.dtype  # of the queries, keys and values in the kernel
+    result_dtype: torch.dtype
+    axis_sizes: tuple[Expr, ...]
+    inputs: tuple[Rearrangement, ...]  # for queries, keys and values
+    result: Rearrangement
+
+
+@dataclass(frozen=True)
+class Match:
+    first: fx.Node
+    second: fx.Node
+    wiring: Wiring
+    qkv: tuple[fx.Node, ...]
+    tensors: tuple[fx.Node, ...]  # by the slots of the wiring's formulas
+    sizes: tuple[Any, ...]  # sympy expressions, likewise
+
+
+def match(program: Program, candidate: Candidate) -> Match:
+    """Raises `Mismatch` unless the candidate is provably an attention."""
+    second = read_product(program, candidate.second)
+    _check_product(program, second)
+    if second.bias is not None:
+        raise Mismatch(second.node, "adds to the output", "write the addition after a plain product")
+    failures = []
+    for first in candidate.firsts:
+        try:
+            return _match(program, read_product(program, first), second)
+        except Mismatch as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _check_product(program: Program, product: Product) -> None:
+    node = product.node
+    if example(node).dtype not in DTYPES:
+        raise Mismatch(node, f"runs in {example(node).dtype}", "kernels take float32, float16 and bfloat16")
+    if not all(has_known_shape(example(x)) for x in product.operands):
+        raise Mismatch(node, "has an operand that is empty, or whose shape depends on data")
+    if program.modes[node].forward_ad:
+        raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")
+
+
+def _match(program: Program, first: Product, second: Product) -> Match:
+    _check_product(program, first)
+    path = ScorePath(program, first.node)
+    sides = [n for n, x in enumerate(second.operands) if path.source(x, second.reader)]
+    if len(sides) != 1:
+        raise Mismatch(second.node, "does not take the weights in exactly one operand")
+    roles, sizes = assign_roles(path, first, second, sides[0]), Sizes()
+    int(extent(roles.value_feature))  # kernels are built for one head size
+    lifter = ScoreLifter(path, first, second.node, roles, sizes)
+    weight = lifter.lift(second.operands[sides[0]], second.reader, roles.locate(roles.weights, lifter.coords))
+    spec, sink = read_spec(weight, second.node)
+
+    axes = roles.batch + roles.kv_head + roles.group + roles.query + roles.key + roles.feature + roles.value_feature
+    formulas, tensor_slots, size_slots = compact(*spec.formulas, sink or ZERO, *(sizes(axis.size) for axis in axes))
+    score, mask, gate, sink_formula, *axis_sizes = formulas
+    *inputs, result = _rearrangements(roles, axes)
+    wiring = Wiring(
+        replace(spec, score=score, mask=mask, gate=gate),
+        sink and sink_formula,
+        roles.dtype,
+        example(second.node).dtype,
+        tuple(axis_sizes),
+        tuple(inputs),
+        result,
+    )
+    qkv = tuple(x.node for x in (roles.q, roles.k, roles.v))
+    tensors = tuple(lifter.captured[n] for n in tensor_slots)
+    return Match(first.node, second.node, wiring, qkv, tensors, tuple(sizes.symbols[n] for n in size_slots))
+
+
+def _rearrangements(roles: Roles, axes: tuple[Axis, ...]) -> list[Rearrangement]:
+    def number(index: Index[Axis]) -> Grouping:
+        return tuple(tuple(axes.index(axis) for axis in leaves(digits)) for digits in index)
+
+    heads = roles.kv_head + roles.group
+    pairs = [
+        (roles.q.index, (roles.batch, heads, roles.query, roles.feature)),
+        (roles.k.index, (roles.batch, roles.kv_head, roles.key, roles.feature)),
+        (roles.v.index, (roles.batch, roles.kv_head, roles.key, roles.value_feature)),
+        ((roles.batch, heads, roles.query, roles.value_feature), roles.result),
+    ]
+    assert all(set(flat(source)) <= set(flat(target)) for source, target in pairs)
+    return [Rearrangement(number(source), number(target)) for source, target in pairs]

@@ -1,0 +1,97 @@
+"""The private torch APIs that graph capture needs, in one place, because they move between versions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+Operator = torch._ops.OpOverload
+OperatorPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
+ENTER_DUAL_LEVEL = torch._C._enter_dual_level
+
+
+def is_plain(value: object) -> bool:
+    """Whether this stands for an ordinary dense tensor: no subclass, and no wrapper of `torch.func`."""
+    return (
+        type(value) is FakeTensor
+        and value.layout == torch.strided
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an in-place operator may have touched the tensor or a view of it."""
+    return tensor.is_inference() or tensor._version > 0
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def argument_names(op: Operator) -> list[tuple[str, Any]]:
+    """The name and default of each argument."""
+    return [(a.name, a.default_value) for a in op._schema.arguments]
+
+
+def written_arguments(op: Operator) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+@contextlib.contextmanager
+def faking(example: torch.Tensor) -> Iterator[None]:
+    """Computes on fake tensors of the example's own mode, which is not the mode that a backend is called in."""
+    assert isinstance(example, FakeTensor)
+    mode: FakeTensorMode = example.fake_mode
+    fresh = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
+    with torch._guards.tracing(None), mode, fresh, enable_python_dispatcher():
+        yield
+
+
+def trace(fn: Callable[..., Any], values: Sequence[Any]) -> fx.GraphModule:
+    """Records the ATen operators that `fn` calls, above autograd and autocast."""
+    return make_fx(fn, pre_dispatch=True)(*values)
+
+
+def constant_scalar(tensor: torch.Tensor) -> Any:
+    """The number in a tensor that was made from a literal; None for any other tensor."""
+    real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+    with _disable_current_modes():
+        return real.item() if real is not None and real.dim() == 0 else None
+
+
+def symbolic(value: Any) -> Any:
+    """The sympy expression of a symbolic number."""
+    return value.node.expr
+
+
+def hint(value: Any) -> Any:
+    """What a symbolic number is in the call being compiled, or None if it depends on data. Adds no guard."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def is_static(value: Any) -> bool:
+    return not isinstance(value, torch.SymInt | torch.SymFloat) or not symbolic(value).free_symbols
+
+
+def is_natural(owner: torch.SymInt, part: Any) -> bool:
+    """Whether a sympy part of a symbolic integer is known never to be negative, as a length is."""
+    return bool(owner.node.shape_env.bound_sympy(part).lower >= 0)
