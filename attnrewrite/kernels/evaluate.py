@@ -1,0 +1,117 @@
+"""Evaluates formulas with ordinary PyTorch operators, over a block of positions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..spec import algebra as al
+from ..spec.expr import POSITION, Expr, walk
+from ..spec.masks import split_band
+
+DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "maximum": torch.sym_max,
+    "minimum": torch.sym_min,
+    "to_int": lambda x: x,
+}
+OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+    **{op: getattr(torch, op) for op in ("add", "mul", "div", "maximum", "minimum", "clamp_min", "lt", "le", "eq")},
+    **{op: getattr(torch, op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid", "where")},
+    "floordiv": torch.floor_divide,
+    "mod": torch.remainder,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "not": torch.logical_not,
+    "to_float": lambda x: x.to(torch.float32),
+    "to_int": lambda x: x.to(torch.int64),
+}
+Span = tuple[Any, Any]  # start and length
+
+
+def evaluate_size(x: Expr, sizes: Sequence[int]) -> Any:
+    """An integer formula of sizes alone."""
+    if x.op in ("const", "size"):
+        return x.value if x.is_const else sizes[x.value]
+    args = [evaluate_size(arg, sizes) for arg in x.args]
+    return (SIZE_OPERATORS.get(x.op) or al.FOLDS[x.op])(*args)
+
+
+def band_limits(mask: Expr, sizes: list[int], queries: int, keys: int) -> tuple[int, int]:
+    """The least and greatest `j - i` that the mask's band admits."""
+    band = split_band(mask)[0]
+    low = evaluate_size(band.low, sizes) if band.low else -queries
+    high = evaluate_size(band.high, sizes) if band.high else keys
+    return min(max(low, -queries), keys), min(max(high, -queries), keys)
+
+
+class Block:
+    """A box of positions. Every value has the four axes b, h, i, j, of size 1 where it does not vary."""
+
+    def __init__(
+        self, spans: Sequence[Span], tensors: Sequence[torch.Tensor], sizes: Sequence[int], device: torch.device
+    ) -> None:
+        self.spans, self.tensors, self.sizes, self.device = spans, tensors, sizes, device
+        self.values: dict[Expr, torch.Tensor] = {}
+
+    @staticmethod
+    def whole(
+        extents: Sequence[int], tensors: Sequence[torch.Tensor], sizes: Sequence[int], device: torch.device
+    ) -> Block:
+        return Block([(0, n) for n in extents], tensors, sizes, device)
+
+    def __call__(self, x: Expr, given: Mapping[Expr, torch.Tensor] | None = None) -> torch.Tensor:
+        self.values.update(given or {})
+        if x not in self.values:
+            self.values[x] = self._compute(x)
+        return self.values[x]
+
+    def _compute(self, x: Expr) -> torch.Tensor:
+        match x.op:
+            case "const" | "size":
+                number = al.round_to(x, "float32").value if x.kind == "float" else evaluate_size(x, self.sizes)
+                return torch.full((1, 1, 1, 1), number, dtype=DTYPES[x.kind], device=self.device)
+            case "var":
+                start, length = self.spans[POSITION.index(x)]
+                shape = [-1 if axis is x else 1 for axis in POSITION]
+                return torch.arange(start, start + length, device=self.device).view(shape)
+            case "load":
+                tensor = self.tensors[x.value]
+                view = self._view(tensor, x)
+                return (tensor[tuple(map(self, x.args))] if view is None else view).to(DTYPES[x.kind])
+            case "round":
+                return self(x.args[0]).to(getattr(torch, x.value)).to(torch.float32)
+        return OPERATORS[x.op](*map(self, x.args))
+
+    def _view(self, tensor: torch.Tensor, load: Expr) -> torch.Tensor | None:
+        """The loaded elements as a view, if each index is one axis plus an offset."""
+        axes = [next((axis for axis in POSITION if index.uses(axis)), None) for index in load.args]
+        offsets = [al.sub(index, axis) if axis else index for index, axis in zip(load.args, axes, strict=True)]
+        used = [axis for axis in axes if axis]
+        if len(set(used)) < len(used) or any(x.op in ("var", "load", "where") for x in walk(*offsets)):
+            return None
+        for dim in reversed(range(len(axes))):
+            offset = evaluate_size(offsets[dim], self.sizes)
+            if axis := axes[dim]:
+                start, length = self.spans[POSITION.index(axis)]
+                tensor = tensor.narrow(dim, start + offset, length)
+            else:
+                tensor = tensor.select(dim, offset)
+        order = used + [axis for axis in POSITION if axis not in used]
+        return tensor[(..., *[None] * (4 - len(used)))].permute([order.index(axis) for axis in POSITION])
+
+    def scatter_add(self, total: torch.Tensor, load: Expr, grad: torch.Tensor) -> None:
+        """The transpose of a load: adds `grad` to the elements of `total` that the load reads."""
+        grad = grad.expand([length for _, length in self.spans])
+        if (view := self._view(total, load)) is not None:
+            view += grad.sum_to_size(view.shape)
+        else:
+            index = torch.broadcast_tensors(*map(self, load.args))
+            total.index_put_(index, grad.sum_to_size(index[0].shape), accumulate=True)

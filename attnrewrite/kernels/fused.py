@@ -1,0 +1,153 @@
+"""The operator pair behind every provider that brings its own forward and backward pass."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..spec import AttentionSpec, Operands, parse
+from .provider import Provider
+
+_IMPLEMENTATIONS: dict[str, FusedProvider] = {}
+
+
+class Call(NamedTuple):
+    spec: AttentionSpec
+    operands: Operands
+    summaries: list[Tensor]  # see `FusedProvider.summarise`
+    seed: Tensor | None  # int64[1], if there is dropout
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sink: Tensor | None
+    tensors: dict[int, Tensor]  # float32 sums, by slot
+
+
+class FusedProvider(Provider):
+    statistics: int  # how many float32 numbers the forward pass leaves for each row
+
+    def __init__(self) -> None:
+        _IMPLEMENTATIONS[self.name] = self
+
+    def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+        """Work that stays in the graph ahead of the kernel, where layers with the same mask share it."""
+        return []
+
+    @abstractmethod
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        """Fills `out` and `stats`."""
+
+    @abstractmethod
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        """Fills `into`, whose `tensors` start at zero."""
+
+    def call(self, spec: AttentionSpec, operands: Operands, heads_last: bool) -> Tensor:
+        seed = torch.randint(2**62, (1,), device=operands.q.device) if spec.dropout else None
+        with torch.no_grad():
+            summaries = self.summarise(spec, operands)
+        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.name, heads_last)[0]
+
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor[] tensors, SymInt[] sizes, "
+    "Tensor[] summaries, Tensor? seed, str spec, str kernel"
+)
+LIBRARY = torch.library.Library("attnrewrite", "DEF")
+LIBRARY.define(f"attention({_ARGUMENTS}, bool heads_last) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag])
+LIBRARY.define(
+    f"attention_backward({_ARGUMENTS}, Tensor out, Tensor stats, Tensor grad, int[] learned) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+def _unpack(arguments: Sequence[Any]) -> tuple[FusedProvider, Call]:
+    *operands, summaries, seed, spec, kernel = arguments[:10]
+    if kernel not in _IMPLEMENTATIONS:
+        raise ValueError(f"unknown kernel {kernel!r}; the valid ones are {', '.join(_IMPLEMENTATIONS)}")
+    return _IMPLEMENTATIONS[kernel], Call(parse(spec), Operands(*operands), summaries, seed)
+
+
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    fits = q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3]
+    if not fits or q.size(0) != k.size(0) or q.size(1) % k.size(1) or q.size(3) != k.size(3):
+        raise ValueError(f"q, k and v do not fit together: {[(tuple(x.shape), x.dtype) for x in (q, k, v)]}")
+
+
+def _allocate_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    (q, k, v), heads_last = arguments[:3], arguments[10]
+    _check_shapes(q, k, v)
+    (batch, heads, queries, _), dim = q.shape, v.size(3)
+    strides = (
+        (queries * heads * dim, dim, heads * dim, 1) if heads_last else (heads * queries * dim, queries * dim, dim, 1)
+    )
+    stats = q.new_empty((batch, heads, _unpack(arguments)[0].statistics, queries), dtype=torch.float32)
+    return q.new_empty_strided((batch, heads, queries, dim), strides), stats
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    provider, call = _unpack(arguments)
+    out, stats = _allocate_outputs(*arguments)
+    provider.forward(call, out, stats)
+    return out, stats
+
+
+def _allocate_gradients(operands: Operands, learned: list[int]) -> Gradients:
+    q, k, v, sink, tensors, _ = operands
+    sums = {n: q.new_zeros(tensors[n].shape, dtype=torch.float32) for n in learned}
+    dsink = None if sink is None else sink.new_empty(sink.shape)
+    return Gradients(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsink, sums)
+
+
+def _as_list(grads: Gradients) -> list[Tensor]:
+    return [x for x in (*grads[:4], *grads.tensors.values()) if x is not None]
+
+
+def _attention_backward(*arguments: Any) -> list[Tensor]:
+    provider, call = _unpack(arguments)
+    out, stats, grad, learned = arguments[10:]
+    grads = _allocate_gradients(call.operands, learned)
+    provider.backward(call, out, stats, grad, grads)
+    return _as_list(grads)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, _ = inputs
+    ctx.captured = len(tensors)
+    ctx.learned = [n for n, x in enumerate(tensors) if x.requires_grad]
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(q, k, v, sink, seed, *output, *tensors, *summaries)
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    q, k, v, sink, seed, out, stats, *rest = ctx.saved_tensors
+    tensors, summaries = rest[: ctx.captured], rest[ctx.captured :]
+    dq, dk, dv, *more = torch.ops.attnrewrite.attention_backward(
+        q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, out, stats, grad, ctx.learned
+    )
+    dsink = None if sink is None else more.pop(0)
+    dtensors = [more.pop(0).to(x.dtype) if n in ctx.learned else None for n, x in enumerate(tensors)]
+    dsizes = None if ctx.sizes else list[None]()  # autograd takes an empty list for one of tensors
+    return dq, dk, dv, dsink, dtensors, dsizes, [None] * len(summaries), None, None, None, None
+
+
+def _refuse_second_order(ctx: Any, *grads: Any) -> None:
+    raise RuntimeError("attnrewrite's fused attention has no double backward; run this part without torch.compile")
+
+
+LIBRARY.impl("attention", _attention, "CompositeExplicitAutograd")
+LIBRARY.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("attnrewrite::attention", _allocate_outputs, lib=LIBRARY)
+torch.library.register_fake(
+    "attnrewrite::attention_backward",
+    lambda *arguments: _as_list(_allocate_gradients(Operands(*arguments[:6]), arguments[-1])),
+    lib=LIBRARY,
+)
+torch.library.register_autograd("attnrewrite::attention", _differentiate, setup_context=_save, lib=LIBRARY)
+torch.library.register_autograd("attnrewrite::attention_backward", _refuse_second_order, lib=LIBRARY)

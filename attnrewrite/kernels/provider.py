@@ -1,0 +1,67 @@
+"""What the planner needs of a kernel provider."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from ..spec import AttentionSpec, Operands
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device that a kernel is chosen for."""
+
+    device: str
+    capability: tuple[int, int] | None = None  # of an NVIDIA GPU
+    deterministic: bool = False
+
+    @staticmethod
+    def of(device: torch.device) -> Target:
+        nvidia = device.type == "cuda" and torch.version.hip is None
+        capability = torch.cuda.get_device_capability(device) if nvidia else None
+        return Target(device.type, capability, torch.are_deterministic_algorithms_enabled())
+
+
+class Rank(IntEnum):
+    """The planner takes the lowest."""
+
+    VENDOR = 0  # a library kernel on the case that it was tuned for
+    TAILORED = 1  # made for this very spec
+    GENERAL = 2  # fused, but blind to some of the spec's structure
+    FALLBACK = 3  # saves memory more than time
+    NO_GAIN = 4  # used only on request
+
+
+@dataclass(frozen=True)
+class Offer:
+    rank: Rank
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+class Provider(ABC):
+    name: str
+
+    @abstractmethod
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        """Whether it can run the spec within the numerical contract. The operands may be fake tensors."""
+
+    @abstractmethod
+    def call(self, spec: AttentionSpec, operands: Operands, heads_last: bool) -> torch.Tensor:
+        """The output, `[batch, heads, queries, value_dim]`, from traceable and differentiable operators.
+
+        `heads_last` is a wish that the memory order be batch, queries, heads.
+        """
+
+
+def learned_slots(operands: Operands) -> list[int]:
+    """The captured tensors that need a gradient."""
+    return [n for n, x in enumerate(operands.tensors) if x.requires_grad and torch.is_grad_enabled()]

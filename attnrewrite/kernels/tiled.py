@@ -1,0 +1,159 @@
+"""Any spec on any device in plain PyTorch, a block of whole rows at a time, so that memory is linear in length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..spec import AttentionSpec, Operands
+from ..spec.algebra import ONE
+from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
+from ..spec.expr import SCORE, TRUE
+from .evaluate import Block, Span, band_limits
+from .fused import Call, FusedProvider, Gradients
+from .provider import Offer, Rank, Target
+
+BLOCK_ELEMENTS = {"cpu": 2**19}  # scores per block: what stays in cache
+BLOCK_ELEMENTS_ELSEWHERE = 2**25
+MIN_ROWS, BAND_ROWS = 32, 128
+WORTHWHILE_SCORES = {"cpu": 2**24}  # below this, the whole matrix is cheap enough to leave to the compiler
+WORTHWHILE_SCORES_ELSEWHERE = 2**30
+NARROW_BAND = 0.25  # of the keys
+
+
+class Tiled(FusedProvider):
+    name = "tiled"
+    statistics = 0
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
+        extents = [private.hint(n) for n in operands.extents]
+        scores = math.prod(extents)
+        if scores < WORTHWHILE_SCORES.get(target.device, WORTHWHILE_SCORES_ELSEWHERE):
+            return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
+        low, high = band_limits(spec.mask, [private.hint(n) for n in operands.sizes], *extents[2:])
+        if target.device == "cpu" and high - low + BAND_ROWS <= NARROW_BAND * extents[3]:
+            return Offer(Rank.TAILORED, "visits only the keys in the band")
+        return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
+
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        forward(call, out)
+
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        backward(call, grad, into)
+
+
+@dataclass
+class _Rows:
+    """One block, with its weights recomputed."""
+
+    block: Block
+    queries: tuple[slice, ...]  # index into q
+    keys: tuple[slice, ...]  # index into k and v
+    q: Tensor  # with the heads of a group stacked along the rows
+    weights: Tensor  # before gate and dropout
+    sink_weights: Tensor | None
+    drop: Tensor | None
+
+    def stack(self, x: Tensor) -> Tensor:
+        return x.reshape(*self.q.shape[:3], -1)
+
+    def unstack(self, x: Tensor) -> Tensor:
+        return x.view(*self.weights.shape[:3], -1)
+
+    def scaled(self, x: Tensor, spec: AttentionSpec) -> Tensor:
+        x = x if self.drop is None else x * self.drop
+        return x if spec.gate is ONE else x * self.block(spec.gate)
+
+
+def _spans(length: int, step: int) -> list[Span]:
+    return [(start, min(step, length - start)) for start in range(0, length, step)]
+
+
+def _boxes(call: Call) -> Iterator[list[Span]]:
+    q, k = call.operands[:2]
+    batch, heads, queries, keys = call.operands.extents
+    group = heads // k.size(1)
+    low, high = band_limits(call.spec.mask, call.operands.sizes, queries, keys)
+    budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS_ELSEWHERE)
+    width = max(1, min(keys, high - low + BAND_ROWS))
+    banded = (low, high) != (-queries, keys) and q.is_cpu
+    rows = min(queries, BAND_ROWS if banded else queries, max(MIN_ROWS, budget // (group * width)))
+    kv_heads = max(1, budget // (group * rows * width))
+    for b, h, i in product(
+        _spans(batch, max(1, kv_heads // k.size(1))), _spans(heads, kv_heads * group), _spans(queries, rows)
+    ):
+        first = min(max(i[0] + low, 0), keys - 1)
+        yield [b, h, i, (first, max(1, min(sum(i) + high, keys) - first))]
+
+
+def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
+    spec, (q, _, _, sink, tensors, sizes) = call.spec, call.operands
+    group = q.size(1) // k.size(1)
+    generator = None if call.seed is None else torch.Generator(q.device).manual_seed(int(call.seed))
+    for spans in _boxes(call):
+        b, h, i, j = (slice(start, start + length) for start, length in spans)
+        keys, shape = (b, slice(h.start // group, h.stop // group), j), [length for _, length in spans]
+        stacked = q[b, h, i].float().reshape(shape[0], shape[1] // group, -1, q.size(3))
+        block = Block(spans, tensors, sizes, q.device)
+        weights = block(spec.score, {SCORE: (stacked @ k[keys].mT).view(shape)})
+        if spec.mask is not TRUE:
+            weights = torch.where(block(spec.mask), weights, -math.inf if spec.softmax else 0.0)
+        sink_weights = drop = None
+        if spec.softmax:
+            weights, sink_weights = _softmax(weights, None if sink is None else sink[b, h, i, None], spec.zero_nan_rows)
+        if generator:
+            drop = torch.empty_like(weights).bernoulli_(1 - spec.dropout, generator=generator).div_(1 - spec.dropout)
+        yield _Rows(block, (b, h, i), keys, stacked, weights, sink_weights, drop)
+
+
+def _softmax(logits: Tensor, sink: Tensor | None, zero_nan_rows: bool) -> tuple[Tensor, Tensor | None]:
+    logits = logits if sink is None else torch.cat([logits, sink], -1)
+    weights = logits.softmax(-1)
+    broken = weights[..., :1].isnan()
+    if not logits.is_cpu or broken.any():
+        weights.masked_fill_(broken if zero_nan_rows else logits.amax(-1, keepdim=True) == -math.inf, 0.0)
+    return (weights, None) if sink is None else (weights[..., :-1], weights[..., -1])
+
+
+def forward(call: Call, out: Tensor) -> None:
+    k, v = call.operands.k.float(), call.operands.v.float()
+    with torch.autocast(out.device.type, enabled=False):
+        for rows in _blocks(call, k):
+            out[rows.queries] = rows.unstack(rows.stack(rows.scaled(rows.weights, call.spec)) @ v[rows.keys])
+
+
+def backward(call: Call, grad: Tensor, into: Gradients) -> None:
+    spec, k, v = call.spec, call.operands.k.float(), call.operands.v.float()
+    dk, dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
+    formulas = gradients(spec.score, spec.gate, tuple(into.tensors))
+    with torch.autocast(grad.device.type, enabled=False):
+        for rows in _blocks(call, k):
+            block, dout = rows.block, rows.stack(grad[rows.queries].float())
+            dv[rows.keys] += rows.stack(rows.scaled(rows.weights, spec)).mT @ dout
+            dused = rows.unstack(dout @ v[rows.keys].mT)
+            dlogit = rows.scaled(dused, spec)
+            if spec.softmax:
+                delta = (dlogit * rows.weights).sum(-1, keepdim=True)
+                dlogit = (dlogit - delta).mul_(rows.weights)
+                if into.sink is not None:
+                    into.sink[rows.queries] = -delta[..., 0] * rows.sink_weights
+            given = {LOGIT_GRAD: dlogit}
+            if into.tensors and spec.gate is not ONE:
+                given[GATE_GRAD] = rows.weights * (dused if rows.drop is None else dused * rows.drop)
+            for leaf, formula in formulas.items():
+                share = block(formula, given)
+                share = share if spec.mask is TRUE else torch.where(block(spec.mask), share, 0.0)
+                if leaf is SCORE:
+                    dscores = rows.stack(share.expand_as(dlogit))
+                    into.q[rows.queries] = rows.unstack(dscores @ k[rows.keys])
+                    dk[rows.keys] += dscores.mT @ rows.q
+                else:
+                    block.scatter_add(into.tensors[leaf.value], leaf, share)
+    into.k.copy_(dk)
+    into.v.copy_(dv)

@@ -1,0 +1,5 @@
+"""Our own kernel, generated from the spec. Triton is imported when a kernel is first built."""
+
+from .provider import Triton
+
+__all__ = ["Triton"]

@@ -1,0 +1,39 @@
+"""Joins generated source with the skeleton, and hands the result to Triton."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import logging
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, SimpleNamespace
+
+log = logging.getLogger("attnrewrite")
+SKELETON = Path(__file__).with_name("skeleton")
+
+
+@lru_cache
+def _skeleton(name: str) -> CodeType:
+    path = SKELETON / f"{name}.py"
+    return compile(path.read_text(), str(path), "exec", dont_inherit=True)
+
+
+@lru_cache(maxsize=256)
+def build(generated: str, *skeleton: str) -> SimpleNamespace:
+    """The kernels, and `DIGEST`: an argument that keeps Triton's cache from mixing up two generated sources."""
+    digest = hashlib.sha256(generated.encode()).hexdigest()[:32]
+    filename = f"<attnrewrite {digest}>"
+    if generated:
+        log.debug("generated Triton source %s:\n%s", digest, generated)
+    linecache.cache[filename] = (len(generated), None, generated.splitlines(keepends=True), filename)  # for `inspect`
+    namespace = {"__name__": __name__}
+    for code in (*map(_skeleton, skeleton), compile(generated, filename, "exec", dont_inherit=True)):
+        exec(code, namespace)
+    return SimpleNamespace(**namespace, DIGEST=digest)
+
+
+def is_interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)

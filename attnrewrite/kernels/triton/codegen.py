@@ -1,0 +1,121 @@
+"""Generates the part of the kernels that depends on the spec. `skeleton/generated.pyi` lists what that is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...spec import AttentionSpec, masks
+from ...spec import algebra as al
+from ...spec.derivative import gradients
+from ...spec.expr import KEY, QUERY, SCORE, Expr
+from .printer import Printer, Slots, bounds_check
+from .tiling import tiling_of
+
+PLACE = "b, h, i, j, env"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that the generated source depends on."""
+
+    spec: AttentionSpec
+    slots: Slots
+    dim: int
+    value_dim: int
+    half: bool
+    tf32: bool = False
+    wide: bool = False
+    mapped: bool = False
+    interpreted: bool = False
+    learned: tuple[int, ...] = ()
+
+
+def padded(dim: int) -> int:
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def attention_source(variant: Variant) -> str:
+    spec, tiling = variant.spec, tiling_of(variant.spec)
+    scores = {"FULL": tiling.fills.bright, "PARTIAL": spec.score}
+    constants = {
+        "SOFTMAX": spec.softmax,
+        "GATED": spec.gate is not al.ONE,
+        "ZERO_NAN_ROWS": spec.zero_nan_rows,
+        "DROP_BELOW": min(round(spec.dropout * 2**31), 2**31 - 1),
+        "DROP_SCALE": 1 / (1 - spec.dropout),
+        "DIM": variant.dim,
+        "VALUE_DIM": variant.value_dim,
+        "DIM_BLOCK": padded(variant.dim),
+        "VALUE_BLOCK": padded(variant.value_dim),
+        "PRECISION": "tf32" if variant.tf32 or variant.half else "ieee",
+        "WIDE": variant.wide,
+        "FULL_TILES": tiling.banded,
+        "REVISIT": tiling.revisits(variant.mapped),
+        "UNDERFLOW": masks.UNDERFLOW,
+    }
+    logits = []
+    for kind, score in scores.items():
+        tame = variant.half and spec.softmax and masks.is_scale_or_cap(score)
+        gain, rest = masks.factor(score) if tame else (1.0, score)
+        constants |= {f"{kind}_TAME": tame, f"{kind}_GAIN": gain}
+        logits.append(rest)
+
+    def printer() -> Printer:
+        hardware = variant.half and not variant.interpreted
+        return Printer(variant.slots, variant.wide, "hardware_tanh" if hardware else "precise_tanh")
+
+    score_grads = [gradients(score, al.ONE, ())[SCORE] for score in scores.values()]
+    parts = [
+        "\n".join(f"{name} = tl.constexpr({value!r})" for name, value in constants.items()),
+        _function(f"keep({PLACE})", printer, spec.mask),
+        _function(f"gate({PLACE})", printer, spec.gate),
+        _function(f"logit(score, {PLACE}, FULL: tl.constexpr)", printer, *logits),
+        _function(f"score_grad(score, dlogit, {PLACE}, FULL: tl.constexpr)", printer, *score_grads),
+        _function("ceiling(score)", printer, tiling.fills.ceiling),
+        _learned_grads(variant, printer()),
+    ]
+    return "\n\n\n".join(parts) + "\n"
+
+
+def classifier_source(live: Expr, full: Expr, slots: Slots, wide: bool) -> str:
+    def printer() -> Printer:
+        return Printer(slots, wide, "precise_tanh")
+
+    return f"{_function(f'is_live({PLACE})', printer, live)}\n\n\n{_function(f'is_full({PLACE})', printer, full)}\n"
+
+
+def _function(signature: str, printer: Callable[[], Printer], *formulas: Expr) -> str:
+    """With two formulas, the first is for full tiles."""
+    bodies = []
+    for formula in dict.fromkeys(formulas):
+        emit = printer()
+        result = emit(formula)
+        bodies.append([*emit.lines, f"result = {result}"])
+    lines = bodies[0] if len(bodies) == 1 else ["if FULL:", *_indent(bodies[0]), "else:", *_indent(bodies[1])]
+    return _define(signature, [*lines, "return result"])
+
+
+def _learned_grads(variant: Variant, emit: Printer) -> str:
+    """Each tile sums over the axes that a load does not use, and adds the rest atomically."""
+    starts = Slots(tuple(variant.slots.ranks[n] for n in variant.learned)).starts
+    for leaf, formula in gradients(variant.spec.score, variant.spec.gate, variant.learned).items():
+        if leaf is SCORE or formula is al.ZERO:
+            continue
+        share = f"tl.where(kept, {emit(formula)}, 0.0)"
+        if leaf.uses(QUERY) != leaf.uses(KEY):
+            share = f"tl.sum({share}, {int(leaf.uses(QUERY))}, keep_dims=True)"
+        elif not leaf.uses(QUERY):
+            share = f"tl.sum({share})"
+        pointer = emit.address("sums", starts[variant.learned.index(leaf.value)] - starts[0], leaf)
+        inside = "kept" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
+        emit.lines.append(f'tl.atomic_add({pointer}, {share}, {inside}, sem="relaxed")')
+    return _define(f"add_learned_grads(score, dlogit, dgate, kept, {PLACE}, sums)", emit.lines or ["pass"])
+
+
+def _define(signature: str, lines: list[str]) -> str:
+    return "\n".join(["@triton.jit", f"def {signature}:", *_indent(lines)])
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

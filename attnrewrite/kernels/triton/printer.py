@@ -1,0 +1,127 @@
+"""Prints formulas as Triton statements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ...spec import algebra as al
+from ...spec import linear
+from ...spec.expr import KEY, QUERY, Expr
+
+TEMPLATES = {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "floordiv": "floor_div({0}, {1})",
+    "mod": "floor_mod({0}, {1})",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "not": "~{0}",
+    "where": "tl.where({0}, {1}, {2})",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "clamp_min": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "to_float": "tl.cast({0}, tl.float32)",
+    "to_int": "tl.cast({0}, tl.int64)",
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "exp", "log", "sqrt", "sigmoid")},
+}
+NATURAL_TEMPLATES = {"floordiv": "{0} // {1}", "mod": "{0} % {1}"}  # Triton's operators round towards zero
+INT_TEMPLATES = {"maximum": "tl.maximum({0}, {1})", "minimum": "tl.minimum({0}, {1})"}
+LOAD_CASTS = {"bool": " != 0", "int": ".to(tl.int64)", "float": ".to(tl.float32)"}
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The layout of the flat tuple `env`: the two lengths, each tensor followed by its strides, and the sizes."""
+
+    ranks: tuple[int, ...]
+
+    @staticmethod
+    def pack(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        return tuple(item for x in tensors for item in (x, *x.stride()))
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each tensor starts, and last where the sizes do."""
+        return [2 + n + sum(self.ranks[:n]) for n in range(len(self.ranks) + 1)]
+
+
+class Printer:
+    """Collects the statements of one function body."""
+
+    def __init__(self, slots: Slots, wide: bool, tanh: str) -> None:
+        self.slots, self.wide, self.tanh = slots, wide, tanh
+        self.lines: list[str] = []
+        self._names: dict[Expr, str] = {}
+
+    def __call__(self, x: Expr) -> str:
+        """A name or a literal for the value."""
+        if x.op in ("const", "var"):
+            return _literal(x) if x.is_const else x.value
+        if x not in self._names:
+            text = self._compute(x)
+            self._names[x] = f"x{len(self._names)}"
+            self.lines.append(f"{self._names[x]} = {text}")
+        return self._names[x]
+
+    def _compute(self, x: Expr) -> str:
+        if x.op == "size":
+            return f"env[{self.slots.starts[-1] + x.value}]"
+        if x.op == "load":
+            pointer, inside = self.address("env", self.slots.starts[x.value], x), bounds_check(x)
+            return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}){LOAD_CASTS[x.kind]}"
+        args = [self(arg) for arg in x.args]
+        if x.op == "round":
+            return f"{args[0]}.to(tl.{x.value}).to(tl.float32)"
+        if x.op == "tanh":
+            return f"{self.tanh}({args[0]})"
+        template = TEMPLATES[x.op]
+        if x.kind == "int" and x.op != "to_int":
+            template = INT_TEMPLATES.get(x.op, template)
+            if linear.nonnegative(x.args[0]) if x.op in NATURAL_TEMPLATES else False:
+                template = NATURAL_TEMPLATES[x.op]
+        integers = [n for n, arg in enumerate(x.args) if arg.kind == "int"]
+        if integers and x.op != "to_int" and not all(_fits_int32(y) for y in (x, *x.args) if y.kind == "int"):
+            for n in integers:
+                args[n] = f"tl.cast({args[n]}, tl.int64)"
+        return template.format(*args)
+
+    def address(self, holder: str, start: int, load: Expr) -> str:
+        """The pointer for a load, in the tensor that `holder[start]` points to."""
+        terms = [f"{holder}[{start}]"]
+        for dim, index in enumerate(load.args):
+            if not (index.is_const and index.value == 0):
+                position = f"tl.cast({self(index)}, tl.int64)" if self.wide else self(index)
+                terms.append(f"{position} * {holder}[{start + 1 + dim}]")
+        return " + ".join(terms)
+
+
+def bounds_check(load: Expr) -> str:
+    """Tiles reach past the last query and key, and a load must not."""
+    return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, "(j < env[1])")) if load.uses(axis))
+
+
+def _fits_int32(x: Expr) -> bool:
+    low, high = linear.magnitudes(x)
+    return -(2**31) + 2**26 < low and high < 2**31 - 2**26
+
+
+def _literal(x: Expr) -> str:
+    if x.kind == "bool":
+        return f"tl.full([1, 1], {int(x.value)}, tl.int1)"
+    if x.kind == "int":
+        return f"({x.value})" if x.value < 0 else str(x.value)
+    value = al.round_to(x, "float32").value  # Triton gives float64 to a literal outside the normal range
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    value = 0.0 if abs(value) < 2.0**-126 else value
+    return f"({value!r})" if value < 0 else repr(value)

@@ -1,0 +1,67 @@
+"""When the generated kernel applies, and what it wants computed ahead of it."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+from torch import Tensor
+
+from ... import private
+from ...spec import AttentionSpec, Operands
+from ...spec.linear import MAX_EXTENT
+from ..fused import Call, FusedProvider, Gradients
+from ..provider import Offer, Rank, Refusal, Target, learned_slots
+from . import launch
+from .build import is_interpreted
+from .tile_map import tile_map
+from .tiling import tiling_of
+
+MAX_DIM = 256
+MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map costs more launches than it saves
+
+
+class Triton(FusedProvider):
+    name = "triton"
+    statistics = 4
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):
+            return Refusal("it needs an NVIDIA GPU of compute capability 8.0 or more")
+        if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            return Refusal("it needs a GPU")
+        try:
+            interpreted = is_interpreted()
+        except (ImportError, AttributeError) as error:
+            return Refusal(f"it needs Triton 3.6 or later ({error})")
+        if interpreted and operands.q.dtype == torch.bfloat16:
+            return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
+        if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
+            return Refusal(f"it takes head sizes of up to {MAX_DIM}")
+        if max(private.hint(n) for n in (*operands.extents, *operands.sizes)) > MAX_EXTENT:
+            return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+        if target.deterministic and learned_slots(operands):
+            return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
+        if interpreted:
+            return Offer(Rank.NO_GAIN, "Triton's interpreter is for debugging")
+        tiling = tiling_of(spec)
+        skips = "a tile map" if _wants_map(spec, operands) else "the band" if tiling.has_band else None
+        return Offer(Rank.TAILORED, "generated for these formulas" + (f"; skips tiles by {skips}" if skips else ""))
+
+    def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+        tiling, mapped = tiling_of(spec), _wants_map(spec, operands)
+        summaries = [tile_map(tiling, operands)] if mapped else []
+        if tiling.needs_key_norm(mapped):
+            summaries.append(torch.linalg.vector_norm(operands.k.detach(), dim=-1, dtype=torch.float32).amax(-1))
+        return summaries
+
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        launch.forward(call, out, stats)
+
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        launch.backward(call, out, stats, grad, into)
+
+
+def _wants_map(spec: AttentionSpec, operands: Operands) -> bool:
+    keys = operands.k.size(2)
+    return not tiling_of(spec).banded and (not private.is_static(keys) or keys >= MIN_MAPPED_KEYS)

@@ -1,0 +1,138 @@
+"""The forward pass: each program takes one block of queries through an online softmax."""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from .generated import (
+        DIM,
+        DIM_BLOCK,
+        DROP_BELOW,
+        FULL_GAIN,
+        FULL_TAME,
+        GATED,
+        PARTIAL_GAIN,
+        PARTIAL_TAME,
+        PRECISION,
+        REVISIT,
+        SOFTMAX,
+        UNDERFLOW,
+        VALUE_BLOCK,
+        VALUE_DIM,
+        ZERO_NAN_ROWS,
+        ceiling,
+    )
+    from .tiles import (
+        INF,
+        LOG2E,
+        ROW_LOG2_SUM,
+        ROW_LOG2_TOTAL,
+        ROW_MAX,
+        ROW_REVISITED,
+        STATISTICS,
+        dropout_factors,
+        dropout_keys,
+        gates,
+        head_of,
+        load_rows,
+        locate,
+        masked_logits,
+        schedule,
+        store_rows,
+        tile_start,
+    )
+
+
+@triton.jit
+def attend(
+    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, begin: tl.tensor, end: tl.tensor, plan: tl.tuple,
+    q: tl.tensor, K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple,
+    b: tl.tensor, h: tl.tensor, rows: tl.tensor, env: tl.tuple, random: tl.tuple,
+    KEYS: tl.constexpr, MAPPED: tl.constexpr, FULL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
+    TAME: tl.constexpr = FULL_TAME if FULL else PARTIAL_TAME
+    for step in range(begin, end):
+        keys = tile_start(step, plan, KEYS, MAPPED, FULL) + tl.arange(0, KEYS)
+        i, j = rows[:, None], keys[None, :]
+        k = load_rows(K, k_strides, keys, env[1], DIM, DIM_BLOCK, FULL)
+        x, kept = masked_logits(tl.dot(q, tl.trans(k), input_precision=PRECISION), b, h, i, j, env, FULL)
+        if SOFTMAX:
+            new_peak = tl.maximum(peak, tl.max(x, 1) * GAIN)
+            shift = tl.where(new_peak == -INF, 0.0, new_peak)
+            if TAME:
+                weights = tl.exp2(x * (GAIN * LOG2E) - (shift * LOG2E)[:, None])
+            else:
+                weights = tl.exp2((x - shift[:, None]) * LOG2E)
+            decay = tl.exp2((peak - shift) * LOG2E)
+            total = total * decay + tl.sum(weights, 1)
+            acc *= decay[:, None]
+            peak = new_peak
+        else:
+            weights = x
+        if GATED:
+            weights *= gates(kept, b, h, i, j, env)
+        if DROP_BELOW > 0:
+            weights *= dropout_factors(random, i, j)
+        v = load_rows(V, v_strides, keys, env[1], VALUE_DIM, VALUE_BLOCK, FULL)
+        acc = tl.dot(weights.to(v.dtype), v, acc, input_precision=PRECISION)
+    return acc, peak, total
+
+
+@triton.jit(do_not_specialize=["low", "high"])
+def forward_kernel(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Stats: tl.tensor,
+    Sink: tl.tensor, KeyNorm: tl.tensor, Seed: tl.tensor, Order: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, order_strides: tl.tuple,
+    env: tl.tuple, heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor,
+    OWN: tl.constexpr, OTHER: tl.constexpr, DIGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    MAPPED: tl.constexpr = Order is not None
+    queries, keys = env[0], env[1]
+    b, h, block = locate(queries, heads, OWN, True)
+    pair = (b * heads + h).to(tl.int64)
+    rows = block * OWN + tl.arange(0, OWN)
+    real = rows < queries
+    q = load_rows(head_of(Q, q_strides, b, h), q_strides, rows, queries, DIM, DIM_BLOCK, False)
+    K, V = head_of(K, k_strides, b, h // group), head_of(V, v_strides, b, h // group)
+    plan = schedule(Order, order_strides, b, h, block, queries, keys, low, high, OWN, OTHER)
+    random = dropout_keys(Seed, b * heads + h)
+    if KeyNorm is not None:  # Cauchy-Schwarz bounds the scores; the margin covers rounding
+        wide_q = q.to(tl.float32)
+        bound = tl.sqrt(tl.sum(wide_q * wide_q, 1)) * tl.load(KeyNorm + pair // group) * 1.01
+    else:
+        bound = tl.zeros([OWN], tl.float32)
+
+    acc = tl.zeros([OWN, VALUE_BLOCK], tl.float32)
+    if Sink is not None:
+        peak, total = tl.load(Sink + pair * queries + rows, real, 0.0), tl.full([OWN], 1.0, tl.float32)
+    else:
+        peak, total = tl.full([OWN], -INF, tl.float32), tl.zeros([OWN], tl.float32)
+    acc, peak, total = attend(
+        acc, peak, total, 0, plan[0], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, True
+    )
+    acc, peak, total = attend(
+        acc, peak, total, plan[0], plan[1], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, False
+    )  # fmt: skip
+    revisited = tl.zeros([OWN], tl.float32)
+    if REVISIT:
+        revisited = tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
+        end = tl.where(tl.max(revisited, 0) > 0, tl.cdiv(keys, OTHER), plan[1])
+        acc, peak, total = attend(
+            acc, peak, total, plan[1], end, plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, False
+        )  # fmt: skip
+
+    total = tl.where(total == 0, 1.0, total)
+    peak = tl.where(peak == -INF, 0.0, peak)
+    if ZERO_NAN_ROWS:
+        broken = total != total
+        acc = tl.where(broken[:, None], 0.0, acc)
+        peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
+    store_rows(head_of(Out, out_strides, b, h), out_strides, rows, queries, acc * (1 / total)[:, None], VALUE_DIM)
+    Stats += pair * STATISTICS * queries + rows
+    tl.store(Stats + ROW_MAX * queries, peak, real)
+    tl.store(Stats + ROW_LOG2_SUM * queries, tl.log2(total), real)
+    tl.store(Stats + ROW_LOG2_TOTAL * queries, peak * LOG2E + tl.log2(total), real)
+    tl.store(Stats + ROW_REVISITED * queries, revisited, real)
