@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import map_aggregate
 
 from .. import private
 
@@ -44,9 +46,10 @@ def is_traceable(node: fx.Node) -> bool:
     return node.op == "call_function" and getattr(node.target, "__module__", None) in TRUSTED_MODULES
 
 
-def run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+def run(node: fx.Node, values: dict[fx.Node, Any], literal: Callable[[Any], Any] = lambda x: x) -> Any:
+    """Calls the node's target on the values of its inputs. Its other arguments go through `literal`."""
     args: Any
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = map_aggregate((node.args, node.kwargs), lambda x: values[x] if isinstance(x, fx.Node) else literal(x))
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)

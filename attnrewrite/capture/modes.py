@@ -17,11 +17,16 @@ from .. import private
 class Mode:
     grad: bool
     forward_ad: bool
+    checkpointed: bool = False
     autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
 
     @staticmethod
     def current() -> Mode:
         return Mode(torch.is_grad_enabled(), private.in_forward_ad())
+
+    def inside(self, operator: fx.Node) -> Mode:
+        """The mode in the body of a higher-order operator that runs in this one."""
+        return replace(self, checkpointed=self.checkpointed or "checkpoint" in str(operator.target))
 
     @contextlib.contextmanager
     def autocasting(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..spec import AttentionSpec, Operands, parse
-from .provider import Provider
+from .provider import Provider, Target
 
 _IMPLEMENTATIONS: dict[str, FusedProvider] = {}
 
@@ -48,7 +48,7 @@ class FusedProvider(Provider):
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         """Fills `into`, whose `tensors` start at zero."""
 
-    def call(self, spec: AttentionSpec, operands: Operands, heads_last: bool) -> Tensor:
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         seed = torch.randint(2**62, (1,), device=operands.q.device) if spec.dropout else None
         with torch.no_grad():
             summaries = self.summarise(spec, operands)
@@ -100,7 +100,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _allocate_gradients(operands: Operands, learned: list[int]) -> Gradients:
     q, k, v, sink, tensors, _ = operands
-    sums = {n: q.new_zeros(tensors[n].shape, dtype=torch.float32) for n in learned}
+    sums = {n: torch.zeros_like(tensors[n], dtype=torch.float32) for n in learned}
     dsink = None if sink is None else sink.new_empty(sink.shape)
     return Gradients(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsink, sums)
 

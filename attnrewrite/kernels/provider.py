@@ -13,17 +13,18 @@ from ..spec import AttentionSpec, Operands
 
 @dataclass(frozen=True)
 class Target:
-    """The device that a kernel is chosen for."""
+    """Where a kernel will run."""
 
     device: str
     capability: tuple[int, int] | None = None  # of an NVIDIA GPU
     deterministic: bool = False
+    checkpointed: bool = False  # inside an activation checkpoint
 
     @staticmethod
-    def of(device: torch.device) -> Target:
+    def of(device: torch.device, checkpointed: bool = False) -> Target:
         nvidia = device.type == "cuda" and torch.version.hip is None
         capability = torch.cuda.get_device_capability(device) if nvidia else None
-        return Target(device.type, capability, torch.are_deterministic_algorithms_enabled())
+        return Target(device.type, capability, torch.are_deterministic_algorithms_enabled(), checkpointed)
 
 
 class Rank(IntEnum):
@@ -55,7 +56,7 @@ class Provider(ABC):
         """Whether it can run the spec within the numerical contract. The operands may be fake tensors."""
 
     @abstractmethod
-    def call(self, spec: AttentionSpec, operands: Operands, heads_last: bool) -> torch.Tensor:
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> torch.Tensor:
         """The output, `[batch, heads, queries, value_dim]`, from traceable and differentiable operators.
 
         `heads_last` is a wish that the memory order be batch, queries, heads.

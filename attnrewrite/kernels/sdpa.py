@@ -7,6 +7,7 @@ call is redone by the tiled kernel. On a GPU that look would stall the host, so 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -41,18 +42,30 @@ class _Form:
 def _form(spec: AttentionSpec) -> _Form | None:
     band, rest = masks.split_band(spec.mask)
     causal = band == masks.Band(high=const(0))
-    keep, score, fills = rest if causal else spec.mask, spec.score, []
-    while score.op in ("where", "maximum", "clamp_min") and masks.is_fill(score.args[-1]):
-        fills.append(score.args[-1].value)
-        keep, score = (al.and_(keep, score.args[0]), score.args[1]) if score.op == "where" else (keep, score.args[0])
+    keep, score, fill = _strip_fills(spec.score)
+    keep, fill = al.and_(rest if causal else spec.mask, keep), max(fill, masks.FAINT if spec.fill_dtype else -math.inf)
     core, bias = masks.split_bias(score)
     scale, product = masks.factor(core)
     if product is not SCORE or keep.uses(SCORE):
         return None
-    if keep is TRUE and not fills:
+    if keep is TRUE and fill == -math.inf:
         return _Form(scale, causal, bias, None)
     bias = al.where(keep, al.apply("maximum", bias, LOWEST), LOWEST)
-    return _Form(scale, causal, bias, max([masks.VOID, *fills]) + masks.UNDERFLOW)
+    return _Form(scale, causal, bias, max(masks.VOID / 2, fill) + masks.UNDERFLOW)
+
+
+def _strip_fills(x: Expr) -> tuple[Expr, Expr, float]:
+    """Where no fill replaces the score, the score there, and the highest fill."""
+    if x.op in ("where", "maximum", "clamp_min") and masks.is_fill(x.args[-1]):
+        cond, inner = x.args[:2] if x.op == "where" else (TRUE, x.args[0])
+        keep, score, fill = _strip_fills(inner)
+        return al.and_(cond, keep), score, max(fill, x.args[-1].value)
+    core, bias = masks.split_bias(x)
+    if bias is not al.ZERO and core.op == "where":
+        keep, score, fill = _strip_fills(core)
+        if fill <= masks.VOID:
+            return keep, al.add(score, bias), fill
+    return TRUE, x, -math.inf
 
 
 class Sdpa(FusedProvider):
@@ -75,19 +88,21 @@ class Sdpa(FusedProvider):
             return Refusal(f"it has no fused kernel that is known to meet the contract on {target.device}")
         if form.bias is not al.ZERO or spec.zero_nan_rows:
             return Refusal("with a mask or bias, its GPU kernels differ from eager on fully masked rows and NaN keys")
+        if _is_idle_checkpoint(operands, target):
+            return Refusal("torch cannot compile its GPU kernels inside a checkpoint that needs no gradient")
         backend = sdpa_cuda.choose_backend(operands, form.causal, spec.dropout, target)
         return backend if isinstance(backend, Refusal) else sdpa_cuda.OFFERS[backend]
 
-    def call(self, spec: AttentionSpec, operands: Operands, heads_last: bool) -> Tensor:
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)
         assert form is not None
-        if operands.q.is_cuda:
-            backend = sdpa_cuda.choose_backend(operands, form.causal, spec.dropout, Target.of(operands.q.device))
+        if target.device == "cuda":
+            backend = sdpa_cuda.choose_backend(operands, form.causal, spec.dropout, target)
             assert isinstance(backend, str)
             return sdpa_cuda.call(backend, operands, form.scale, form.causal, spec.dropout)
-        if form.bias is al.ZERO and not spec.zero_nan_rows:
+        if form.bias is al.ZERO and not spec.zero_nan_rows and not _is_idle_checkpoint(operands, target):
             return _flash(operands, form, [])[0]
-        return super().call(spec, operands, heads_last)
+        return super().call(spec, operands, target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         form = _form(spec)
@@ -116,6 +131,11 @@ class Sdpa(FusedProvider):
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*padded, lse, 0.0, form.causal, **options)
         for target, result in zip(into[:3], grads, strict=True):
             target.copy_(result[..., : target.size(3)])
+
+
+def _is_idle_checkpoint(operands: Operands, target: Target) -> bool:
+    """SDPA's operators are tagged as random, and torch 2.13 rejects those in a checkpoint of an inference graph."""
+    return target.checkpointed and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands[:3]))
 
 
 def _flash(operands: Operands, form: _Form, bias: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import private
-from ..spec import AttentionSpec, Operands
+from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ..spec.expr import SCORE, TRUE
@@ -101,7 +101,7 @@ def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
         keys, shape = (b, slice(h.start // group, h.stop // group), j), [length for _, length in spans]
         stacked = q[b, h, i].float().reshape(shape[0], shape[1] // group, -1, q.size(3))
         block = Block(spans, tensors, sizes, q.device)
-        weights = block(spec.score, {SCORE: (stacked @ k[keys].mT).view(shape)})
+        weights = block(masks.logit(spec), {SCORE: (stacked @ k[keys].mT).view(shape)})
         if spec.mask is not TRUE:
             weights = torch.where(block(spec.mask), weights, -math.inf if spec.softmax else 0.0)
         sink_weights = drop = None

@@ -84,7 +84,7 @@ def _match(program: Program, first: Product, second: Product) -> Match:
     int(extent(roles.value_feature))  # kernels are built for one head size
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
     weight = lifter.lift(second.operands[sides[0]], second.reader, roles.locate(roles.weights, lifter.coords))
-    spec, sink = read_spec(weight, second.node)
+    spec, sink = read_spec(weight, lifter.sum_dtype, second.node)
 
     axes = roles.batch + roles.kv_head + roles.group + roles.query + roles.key + roles.feature + roles.value_feature
     formulas, tensor_slots, size_slots = compact(*spec.formulas, sink or ZERO, *(sizes(axis.size) for axis in axes))

@@ -19,9 +19,9 @@ LEFT_OVER = {
 ROW_OPERATORS = ("softmax", "log_softmax", "row_max", "row_sum", "row_logsumexp")
 
 
-def read_spec(weight: Expr, site: fx.Node) -> tuple[AttentionSpec, Expr | None]:
+def read_spec(weight: Expr, sum_dtype: str | None, site: fx.Node) -> tuple[AttentionSpec, Expr | None]:
     """The spec, and the formula of its sink if it has one."""
-    spec = _peel(AttentionSpec(al.transform(weight, _recognise_softmax)))
+    spec = _peel(AttentionSpec(al.transform(weight, _recognise_softmax), fill_dtype=sum_dtype))
     core, sink = spec.score, None
     if core.op == "nan_to_zero" and core.args[0].op == "softmax":
         spec, core = replace(spec, zero_nan_rows=True), core.args[0]

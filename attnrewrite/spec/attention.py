@@ -35,6 +35,7 @@ class AttentionSpec:
     softmax: bool = True
     zero_nan_rows: bool = False  # a row whose softmax is NaN gives zeros, as after `nan_to_num`
     dropout: float = 0.0
+    fill_dtype: str | None = None  # the half precision in which a fill is added, and swallows the score
 
     @property
     def formulas(self) -> tuple[Expr, Expr, Expr]:
@@ -58,7 +59,10 @@ def parse(source: str) -> AttentionSpec:
         dropout = float(data["dropout"])
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout is {dropout}")
-        return AttentionSpec(score, mask, gate, bool(data["softmax"]), bool(data["zero_nan_rows"]), dropout)
+        if data["fill_dtype"] not in (None, "float16", "bfloat16"):
+            raise ValueError(f"fill_dtype is {data['fill_dtype']!r}")
+        flags = bool(data["softmax"]), bool(data["zero_nan_rows"])
+        return AttentionSpec(score, mask, gate, *flags, dropout, data["fill_dtype"])
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"not a valid attention spec: {error}") from error
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
 from . import linear
-from .algebra import ONE, ZERO, add, and_, apply, choices, eq, lt, mul, neg, operands, sub, substitute, where
+from .algebra import ONE, ZERO, add, and_, apply, choices, eq, lt, mul, neg, operands, or_, round_to, sub, where
 from .attention import AttentionSpec
 from .expr import FALSE, HEAD, KEY, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
 from .text import show
@@ -21,7 +21,7 @@ def normalise(spec: AttentionSpec) -> AttentionSpec:
     """Moves to `spec.mask` every condition under which a weight is exactly zero."""
     keep, score = _split_infinite(spec.score) if spec.softmax else _split_zero(mul(spec.score, spec.gate))
     spec = replace(spec, score=score, mask=and_(spec.mask, keep), gate=spec.gate if spec.softmax else ONE)
-    return _harden(spec)
+    return _harden(spec if fills(spec).ceiling.uses(SCORE) else replace(spec, fill_dtype=None))
 
 
 def _split_infinite(x: Expr) -> tuple[Expr, Expr]:
@@ -36,8 +36,15 @@ def _split_infinite(x: Expr) -> tuple[Expr, Expr]:
         return and_(keep_a, keep_b), add(a, b)
     if (parts := factor(x))[1] is not x:
         keep, rest = _split_infinite(parts[1])
-        return keep, mul(rest, const(parts[0]))
+        return keep, _scaled(rest, const(parts[0]))
     return TRUE, x
+
+
+def _scaled(x: Expr, gain: Expr) -> Expr:
+    """Keeps a fill outermost when the scale comes after the mask."""
+    if x.op == "where" and is_fill(x.args[2]):
+        return where(x.args[0], _scaled(x.args[1], gain), mul(x.args[2], gain))
+    return mul(x, gain)
 
 
 def _split_zero(x: Expr) -> tuple[Expr, Expr]:
@@ -87,7 +94,18 @@ class Fills:
 
 @lru_cache(maxsize=1024)
 def fills(spec: AttentionSpec) -> Fills:
-    return _fills(spec.score) if spec.softmax else Fills(bright=spec.score)
+    found = _fills(spec.score) if spec.softmax else Fills(bright=spec.score)
+    if spec.fill_dtype and found.ceiling.uses(SCORE):
+        return replace(found, ceiling=_higher(found.ceiling, round_to(found.ceiling, spec.fill_dtype)))
+    return found
+
+
+@lru_cache(maxsize=1024)
+def logit(spec: AttentionSpec) -> Expr:
+    """The score as kernels compute it. A sum with a fill is rounded as in eager, so an all-filled row is an average."""
+    if spec.fill_dtype is None:
+        return spec.score
+    return where(or_(fills(spec).lit, fills(spec).clear), spec.score, round_to(spec.score, spec.fill_dtype))
 
 
 def is_fill(x: Expr) -> bool:
@@ -100,17 +118,35 @@ def _fills(x: Expr) -> Fills:
         return Fills(and_(cond, inner.lit), and_(cond, inner.clear), inner.bright, _higher(inner.ceiling, x.args[2]))
     if x.op in ("maximum", "clamp_min") and is_fill(x.args[1]):
         inner = _fills(x.args[0])
-        idle = x.args[1].value <= VOID and not find("load", inner.bright)
+        idle = is_void(x.args[1]) and not find("load", inner.bright)
         bright = inner.bright if idle else apply(x.op, inner.bright, x.args[1])
         return replace(inner, bright=bright, ceiling=_higher(inner.ceiling, x.args[1]))
     core, bias = split_bias(x)
-    masks = [term for term in operands("add", bias) if _may_mask(term)]
-    if not masks or not is_scale_or_cap(core):
+    inner = Fills(bright=core) if bias is ZERO else _fills(core)
+    if not is_scale_or_cap(inner.bright) or not is_void(inner.ceiling):
         return Fills(bright=x)
-    level = max((value for value in choices(bias) or [FAINT] if value <= FAINT), default=FAINT)
-    ceiling = const(level) if level <= VOID else add(core, const(level))
+    terms = operands("add", bias)
+    voids = [term for term in terms if is_void(_level(term))]
+    masks = voids or [term for term in terms if _may_mask(term)]
+    if not masks:
+        return replace(inner, bright=add(inner.bright, bias))
+    if voids:  # out of reach whatever else is added, so the other terms need no look
+        lit = and_(*(lt(_level(term), term) for term in voids))
+        ceiling = reduce(_higher, map(_level, voids))
+    else:
+        lit, ceiling = lt(_level(bias), bias), add(inner.bright, _level(bias))
     clear = and_(*(eq(term, ZERO) for term in masks))
-    return Fills(lt(const(level), bias), clear, substitute(x, dict.fromkeys(masks, ZERO)), ceiling)
+    bright = reduce(add, [term for term in terms if term not in masks], inner.bright)
+    return Fills(and_(inner.lit, lit), and_(inner.clear, clear), bright, _higher(inner.ceiling, ceiling))
+
+
+def is_void(x: Expr) -> bool:
+    return x.is_const and x.value <= VOID
+
+
+def _level(bias: Expr) -> Expr:
+    """The highest fill that a bias can hold."""
+    return const(max((value for value in choices(bias) or [] if value <= FAINT), default=FAINT))
 
 
 def _higher(a: Expr, b: Expr) -> Expr:
@@ -133,9 +169,8 @@ def _harden(spec: AttentionSpec) -> AttentionSpec:
     """A fill that no score can reach is a true mask, if every row keeps a key of ordinary size."""
     found = fills(spec)
     band, rest = split_band(and_(spec.mask, found.lit))
-    void = found.ceiling.is_const and found.ceiling.value <= VOID
     sees_first_key = rest is TRUE and band.low is None and band.high is not None and linear.nonnegative(band.high)
-    if void and sees_first_key and found.clear is found.lit and is_scale_or_cap(found.bright):
+    if is_void(found.ceiling) and sees_first_key and found.clear is found.lit and is_scale_or_cap(found.bright):
         return replace(spec, score=found.bright, mask=and_(spec.mask, found.lit))
     return spec
 

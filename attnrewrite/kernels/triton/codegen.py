@@ -37,7 +37,7 @@ def padded(dim: int) -> int:
 
 def attention_source(variant: Variant) -> str:
     spec, tiling = variant.spec, tiling_of(variant.spec)
-    scores = {"FULL": tiling.fills.bright, "PARTIAL": spec.score}
+    scores = {"FULL": tiling.fills.bright, "PARTIAL": masks.logit(spec)}
     constants = {
         "SOFTMAX": spec.softmax,
         "GATED": spec.gate is not al.ONE,
@@ -65,7 +65,7 @@ def attention_source(variant: Variant) -> str:
         hardware = variant.half and not variant.interpreted
         return Printer(variant.slots, variant.wide, "hardware_tanh" if hardware else "precise_tanh")
 
-    score_grads = [gradients(score, al.ONE, ())[SCORE] for score in scores.values()]
+    score_grads = [gradients(score, al.ONE, ())[SCORE] for score in (scores["FULL"], spec.score)]
     parts = [
         "\n".join(f"{name} = tl.constexpr({value!r})" for name, value in constants.items()),
         _function(f"keep({PLACE})", printer, spec.mask),

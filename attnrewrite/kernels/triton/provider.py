@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import private
 from ...spec import AttentionSpec, Operands
+from ...spec.expr import KEY, QUERY, Expr, find
 from ...spec.linear import MAX_EXTENT
 from ..fused import Call, FusedProvider, Gradients
 from ..provider import Offer, Rank, Refusal, Target, learned_slots
@@ -48,6 +49,12 @@ class Triton(FusedProvider):
         skips = "a tile map" if _wants_map(spec, operands) else "the band" if tiling.has_band else None
         return Offer(Rank.TAILORED, "generated for these formulas" + (f"; skips tiles by {skips}" if skips else ""))
 
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        tensors = list(operands.tensors)
+        for load in find("load", *spec.formulas):
+            tensors[load.value] = _with_keys_adjacent(tensors[load.value], load)
+        return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
+
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         tiling, mapped = tiling_of(spec), _wants_map(spec, operands)
         summaries = [tile_map(tiling, operands)] if mapped else []
@@ -60,6 +67,16 @@ class Triton(FusedProvider):
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         launch.backward(call, out, stats, grad, into)
+
+
+def _with_keys_adjacent(tensor: Tensor, load: Expr) -> Tensor:
+    """Copies a matrix-sized tensor whose keys lie apart in memory, as in a bias that is stored heads last."""
+    if QUERY not in load.args or KEY not in load.args:
+        return tensor
+    dims = [load.args.index(QUERY), load.args.index(KEY)]
+    if min(private.hint(tensor.stride(dim)) for dim in dims) <= 1:
+        return tensor
+    return tensor.movedim(dims, [-2, -1]).contiguous().movedim([-2, -1], dims)
 
 
 def _wants_map(spec: AttentionSpec, operands: Operands) -> bool:

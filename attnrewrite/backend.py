@@ -1,0 +1,60 @@
+"""The `torch.compile` entry point: check the options, rewrite, hand the graph on."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends import registry
+
+from . import inductor
+from .options import parse_options
+from .report import Report, publish, record
+from .rewriter import rewrite_graphs
+from .verify import verifying
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = parse_options(options or {}, inductor.option_names)
+    if chosen.compiler == "inductor":
+        compiler = inductor.compiler(mode, chosen.inductor)
+    else:
+        compiler = chosen.compiler if callable(chosen.compiler) else registry.lookup_backend(chosen.compiler)
+    wrap = verifying(graph, chosen) if chosen.verify else None
+    sites = rewrite_graphs(graph, chosen)
+    compiled = compiler(graph, example_inputs)
+    publish(sites)  # only now: a compiler may make Dynamo start this graph over
+    return wrap(compiled) if wrap else compiled
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Calls the model once, generating no code, and reports what `torch.compile` would rewrite for these inputs."""
+    if not callable(model):
+        raise TypeError(f"explain() takes a module or a function, not {type(model).__name__}")
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    def fresh_backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return backend(graph, example_inputs, options={"compiler": "eager"})
+
+    # Dynamo caches by code object and backend. New ones get a new compilation, and use up none of the model's.
+    fresh_call = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    with record() as report, torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16):
+        torch.compile(fresh_call, backend=fresh_backend, dynamic=False)()
+    return report
+
+
+def register() -> None:
+    """For a copy that is imported without being installed. An installed one has an entry point."""
+    if "attnrewrite" not in registry.list_backends(exclude_tags=()):
+        registry.register_backend(backend, name="attnrewrite")

@@ -1,0 +1,53 @@
+"""Hands a graph to Inductor with its attention patterns off. All that depends on Inductor's internals is here.
+
+Those patterns match look-alikes wrongly, and have no switch of their own. Each of them contains `aten.exp`, so for the
+time that they run we spell that operator `prims.exp`. That touches this graph alone, and no global state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config, list_mode_options
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
+HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
+
+
+class _Respell(CustomGraphPass):
+    """Runs beside the passes that the user set on the same hook, which see the usual spelling."""
+
+    def __init__(self, old: Any, new: Any, theirs: Any) -> None:
+        self.old, self.new = old, new
+        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for step in (*self.theirs, self._respell) if self.old is EXP else (self._respell, *self.theirs):
+            step(graph)
+
+    def _respell(self, graph: fx.Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=self.old):
+            with graph.inserting_after(node):
+                twin = graph.call_function(self.new, node.args, node.kwargs)
+            node.replace_all_uses_with(twin, propagate_meta=True)
+            graph.erase_node(node)
+
+    def uuid(self) -> str | None:
+        """Part of Inductor's cache keys, so that code compiled with its patterns on is never reused."""
+        theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self.theirs]
+        return f"attnrewrite {self.old} as {self.new} {theirs}" if all(theirs) else None
+
+
+def option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
+    hooks = {name: _Respell(*swap, options.get(name, getattr(config, name))) for name, swap in HOOKS.items()}
+    wrapper = torch._TorchCompileInductorWrapper(None, {**(list_mode_options(mode) if mode else {}), **options}, None)
+    wrapper.config.update(hooks)
+    return wrapper

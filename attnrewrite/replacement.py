@@ -1,0 +1,120 @@
+"""Builds the nodes that stand in for one matched attention."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .capture import Program, calls
+from .capture.calls import example
+from .capture.sizes import size_node
+from .capture.templates import signature
+from .kernels import Provider, Target
+from .kernels.evaluate import Block, evaluate_size
+from .patterns import Match, Wiring
+from .patterns.consumers import wanted_order
+from .spec import Operands
+from .spec.expr import find
+
+aten = torch.ops.aten
+
+
+def inputs_of(program: Program, match: Match) -> list[fx.Node]:
+    sizes = [size_node(program, size, match.second) for size in match.sizes]
+    return [program.current(x) for x in (*match.qkv, *match.tensors)] + [x for x in sizes if isinstance(x, fx.Node)]
+
+
+def target_of(program: Program, match: Match) -> Target:
+    return Target.of(example(match.second).device, program.modes[match.second].checkpointed)
+
+
+def make_operands(match: Match, values: Sequence[Any]) -> Operands:
+    """The kernel's view of the values of `inputs_of`."""
+    wiring, split = match.wiring, 3 + len(match.tensors)
+    sizes = list(values[split:])
+    axes = [evaluate_size(size, sizes) for size in wiring.axis_sizes]
+    q, k, v = (arrange(_cast(x, wiring.dtype), axes) for arrange, x in zip(wiring.inputs, values, strict=False))
+    tensors = [_on_device(x, q.device) for x in values[3:split]]
+    sink = None
+    if wiring.sink:
+        sink = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)(wiring.sink)[..., 0].expand(q.shape[:3])
+    used = [len({x.value for x in find(op, *wiring.spec.formulas)}) for op in ("load", "size")]
+    return Operands(q, k, v, sink, tensors[: used[0]], sizes[: used[1]])
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _on_device(x: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(x, Tensor):
+        return x if x.device == device else x.to(device)
+    return torch.scalar_tensor(x, dtype=torch.float32, device=device)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    wiring: Wiring
+    provider: Provider
+    target: Target
+    order: tuple[int, ...]  # of the result's dimensions in memory
+
+    def __call__(self, match: Match, values: Sequence[Any]) -> Tensor:
+        wiring = self.wiring
+        out = self.provider.call(wiring.spec, make_operands(match, values), self.target, self._heads_last())
+        axes = [evaluate_size(size, values[3 + len(match.tensors) :]) for size in wiring.axis_sizes]
+        out = _cast(wiring.result(out, axes), wiring.result_dtype)
+        # Later views rely on the strides. This copies only if the kernel could not follow the wish.
+        back = [self.order.index(dim) for dim in range(out.ndim)]
+        return aten.contiguous.default(out.permute(self.order)).permute(back)
+
+    def _heads_last(self) -> bool:
+        _, heads, queries, _ = self.wiring.result.source
+        in_memory = [axis for dim in self.order for axis in self.wiring.result.target[dim]]
+        return bool(heads and queries) and in_memory.index(queries[0]) < in_memory.index(heads[0])
+
+
+class Replacer:
+    """Remembers what it computed from masks alone, so that layers with the same mask share that work."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._shared: dict[Hashable, fx.Node] = {}
+
+    def build(self, match: Match, provider: Provider) -> fx.Node:
+        """Inserts the replacement ahead of the second product, and returns its result."""
+        program, site = self.program, match.second
+        recipe = _Recipe(match.wiring, provider, target_of(program, match), wanted_order(program, site))
+        inputs = inputs_of(program, match)
+        template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
+        result, wanted = example(template.result), example(site)
+        if result.shape != wanted.shape or result.dtype != wanted.dtype:
+            raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
+        own = set(inputs[:3])
+        return program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
+
+    def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
+        """`own` grows to hold what derives from this layer's queries, keys and values."""
+        program = self.program
+        if calls.is_random(node) or own.intersection(calls.data_inputs(node)) or example(node) is None:
+            own.add(node)
+            return node
+        symbolic = isinstance(example(node), torch.SymInt)
+        key = (
+            (signature(example(node)),)
+            if symbolic
+            else (node.target, repr((node.args, node.kwargs)), program.modes[node])
+        )
+        earlier = self._shared.get(key)
+        if earlier is None or program.is_erased(earlier) or self._overwritten(earlier, node):
+            self._shared[key] = node
+            return node
+        program.erase(node)
+        return earlier
+
+    def _overwritten(self, earlier: fx.Node, node: fx.Node) -> bool:
+        return any(self.program.writers(x, earlier, node) for x in calls.data_inputs(node))

@@ -1,0 +1,132 @@
+"""The pass: find candidates, match them, plan a kernel for each, and swap it in."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from .capture import Mode, Program, calls, liveness
+from .capture.templates import signature
+from .options import Options
+from .patterns import Candidate, Match, Mismatch, find_candidates, match
+from .planner import Plan, plan
+from .replacement import Replacer, inputs_of, make_operands, target_of
+from .report import Site
+from .spec import masks
+
+# Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
+Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
+
+
+def swap(program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]) -> None:
+    for found, replacement in zip(matches, replacements, strict=True):
+        program.replace(found.second, replacement)
+    liveness.remove(program, redundant | {found.second for found in matches})
+
+
+def rewrite_graphs(module: fx.GraphModule, options: Options, commit: Commit = swap) -> list[Site]:
+    """Rewrites a Dynamo graph in place, with the bodies of its higher-order operators."""
+    return _Rewriter(options, commit).rewrite(module, Mode.current())
+
+
+class _Rewriter:
+    def __init__(self, options: Options, commit: Commit) -> None:
+        self.options, self.commit = options, commit
+        self.templates: dict[Hashable, Any] = {}
+        self.plans: dict[Hashable, Plan] = {}
+        self.sites: dict[Candidate, Site] = {}
+        self.visited: set[fx.GraphModule] = set()
+
+    def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
+        self.visited.add(module)
+        program = Program(module.graph, mode, self.templates)
+        candidates = find_candidates(program)
+        groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
+        for candidate in candidates:
+            with self._reporting([candidate]):
+                found = match(program, candidate)
+                groups[found.first][candidate] = found
+        replacer = Replacer(program)
+        for group in groups.values():
+            with self._reporting(list(group)):
+                self._rewrite_group(replacer, group)
+        if candidates:
+            module.graph.lint()
+            module.recompile()
+        sites = [self.sites[x] for x in candidates if x in self.sites]
+        for node in module.graph.find_nodes(op="get_attr"):
+            body = getattr(module, str(node.target), None)
+            if isinstance(body, fx.GraphModule) and body not in self.visited:
+                caller = next(iter(node.users), node)
+                sites += self.rewrite(body, program.modes[caller].inside(caller))
+        return sites
+
+    @contextlib.contextmanager
+    def _reporting(self, candidates: list[Candidate]) -> Iterator[None]:
+        """Whatever goes wrong before the commit, the graph still computes what it did."""
+        try:
+            yield
+        except Mismatch as mismatch:
+            reason = str(mismatch)
+            candidates = [x for x in candidates if x.looks_like_attention]
+        except Exception as error:
+            if self.options.strict:
+                raise
+            reason = f"internal error, {type(error).__name__}: {error}"
+            where = calls.source_line(candidates[0].normaliser)
+            warnings.warn(f"attnrewrite left the attention at {where} alone after an {reason}", stacklevel=1)
+        else:
+            return
+        for candidate in candidates:
+            self.sites[candidate] = Site(calls.source_line(candidate.normaliser), False, None, None, reason)
+
+    def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
+        """The products that share one score matrix are rewritten together or not at all."""
+        program, matches = replacer.program, list(group.values())
+        redundant = _redundant_nodes(program, matches)
+        plans = [self._plan(program, found) for found in matches]
+        declined = next((x for x in plans if x.provider is None), None)
+        if not declined:
+            before = {found.second: found.second.prev for found in matches}
+            try:
+                built = [
+                    replacer.build(found, x.provider) for found, x in zip(matches, plans, strict=True) if x.provider
+                ]
+            except Exception:
+                for site, last_kept in before.items():
+                    while site.prev is not last_kept and not site.prev.users and not program.is_erased(last_kept):
+                        program.erase(site.prev)
+                raise
+            self.commit(program, matches, built, redundant)
+        for (candidate, found), chosen in zip(group.items(), plans, strict=True):
+            chosen = declined or chosen
+            kernel = chosen.provider.name if chosen.provider else None
+            source, mask = calls.source_line(candidate.normaliser), masks.describe(found.wiring.spec)
+            self.sites[candidate] = Site(source, not declined, kernel, mask, chosen.reason, dict(chosen.alternatives))
+
+    def _plan(self, program: Program, found: Match) -> Plan:
+        values, mode = [program.value(x) for x in inputs_of(program, found)], program.modes[found.second]
+        key = (found.wiring, signature(values), mode)
+        if key not in self.plans:
+            target = target_of(program, found)
+            with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
+                self.plans[key] = plan(found.wiring.spec, make_operands(found, values), target, self.options)
+        return self.plans[key]
+
+
+def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
+    first = matches[0].first
+    if len(matches) > 1 and any(found.wiring.spec.dropout for found in matches):
+        raise Mismatch(matches[1].second, "shares its scores with another product, and dropout draws cannot be shared")
+    derived, way_out = liveness.derived_from(program, first, [found.second for found in matches])
+    inputs = (program.current(x) for found in matches for x in (*found.qkv, *found.tensors))
+    if way_out := way_out or next((x for x in inputs if x in derived), None):
+        advice = "they must exist in full, so fusing would add work; drop that use, or do not return them"
+        raise Mismatch(way_out, "makes the scores or weights needed outside the attention", advice)
+    return derived

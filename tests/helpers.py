@@ -1,0 +1,88 @@
+"""Runs a function eagerly and rewritten, and holds the two to the numerical contract."""
+
+import importlib.util
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import attnrewrite
+
+INF = float("inf")
+FLOORS = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def qkv(n=24, m=None, dim=16, heads=4, kv_heads=None, value_dim=None, batch=2):
+    kv = (batch, kv_heads or heads, m or n)
+    return torch.randn(batch, heads, n, dim), torch.randn(*kv, dim), torch.randn(*kv, value_dim or dim)
+
+
+def scores(q, k):
+    return q @ k.mT * 0.25
+
+
+def grid(q, k):
+    return torch.arange(q.size(-2), device=q.device)[:, None], torch.arange(k.size(-2), device=q.device)
+
+
+def padding(lengths, n):
+    return torch.arange(n) < torch.tensor(lengths).view(-1, 1, 1, 1)
+
+
+def compiled(fn, dynamic=None, **options):
+    options = {"compiler": "eager", "strict": True, "force": True} | options
+    return torch.compile(fn, backend="attnrewrite", dynamic=dynamic, options=options)
+
+
+def results(fn, args, train, dtype=None):
+    """The outputs, then the gradients of the float inputs. Works on copies, with their strides."""
+
+    def copy(x):
+        if not torch.is_tensor(x):
+            return x
+        x = x.detach().to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
+        return x.requires_grad_(train and x.is_floating_point())
+
+    args = [copy(x) for x in args]
+    outputs = tree_leaves(fn(*args))
+    leaves = [x for x in args if torch.is_tensor(x) and x.requires_grad]
+    tracked = [x for x in outputs if x.requires_grad]
+    if not tracked:
+        return outputs
+    probes = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).half().to(x.dtype) for x in tracked]
+    return [x.detach() for x in outputs] + list(torch.autograd.grad(tracked, leaves, probes, materialize_grads=True))
+
+
+def assert_within_contract(got, eager, wide):
+    for n, (ours, theirs, exact) in enumerate(zip(got, eager, wide, strict=True)):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        finite = theirs.isfinite() & exact.isfinite()
+        error, own_error = ((x.double() - exact.double())[finite].norm().item() for x in (ours, theirs))
+        size = max(exact[finite].double().norm().item(), 0.05 * finite.sum().item() ** 0.5)
+        floor = FLOORS.get(theirs.dtype, 1e-12) * size
+        assert error <= 2 * own_error + floor, f"result {n} is off by {error:.3g}, eager by {own_error:.3g}, of {size:.3g}"
+
+
+def check(fn, *args, train=True, rewritten=None, wide=True, **options):
+    """Returns the report's sites. Without `wide`, for code that names its dtypes, eager itself is the reference."""
+    with attnrewrite.record() as report:
+        got = results(rewritten or compiled(fn, **options), args, train)
+    half = any(torch.is_tensor(x) and x.dtype in (torch.float16, torch.bfloat16) for x in args)
+    eager = results(fn, args, train)
+    exact = results(fn, args, train, torch.float32 if half else torch.float64) if wide else eager
+    assert_within_contract(got, eager, exact)
+    return report.sites
+
+
+def check_fused(fn, *args, count=1, **options):
+    sites = check(fn, *args, **options)
+    assert [site.rewritten for site in sites] == [True] * count, [site.reason for site in sites]
+    return sites[0]
+
+
+def check_left_alone(fn, *args, because, **options):
+    sites = check(fn, *args, **options)
+    assert sites and not any(site.rewritten for site in sites)
+    assert because in sites[0].reason, sites[0].reason

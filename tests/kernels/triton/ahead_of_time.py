@@ -1,0 +1,121 @@
+"""Compiles the kernels for GPUs that are not there, and prints what they need as JSON lines.
+
+    python -m tests.kernels.triton.ahead_of_time sm_90 [case ...]
+
+The launch goes through Triton's real argument binding and specialisation, and stops short of the driver.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
+
+from attnrewrite.kernels import Offer, Rank
+from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
+from tests.kernels import cases
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+N = 512
+
+
+def model_sized(fn, dim, *rest, dtype=torch.bfloat16, **shape):
+    args = (*qkv(N, dim=dim, **shape), *rest)
+    return fn, [x.to(dtype) if x.is_floating_point() else x for x in args]
+
+
+def padded_groups(q, k, v, mask):
+    return cases.added(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask.detach())
+
+
+def everything(q, k, v, bias, gate, sink, keep):
+    i, j = grid(q, k)
+    s = (torch.tanh(scores(q, k)) + bias).masked_fill(~keep | ((i - 3) // 5 < j % 7), -1e4)
+    s = torch.cat([s, sink.view(1, -1, 1, 1).expand(2, -1, N, 1)], -1).softmax(-1)[..., :-1]
+    return torch.nn.functional.dropout(s * gate, 0.1) @ v
+
+
+def with_dropout(q, k, v, keep):
+    i, j = grid(q, k)
+    return torch.nn.functional.dropout(scores(q, k).masked_fill(~keep | (j > i), -INF).softmax(-1), 0.1) @ v
+
+
+CAUSAL = cases.masked_by(lambda i, j: j <= i)
+KEEP = padding([N, 99], N)
+SLOPED = cases.CASES["learned_slopes"]()[0]
+MODEL_SIZED = {
+    "causal_64": lambda: model_sized(CAUSAL, 64),
+    "causal_128": lambda: model_sized(CAUSAL, 128),
+    "causal_256": lambda: model_sized(CAUSAL, 256),
+    "single_64": lambda: model_sized(CAUSAL, 64, dtype=torch.float32),
+    "single_128": lambda: model_sized(CAUSAL, 128, dtype=torch.float32),
+    "single_256": lambda: model_sized(CAUSAL, 256, dtype=torch.float32),
+    "buffer_64": lambda: model_sized(cases.masked_by(lambda i, j, ones: ones != 0), 64, torch.ones(N, N)),
+    "padded_128": lambda: model_sized(padded_groups, 128, torch.zeros(2, 1, N, N), kv_heads=2),
+    "cap_128": lambda: model_sized(cases.CASES["cap"]()[0], 128),
+    "slopes_128": lambda: model_sized(lambda q, k, v, s: SLOPED(q, k, v, s.detach()), 128, torch.ones(4)),
+    "bias_64": lambda: model_sized(cases.added, 64, torch.zeros(1, 4, N, N)),
+    "dropout_64": lambda: model_sized(with_dropout, 64, KEEP),
+    "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
+}
+
+
+class Driver:
+    def __init__(self, arch):
+        self.target = GPUTarget("cuda", arch, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    product = re.search(r"tcgen05\.mma|wgmma\.mma_async|mma\.sync", kernel.asm["ptx"])
+    return {
+        "kernel": kernel.name,
+        "registers": registers,
+        "spilled": stack,
+        "shared": kernel.metadata.shared,
+        "product": product and product[0],
+        "pipelined": "cp.async" in kernel.asm["ptx"],
+    }
+
+
+def main(arch, names):
+    triton.runtime.driver.set_active(Driver(arch))
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.metadata.shared > SHARED_MEMORY[arch]:
+            raise OutOfResources(kernel.metadata.shared, SHARED_MEMORY[arch], "shared memory")
+        print(json.dumps({"case": name, "tile": [*args[-3:-1], *kwargs.values()]} | resources(kernel), default=str), flush=True)
+
+    run = triton.JITFunction.run
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
+    ):
+        for name in names or MODEL_SIZED:
+            torch._dynamo.reset()
+            fn, args = MODEL_SIZED[name]() if name in MODEL_SIZED else cases.build(name, torch.float16)
+            results(compiled(fn, kernel="triton"), args, train=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1].removeprefix("sm_")), sys.argv[2:])
