@@ -22,7 +22,7 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
-ENTER_DUAL_LEVEL = torch._C._enter_dual_level
+MAKE_DUAL = torch._make_dual
 
 
 def is_plain(value: object) -> bool:

@@ -94,8 +94,19 @@ class Replacer:
         result, wanted = example(template.result), example(site)
         if result.shape != wanted.shape or result.dtype != wanted.dtype:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
+        inputs = [self._copy_if_edited(x, x, site) for x in inputs]
         own = set(inputs[:3])
-        return program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
+        result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
+        return self._copy_if_edited(result, site, site)
+
+    def _copy_if_edited(self, node: fx.Node, original: fx.Node, site: fx.Node) -> fx.Node:
+        """Kernels keep their inputs and output for the backward pass, which the model may go on to change in place."""
+        program = self.program
+        if not program.needs_grad(site) or not program.writers(original, after=site):
+            return node
+        with program.tracing(site):
+            value = example(node).detach().clone()
+        return program.insert(aten.clone.default, (node,), {}, value, site)
 
     def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
         """`own` grows to hold what derives from this layer's queries, keys and values."""

@@ -32,7 +32,10 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
         def run(*args: Any) -> Any:
             nonlocal pending
             if pending:
-                copies = [x if same or not isinstance(x, Tensor) else x.clone() for x, same in zip(args, constant, strict=True)]
+                copies = [
+                    x if same or not isinstance(x, Tensor) else x.clone()
+                    for x, same in zip(args, constant, strict=True)
+                ]
                 gpus = {x.device.index for x in args if isinstance(x, Tensor) and x.is_cuda}
                 with torch.random.fork_rng(gpus), torch.set_grad_enabled(torch.is_grad_enabled()):
                     audit(*copies)

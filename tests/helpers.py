@@ -62,7 +62,9 @@ def assert_within_contract(got, eager, wide):
         error, own_error = ((x.double() - exact.double())[finite].norm().item() for x in (ours, theirs))
         size = max(exact[finite].double().norm().item(), 0.05 * finite.sum().item() ** 0.5)
         floor = FLOORS.get(theirs.dtype, 1e-12) * size
-        assert error <= 2 * own_error + floor, f"result {n} is off by {error:.3g}, eager by {own_error:.3g}, of {size:.3g}"
+        assert error <= 2 * own_error + floor, (
+            f"result {n} is off by {error:.3g}, eager by {own_error:.3g}, of {size:.3g}"
+        )
 
 
 def check(fn, *args, train=True, rewritten=None, wide=True, **options):

@@ -49,7 +49,9 @@ def is_traceable(node: fx.Node) -> bool:
 def run(node: fx.Node, values: dict[fx.Node, Any], literal: Callable[[Any], Any] = lambda x: x) -> Any:
     """Calls the node's target on the values of its inputs. Its other arguments go through `literal`."""
     args: Any
-    args, kwargs = map_aggregate((node.args, node.kwargs), lambda x: values[x] if isinstance(x, fx.Node) else literal(x))
+    args, kwargs = map_aggregate(
+        (node.args, node.kwargs), lambda x: values[x] if isinstance(x, fx.Node) else literal(x)
+    )
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)

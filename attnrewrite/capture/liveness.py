@@ -44,6 +44,8 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 def remove(program: Program, nodes: Collection[fx.Node]) -> None:
     """Erases nodes whose data nothing else reads, and then what only they needed."""
     for node in sorted(nodes, reverse=True):
+        if program.is_erased(node):
+            continue
         if node.users:
             node.replace_all_uses_with(_hollow(program, node))
         inputs = node.all_input_nodes

@@ -51,6 +51,6 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
             mode = replace(mode, autocasts=(*mode.autocasts, tuple(node.args)))
         elif node.target is private.EXIT_AUTOCAST:
             mode = replace(mode, autocasts=mode.autocasts[:-1])
-        elif node.target is private.ENTER_DUAL_LEVEL:
+        elif node.target is private.MAKE_DUAL:
             mode = replace(mode, forward_ad=True)
     return modes

@@ -18,6 +18,7 @@ from .calls import example
 from .modes import Mode, modes_of
 from .templates import SYMBOLIC, Template, make_template, signature
 
+aten = torch.ops.aten
 log = logging.getLogger("attnrewrite")
 INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -41,6 +42,7 @@ class Program:
         self._replaced: dict[fx.Node, fx.Node] = {}
         self._storages: dict[fx.Node, Storage] = {}
         self._needs_grad: dict[fx.Node, bool] = {}
+        self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
         known: dict[int, Storage] = {}
         for node in graph.nodes:
@@ -234,16 +236,36 @@ class Program:
                 return node
             last = writers[-1]
             if calls.is_aten(last):
-                target = last.all_input_nodes[0]
-                whole = self.written_by(last) == [target] and _same_view(example(target), example(node))
-                return last if whole else None
+                return self._seen_as(last, node) if self.written_by(last) == last.all_input_nodes[:1] else None
             if self.expand(last) is None:
                 return None
 
+    def _seen_as(self, writer: fx.Node, node: fx.Node) -> fx.Node | None:
+        """The writer's result in the shape of `node`, if the two are views of exactly the same elements."""
+        have, want = example(writer), example(node)
+        if have is None or signature((have.dtype, have.storage_offset())) != signature(
+            (want.dtype, want.storage_offset())
+        ):
+            return None
+        dims, wanted = ([signature(dim) for dim in zip(x.shape, x.stride(), strict=True)] for x in (have, want))
+        if dims == wanted:
+            return writer
+        if (writer, node) not in self._views:
+            if len(set(dims)) == len(dims) == len(wanted) and set(dims) == set(wanted):
+                view, argument = aten.permute.default, [dims.index(dim) for dim in wanted]
+            elif _is_static_and_contiguous(have) and _is_static_and_contiguous(want) and have.numel() == want.numel():
+                view, argument = aten.view.default, [int(size) for size in want.shape]
+            else:
+                return None
+            self._views[writer, node] = self.insert(
+                view, (writer, argument), {}, want, writer.next, self.storage(writer)
+            )
+            self.modes[self._views[writer, node]] = self.modes[writer]
+        return self._views[writer, node]
 
-def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = (signature((x.shape, x.stride(), x.storage_offset(), x.dtype)) for x in (a, b))
-    return first == second
+
+def _is_static_and_contiguous(x: torch.Tensor) -> bool:
+    return all(map(private.is_static, x.shape)) and x.is_contiguous()
 
 
 def _agrees(template: Template, result: Any) -> bool:

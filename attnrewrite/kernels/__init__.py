@@ -5,6 +5,6 @@ from .sdpa import Sdpa
 from .tiled import Tiled
 from .triton import Triton
 
-PROVIDERS: dict[str, Provider] = {provider.name: provider for provider in (Sdpa(), Triton(), Tiled())}
+PROVIDERS: dict[str, Provider] = {provider.name: provider for provider in (Sdpa(), Tiled(), Triton())}
 
 __all__ = ["PROVIDERS", "Offer", "Provider", "Rank", "Refusal", "Target"]

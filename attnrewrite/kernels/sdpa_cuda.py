@@ -17,6 +17,12 @@ OFFERS = {
 }
 
 
+def offer(backend: str, dtype: torch.dtype) -> Offer:
+    if backend == "efficient" and dtype == torch.float32:
+        return Offer(Rank.VENDOR, "PyTorch's memory-efficient kernel runs float32 on tensor cores")
+    return OFFERS[backend]
+
+
 def choose_backend(operands: Operands, causal: bool, dropout: float, target: Target) -> str | Refusal:
     q, k, v = qkv = operands[:3]
     steps = [private.hint(n) for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]

@@ -36,7 +36,14 @@ class Lifter:
         """One element of a tensor, as it was when `reader` ran."""
         source = self.program.as_read(node, reader)
         formula = self._lift_source(source, index) if source else None
-        return formula or self._load(self.program.current(node), reader, index)
+        if source and formula and self._is_worth_inlining(source, index, formula):
+            return formula
+        try:
+            return self._load(self.program.current(node), reader, index)
+        except Mismatch:
+            if source and formula and not _involves_float64(source):
+                return formula
+            raise
 
     def _lift_source(self, node: fx.Node, index: Index[Coord]) -> Expr | None:
         if (node, index) not in self._known:
@@ -52,7 +59,7 @@ class Lifter:
                 formula = None
             finally:
                 self._depth -= 1
-            self._known[node, index] = formula if formula and self._is_worth_inlining(node, index, formula) else None
+            self._known[node, index] = formula
         return self._known[node, index]
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
@@ -75,7 +82,7 @@ class Lifter:
             return True
         if views.is_view(node):  # a copy was made for its layout, which suits a kernel better than the original's
             return formula.op != "load" or calls.name_of(node) not in views.COPIES or not _spans_scores(index)
-        if any(getattr(example(x), "dtype", None) == torch.float64 for x in (node, *calls.data_inputs(node))):
+        if _involves_float64(node):
             return False
         if _spans_scores(index):
             return sum(1 for _ in walk(formula)) <= MAX_FORMULA
@@ -117,6 +124,10 @@ def fixed_number(value: Any) -> bool | int | float | None:
     return value if isinstance(value, bool | int | float) else None
 
 
+def _involves_float64(node: fx.Node) -> bool:
+    return any(getattr(example(x), "dtype", None) == torch.float64 for x in (node, *calls.data_inputs(node)))
+
+
 def _spans_scores(index: Index[Coord]) -> bool:
     return all(any(digit.position.uses(axis) for digit in flat(index)) for axis in (QUERY, KEY))
 
@@ -144,5 +155,5 @@ def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.No
         raise Mismatch(node, "is not an ordinary dense tensor")
     if late := [x for x in program.storage(node).reshapers if reader < x]:
         raise Mismatch(late[0], "changes an input in place after the attention read it", "use its out-of-place form")
-    if writers := program.writers(node, reader, site):
+    if writers := program.writers(node, reader.prev, site):  # an in-place reader counts too
         raise Mismatch(writers[0], "overwrites an input before the attention ends", "move it after the second product")

@@ -12,9 +12,9 @@ from ..spec.expr import SCORE, Expr, const, walk
 from .mismatch import Mismatch
 
 LEFT_OVER = {
-    "no_grad": "stops the gradient inside the attention",
-    "dropout": "has its dropout before a step that is not linear",
-    "nan_to_zero": "has `nan_to_num` elsewhere than right after the softmax",
+    "no_grad": "takes weights with a step that stops the gradient",
+    "dropout": "takes weights whose dropout comes before a step that is not linear",
+    "nan_to_zero": "takes weights with `nan_to_num` elsewhere than right after the softmax",
 }
 ROW_OPERATORS = ("softmax", "log_softmax", "row_max", "row_sum", "row_logsumexp")
 
@@ -29,11 +29,12 @@ def read_spec(weight: Expr, sum_dtype: str | None, site: fx.Node) -> tuple[Atten
         spec, sink = replace(spec, score=core.args[0]), core.args[1] if core.args[1:] else None
     else:
         spec = replace(spec, softmax=False, zero_nan_rows=False)
-    for x in walk(*spec.formulas):
-        if x.op in LEFT_OVER:
-            raise Mismatch(site, LEFT_OVER[x.op])
-        if x.op in ROW_OPERATORS:
-            raise Mismatch(site, "takes weights that are not one softmax times a gate", "keep later steps linear")
+    operators = {x.op for x in walk(*spec.formulas)}
+    for op, problem in LEFT_OVER.items():
+        if op in operators:
+            raise Mismatch(site, problem)
+    if operators.intersection(ROW_OPERATORS):
+        raise Mismatch(site, "takes weights that are not one softmax times a gate", "keep later steps linear")
     if not spec.score.uses(SCORE):
         raise Mismatch(site, "takes weights that do not depend on the scores")
     return masks.normalise(spec), sink

@@ -120,7 +120,10 @@ def lowest_float_added_to_empty_rows():
 
 @case
 def added_fill_as_data():
-    return lambda q, k, v, bias: added(q, k, v, bias.detach()), (*small(batch=2, heads=1), left_padded(-INF).nan_to_num(0, 0, -6e4))
+    return lambda q, k, v, bias: added(q, k, v, bias.detach()), (
+        *small(batch=2, heads=1),
+        left_padded(-INF).nan_to_num(0, 0, -6e4),
+    )
 
 
 @case

@@ -112,7 +112,7 @@ def bounds_check(load: Expr) -> str:
 
 def _fits_int32(x: Expr) -> bool:
     low, high = linear.magnitudes(x)
-    return -(2**31) + 2**26 < low and high < 2**31 - 2**26
+    return low > -(2**31) + 2**26 and high < 2**31 - 2**26
 
 
 def _literal(x: Expr) -> str:

@@ -1,7 +1,8 @@
 """The tile map: a summary of a mask that is more than a band, made on the device.
 
-It is an int8 tensor `[batch or 1, heads or 1, ceil(queries / CELL), ceil(keys / CELL)]`. A cell is 0 if nothing in it
-is live, 2 if nothing in it is masked, and else 1. Kernels of any tile size read it through `visiting_order`.
+It is an int8 tensor `[batch or 1, heads or 1, ceil(queries / CELL), ceil(keys / CELL)]`, at least 2 by 2.
+A cell is 0 if nothing in it is live, 2 if nothing in it is masked, and else 1.
+Kernels of any tile size read it through `visiting_order`.
 """
 
 from __future__ import annotations
@@ -50,7 +51,8 @@ def tile_map(tiling: Tiling, operands: Operands) -> Tensor:
 def _allocate(
     tensors: Sequence[Tensor], sizes: list[int], extents: list[int], formulas: str, device: torch.device
 ) -> Tensor:
-    return torch.empty((*extents[:2], cdiv(extents[2], CELL), cdiv(extents[3], CELL)), dtype=torch.int8, device=device)
+    sides = [torch.sym_max(2, cdiv(n, CELL)) for n in extents[2:]]  # a side of 1 would specialise a dynamic length
+    return torch.empty((*extents[:2], *sides), dtype=torch.int8, device=device)
 
 
 @lru_cache(maxsize=256)

@@ -104,7 +104,10 @@ def main(arch, names):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         if kernel.metadata.shared > SHARED_MEMORY[arch]:
             raise OutOfResources(kernel.metadata.shared, SHARED_MEMORY[arch], "shared memory")
-        print(json.dumps({"case": name, "tile": [*args[-3:-1], *kwargs.values()]} | resources(kernel), default=str), flush=True)
+        print(
+            json.dumps({"case": name, "tile": [*args[-3:-1], *kwargs.values()]} | resources(kernel), default=str),
+            flush=True,
+        )
 
     run = triton.JITFunction.run
     with (

@@ -19,7 +19,7 @@ def classify_kernel(
     CELL: tl.constexpr,
     DIGEST: tl.constexpr,
 ) -> None:
-    across, down = tl.cdiv(env[1], CELL), tl.cdiv(env[0], CELL)
+    across, down = tl.maximum(tl.cdiv(env[1], CELL), 2), tl.maximum(tl.cdiv(env[0], CELL), 2)
     line, left = tl.program_id(0) // across, tl.program_id(0) % across * CELL
     pair, top = line // down, line % down * CELL
     code = 0

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only if $(PYTHON) has no torch of its own.
+TORCH ?= torch==2.13.0
+RUN := $(VENV)/bin/python
+FIND_TORCH := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.torch
+	$(RUN) -m examples.demo
+
+test: $(VENV)/.tools
+	$(RUN) -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.tools
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(VENV)/.torch
+	$(RUN) -m benchmarks.attention $(ARGS)
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	if found=$$($(PYTHON) -c '$(FIND_TORCH)' 2>/dev/null); then \
+	    echo "$$found" > "$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')/installed-torch.pth"; \
+	else \
+	    $(RUN) -m pip install --quiet "$(TORCH)" numpy; \
+	fi
+	touch $@
+
+# A torch without Triton gets the oldest one that we support, for the interpreter and ahead-of-time tests.
+$(VENV)/.tools: $(VENV)/.torch pyproject.toml
+	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
+	$(RUN) -m pip install --quiet --editable ".[test]"
+	touch $@

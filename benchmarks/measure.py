@@ -1,0 +1,53 @@
+"""Time, memory and error, measured alike on the CPU and on a GPU."""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Step = Callable[[], object]
+
+
+def milliseconds(step: Step, device: str) -> float:
+    if device == "cpu":
+        start = time.perf_counter()
+        step()
+        return 1e3 * (time.perf_counter() - start)
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.zeros(2**28, dtype=torch.int8, device=device)  # pushes the inputs out of the L2 cache
+    torch.cuda._sleep(10**7)  # lets the host run ahead, as it does inside a model
+    begin.record()
+    step()
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end)
+
+
+def median_times(steps: Mapping[str, Step], device: str) -> dict[str, float]:
+    """The steps take turns in a shuffled order, so that a drifting clock favours none."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for round_ in range(7 if device == "cpu" else 25):
+        for name in random.Random(round_).sample(list(steps), len(steps)):
+            samples[name].append(milliseconds(steps[name], device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_mib(step: Step, device: str) -> float:
+    """The most memory that the step holds at once, beyond what was allocated before it."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted((x for x in profile.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns())
+    return max(itertools.accumulate(x.nbytes() for x in events), default=0) / 2**20
+
+
+def relative_error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
+    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, want, strict=True)]
+    return torch.stack(errors).max().item()

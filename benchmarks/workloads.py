@@ -1,0 +1,131 @@
+"""Plain attention code, each beside the calls that an expert would write instead."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class Workload:
+    inputs: tuple[Tensor, ...]
+    plain: Attention
+    experts: dict[str, Attention]
+
+
+def inputs(device: str, batch: int, heads: int, length: int, dim: int, kv_heads: int = 0) -> tuple[Tensor, ...]:
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    counts = heads, kv_heads or heads, kv_heads or heads
+    return tuple(torch.randn(batch, n, length, dim, device=device, dtype=dtype) for n in counts)
+
+
+def scores(q: Tensor, k: Tensor) -> Tensor:
+    return q @ k.mT / math.sqrt(q.size(-1))
+
+
+def distance(q: Tensor) -> Tensor:
+    """How far each key lies behind each query."""
+    at = torch.arange(q.size(2), device=q.device)
+    return at[:, None] - at
+
+
+def sdpa(device: str, **options: Any) -> dict[str, Attention]:
+    def using(backend: SDPBackend) -> Attention:
+        def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            with sdpa_kernel(backend):
+                return F.scaled_dot_product_attention(q, k, v, **options)
+
+        return call
+
+    names = ["flash"] if device == "cpu" else ["cudnn", "efficient" if "attn_mask" in options else "flash"]
+    return {name: using(getattr(SDPBackend, f"{name.upper()}_ATTENTION")) for name in names}
+
+
+def flex(q: Tensor, keep: Callable[..., Tensor], **options: Any) -> dict[str, Attention]:
+    """Its block mask is built here, outside the timed region."""
+    blocks = create_block_mask(keep, q.size(0), None, q.size(2), q.size(2), device=q.device)
+    return {"flex": torch.compile(lambda q, k, v: flex_attention(q, k, v, block_mask=blocks, **options), dynamic=False)}
+
+
+def past(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return j <= i
+
+
+def dense(device: str, length: int) -> Workload:
+    return Workload(inputs(device, 2, 16, length, 128), lambda q, k, v: scores(q, k).softmax(-1) @ v, sdpa(device))
+
+
+def causal(device: str, length: int) -> Workload:
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scores(q, k).masked_fill(distance(q) < 0, -math.inf).softmax(-1) @ v
+
+    qkv = inputs(device, 2, 16, length, 128)
+    return Workload(qkv, plain, sdpa(device, is_causal=True) | flex(qkv[0], past))
+
+
+def causal_buffer(device: str, length: int) -> Workload:
+    """The triangle is a stored tensor, which we have to read on every call."""
+    qkv = inputs(device, 8, 12, length // 2, 64)
+    triangle = (distance(qkv[0]) >= 0).float()
+
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scores(q, k).masked_fill(triangle == 0, -math.inf).softmax(-1) @ v
+
+    return Workload(qkv, plain, sdpa(device, is_causal=True) | flex(qkv[0], past))
+
+
+def padded_gqa(device: str, length: int) -> Workload:
+    qkv = inputs(device, 4, 32, length // 2, 128, kv_heads=8)
+    lengths = torch.tensor([2, 3, 5, 8], device=device) * length // 16
+    keep = (distance(qkv[0]) >= 0) & (torch.arange(length // 2, device=device) < lengths.view(4, 1, 1, 1))
+    mask = (~keep).to(qkv[0].dtype) * torch.finfo(qkv[0].dtype).min
+
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        weights = (scores(q, k.repeat_interleave(4, 1)) + mask).softmax(-1, dtype=torch.float32)
+        return weights.to(v.dtype) @ v.repeat_interleave(4, 1)
+
+    padded_flex = flex(qkv[0], lambda b, h, i, j: (j <= i) & (j < lengths[b]), enable_gqa=True)
+    return Workload(qkv, plain, sdpa(device, attn_mask=mask, enable_gqa=True) | padded_flex)
+
+
+def sliding_window(device: str, length: int) -> Workload:
+    qkv, window = inputs(device, 1, 16, 2 * length, 128), length // 4
+
+    def keep(behind: Tensor) -> Tensor:
+        return (behind >= 0) & (behind < window)
+
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scores(q, k).masked_fill(~keep(distance(q)), -math.inf).softmax(-1) @ v
+
+    return Workload(
+        qkv, plain, sdpa(device, attn_mask=keep(distance(qkv[0]))) | flex(qkv[0], lambda b, h, i, j: keep(i - j))
+    )
+
+
+def softcap(device: str, length: int) -> Workload:
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return (50 * torch.tanh(scores(q, k) / 50)).masked_fill(distance(q) < 0, -math.inf).softmax(-1) @ v
+
+    qkv = inputs(device, 2, 16, length, 128)
+    return Workload(qkv, plain, flex(qkv[0], past, score_mod=lambda s, b, h, i, j: 50 * torch.tanh(s / 50)))
+
+
+def alibi(device: str, length: int) -> Workload:
+    qkv, slopes = inputs(device, 2, 16, length, 128), 0.5 ** (torch.arange(1, 17, device=device) / 2)
+
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        biased = scores(q, k) - slopes.view(-1, 1, 1) * distance(q)
+        return biased.masked_fill(distance(q) < 0, -math.inf).softmax(-1).to(v.dtype) @ v
+
+    return Workload(qkv, plain, flex(qkv[0], past, score_mod=lambda s, b, h, i, j: s - slopes[h] * (i - j)))
+
+
+WORKLOADS = {x.__name__: x for x in (dense, causal, causal_buffer, padded_gqa, sliding_window, softcap, alibi)}

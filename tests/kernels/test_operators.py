@@ -1,0 +1,77 @@
+from functools import partial
+
+import pytest
+import torch
+
+from attnrewrite.kernels import PROVIDERS
+from attnrewrite.spec import AttentionSpec, Operands
+from attnrewrite.spec import algebra as al
+from attnrewrite.spec.expr import HEAD, KEY, QUERY, SCORE, const, load, size
+from benchmarks.measure import peak_mib
+from tests.helpers import INF, TRITON_DEVICE, compiled, grid, needs_triton, qkv, results, scores
+
+MASK = al.and_(al.le(KEY, al.add(QUERY, size(0))), load(0, "bool", (KEY,)))
+MASKED = AttentionSpec(al.mul(SCORE, const(0.25)), MASK)
+BIASED = AttentionSpec(al.add(MASKED.score, load(1, "float", (HEAD, KEY))), MASK, dropout=0.25)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "tiled", pytest.param("triton", marks=needs_triton)])
+def test_opcheck(kernel):
+    device, simple = TRITON_DEVICE if kernel == "triton" else "cpu", kernel == "sdpa"
+    q, k, v, sink, bias = (
+        x.to(device).requires_grad_()
+        for x in (*qkv(5, 130, heads=2, kv_heads=1, batch=1), torch.randn(1, 2, 5), torch.randn(2, 130))
+    )
+    keep, spec = torch.arange(130, device=device) < 100, MASKED if simple else BIASED
+    operands = Operands(q, k, v, None if simple else sink, [keep] if simple else [keep, bias], [125])
+    seed = None if simple else torch.tensor([7], device=device)
+    arguments = (*operands, PROVIDERS[kernel].summarise(spec, operands), seed, spec.text, kernel, True)
+    assert set(torch.library.opcheck(torch.ops.attnrewrite.attention, arguments).values()) == {"SUCCESS"}
+
+
+def test_bad_arguments():
+    q, k, v = qkv()
+    with pytest.raises(ValueError, match="do not fit together"):
+        torch.ops.attnrewrite.attention(q, k[:, :3], v, None, [], [], [], None, MASKED.text, "tiled", False)
+    with pytest.raises(ValueError, match="unknown kernel 'fast'"):
+        torch.ops.attnrewrite.attention(q, k, v, None, [], [], [], None, MASKED.text, "fast", False)
+
+
+def causal(q, k, v):
+    i, j = grid(q, k)
+    return scores(q, k).masked_fill(j > i, -INF).softmax(-1) @ v
+
+
+def test_memory_of_the_tiled_kernel_is_linear():
+    peaks = []
+    for length in (4096, 8192):
+        step = partial(results, compiled(causal, kernel="tiled"), qkv(length, heads=1, batch=1), train=True)
+        step()
+        peaks.append(peak_mib(step, "cpu"))
+    assert peaks[1] < 2 * peaks[0] < 128  # one score matrix at the longer length is 256 MiB
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [None, "triton"])
+def test_131072_tokens_train_in_6_gib(kernel):
+    q, k, v, grad = (
+        torch.randn(1, 16, 131072, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(4)
+    )
+    fn, kept = compiled(causal, kernel=kernel, compiler="inductor"), []
+
+    def step():
+        kept.append(out := fn(q, k, v))
+        kept.extend(torch.autograd.grad(out, (q, k, v), grad))
+
+    assert peak_mib(step, "cuda") < 6 * 1024
+    last_rows = scores(q[:, :, -1:].float(), k.float()).softmax(-1) @ v.float()
+    assert (kept[0][:, :, -1:] - last_rows).norm() < 2e-2 * last_rows.norm()
+    assert all(x.isfinite().all() for x in kept)
+
+
+@pytest.mark.gpu
+def test_offsets_past_31_bits():
+    storage = torch.zeros(2**31 + 2**24, device="cuda", dtype=torch.float16)
+    q, k, v = (storage.as_strided((1, 1, 129, 16), (0, 0, 2**24, 1), 16 * n).normal_() for n in range(3))
+    want = causal(q.float(), k.float(), v.float())
+    assert (compiled(causal, kernel="triton")(q, k, v) - want).norm() < 2e-3 * want.norm()

@@ -1,0 +1,27 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import needs_triton
+
+PRODUCTS = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}
+CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query"]
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", PRODUCTS)
+def test_kernels_compile(arch):
+    command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", arch, *CASES]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
+    assert ("padded_128", "classify_kernel") in rows and ("padded_128", "order_kernel") in rows
+    for kernel in ("forward_kernel", "query_grad_kernel", "key_grad_kernel"):
+        assert all((case, kernel) in rows for case in CASES)
+        for case in ("causal_64", "padded_128"):
+            assert rows[case, kernel]["product"] == PRODUCTS[arch] and rows[case, kernel]["pipelined"]
