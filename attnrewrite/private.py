@@ -22,7 +22,7 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
-MAKE_DUAL = torch._make_dual
+MAKE_DUAL = "_make_dual"  # by name: some versions wrap it
 
 
 def is_plain(value: object) -> bool:

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +32,9 @@ def test_the_benchmark_runs_and_checks_answers(tmp_path):
     assert attention.main(["--length", "128", "--only", "dense", "--inference", "--json", str(tmp_path / "rows")]) == 0
     (row,) = json.loads((tmp_path / "rows").read_text())
     assert {"eager", "inductor", "flash", "attnrewrite"} <= set(row["ms"])
+
+
+def test_the_readme(capsys):
+    (snippet,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
+    exec(snippet, {"__name__": "readme"})
+    assert "rewritten to sdpa [mask: causal]" in capsys.readouterr().out

@@ -13,8 +13,8 @@ from torch.fx.node import map_aggregate
 
 from .. import private
 
-TRUSTED_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._special")
-TRUSTED_MODULES += ("torch._C._linalg", "torch._tensor", "_operator", "einops.einops")
+TRUSTED_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._special"}
+TRUSTED_MODULES |= {"torch._C._linalg", "torch._tensor", "_operator", "einops.einops"}
 # These change a tensor's shape, storage or place in autograd, so that its example value no longer describes its past.
 RESHAPERS = {"as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_"}
 RESHAPERS |= {"swapdims_", "t_", "transpose_", "unsqueeze_", "register_hook", "retain_grad", "setattr"}

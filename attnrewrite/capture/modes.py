@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from .. import private
+from .calls import name_of
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,6 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
             mode = replace(mode, autocasts=(*mode.autocasts, tuple(node.args)))
         elif node.target is private.EXIT_AUTOCAST:
             mode = replace(mode, autocasts=mode.autocasts[:-1])
-        elif node.target is private.MAKE_DUAL:
+        elif name_of(node) == private.MAKE_DUAL:
             mode = replace(mode, forward_ad=True)
     return modes

@@ -212,7 +212,7 @@ class Program:
         if numeric or calls.is_item_of_tuple(node) or not node.op.startswith("call"):
             return []
         template = self._template_of(node)
-        return template and [node.all_input_nodes[n] for n in template.written]
+        return [node.all_input_nodes[n] for n in template.written] if template else None
 
     def writers(self, node: fx.Node, after: fx.Node | None = None, before: fx.Node | None = None) -> list[fx.Node]:
         """The nodes strictly between two others that may change this tensor, in order."""

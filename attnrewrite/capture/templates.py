@@ -28,7 +28,7 @@ def signature(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return signature(value.shape), signature(value.stride()), value.dtype, value.device, value.requires_grad
     if isinstance(value, SYMBOLIC):
-        return type(value), private.symbolic(value)
+        return type(value).__name__, private.symbolic(value)
     if isinstance(value, tuple | list):
         return tuple(map(signature, value))
     return repr(value)

@@ -141,7 +141,7 @@ def backward(call: Call, grad: Tensor, into: Gradients) -> None:
             if spec.softmax:
                 delta = (dlogit * rows.weights).sum(-1, keepdim=True)
                 dlogit = (dlogit - delta).mul_(rows.weights)
-                if into.sink is not None:
+                if into.sink is not None and rows.sink_weights is not None:
                     into.sink[rows.queries] = -delta[..., 0] * rows.sink_weights
             given = {LOGIT_GRAD: dlogit}
             if into.tensors and spec.gate is not ONE:

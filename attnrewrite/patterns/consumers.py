@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import fx
 
 from .. import private
@@ -36,7 +38,7 @@ def wanted_order(program: Program, site: fx.Node) -> tuple[int, ...]:
     return eager
 
 
-def _is_contiguous(value: object) -> bool:
+def _is_contiguous(value: Any) -> bool:
     if not private.is_plain(value):
         return False
     strides = [

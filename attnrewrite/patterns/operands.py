@@ -52,7 +52,7 @@ def _saves_work(node: fx.Node) -> bool:
     source, result = example(calls.arguments(node)["input"]), example(node)
     if views.is_view(node):
         return not same(source.numel(), result.numel())
-    return source.dtype != result.dtype or pointwise.functional_name(node) not in pointwise.CASTS
+    return source.dtype != result.dtype or not pointwise.is_cast(node)
 
 
 def _steps(
@@ -87,7 +87,7 @@ def _factor(node: fx.Node, dtype: torch.dtype, scales: bool) -> float | None:
         return 1.0
     if not isinstance(source, torch.Tensor) or source.device != result.device or not source.is_floating_point():
         return None
-    if name in pointwise.CASTS:
+    if pointwise.is_cast(node):
         widens = source.dtype in (torch.float16, torch.bfloat16) and result.dtype == torch.float32
         return 1.0 if widens or source.dtype == result.dtype else None
     if scales and name in ("mul", "div") and not named.get("rounding_mode") and source.dtype.itemsize <= dtype.itemsize:

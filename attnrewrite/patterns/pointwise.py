@@ -70,6 +70,10 @@ def _relu(x: Expr) -> Expr:
     return al.where(al.le(x, zero), zero, x)
 
 
+def _same(x: Expr) -> Expr:
+    return x
+
+
 def _unary(op: str) -> tuple[str, Rule]:
     return "input", lambda x: al.apply(op, x)
 
@@ -96,15 +100,15 @@ ARITHMETIC: dict[str, tuple[str, Rule]] = {
 SELECTIONS: dict[str, tuple[str, Rule]] = {
     "where": ("?condition input other", al.where),
     "masked_fill": ("?mask value input", al.where),
-    **dict.fromkeys(("maximum", "max"), ("input other", _extreme("maximum"))),
-    **dict.fromkeys(("minimum", "min"), ("input other", _extreme("minimum"))),
-    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("input min max", _clamp)),
+    "maximum": ("input other", _extreme("maximum")),
+    "minimum": ("input other", _extreme("minimum")),
+    "clamp": ("input min max", _clamp),
     "relu": ("input", _relu),
-    **dict.fromkeys(("to", "_to_copy", "type_as"), ("input", lambda x: x)),
-    "copy": ("src", lambda x: x),
-    "fill": ("value", lambda x: x),
-    **dict.fromkeys(("full", "full_like", "new_full"), ("fill_value", lambda x: x)),
-    "scalar_tensor": ("s", lambda x: x),
+    "to": ("input", _same),
+    "copy": ("src", _same),
+    "fill": ("value", _same),
+    "full": ("fill_value", _same),
+    "scalar_tensor": ("s", _same),
 }
 CONSTANTS = dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0)
 CONSTANTS |= dict.fromkeys(("ones", "ones_like", "new_ones"), 1)
@@ -124,10 +128,15 @@ COMPARISONS: dict[str, Rule] = {
 }
 SYNONYMS = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp"}
 SYNONYMS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"}
+SYNONYMS |= {"max": "maximum", "min": "minimum", "clamp_min": "clamp", "clamp_max": "clamp"}
+SYNONYMS |= {"_to_copy": "to", "type_as": "to", "full_like": "full", "new_full": "full"}
 BITWISE = {
     f"{spelling}{op}": f"logical_{op}" for spelling in ("", "i", "bitwise_") for op in ("and", "or", "xor", "not")
 }
-CASTS = ("to", "_to_copy", "type_as")
+
+
+def is_cast(node: fx.Node) -> bool:
+    return functional_name(node) == "to"
 
 
 def functional_name(node: fx.Node) -> str:
@@ -177,12 +186,12 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
 
 def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> Expr | None:
     values = [calls.example(x) for x in (left, right)]
-    common = torch.result_type(*(x if isinstance(x, torch.Tensor) else _plain(x) for x in values))
+    common = torch.result_type(*map(_plain, values))
     a, b = (_convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
     return COMPARISONS[name](a, b) if a and b and _is_reproducible(a) and _is_reproducible(b) else None
 
 
-def _plain(number: Any) -> bool | int | float:
+def _plain(number: Any) -> Any:
     return 0 if isinstance(number, torch.SymInt) else 0.0 if isinstance(number, torch.SymFloat) else number
 
 

@@ -53,7 +53,7 @@ class Roles:
 
     def coords(self, sizes: Sizes) -> dict[Axis, Coord]:
         """Each axis of the weights as a formula of b, h, i and j."""
-        coords = {}
+        coords: dict[Axis, Coord] = {}
         for variable, axes in self.positions.items():
             parts = regroup(sizes.digits(variable, extent(axes)), [axis.size for axis in axes])
             assert parts is not None

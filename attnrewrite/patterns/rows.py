@@ -11,7 +11,7 @@ from .. import private
 from ..capture import Program, calls
 from ..capture.calls import example
 from .digits import is_one, same
-from .pointwise import CASTS
+from .pointwise import is_cast
 
 SOFTMAXES = {"softmax": "softmax", "_softmax": "softmax", "_safe_softmax": "softmax", "special_softmax": "softmax"}
 SOFTMAXES |= {"log_softmax": "log_softmax"}
@@ -56,7 +56,7 @@ def _read_sink(program: Program, cut: fx.Node) -> RowOperation | None:
         if found is None or not calls.is_aten(found):
             return None
         passed.append(found)
-        return source_of(found) if calls.name_of(found) in CASTS else found
+        return source_of(found) if is_cast(found) else found
 
     softmax = source_of(cut)
     row = softmax and read_row_operation(program, softmax)

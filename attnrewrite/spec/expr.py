@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Kind = Literal["bool", "int", "float"]
 
@@ -18,7 +18,7 @@ class Expr:
     """
 
     __slots__ = ("__weakref__", "args", "kind", "op", "rank", "value", "variables")
-    _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Expr]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     op: str

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import check, check_fused, needs_triton
+from tests.helpers import TRITON_DEVICE, check, check_fused, needs_triton
 from tests.kernels.cases import CASES, build
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -47,6 +47,14 @@ def test_sdpa_refuses(name):
 @pytest.mark.parametrize("name", CASES)
 def test_triton_in_the_interpreter(name, dtype):
     run(name, "triton", dtype, "cpu")
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [("chunks_by_formula", True), ("added_fill_as_data", False), ("sinks", False)]
+)
+def test_triton_under_inductor(name, dynamic):
+    run(name, "triton", HALF, TRITON_DEVICE, compiler="inductor", dynamic=dynamic)
 
 
 @pytest.mark.gpu

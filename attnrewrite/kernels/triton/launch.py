@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...spec import AttentionSpec
+from ...spec.expr import KEY, QUERY, find
 from ...spec.linear import MAX_EXTENT
 from ..evaluate import band_limits
 from ..fused import Call, Gradients
@@ -27,6 +29,11 @@ from .tiling import tiling_of
 def _kernels(variant: Variant) -> tuple[SimpleNamespace, set[tuple[Any, ...]]]:
     """Also the tiles that turned out too large for a device."""
     return build(attention_source(variant), "scalars", "tiles", "forward", "backward"), set()
+
+
+@lru_cache(maxsize=256)
+def _is_busy(spec: AttentionSpec) -> bool:
+    return bool(spec.dropout) or any(x.uses(QUERY) and x.uses(KEY) for x in find("load", *spec.formulas))
 
 
 class _Launcher:
@@ -50,6 +57,7 @@ class _Launcher:
             learned=learned,
         )
         self.kernels, self.too_large = _kernels(self.variant)
+        self.busy = _is_busy(call.spec)
         self.env = (*self.extents[2:], *Slots.pack(tensors), *sizes)
         self.layout = (
             q.size(1),
@@ -66,7 +74,7 @@ class _Launcher:
         lengths = (keys, queries) if by_keys else (queries, keys)
         pairs = batch * (self.call.operands.k.size(1) if by_keys else heads)
         width, device = padded(max(self.variant.dim, self.variant.value_dim)), strided[0].device
-        for tile in tiles_for(which, width, self.variant.half, lengths[0]):
+        for tile in tiles_for(which, width, self.variant.half, self.busy, lengths[0]):
             if (which, tile, device) in self.too_large:
                 continue
             try:
@@ -107,6 +115,6 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
     dense = (stats, delta, stats[:, :, rows.ROW_REVISITED.value].amax(-1) if revisits else None)
     launch("query_grad", (*call.operands[:3], out, grad, into.q), dense, Slots.pack(sums) or None)
     launch("key_grad", (*call.operands[:3], grad, into.k, into.v), dense)
-    if into.sink is not None:
+    if into.sink is not None and call.operands.sink is not None:
         peak, bits = stats[:, :, rows.ROW_MAX.value], stats[:, :, rows.ROW_LOG2_SUM.value]
         torch.mul(torch.exp(call.operands.sink - peak - bits * math.log(2)), -delta, out=into.sink)

@@ -1,4 +1,4 @@
-"""Tile sizes. They are chosen to compile without register spills and are not yet tuned on a GPU."""
+"""Tile sizes. They follow the compiler's reports of registers and shared memory, and are not tuned on a GPU."""
 
 from __future__ import annotations
 
@@ -24,9 +24,14 @@ HALF: dict[Pass, dict[int, Tile]] = {
 SINGLE = {64: Tile(64, 32, 8, 2), 128: Tile(32, 32, 8, 2), 256: Tile(16, 16, 8, 1)}
 
 
-def tiles_for(which: Pass, width: int, half: bool, own_length: int) -> Iterator[Tile]:
-    """The tile to use, then ever smaller ones for when it does not fit in shared memory."""
+def tiles_for(which: Pass, width: int, half: bool, busy: bool, own_length: int) -> Iterator[Tile]:
+    """The tile to use, then ever smaller ones for when it does not fit in shared memory.
+
+    `busy` kernels hold one more value for every score: a loaded mask or bias, or random bits.
+    """
     tile = (HALF[which] if half else SINGLE)[max(width, 64)]
+    if busy and which == "key_grad":
+        tile = tile._replace(other=min(tile.other, 32))
     while tile.own >= 2 * max(own_length, 16):
         tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
     yield tile

@@ -29,4 +29,4 @@ def classify_kernel(
         live = inside & is_live(pair // heads, pair % heads, i, j, env)
         masked = inside & ~is_full(pair // heads, pair % heads, i, j, env)
         code = tl.max(live.to(tl.int32)) * (2 - tl.max(masked.to(tl.int32)))
-    tl.store(Map + tl.program_id(0), code.to(tl.int8))
+    tl.store(Map + tl.program_id(0), tl.cast(code, tl.int8))

@@ -114,14 +114,16 @@ def forward_kernel(
         acc, peak, total, 0, plan[0], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, True
     )
     acc, peak, total = attend(
-        acc, peak, total, plan[0], plan[1], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, False
+        acc, peak, total, plan[0], plan[1], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random,
+        OTHER, MAPPED, False,
     )  # fmt: skip
     revisited = tl.zeros([OWN], tl.float32)
     if REVISIT:
         revisited = tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
         end = tl.where(tl.max(revisited, 0) > 0, tl.cdiv(keys, OTHER), plan[1])
         acc, peak, total = attend(
-            acc, peak, total, plan[1], end, plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, False
+            acc, peak, total, plan[1], end, plan, q, K, V, k_strides, v_strides, b, h, rows, env, random,
+            OTHER, MAPPED, False,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)

@@ -8,8 +8,8 @@ CHUNK = tl.constexpr(128)
 
 @triton.jit
 def tile_kinds(
-    Map: tl.tensor, strides: tl.tuple, block: tl.tensor, tiles: tl.tensor, own_length: tl.tensor, other_length: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, CELL: tl.constexpr,
+    Map: tl.tensor, strides: tl.tuple, block: tl.tensor, tiles: tl.tensor,
+    own_length: tl.tensor, other_length: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, CELL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Which of these tiles are full, and which partial. A tile may cover several cells, or a part of one."""
     live, full = tiles < 0, (tiles + 1) * OTHER <= other_length

@@ -139,7 +139,7 @@ def gates(kept: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tenso
 def scramble(x: tl.tensor) -> tl.tensor:
     """A bijection of 32 bits in which every input bit reaches every output bit."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x046CA68B
+    x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
 
 
