@@ -45,8 +45,12 @@ class _Rewriter:
 
     def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
         self.visited.add(module)
-        program = Program(module.graph, mode, self.templates)
-        candidates = find_candidates(program)
+        try:
+            program = Program(module.graph, mode, self.templates)
+            candidates = find_candidates(program)
+        except Exception as error:
+            where = calls.source_line(module.graph.output_node().prev)
+            return [Site(where, False, None, None, self._survive(error, f"the graph that ends at {where}"))]
         groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
         for candidate in candidates:
             with self._reporting([candidate]):
@@ -76,15 +80,18 @@ class _Rewriter:
             reason = str(mismatch)
             candidates = [x for x in candidates if x.looks_like_attention]
         except Exception as error:
-            if self.options.strict:
-                raise
-            reason = f"internal error, {type(error).__name__}: {error}"
-            where = calls.source_line(candidates[0].normaliser)
-            warnings.warn(f"attnrewrite left the attention at {where} alone after an {reason}", stacklevel=1)
+            reason = self._survive(error, f"the attention at {calls.source_line(candidates[0].normaliser)}")
         else:
             return
         for candidate in candidates:
             self.sites[candidate] = Site(calls.source_line(candidate.normaliser), False, None, None, reason)
+
+    def _survive(self, error: Exception, what: str) -> str:
+        if self.options.strict:
+            raise error
+        reason = f"internal error, {type(error).__name__}: {error}"
+        warnings.warn(f"attnrewrite left {what} alone after an {reason}", stacklevel=1)
+        return reason
 
     def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
         """The products that share one score matrix are rewritten together or not at all."""
@@ -93,16 +100,7 @@ class _Rewriter:
         plans = [self._plan(program, found) for found in matches]
         declined = next((x for x in plans if x.provider is None), None)
         if not declined:
-            before = {found.second: found.second.prev for found in matches}
-            try:
-                built = [
-                    replacer.build(found, x.provider) for found, x in zip(matches, plans, strict=True) if x.provider
-                ]
-            except Exception:
-                for site, last_kept in before.items():
-                    while site.prev is not last_kept and not site.prev.users and not program.is_erased(last_kept):
-                        program.erase(site.prev)
-                raise
+            built = [replacer.build(found, x.provider) for found, x in zip(matches, plans, strict=True) if x.provider]
             self.commit(program, matches, built, redundant)
         for (candidate, found), chosen in zip(group.items(), plans, strict=True):
             chosen = declined or chosen
