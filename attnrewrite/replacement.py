@@ -121,7 +121,7 @@ class Replacer:
             else (node.target, repr((node.args, node.kwargs)), program.modes[node])
         )
         earlier = self._shared.get(key)
-        if earlier is None or program.is_erased(earlier) or self._overwritten(earlier, node):
+        if earlier is None or program.is_erased(earlier) or not earlier < node or self._overwritten(earlier, node):
             self._shared[key] = node
             return node
         program.erase(node)

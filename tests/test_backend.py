@@ -73,7 +73,9 @@ def test_kernel_and_exclude():
     check_left_alone(capped, *qkv(), force=False, because="no gain")
 
 
-@pytest.mark.parametrize("stage", ["rewriter.find_candidates", "rewriter.match", "kernels.Sdpa.assess", "kernels.Sdpa.call"])
+@pytest.mark.parametrize(
+    "stage", ["rewriter.find_candidates", "rewriter.match", "kernels.Sdpa.assess", "kernels.Sdpa.call"]
+)
 def test_an_internal_failure_leaves_the_site_alone(stage, monkeypatch):
     monkeypatch.setattr(f"attnrewrite.{stage}", lambda *args: 1 / 0)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):

@@ -86,6 +86,10 @@ def may_write(node: fx.Node) -> bool:
     return name in ("setitem", "setattr") or name.endswith("_") or "mutation" in name or "batch_norm" in name
 
 
+def detaches(node: fx.Node) -> bool:
+    return node.op.startswith("call") and name_of(node) in ("detach", "data", "_get_data_attr")
+
+
 def is_random(node: fx.Node) -> bool:
     return isinstance(node.target, private.Operator) and torch.Tag.nondeterministic_seeded in node.target.tags
 

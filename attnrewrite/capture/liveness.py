@@ -19,7 +19,7 @@ MAX_DERIVED = 200  # more nodes than this descend from scores only if the model 
 
 def derived_from(program: Program, root: fx.Node, ends: Collection[fx.Node]) -> tuple[set[fx.Node], fx.Node | None]:
     """The nodes that carry data of `root`, up to `ends`; and, if some of it is needed elsewhere, the way out."""
-    derived, pending = {root}, [(user, root) for user in _readers(root)]
+    derived, pending = set[fx.Node](), [(root, root)]
     while pending:
         node, source = pending.pop(0)
         if node in derived or node in ends:

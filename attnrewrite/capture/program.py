@@ -179,7 +179,7 @@ class Program:
         if private.is_plain(value):
             self._join(node, storage or Storage())
         differentiable = not isinstance(value, torch.Tensor) or value.is_floating_point()
-        tracked = (self.modes[node].grad and calls.name_of(node) != "detach") or calls.name_of(node).endswith("_")
+        tracked = (self.modes[node].grad and not calls.detaches(node)) or calls.name_of(node).endswith("_")
         self._needs_grad[node] = differentiable and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
         return node
 
@@ -228,13 +228,15 @@ class Program:
         return sorted(found)
 
     def as_read(self, node: fx.Node, reader: fx.Node) -> fx.Node | None:
-        """The ATen node that last set the tensor, as `reader` sees it; None if only a part of it was overwritten."""
+        """The ATen node that last set the tensor, as `reader` sees it; None if no one node did."""
         while True:
             node = self.lower(node)
             writers = self.writers(node, node, reader)
             if not writers:
                 return node
-            last = writers[-1]
+            last, aliases = writers[-1], self.storage(node).nodes
+            if any(map(calls.detaches, aliases)) and any(map(self.needs_grad, aliases)):
+                return None  # the aliases share values but not gradients
             if calls.is_aten(last):
                 return self._seen_as(last, node) if self.written_by(last) == last.all_input_nodes[:1] else None
             if self.expand(last) is None:

@@ -26,7 +26,10 @@ class Template:
 def signature(value: Any) -> Hashable:
     """All that a trace can depend on in a value."""
     if isinstance(value, torch.Tensor):
-        return signature(value.shape), signature(value.stride()), value.dtype, value.device, value.requires_grad
+        layout = signature((value.shape, value.stride(), value.storage_offset()))
+        return layout, value.dtype, value.device, value.requires_grad
+    if isinstance(value, torch.SymInt) and private.is_static(value):
+        return repr(int(value))
     if isinstance(value, SYMBOLIC):
         return type(value).__name__, private.symbolic(value)
     if isinstance(value, tuple | list):
@@ -45,8 +48,13 @@ def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
 
 
 def _stand_in(x: torch.Tensor) -> torch.Tensor:
+    """Keeps the offset too: it tells two slices of one tensor apart, and shows a kernel their alignment."""
     with torch.inference_mode(False):
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+        fresh = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        if signature(x.storage_offset()) != signature(0):
+            span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+            fresh = fresh.new_empty(x.storage_offset() + span).as_strided(x.shape, x.stride(), x.storage_offset())
+        return fresh.detach().requires_grad_(x.requires_grad)
 
 
 def _inline_constants(module: fx.GraphModule) -> None:

@@ -28,7 +28,8 @@ def wanted_order(program: Program, site: fx.Node) -> tuple[int, ...]:
         name = calls.name_of(readers[0])
         if name in COMPACTORS:
             copied = program.storage(readers[0]) is not program.storage(site)
-            return order if copied and _is_contiguous(example(readers[0])) else eager
+            edited = program.writers(readers[0], after=readers[0])  # which would then hit the kernel's saved output
+            return order if copied and not edited and _is_contiguous(example(readers[0])) else eager
         if name not in PERMUTES or not views.is_view(node := program.lower(readers[0])):
             break
         marks = tuple((Axis(2),) for _ in order)

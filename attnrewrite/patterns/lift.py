@@ -135,7 +135,7 @@ def _spans_scores(index: Index[Coord]) -> bool:
 def can_look_through(program: Program, node: fx.Node, site: fx.Node) -> bool:
     """False where recomputing the node at the site would let a gradient through that eager stops, or change device."""
     inputs = calls.data_inputs(node)
-    stops = calls.name_of(node) == "detach" or not program.modes[node].grad
+    stops = calls.detaches(node) or not program.modes[node].grad
     if stops and program.modes[site].grad and any(map(program.needs_grad, inputs)):
         return False
     tensors = [value for value in map(example, inputs) if isinstance(value, torch.Tensor)]

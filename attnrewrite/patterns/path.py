@@ -27,7 +27,11 @@ class ScorePath:
         source = self.program.as_read(node, reader)
         if source is None:
             writer = self.program.writers(node, before=reader)[-1]
-            raise Mismatch(writer, "overwrites a part of the scores", "use masked_fill or where on the whole matrix")
+            raise Mismatch(
+                writer,
+                "overwrites a part of the scores, or a detached alias of them",
+                "use masked_fill or where on the whole matrix",
+            )
         return source
 
     def _may_carry(self, node: fx.Node, reader: fx.Node) -> bool:

@@ -47,7 +47,9 @@ def read_product(program: Program, node: fx.Node) -> Product:
     node = program.lower(node)
     if not calls.is_aten(node):
         raise Mismatch(
-            node, "could not be traced to ATen operators", "only dense tensors outside torch.func are handled"
+            node,
+            "could not be traced to ATen operators",
+            "tensor subclasses, torch.func, hooks and in-place reshapes prevent that",
         )
     named = calls.arguments(node)
     match calls.name_of(node):

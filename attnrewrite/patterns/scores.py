@@ -45,6 +45,10 @@ class ScoreLifter(Lifter):
             self._weights[source, index] = Expr("no_grad", "float", (formula,)) if blocked else formula
         return self._weights[source, index]
 
+    def steps(self) -> list[tuple[fx.Node, Expr]]:
+        """The nodes between the products in their order, each with its formula."""
+        return sorted(((node, formula) for (node, _), formula in self._weights.items()), key=lambda step: step[0])
+
     def _operator(self, node: fx.Node) -> fx.Node:
         return node.all_input_nodes[0] if calls.is_item_of_tuple(node) else node
 

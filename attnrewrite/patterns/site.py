@@ -53,8 +53,8 @@ def match(program: Program, candidate: Candidate) -> Match:
     """Raises `Mismatch` unless the candidate is provably an attention."""
     second = read_product(program, candidate.second)
     _check_product(program, second)
-    if second.bias is not None:
-        raise Mismatch(second.node, "adds to the output", "write the addition after a plain product")
+    if second.bias is not None or program.written_by(second.node):
+        raise Mismatch(second.node, "adds to or writes into another tensor", "do that after a plain product")
     failures = []
     for first in candidate.firsts:
         try:
@@ -84,7 +84,8 @@ def _match(program: Program, first: Product, second: Product) -> Match:
     int(extent(roles.value_feature))  # kernels are built for one head size
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
     weight = lifter.lift(second.operands[sides[0]], second.reader, roles.locate(roles.weights, lifter.coords))
-    spec, sink = read_spec(weight, lifter.sum_dtype, second.node)
+    spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
+    spec = replace(spec, coarse=example(first.node).dtype == torch.bfloat16)
 
     axes = roles.batch + roles.kv_head + roles.group + roles.query + roles.key + roles.feature + roles.value_feature
     formulas, tensor_slots, size_slots = compact(*spec.formulas, sink or ZERO, *(sizes(axis.size) for axis in axes))

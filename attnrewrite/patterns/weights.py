@@ -3,41 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import takewhile
 
 from torch import fx
 
 from ..spec import AttentionSpec, masks
 from ..spec import algebra as al
-from ..spec.expr import SCORE, Expr, const, walk
+from ..spec.expr import MINUS_INF, SCORE, Expr, const, walk
 from .mismatch import Mismatch
 
+NOT_LINEAR = "makes the weights more than one softmax times a gate", "keep later steps linear"
+# operator that may not remain -> problem and advice
 LEFT_OVER = {
-    "no_grad": "takes weights with a step that stops the gradient",
-    "dropout": "takes weights whose dropout comes before a step that is not linear",
-    "nan_to_zero": "takes weights with `nan_to_num` elsewhere than right after the softmax",
+    "no_grad": ("stops the gradient inside the attention", "detach the queries and keys instead"),
+    "dropout": ("is not linear and follows the dropout", "apply dropout last"),
+    "nan_to_zero": ("cleans up NaN elsewhere than right after the softmax", "move it there"),
+    **dict.fromkeys(("softmax", "log_softmax", "row_max", "row_sum", "row_logsumexp"), NOT_LINEAR),
 }
-ROW_OPERATORS = ("softmax", "log_softmax", "row_max", "row_sum", "row_logsumexp")
 
 
-def read_spec(weight: Expr, sum_dtype: str | None, site: fx.Node) -> tuple[AttentionSpec, Expr | None]:
-    """The spec, and the formula of its sink if it has one."""
-    spec = _peel(AttentionSpec(al.transform(weight, _recognise_softmax), fill_dtype=sum_dtype))
-    core, sink = spec.score, None
+def read_spec(
+    weight: Expr, steps: list[tuple[fx.Node, Expr]], sum_dtype: str | None
+) -> tuple[AttentionSpec, Expr | None]:
+    """The spec, and the formula of its sink if it has one. `steps` serve to name the node at fault."""
+    spec, sink = _split(weight)
+    if problem := _problem(spec):
+        at_fault = takewhile(lambda step: _problem(_split(step[1])[0]) == problem, reversed(steps))
+        raise Mismatch([steps[-1], *at_fault][-1][0], *problem)
+    return masks.normalise(replace(spec, fill_dtype=sum_dtype)), sink
+
+
+def _split(weight: Expr) -> tuple[AttentionSpec, Expr | None]:
+    spec = _peel(AttentionSpec(al.transform(weight, _recognise_softmax)))
+    core = spec.score
     if core.op == "nan_to_zero" and core.args[0].op == "softmax":
         spec, core = replace(spec, zero_nan_rows=True), core.args[0]
     if core.op == "softmax":
-        spec, sink = replace(spec, score=core.args[0]), core.args[1] if core.args[1:] else None
-    else:
-        spec = replace(spec, softmax=False, zero_nan_rows=False)
-    operators = {x.op for x in walk(*spec.formulas)}
-    for op, problem in LEFT_OVER.items():
-        if op in operators:
-            raise Mismatch(site, problem)
-    if operators.intersection(ROW_OPERATORS):
-        raise Mismatch(site, "takes weights that are not one softmax times a gate", "keep later steps linear")
+        return replace(spec, score=core.args[0]), core.args[1] if core.args[1:] else None
+    return replace(spec, softmax=False, zero_nan_rows=False), None
+
+
+def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
     if not spec.score.uses(SCORE):
-        raise Mismatch(site, "takes weights that do not depend on the scores")
-    return masks.normalise(spec), sink
+        return "leaves nothing of the scores", ""
+    operators = {x.op for x in walk(*spec.formulas)}
+    return next((problem for op, problem in LEFT_OVER.items() if op in operators), None)
 
 
 def _peel(spec: AttentionSpec) -> AttentionSpec:
@@ -59,13 +69,25 @@ def _peel(spec: AttentionSpec) -> AttentionSpec:
 def _recognise_softmax(x: Expr) -> Expr:
     """Folds the spellings of a softmax, and drops shifts that are the same for a whole row."""
     inner = x.args[0] if x.args else x
-    if x.op == "div" and inner.op == "exp" and x.args[1] is Expr("row_sum", "float", (inner,)):
-        return _softmax(inner.args[0])
+    if x.op == "div" and x.args[1] is Expr("row_sum", "float", (inner,)) and (logit := _logarithm(inner)):
+        return _softmax(logit)
     if x.op == "exp" and inner.op == "log_softmax":
         return _softmax(inner.args[0])
     if x.op == "exp" and inner.op == "add" and inner.args[1] is al.neg(Expr("row_logsumexp", "float", inner.args[:1])):
         return _softmax(inner.args[0])
     return _softmax(inner) if x.op == "softmax" and len(x.args) == 1 else x
+
+
+def _logarithm(x: Expr) -> Expr | None:
+    """Of an exponential that may have been masked to zero."""
+    if x.op == "exp":
+        return x.args[0]
+    if x.op == "where" and x.args[2] is al.ZERO:
+        kept = al.ZERO if x.args[1] is al.ONE else _logarithm(x.args[1])
+        return kept and al.where(x.args[0], kept, MINUS_INF)
+    if x.op == "mul" and (a := _logarithm(x.args[0])) and (b := _logarithm(x.args[1])):
+        return al.add(a, b)
+    return None
 
 
 def _softmax(logit: Expr) -> Expr:
@@ -77,6 +99,8 @@ def _drop_row_shift(x: Expr) -> Expr:
     if x.op == "add":
         kept = [term for term in x.args if not _is_row_statistic(term)]
         return al.add(*map(_drop_row_shift, kept)) if len(kept) == 2 else _drop_row_shift(kept[0]) if kept else x
+    if x.op == "where" and masks.is_void(x.args[2]):  # no shift brings the scores near such a fill
+        return al.where(x.args[0], _drop_row_shift(x.args[1]), x.args[2])
     gain, rest = masks.factor(x)
     return al.mul(_drop_row_shift(rest), const(gain)) if rest is not x else x
 

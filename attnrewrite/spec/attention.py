@@ -35,6 +35,7 @@ class AttentionSpec:
     softmax: bool = True
     zero_nan_rows: bool = False  # a row whose softmax is NaN gives zeros, as after `nan_to_num`
     dropout: float = 0.0
+    coarse: bool = False  # eager rounds the scores to bfloat16, so functions of them may be approximated
     fill_dtype: str | None = None  # the half precision in which a fill is added, and swallows the score
 
     @property
@@ -62,7 +63,7 @@ def parse(source: str) -> AttentionSpec:
         if data["fill_dtype"] not in (None, "float16", "bfloat16"):
             raise ValueError(f"fill_dtype is {data['fill_dtype']!r}")
         flags = bool(data["softmax"]), bool(data["zero_nan_rows"])
-        return AttentionSpec(score, mask, gate, *flags, dropout, data["fill_dtype"])
+        return AttentionSpec(score, mask, gate, *flags, dropout, bool(data["coarse"]), data["fill_dtype"])
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"not a valid attention spec: {error}") from error
 

@@ -24,9 +24,9 @@ BLOCKED = {
     ("normaliser", "over_the_matrix"): "check its `dim`",
     ("normaliser", "sum_of_columns"): "check its `dim`",
     ("normaliser", "sink_kept"): "cuts the scores",
-    ("afterwards", "squared"): "keep later steps linear",
-    ("afterwards", "shifted"): "keep later steps linear",
-    ("afterwards", "detached"): "stops the gradient",
+    ("afterwards", "squared"): "`mul` at",
+    ("afterwards", "shifted"): "`add` at",
+    ("afterwards", "detached"): "`detach` at",
 }
 TABLES = {"first": programs.FIRST, "second": programs.SECOND, "steps": programs.STEPS}
 TABLES |= {"normaliser": programs.NORMALISERS, "afterwards": programs.AFTERWARDS}
@@ -195,3 +195,33 @@ def test_weights_that_are_computed_on_and_dropped():
 def test_a_gated_mlp_is_no_attention():
     up, down = torch.nn.Parameter(torch.randn(16, 32)), torch.nn.Parameter(torch.randn(32, 16))
     assert check(lambda x: F.silu(x @ up) @ down, torch.randn(2, 9, 16), wide=False) == []
+
+
+def test_products_that_write_into_a_buffer():
+    def second(q, k, v, buffer):
+        torch.matmul(scores(q, k).softmax(-1), v, out=buffer)
+        return buffer
+
+    def first(q, k, v, buffer):
+        return torch.matmul(q, k.mT, out=buffer).softmax(-1) @ v, buffer
+
+    def first_in_place(q, k, v, buffer):
+        buffer[0].baddbmm_(q[0], k[0].mT, beta=0)
+        return buffer.mul(0).add(1), buffer[0].softmax(-1) @ v[0]
+
+    for fn in (second, first, first_in_place):
+        assert not any(x.rewritten for x in check(fn, *qkv(16), torch.zeros(2, 4, 16, 16), train=False))
+
+
+def test_interleaved_sites():
+    def f(q, k, v, first, second):
+        s = scores(q, k)
+        early = s.masked_fill(~first, -INF).softmax(-1) @ v
+        other = scores(k, q).masked_fill(~second, -INF).softmax(-1) @ v
+        return early, other, s.masked_fill(~second, -INF).softmax(-1) @ v
+
+    check_fused(f, *qkv(), padding([24, 9], 24), padding([3, 20], 24), count=3)
+
+
+def test_a_dynamic_size_that_later_code_fixes():
+    check_fused(lambda q, k, v: (scores(q, k).softmax(-1) @ v).reshape(2, 4, 24, 16), *qkv(), dynamic=True)

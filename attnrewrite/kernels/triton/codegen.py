@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
-from ...spec.derivative import gradients
-from ...spec.expr import KEY, QUERY, SCORE, Expr
+from ...spec.derivative import LOGIT_GRAD, gradients
+from ...spec.expr import KEY, QUERY, SCORE, Expr, const
 from .printer import Printer, Slots, bounds_check
 from .tiling import tiling_of
 
@@ -62,10 +62,12 @@ def attention_source(variant: Variant) -> str:
         logits.append(rest)
 
     def printer() -> Printer:
-        hardware = variant.half and not variant.interpreted
+        hardware = spec.coarse and not variant.interpreted
         return Printer(variant.slots, variant.wide, "hardware_tanh" if hardware else "precise_tanh")
 
     score_grads = [gradients(score, al.ONE, ())[SCORE] for score in (scores["FULL"], spec.score)]
+    grad_gain = constants["GRAD_GAIN"] = _slope_at_zero(scores["FULL"])
+    score_grads = [_divided(x, grad_gain) for x in score_grads]
     parts = [
         "\n".join(f"{name} = tl.constexpr({value!r})" for name, value in constants.items()),
         _function(f"keep({PLACE})", printer, spec.mask),
@@ -76,6 +78,19 @@ def attention_source(variant: Variant) -> str:
         _learned_grads(variant, printer()),
     ]
     return "\n\n\n".join(parts) + "\n"
+
+
+def _slope_at_zero(score: Expr) -> float:
+    """The scale. It is applied to the sums in float32: applied to each tile, it could make float16 underflow."""
+    core = masks.split_bias(score)[0]
+    if not masks.is_scale_or_cap(core):
+        return 1.0
+    return al.substitute(gradients(core, al.ONE, ())[SCORE], {SCORE: al.ZERO, LOGIT_GRAD: al.ONE}).value
+
+
+def _divided(x: Expr, divisor: float) -> Expr:
+    gain, rest = masks.factor(x)
+    return al.mul(rest, const(gain / divisor))
 
 
 def classifier_source(live: Expr, full: Expr, slots: Slots, wide: bool) -> str:

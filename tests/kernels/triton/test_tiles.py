@@ -68,3 +68,17 @@ def test_a_tile_too_large_for_the_device_gives_way_to_a_smaller_one(monkeypatch)
     check_fused(fn, *args, kernel="triton")
     launch._kernels.cache_clear()
     assert len(set(refused)) == 3
+
+
+def test_small_gradients_survive_float16():
+    def f(q, k, v):
+        return ((q * 128**-0.5) @ k.mT).softmax(-1) @ v
+
+    def query_grad(fn, dtype):
+        q, k, v, upstream = (x.to(TRITON_DEVICE, dtype) for x in values)
+        return torch.autograd.grad(fn(q.requires_grad_(), k, v), q, upstream)[0].double()
+
+    values = [x.half() for x in (*qkv(32, 512, dim=128, heads=1, batch=1), torch.randn(1, 1, 32, 128) * 1e-3)]
+    exact = query_grad(f, torch.float64)
+    ours, eager = (query_grad(fn, torch.float16) - exact for fn in (compiled(f, kernel="triton"), f))
+    assert ours.norm() <= 2 * eager.norm()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         FULL_GAIN,
         FULL_TAME,
         GATED,
+        GRAD_GAIN,
         PARTIAL_GAIN,
         PARTIAL_TAME,
         PRECISION,
@@ -149,7 +150,7 @@ def query_grad_kernel(
             dq, 0 if phase == 0 else plan[0], plan[0] if phase == 0 else end, plan, q, dout, delta[:, None],
             K, V, Stats, k_strides, v_strides, b, h, rows[:, None], env, random, sums, OTHER, MAPPED, phase == 0,
         )  # fmt: skip
-    store_rows(head_of(DQ, dq_strides, b, h), dq_strides, rows, queries, dq, DIM)
+    store_rows(head_of(DQ, dq_strides, b, h), dq_strides, rows, queries, dq * GRAD_GAIN, DIM)
 
 
 @triton.jit
@@ -218,5 +219,5 @@ def key_grad_kernel(
                 Stats + pair * STATISTICS * queries, Delta + pair * queries, q_strides, dout_strides,
                 b, h, rows[:, None], env, random, OTHER, MAPPED, phase == 0,
             )  # fmt: skip
-    store_rows(head_of(DK, dk_strides, b, kv_head), dk_strides, rows, keys, dk, DIM)
+    store_rows(head_of(DK, dk_strides, b, kv_head), dk_strides, rows, keys, dk * GRAD_GAIN, DIM)
     store_rows(head_of(DV, dv_strides, b, kv_head), dv_strides, rows, keys, dv, VALUE_DIM)

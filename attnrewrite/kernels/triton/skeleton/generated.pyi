@@ -20,6 +20,7 @@ FULL_GAIN: float  # the true logit is `logit(...)` times this
 PARTIAL_GAIN: float
 FULL_TAME: bool  # logits are small enough to be scaled before their maximum is subtracted
 PARTIAL_TAME: bool
+GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
 def keep(b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor: ...
 def gate(b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor: ...

@@ -24,5 +24,5 @@ def precise_tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def hardware_tanh(x: tl.tensor) -> tl.tensor:
-    """Good to 2^-11, which is what float16 keeps."""
+    """Good to 2^-11, which is finer than bfloat16."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
