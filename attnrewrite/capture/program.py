@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,6 +101,8 @@ class Program:
     def _template_of(self, node: fx.Node) -> Template | None:
         if calls.is_aten(node) or not calls.is_traceable(node) or calls.is_item_of_tuple(node):
             return None
+        if isinstance(example(node), torch.Tensor):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._unpack_shape(x, node))
         inputs, result = node.all_input_nodes, example(node)
         values = [example(x) for x in inputs]
         if not all(private.is_plain(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in values):
@@ -121,6 +124,16 @@ class Program:
             self._templates[key] = traced
         template = self._templates[key]
         return template if template and _agrees(template, result) else None
+
+    def _unpack_shape(self, argument: fx.Node, user: fx.Node) -> Any:
+        """A dynamic `x.shape` that is passed whole becomes a tuple of its sizes, which can be traced."""
+        shape = example(argument)
+        if not isinstance(shape, tuple) or not all(isinstance(n, int | torch.SymInt) for n in shape):
+            return argument
+        return tuple(
+            n if isinstance(n, int) else self.insert(operator.getitem, (argument, dim), {}, n, user)
+            for dim, n in enumerate(shape)
+        )
 
     @contextlib.contextmanager
     def tracing(self, at: fx.Node) -> Iterator[None]:

@@ -225,3 +225,10 @@ def test_interleaved_sites():
 
 def test_a_dynamic_size_that_later_code_fixes():
     check_fused(lambda q, k, v: (scores(q, k).softmax(-1) @ v).reshape(2, 4, 24, 16), *qkv(), dynamic=True)
+
+
+@pytest.mark.parametrize(
+    "part", [{"normaliser": "flattened"}, {"first": "baddbmm"}, {"first": "folded", "second": "folded"}]
+)
+def test_dynamic_shapes_passed_whole(part):
+    check_fused(*program(**part), dynamic=True)
