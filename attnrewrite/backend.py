@@ -37,7 +37,7 @@ def backend(
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Calls the model once, generating no code, and reports what `torch.compile` would rewrite for these inputs."""
+    """Calls the model once, without Inductor, and reports what `torch.compile` would rewrite for these inputs."""
     if not callable(model):
         raise TypeError(f"explain() takes a module or a function, not {type(model).__name__}")
 

@@ -49,7 +49,8 @@ class ScorePath:
         This takes one branch and trusts unknown operators to be elementwise. Lifting then proves it for all.
         """
         source = self.source(node, reader)
-        assert source is not None
+        if source is None:
+            raise Mismatch(reader, "does not pass the scores on")
         if source is self.first:
             return index
         if not isinstance(example(source), torch.Tensor) or not has_known_shape(example(source)):

@@ -232,3 +232,10 @@ def test_a_dynamic_size_that_later_code_fixes():
 )
 def test_dynamic_shapes_passed_whole(part):
     check_fused(*program(**part), dynamic=True)
+
+
+def test_scores_in_the_place_of_the_sink():
+    def f(q, k, v, logits):
+        return torch.cat([logits, scores(q, k[:, :, :1])], -1).softmax(-1)[..., :-1] @ v
+
+    check_left_alone(f, *qkv(), torch.randn(2, 4, 24, 24), because="does not pass the scores on")
