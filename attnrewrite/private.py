@@ -83,6 +83,11 @@ def symbolic(value: Any) -> Any:
     return value.node.expr
 
 
+def denotes(value: Any, expression: Any) -> bool:
+    """Whether a symbolic integer is that expression, or was until a guard fixed it or equated it with another."""
+    return isinstance(value, torch.SymInt) and expression in (value.node.expr, value.node._expr)
+
+
 def hint(value: Any) -> Any:
     """What a symbolic number is in the call being compiled, or None if it depends on data. Adds no guard."""
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value

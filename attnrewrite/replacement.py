@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -24,8 +24,8 @@ aten = torch.ops.aten
 
 
 def inputs_of(program: Program, match: Match) -> list[fx.Node]:
-    sizes = [size_node(program, size, match.second) for size in match.sizes]
-    return [program.current(x) for x in (*match.qkv, *match.tensors)] + [x for x in sizes if isinstance(x, fx.Node)]
+    sizes = [cast(fx.Node, size_node(program, symbol, match.second)) for symbol in match.sizes]
+    return [*map(program.current, (*match.qkv, *match.tensors)), *sizes]
 
 
 def target_of(program: Program, match: Match) -> Target:
@@ -111,7 +111,7 @@ class Replacer:
     def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
         """`own` grows to hold what derives from this layer's queries, keys and values."""
         program = self.program
-        if calls.is_random(node) or own.intersection(calls.data_inputs(node)) or example(node) is None:
+        if calls.is_random(node) or own.intersection(calls.data_inputs(node)):
             own.add(node)
             return node
         symbolic = isinstance(example(node), torch.SymInt)

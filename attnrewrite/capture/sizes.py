@@ -50,10 +50,10 @@ def size_node(program: Program, expression: Any, before: fx.Node) -> fx.Node | i
             if node is before:
                 break
             value = example(node)
-            if isinstance(value, torch.SymInt) and private.symbolic(value) == wanted:
+            if private.denotes(value, wanted):
                 return node
             for dim, size in enumerate(value.shape if private.is_plain(value) else ()):
-                if not private.is_static(size) and private.symbolic(size) == wanted:
+                if private.denotes(size, wanted):
                     return program.insert(torch.ops.aten.sym_size.int, (node, dim), {}, size, before)
         raise LookupError(f"no node of the graph has the size {wanted}")
 

@@ -50,8 +50,8 @@ class FusedProvider(Provider):
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         seed = torch.randint(2**62, (1,), device=operands.q.device) if spec.dropout else None
-        with torch.no_grad():
-            summaries = self.summarise(spec, operands)
+        constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
+        summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
         return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.name, heads_last)[0]
 
 

@@ -94,15 +94,28 @@ def _softmax(logit: Expr) -> Expr:
     return Expr("softmax", "float", (_drop_row_shift(logit),))
 
 
-def _drop_row_shift(x: Expr) -> Expr:
-    """Only a row's own statistics go. Any other shift stays, since a huge one swallows the scores in eager too."""
+def _drop_row_shift(x: Expr, last: bool = True) -> Expr:
+    """Only a row's own statistics go. Any other shift stays, since a huge one swallows the scores in eager too.
+
+    A shift lifts a row of fills back to zero, which matters unless it is the `last` step that adds anything.
+    """
     if x.op == "add":
-        kept = [term for term in x.args if not _is_row_statistic(term)]
-        return al.add(*map(_drop_row_shift, kept)) if len(kept) == 2 else _drop_row_shift(kept[0]) if kept else x
+        a, b = sorted(x.args, key=_is_row_statistic)
+        if _is_row_statistic(b):
+            return _drop_row_shift(a, last) if last or not _may_hold_fills(a) else x
+        return al.add(_drop_row_shift(a, last and _only_masks(b)), _drop_row_shift(b, last and _only_masks(a)))
     if x.op == "where" and masks.is_void(x.args[2]):  # no shift brings the scores near such a fill
-        return al.where(x.args[0], _drop_row_shift(x.args[1]), x.args[2])
+        return al.where(x.args[0], _drop_row_shift(x.args[1], last and x.args[2] is MINUS_INF), x.args[2])
     gain, rest = masks.factor(x)
-    return al.mul(_drop_row_shift(rest), const(gain)) if rest is not x else x
+    return al.mul(_drop_row_shift(rest, last), const(gain)) if rest is not x else x
+
+
+def _only_masks(term: Expr) -> bool:
+    return set(al.choices(term) or [None]) <= {0.0, MINUS_INF.value}
+
+
+def _may_hold_fills(x: Expr) -> bool:
+    return any(masks.is_fill(y) or (y.op == "load" and y.kind == "float") for y in walk(x))
 
 
 def _is_row_statistic(x: Expr) -> bool:

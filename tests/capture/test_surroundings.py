@@ -162,3 +162,23 @@ def test_double_backward_fails_clearly(kernel):
     with pytest.raises(RuntimeError, match=r"double backward|derivative for .* is not implemented"):
         (grad,) = torch.autograd.grad(compiled(plain, kernel=kernel)(q, k, v).square().sum(), q, create_graph=True)
         grad.sum().backward()
+
+
+def test_a_graph_that_ends_in_another_mode_than_it_starts():
+    def f(q, k, v, bias):
+        out = (scores(q, k) + bias.detach() * 2 + bias).softmax(-1) @ v
+        with torch.no_grad(), torch.autocast("cpu"):
+            shift = out + 1
+            torch._dynamo.graph_break()
+        return out * shift
+
+    check_fused(f, *qkv(), torch.randn(24, 24))
+
+
+def test_a_length_that_is_the_head_size_of_a_later_site():
+    def f(q, k, v):
+        i, j = grid(q, k)
+        out = scores(q, k).masked_fill(j > i + k.size(2) - 30, -1e4).softmax(-1) @ v
+        return out, plain(k.mT, v.mT, k.mT)
+
+    check_fused(f, *qkv(24, 40), dynamic=True, count=2, compiler="aot_eager")

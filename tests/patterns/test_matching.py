@@ -239,3 +239,12 @@ def test_scores_in_the_place_of_the_sink():
         return torch.cat([logits, scores(q, k[:, :, :1])], -1).softmax(-1)[..., :-1] @ v
 
     check_left_alone(f, *qkv(), torch.randn(2, 4, 24, 24), because="does not pass the scores on")
+
+
+@pytest.mark.parametrize("step", [lambda s, bias: s + bias, lambda s, bias: s.masked_fill(bias > 0, -3e38)])
+def test_a_shift_that_lifts_a_row_of_fills(step):
+    def f(q, k, v, keep, bias):
+        s = scores(q, k).masked_fill(~keep, -3e38)
+        return step(s - s.amax(-1, keepdim=True), bias).softmax(-1) @ v
+
+    check(f, *qkv(), padding([24, 0], 24), torch.randn(24, 24), train=False)

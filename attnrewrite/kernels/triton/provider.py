@@ -59,7 +59,7 @@ class Triton(FusedProvider):
         tiling, mapped = tiling_of(spec), _wants_map(spec, operands)
         summaries = [tile_map(tiling, operands)] if mapped else []
         if tiling.needs_key_norm(mapped):
-            summaries.append(torch.linalg.vector_norm(operands.k.detach(), dim=-1, dtype=torch.float32).amax(-1))
+            summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:

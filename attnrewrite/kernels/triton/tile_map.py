@@ -40,7 +40,7 @@ def tile_map(tiling: Tiling, operands: Operands) -> Tensor:
     batch, heads, queries, keys = operands.extents
     extents = [n if live.uses(axis) or full.uses(axis) else 1 for n, axis in ((batch, BATCH), (heads, HEAD))]
     return torch.ops.attnrewrite.tile_map(
-        [operands.tensors[n].detach() if operands.tensors[n].requires_grad else operands.tensors[n] for n in tensors],
+        [operands.tensors[n] for n in tensors],
         [operands.sizes[n] for n in sizes],
         [*extents, queries, keys],
         json.dumps(text.encode(live, full), separators=(",", ":")),
