@@ -1,6 +1,7 @@
 """What the pass adds to compile time, on a Llama of several depths. Needs transformers."""
 
 import argparse
+import gc
 import time
 from typing import Any
 from unittest import mock
@@ -13,16 +14,18 @@ from attnrewrite.rewriter import rewrite_graphs
 
 
 def first_call_seconds(layers: int, **compile_arguments: Any) -> tuple[float, float]:
-    """Of the whole first call, and of our pass within it."""
+    """The time of the whole first call, and the processor time of our pass within it."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=layers, use_cache=False, **sizes)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     tokens, spent = torch.randint(512, (2, 128)), []
 
     def timed(*args: Any) -> Any:
-        start = time.perf_counter()
+        gc.disable()  # a collection of Dynamo's heap would be charged to the pass
+        start = time.process_time()
         sites = rewrite_graphs(*args)
-        spent.append(time.perf_counter() - start)
+        spent.append(time.process_time() - start)
+        gc.enable()
         return sites
 
     torch._dynamo.reset()

@@ -105,7 +105,8 @@ def logit(spec: AttentionSpec) -> Expr:
     """The score as kernels compute it. A sum with a fill is rounded as in eager, so an all-filled row is an average."""
     if spec.fill_dtype is None:
         return spec.score
-    return where(or_(fills(spec).lit, fills(spec).clear), spec.score, round_to(spec.score, spec.fill_dtype))
+    unfilled = or_(fills(spec).lit, fills(spec).clear, lt(const(FAINT), spec.score))  # or the score overcame the fill
+    return where(unfilled, spec.score, round_to(spec.score, spec.fill_dtype))
 
 
 def is_fill(x: Expr) -> bool:
