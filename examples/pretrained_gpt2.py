@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import attnrewrite
 
 NAME = "openai-community/gpt2"
-PROMPTS = ["The capital of France is the city of", "Once upon a time, in a village by the sea, there lived an old"]
+PROMPTS = ["The first man to walk on the", "Once upon a time, in a village by the sea, there lived an old"]
 
 
 def main() -> tuple[attnrewrite.Report, float]:

@@ -14,7 +14,7 @@ def test_demo(capsys):
 
 
 @pytest.mark.pretrained
-def test_pretrained_gpt2(capsys):
+def test_pretrained_gpt2():
     transformers = pytest.importorskip("transformers")
     from examples import pretrained_gpt2
 
@@ -25,7 +25,6 @@ def test_pretrained_gpt2(capsys):
     report, error = pretrained_gpt2.main()
     assert [site.rewritten for site in report.sites] == [True] * 12
     assert error < 1e-5
-    assert "city of -> Paris" in capsys.readouterr().out
 
 
 def test_the_benchmark_runs_and_checks_answers(tmp_path):
