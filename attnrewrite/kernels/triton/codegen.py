@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.derivative import LOGIT_GRAD, gradients
-from ...spec.expr import KEY, QUERY, SCORE, Expr, const
+from ...spec.expr import KEY, QUERY, SCORE, Expr, const, find
+from .layout import ALIGNMENT, widths
 from .printer import Printer, Slots, bounds_check
+from .shapes import CELL
 from .tiling import tiling_of
 
 PLACE = "b, h, i, j, env"
@@ -31,13 +33,10 @@ class Variant:
     learned: tuple[int, ...] = ()
 
 
-def padded(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
-
-
 def attention_source(variant: Variant) -> str:
     spec, tiling = variant.spec, tiling_of(variant.spec)
     scores = {"FULL": tiling.fills.bright, "PARTIAL": masks.logit(spec)}
+    dim_block, value_block = widths(variant.dim, variant.value_dim)
     constants = {
         "SOFTMAX": spec.softmax,
         "GATED": spec.gate is not al.ONE,
@@ -46,13 +45,17 @@ def attention_source(variant: Variant) -> str:
         "DROP_SCALE": 1 / (1 - spec.dropout),
         "DIM": variant.dim,
         "VALUE_DIM": variant.value_dim,
-        "DIM_BLOCK": padded(variant.dim),
-        "VALUE_BLOCK": padded(variant.value_dim),
-        "PRECISION": "tf32" if variant.tf32 or variant.half else "ieee",
+        "DIM_BLOCK": dim_block,
+        "VALUE_BLOCK": value_block,
+        "ALIGNMENT": ALIGNMENT,
+        "CELL": CELL,
+        "PRECISION": _precision(variant),
+        "MAPPED": variant.mapped,
         "WIDE": variant.wide,
         "FULL_TILES": tiling.banded,
         "REVISIT": tiling.revisits(variant.mapped),
         "UNDERFLOW": masks.UNDERFLOW,
+        "EXACT_DELTA": _needs_exact_delta(variant),
     }
     logits = []
     for kind, score in scores.items():
@@ -78,6 +81,19 @@ def attention_source(variant: Variant) -> str:
         _learned_grads(variant, printer()),
     ]
     return "\n\n\n".join(parts) + "\n"
+
+
+def _precision(variant: Variant) -> str:
+    """Three bfloat16 pieces hold a float32 exactly, so six products on tensor cores reach its precision."""
+    if variant.half or variant.tf32:
+        return "tf32"
+    return "ieee" if variant.interpreted else "bf16x6"
+
+
+def _needs_exact_delta(variant: Variant) -> bool:
+    """A row's logit gradients sum to zero. A value that a whole row shares, such as a scale, feels any remainder."""
+    shared = any(x.value in variant.learned and not x.uses(KEY) for x in find("load", variant.spec.score))
+    return shared and variant.half and variant.spec.softmax
 
 
 def _slope_at_zero(score: Expr) -> float:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 
-def run(kernel: Any, programs: int, *arguments: Any, **options: int) -> None:
-    kernel[(programs,)](*arguments, **options)
+def run(kernel: Any, device: torch.device, programs: int, *arguments: Any, **options: int) -> None:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # Triton launches on the current GPU
+        kernel[(programs,)](*arguments, **options)
 
 
-def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current GPU."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
-
-
-def needs_wide_offsets(tensors: Iterable[torch.Tensor]) -> bool:
-    return any(x.untyped_storage().nbytes() >= 2**31 * x.element_size() for x in tensors)
+@lru_cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def cdiv(a: int, b: int) -> int:

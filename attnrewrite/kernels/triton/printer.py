@@ -12,7 +12,7 @@ import torch
 
 from ...spec import algebra as al
 from ...spec import linear
-from ...spec.expr import KEY, QUERY, Expr
+from ...spec.expr import KEY, QUERY, Expr, const
 
 TEMPLATES = {
     "add": "{0} + {1}",
@@ -79,6 +79,10 @@ class Printer:
         if x.op == "load":
             pointer, inside = self.address("env", self.slots.starts[x.value], x), bounds_check(x)
             return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}){LOAD_CASTS[x.kind]}"
+        if x.op == "to_float" and (halves := _by_axis(x.args[0], 2**24)):  # converts a row and a column, and not a tile
+            return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
+        if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := _by_axis(x.args[0], 2**30)):
+            return TEMPLATES[x.op].format(self(halves[0]), self(al.neg(halves[1])))
         args = [self(arg) for arg in x.args]
         if x.op == "round":
             return f"{args[0]}.to(tl.{x.value}).to(tl.float32)"
@@ -108,6 +112,16 @@ class Printer:
 def bounds_check(load: Expr) -> str:
     """Tiles reach past the last query and key, and a load must not."""
     return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, "(j < env[1])")) if load.uses(axis))
+
+
+def _by_axis(x: Expr, largest: int) -> tuple[Expr, Expr] | None:
+    """Two addends that float32 holds exactly, one free of the query and one free of the key."""
+    if x.kind != "int" or not (x.uses(QUERY) and x.uses(KEY)):
+        return None
+    by_key = linear.total({term: weight for term, weight in linear.terms(x).items() if term.uses(KEY)})
+    halves = by_key, al.sub(x, by_key)
+    exact = all(abs(limit) <= largest for half in halves for limit in linear.magnitudes(half))
+    return halves if exact and not by_key.uses(QUERY) else None
 
 
 def _fits_int32(x: Expr) -> bool:

@@ -56,8 +56,9 @@ class Triton(FusedProvider):
         return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+        """The two listings of the tile map, then the longest key's norm, each only where it is needed."""
         tiling, mapped = tiling_of(spec), _wants_map(spec, operands)
-        summaries = [tile_map(tiling, operands)] if mapped else []
+        summaries = tile_map(tiling, operands) if mapped else []
         if tiling.needs_key_norm(mapped):
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries

@@ -1,4 +1,4 @@
-"""Tile sizes. They follow the compiler's reports of registers and shared memory, and are not tuned on a GPU."""
+"""Tile sizes. `python -m benchmarks.tiles` times the candidates on a GPU."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 Pass = Literal["forward", "query_grad", "key_grad"]
+CELL = 64  # the side of a tile map's cell, which no tile of a mapped site exceeds
 
 
 class Tile(NamedTuple):
@@ -13,27 +14,35 @@ class Tile(NamedTuple):
     other: int  # rows that it takes in each step
     warps: int
     stages: int
+    masked_stages: int = 0
 
 
-# By the widest padded head size, for float16 and bfloat16.
-HALF: dict[Pass, dict[int, Tile]] = {
-    "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 2)},
-    "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},
-    "key_grad": {64: Tile(64, 64, 4, 3), 128: Tile(128, 32, 8, 3), 256: Tile(32, 32, 8, 2)},
+Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile
+
+# Measured. Small programs win, because two or more share a multiprocessor and one's softmax hides the other's products.
+HOPPER: Table = {
+    "forward": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 3), 256: Tile(64, 64, 4, 3)},
+    "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 3)},
+    "key_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 8, 2)},
 }
-SINGLE = {64: Tile(64, 32, 8, 2), 128: Tile(32, 32, 8, 2), 256: Tile(16, 16, 8, 1)}
+# For other GPUs, from the compiler's reports of registers and shared memory alone.
+HALF: Table = {
+    "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},
+    "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 4, 2)},
+    "key_grad": {64: Tile(64, 32, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(32, 32, 8, 2)},
+}
+SINGLE = {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 1)}  # float32; measured on Hopper
 
 
-def tiles_for(which: Pass, width: int, half: bool, busy: bool, own_length: int) -> Iterator[Tile]:
-    """The tile to use, then ever smaller ones for when it does not fit in shared memory.
-
-    `busy` kernels hold one more value for every score: a loaded mask or bias, or random bits.
-    """
-    tile = (HALF[which] if half else SINGLE)[max(width, 64)]
-    if busy and which == "key_grad":
-        tile = tile._replace(other=min(tile.other, 32))
-    while tile.own >= 2 * max(own_length, 16):
+def first_tile(which: Pass, width: int, half: bool, hopper: bool, mapped: bool, own_length: int) -> Tile:
+    tile = ((HOPPER if hopper else HALF)[which] if half else SINGLE)[max(width, 64)]
+    while tile.own >= 2 * max(own_length, 16) or (mapped and tile.own > CELL):
         tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
+    return tile._replace(masked_stages=min(2, tile.stages)) if mapped else tile
+
+
+def shrinking(tile: Tile) -> Iterator[Tile]:
+    """The tile, then ever smaller ones for when it does not fit in shared memory."""
     yield tile
     while tile.stages > 1 or max(tile.own, tile.other) > 16:
         if tile.stages > 2 or max(tile.own, tile.other) == 16:

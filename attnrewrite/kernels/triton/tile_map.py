@@ -1,8 +1,9 @@
 """The tile map: a summary of a mask that is more than a band, made on the device.
 
-It is an int8 tensor `[batch or 1, heads or 1, ceil(queries / CELL), ceil(keys / CELL)]`, at least 2 by 2.
-A cell is 0 if nothing in it is live, 2 if nothing in it is masked, and else 1.
-Kernels of any tile size read it through `visiting_order`.
+The pairs are cut into cells of `CELL` by `CELL`. A cell is empty if nothing in it is live, full if nothing in it is
+masked, and else partial. The map is two int32 tensors `[batch or 1, heads or 1, lines, 3 + cells in a line]`: a listing
+for each row of cells, and one for each column. A listing holds the count of full cells, the count of live ones, all
+the cells (full, then partial, then empty), and a spare entry that kernels may read ahead.
 """
 
 from __future__ import annotations
@@ -22,19 +23,19 @@ from ..evaluate import band_limits
 from ..fused import LIBRARY
 from .build import build
 from .codegen import classifier_source
-from .device import cdiv, needs_wide_offsets, on_device_of, run
+from .device import cdiv, run
+from .layout import needs_wide_offsets
 from .printer import Slots
+from .shapes import CELL
 from .tiling import Tiling
 
-CELL = 64
-
 LIBRARY.define(
-    "tile_map(Tensor[] tensors, SymInt[] sizes, SymInt[] extents, str formulas, Device device) -> Tensor",
+    "tile_map(Tensor[] tensors, SymInt[] sizes, SymInt[] extents, str formulas, Device device) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
 
-def tile_map(tiling: Tiling, operands: Operands) -> Tensor:
+def tile_map(tiling: Tiling, operands: Operands) -> list[Tensor]:
     """The call names only what the mask depends on, so that it is the same call in every layer that shares the mask."""
     (live, full), tensors, sizes = compact(tiling.live, tiling.full)
     batch, heads, queries, keys = operands.extents
@@ -48,11 +49,17 @@ def tile_map(tiling: Tiling, operands: Operands) -> Tensor:
     )
 
 
+def _sides(extents: list[int]) -> list[int]:
+    return [torch.sym_max(2, cdiv(n, CELL)) for n in extents[2:]]  # a side of 1 would specialise a dynamic length
+
+
 def _allocate(
     tensors: Sequence[Tensor], sizes: list[int], extents: list[int], formulas: str, device: torch.device
-) -> Tensor:
-    sides = [torch.sym_max(2, cdiv(n, CELL)) for n in extents[2:]]  # a side of 1 would specialise a dynamic length
-    return torch.empty((*extents[:2], *sides), dtype=torch.int8, device=device)
+) -> list[Tensor]:
+    return [
+        torch.empty((*extents[:2], lines, 3 + cdiv(length, CELL)), dtype=torch.int32, device=device)
+        for lines, length in zip(_sides(extents), (extents[3], extents[2]), strict=True)
+    ]
 
 
 @lru_cache(maxsize=256)
@@ -63,27 +70,16 @@ def _classifier(formulas: str, slots: Slots, wide: bool) -> tuple[SimpleNamespac
 
 def _fill(
     tensors: Sequence[Tensor], sizes: list[int], extents: list[int], formulas: str, device: torch.device
-) -> Tensor:
-    cells = _allocate(tensors, sizes, extents, formulas, device)
+) -> list[Tensor]:
+    listings, sides = _allocate(tensors, sizes, extents, formulas, device), _sides(extents)
+    cells = listings[0].new_empty((*extents[:2], *sides), dtype=torch.int8)
     kernels, live = _classifier(formulas, Slots(tuple(x.ndim for x in tensors)), needs_wide_offsets(tensors))
     env, band = (*extents[2:], *Slots.pack(tensors), *sizes), band_limits(live, sizes, *extents[2:])
-    with on_device_of(cells):
-        run(kernels.classify_kernel, cells.numel(), cells, env, extents[1], *band, CELL, kernels.DIGEST)
-    return cells
+    run(kernels.classify_kernel, cells.device, cells.numel(), cells, env, extents[1], *band, CELL, kernels.DIGEST)
+    lines = extents[0] * extents[1] * sum(sides)
+    run(build("", "order").order_kernel, cells.device, lines, cells, *listings, *extents[2:], CELL, num_warps=1)
+    return listings
 
 
 LIBRARY.impl("tile_map", _fill, "CompositeExplicitAutograd")
 torch.library.register_fake("attnrewrite::tile_map", _allocate, lib=LIBRARY)
-
-
-def visiting_order(cells: Tensor, lengths: tuple[int, int], own: int, other: int) -> Tensor:
-    """For each block of the map's rows: the count of full tiles, the count of live tiles, then all tiles by kind.
-
-    `own` and `other` are the tile's sides. Pass a transposed map and lengths for programs that own keys.
-    """
-    blocks = cdiv(lengths[0], own)
-    order = cells.new_empty((*cells.shape[:2], blocks, 2 + cdiv(lengths[1], other)), dtype=torch.int32)
-    programs = cells.size(0) * cells.size(1) * blocks
-    strides = (0, cells.size(2) * cells.size(3), *cells.stride()[2:])
-    run(build("", "order").order_kernel, programs, cells, order, strides, *lengths, own, other, CELL, num_warps=1)
-    return order

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from unittest import mock
 
 import torch
@@ -18,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from attnrewrite.kernels import Offer, Rank
+from attnrewrite.kernels.triton import launch
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.kernels import cases
 
@@ -80,6 +82,14 @@ class Driver:
         return 0
 
 
+def mixes_layouts(ptx):
+    """Whether one address in shared memory serves matrix operands of two layouts, which ptxas 12.8 gets wrong."""
+    layouts = defaultdict(set)
+    for address, constant in re.findall(r"(?:add|or)\.[sb]64\s+%rd\d+, (%rd\d+), (-?\d{19});", ptx):
+        layouts[address].add(int(constant) >> 32)
+    return any(len(found) > 1 for found in layouts.values())
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -94,6 +104,8 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "product": product and product[0],
         "pipelined": "cp.async" in kernel.asm["ptx"],
+        "copy_engine": "cp.async.bulk.tensor" in kernel.asm["ptx"],
+        "mixes_layouts": mixes_layouts(kernel.asm["ptx"]),
     }
 
 
@@ -104,14 +116,14 @@ def main(arch, names):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         if kernel.metadata.shared > SHARED_MEMORY[arch]:
             raise OutOfResources(kernel.metadata.shared, SHARED_MEMORY[arch], "shared memory")
-        print(
-            json.dumps({"case": name, "tile": [*args[-3:-1], *kwargs.values()]} | resources(kernel), default=str),
-            flush=True,
-        )
+        named = dict(zip(self.arg_names, args, strict=True))
+        tile = [named.get("OWN"), named.get("OTHER"), *kwargs.values()]
+        print(json.dumps({"case": name, "tile": tile} | resources(kernel)), flush=True)
 
     run = triton.JITFunction.run
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(launch, "is_hopper", return_value=arch == 90),
         mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
     ):
         for name in names or MODEL_SIZED:

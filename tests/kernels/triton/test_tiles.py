@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from attnrewrite.kernels.triton import launch
-from attnrewrite.kernels.triton.tile_map import visiting_order
-from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, padding, qkv
+from attnrewrite.kernels.triton.tile_map import tile_map
+from attnrewrite.kernels.triton.tiling import tiling_of
+from attnrewrite.spec import AttentionSpec, Operands
+from attnrewrite.spec.expr import KEY, QUERY, SCORE, load
+from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, padding, qkv, results
 from tests.kernels.cases import added, build, masked_by
 
 pytestmark = needs_triton
@@ -32,18 +35,24 @@ def test_empty_tiles_are_never_read(fn, extra):
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, want)), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("own", "other"), [(64, 64), (128, 32), (16, 128)])
-def test_visiting_order(own, other):
-    lengths = 130, 64 * 150 - 9  # more tiles than one chunk holds
-    cells = torch.randint(3, (2, 1, 3, 150), dtype=torch.int8)
-    order = visiting_order(cells.to(TRITON_DEVICE), lengths, own, other).cpu()
-    pairs = cells.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., : lengths[0], : lengths[1]]
-    for batch in range(2):
-        for block, rows in enumerate(pairs[batch, 0].split(own)):
-            tiles = rows.split(other, 1)
-            kinds = [2 if (x == 2).all() and x.size(1) == other else int(x.any()) for x in tiles]
-            by_kind = sorted(range(len(tiles)), key=lambda n: -kinds[n])
-            assert order[batch, 0, block].tolist() == [kinds.count(2), len(kinds) - kinds.count(0), *by_kind]
+def test_the_tile_map_lists_cells_by_kind():
+    lengths = 130, 64 * 131 - 9  # more cells than one chunk holds
+    cells = torch.randint(3, (3, 131)).repeat_interleave(64, 0).repeat_interleave(64, 1)[: lengths[0], : lengths[1]]
+    keep = (cells == 2) | ((cells == 1) & (torch.rand(lengths) < 0.5))
+    q, k, v, on_device = (x.to(TRITON_DEVICE) for x in (*qkv(*lengths, heads=1, batch=1), keep))
+    spec = AttentionSpec(SCORE, load(0, "bool", (QUERY, KEY)))
+    listings = tile_map(tiling_of(spec), Operands(q, k, v, None, [on_device], []))
+    for listing, pairs in zip(listings, (keep, keep.T), strict=True):
+        for line, rows in zip(listing[0, 0].tolist(), pairs.split(64), strict=True):
+            kinds = [2 if x.all() and x.size(1) == 64 else int(x.any()) for x in rows.split(64, 1)]
+            by_kind = sorted(range(len(kinds)), key=lambda n: -kinds[n])
+            assert line == [kinds.count(2), len(kinds) - kinds.count(0), *by_kind, 0]
+
+
+def test_waves_cover_every_head_once(monkeypatch):
+    monkeypatch.setattr(launch, "WAVE_BYTES", 20_000)  # waves of three, three and one
+    q, k, v = (x.to(TRITON_DEVICE) for x in qkv(65, heads=7, batch=1))
+    check_fused(masked_by(lambda i, j: j <= i), q, k, v, kernel="triton")
 
 
 def test_64_bit_offsets(monkeypatch):
@@ -57,11 +66,11 @@ def test_a_tile_too_large_for_the_device_gives_way_to_a_smaller_one(monkeypatch)
 
     run, refused = launch.run, []
 
-    def cramped(kernel, programs, *arguments, **options):
-        if arguments[-3] > 32:
+    def cramped(kernel, *arguments, **options):
+        if arguments[-4] > 32:
             refused.append(kernel)
             raise OutOfResources(2, 1, "shared memory")
-        run(kernel, programs, *arguments, **options)
+        run(kernel, *arguments, **options)
 
     monkeypatch.setattr(launch, "run", cramped)
     fn, args = build("padding_as_data", device=TRITON_DEVICE)
@@ -82,3 +91,13 @@ def test_small_gradients_survive_float16():
     exact = query_grad(f, torch.float64)
     ours, eager = (query_grad(fn, torch.float16) - exact for fn in (compiled(f, kernel="triton"), f))
     assert ours.norm() <= 2 * eager.norm()
+
+
+def test_the_gradient_of_a_scale_is_free_of_the_outputs_rounding():
+    def f(q, k, v, temperature):
+        return (q @ k.mT / temperature).softmax(-1) @ v
+
+    q, k, v = qkv(40)
+    args = [x.to(TRITON_DEVICE, torch.float16) for x in (q, k, v + 30, torch.tensor(2.0))]  # a coarsely rounded output
+    ours, exact = results(compiled(f, kernel="triton"), args, True)[-1], results(f, args, True, torch.float64)[-1]
+    assert abs(ours - exact) < 2e-3 * abs(exact)

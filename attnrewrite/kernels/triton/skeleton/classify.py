@@ -1,4 +1,4 @@
-"""Fills a tile map from a mask's formulas. `tile_map.py` describes the result."""
+"""Classifies the cells of a tile map from a mask's formulas: 0 is empty, 1 partial and 2 full."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @triton.jit(do_not_specialize=["low", "high"])
 def classify_kernel(
-    Map: tl.tensor,
+    Cells: tl.tensor,
     env: tl.tuple,
     heads: tl.tensor,
     low: tl.tensor,
@@ -29,4 +29,4 @@ def classify_kernel(
         live = inside & is_live(pair // heads, pair % heads, i, j, env)
         masked = inside & ~is_full(pair // heads, pair % heads, i, j, env)
         code = tl.max(live.to(tl.int32)) * (2 - tl.max(masked.to(tl.int32)))
-    tl.store(Map + tl.program_id(0), tl.cast(code, tl.int8))
+    tl.store(Cells + tl.program_id(0), tl.cast(code, tl.int8))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         ZERO_NAN_ROWS,
         ceiling,
     )
+    from .rows import load_rows, store_rows
     from .tiles import (
         INF,
         LOG2E,
@@ -35,13 +36,10 @@ if TYPE_CHECKING:
         dropout_factors,
         dropout_keys,
         gates,
-        head_of,
-        load_rows,
         locate,
         masked_logits,
         schedule,
-        store_rows,
-        tile_start,
+        tile_at,
     )
 
 
@@ -49,16 +47,18 @@ if TYPE_CHECKING:
 def attend(
     acc: tl.tensor, peak: tl.tensor, total: tl.tensor, begin: tl.tensor, end: tl.tensor, plan: tl.tuple,
     q: tl.tensor, K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple,
-    b: tl.tensor, h: tl.tensor, rows: tl.tensor, env: tl.tuple, random: tl.tuple,
-    KEYS: tl.constexpr, MAPPED: tl.constexpr, FULL: tl.constexpr,
+    b: tl.tensor, h: tl.tensor, kv_head: tl.tensor, i: tl.tensor, env: tl.tuple, random: tl.tuple,
+    KEYS: tl.constexpr, STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
     TAME: tl.constexpr = FULL_TAME if FULL else PARTIAL_TAME
-    for step in range(begin, end):
-        keys = tile_start(step, plan, KEYS, MAPPED, FULL) + tl.arange(0, KEYS)
-        i, j = rows[:, None], keys[None, :]
-        k = load_rows(K, k_strides, keys, env[1], DIM, DIM_BLOCK, FULL)
-        x, kept = masked_logits(tl.dot(q, tl.trans(k), input_precision=PRECISION), b, h, i, j, env, FULL)
+    tile = tile_at(begin, plan, KEYS, FULL)
+    for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
+        start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
+        j = start + tl.arange(0, KEYS)[None, :]
+        k = load_rows(K, k_strides, b, kv_head, start, env[1], KEYS, DIM, DIM_BLOCK, FULL)
+        score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        x, kept = masked_logits(score, j < env[1], b, h, i, j, env, FULL)
         if SOFTMAX:
             new_peak = tl.maximum(peak, tl.max(x, 1) * GAIN)
             shift = tl.where(new_peak == -INF, 0.0, new_peak)
@@ -76,28 +76,27 @@ def attend(
             weights *= gates(kept, b, h, i, j, env)
         if DROP_BELOW > 0:
             weights *= dropout_factors(random, i, j)
-        v = load_rows(V, v_strides, keys, env[1], VALUE_DIM, VALUE_BLOCK, FULL)
+        v = load_rows(V, v_strides, b, kv_head, start, env[1], KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
         acc = tl.dot(weights.to(v.dtype), v, acc, input_precision=PRECISION)
     return acc, peak, total
 
 
-@triton.jit(do_not_specialize=["low", "high"])
+@triton.jit(do_not_specialize=["low", "high", "wave"])
 def forward_kernel(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Stats: tl.tensor,
-    Sink: tl.tensor, KeyNorm: tl.tensor, Seed: tl.tensor, Order: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, order_strides: tl.tuple,
-    env: tl.tuple, heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, DIGEST: tl.constexpr,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple,
+    Stats: tl.tensor, Sink: tl.tensor, KeyNorm: tl.tensor,
+    Seed: tl.tensor, Listings: tl.tensor, listing_strides: tl.tuple, env: tl.tuple,
+    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
+    OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    MAPPED: tl.constexpr = Order is not None
     queries, keys = env[0], env[1]
-    b, h, block = locate(queries, heads, OWN, True)
-    pair = (b * heads + h).to(tl.int64)
-    rows = block * OWN + tl.arange(0, OWN)
+    b, h, first = locate(queries, heads, wave, OWN, True)
+    pair, kv_head = (b * heads + h).to(tl.int64), h // group
+    rows = first + tl.arange(0, OWN)
     real = rows < queries
-    q = load_rows(head_of(Q, q_strides, b, h), q_strides, rows, queries, DIM, DIM_BLOCK, False)
-    K, V = head_of(K, k_strides, b, h // group), head_of(V, v_strides, b, h // group)
-    plan = schedule(Order, order_strides, b, h, block, queries, keys, low, high, OWN, OTHER)
+    plan = schedule(Listings, listing_strides, b, h, first, queries, keys, low, high, OWN, OTHER)
+    q = load_rows(Q, q_strides, b, h, first, queries, OWN, DIM, DIM_BLOCK, False)
     random = dropout_keys(Seed, b * heads + h)
     if KeyNorm is not None:  # Cauchy-Schwarz bounds the scores; the margin covers rounding
         wide_q = q.to(tl.float32)
@@ -110,20 +109,18 @@ def forward_kernel(
         peak, total = tl.load(Sink + pair * queries + rows, real, 0.0), tl.full([OWN], 1.0, tl.float32)
     else:
         peak, total = tl.full([OWN], -INF, tl.float32), tl.zeros([OWN], tl.float32)
-    acc, peak, total = attend(
-        acc, peak, total, 0, plan[0], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random, OTHER, MAPPED, True
-    )
-    acc, peak, total = attend(
-        acc, peak, total, plan[0], plan[1], plan, q, K, V, k_strides, v_strides, b, h, rows, env, random,
-        OTHER, MAPPED, False,
-    )  # fmt: skip
+    for phase in tl.static_range(2):
+        acc, peak, total = attend(
+            acc, peak, total, 0 if phase == 0 else plan[0], plan[phase], plan, q, K, V, k_strides, v_strides,
+            b, h, kv_head, rows[:, None], env, random, OTHER, STAGES, phase == 0,
+        )  # fmt: skip
     revisited = tl.zeros([OWN], tl.float32)
     if REVISIT:
         revisited = tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
-        end = tl.where(tl.max(revisited, 0) > 0, tl.cdiv(keys, OTHER), plan[1])
+        end = tl.where(tl.max(revisited, 0) > 0, plan[2], plan[1])
         acc, peak, total = attend(
-            acc, peak, total, plan[1], end, plan, q, K, V, k_strides, v_strides, b, h, rows, env, random,
-            OTHER, MAPPED, False,
+            acc, peak, total, plan[1], end, plan, q, K, V, k_strides, v_strides,
+            b, h, kv_head, rows[:, None], env, random, OTHER, STAGES, False,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
@@ -132,7 +129,7 @@ def forward_kernel(
         broken = total != total
         acc = tl.where(broken[:, None], 0.0, acc)
         peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
-    store_rows(head_of(Out, out_strides, b, h), out_strides, rows, queries, acc * (1 / total)[:, None], VALUE_DIM)
+    store_rows(Out, out_strides, b, h, first, queries, acc * (1 / total)[:, None], VALUE_DIM)
     Stats += pair * STATISTICS * queries + rows
     tl.store(Stats + ROW_MAX * queries, peak, real)
     tl.store(Stats + ROW_LOG2_SUM * queries, tl.log2(total), real)

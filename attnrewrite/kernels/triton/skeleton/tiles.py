@@ -1,4 +1,4 @@
-"""What the forward and backward kernels share: which tiles to visit, how to load them, and dropout.
+"""What the forward and backward kernels share: which tiles to visit, their masks, and dropout.
 
 A program owns one block of queries or of keys, and steps through the tiles of the other axis: first the full
 ones, which need no mask, then the partial ones, and last those that it can normally skip.
@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from .generated import DROP_BELOW, DROP_SCALE, FULL_TILES, SOFTMAX, WIDE, gate, keep, logit
+    from .generated import CELL, DROP_BELOW, DROP_SCALE, FULL_TILES, MAPPED, SOFTMAX, gate, keep, logit
+    from .rows import head_of
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
@@ -23,50 +24,20 @@ STATISTICS = tl.constexpr(4)
 
 
 @triton.jit
-def locate(length: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr) -> tl.tuple:
-    """This program's batch, head and block. Under a causal mask the longest work starts first."""
+def locate(
+    length: tl.tensor, heads: tl.tensor, wave: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr
+) -> tl.tuple:
+    """This program's batch, head and first row.
+
+    Heads run in waves that fit in the L2 cache. Under a causal mask, a wave starts with its longest blocks.
+    """
     blocks = tl.cdiv(length, BLOCK)
-    pair, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    first, place = tl.program_id(0) // (wave * blocks) * wave, tl.program_id(0) % (wave * blocks)
+    size = tl.minimum(wave, tl.num_programs(0) // blocks - first)
+    pair, block = first + place % size, place // size
     if LAST_FIRST:
         block = blocks - 1 - block
-    return pair // heads, pair % heads, block
-
-
-@triton.jit
-def head_of(base: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor) -> tl.tensor:
-    return base + tl.cast(b, tl.int64) * strides[0] + tl.cast(h, tl.int64) * strides[1]
-
-
-@triton.jit
-def row_pointers(head: tl.tensor, strides: tl.tuple, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, WIDTH)
-    if WIDE:
-        rows, columns = rows.to(tl.int64), columns.to(tl.int64)
-    return head + rows[:, None] * strides[2] + columns[None, :] * strides[3]
-
-
-@triton.jit
-def load_rows(
-    head: tl.tensor, strides: tl.tuple, rows: tl.tensor, length: tl.tensor,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, INSIDE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Zeros stand in for what lies beyond the tensor. `INSIDE` promises that no row does."""
-    pointers = row_pointers(head, strides, rows, WIDTH)
-    if INSIDE and DIM == WIDTH:
-        tile = tl.load(pointers)
-    elif DIM == WIDTH:
-        tile = tl.load(pointers, rows[:, None] < length, 0.0)
-    else:
-        tile = tl.load(pointers, (rows[:, None] < length) & (tl.arange(0, WIDTH)[None, :] < DIM), 0.0)
-    return tile
-
-
-@triton.jit
-def store_rows(
-    head: tl.tensor, strides: tl.tuple, rows: tl.tensor, length: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
-) -> None:
-    inside = (rows[:, None] < length) & (tl.arange(0, tile.shape[1])[None, :] < DIM)
-    tl.store(row_pointers(head, strides, rows, tile.shape[1]), tile.to(head.dtype.element_ty), inside)
+    return pair // heads, pair % heads, block * BLOCK
 
 
 @triton.jit
@@ -76,19 +47,20 @@ def clip(x: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def schedule(
-    Order: tl.tensor, order_strides: tl.tuple, b: tl.tensor, h: tl.tensor, block: tl.tensor,
+    Listings: tl.tensor, listing_strides: tl.tuple, b: tl.tensor, h: tl.tensor, first: tl.tensor,
     own_length: tl.tensor, other_length: tl.tensor, low: tl.tensor, high: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The count of full tiles, the count of live ones, and two values for `tile_start`.
+    """The steps at which the full, the live and all tiles end, and two values for `tile_at`.
 
     They come from the tile map if there is one, and else from the band `low <= other - own <= high`.
     """
-    if Order is not None:
-        listing = head_of(Order, order_strides, b, h) + block.to(tl.int64) * order_strides[2]
-        plan = tl.load(listing), tl.load(listing + 1), listing + 2, block
+    if MAPPED:
+        listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
+        SPLIT: tl.constexpr = CELL // OTHER
+        ends = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT, tl.cdiv(other_length, CELL) * SPLIT
+        plan = ends[0], ends[1], ends[2], listing + 2, first
     else:
-        first = block * OWN
         last = tl.minimum(first + OWN, own_length) - 1
         live_from = clip(first + low, other_length) // OTHER
         live_to = tl.maximum(tl.cdiv(clip(last + high + 1, other_length), OTHER), live_from)
@@ -96,17 +68,17 @@ def schedule(
         full_to = clip(first + high + 1, other_length) // OTHER
         if not FULL_TILES:
             full_to = full_from
-        plan = tl.maximum(full_to - full_from, 0), live_to - live_from, live_from, full_from
+        plan = tl.maximum(full_to - full_from, 0), live_to - live_from, tl.cdiv(other_length, OTHER), live_from, full_from
     return plan
 
 
 @triton.jit
-def tile_start(
-    step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, MAPPED: tl.constexpr, FULL: tl.constexpr
-) -> tl.tensor:
-    full, live, live_from, full_from = plan
+def tile_at(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
+    """Loops ask one step early: a listing read in the step that uses it would take a stage from the pipeline."""
+    full, live, _, live_from, full_from = plan
     if MAPPED:
-        tile = tl.load(live_from + step)
+        SPLIT: tl.constexpr = CELL // OTHER
+        tile = tl.load(live_from + step // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
     elif FULL:
         tile = full_from + step
     else:
@@ -114,16 +86,19 @@ def tile_start(
         partial = tl.where(partial < full_from, partial, partial + full)
         skipped = tl.where(step - live < live_from, step - live, step)
         tile = tl.where(step < live, partial, skipped)
-    return tl.multiple_of(tile * OTHER, OTHER)
+    return tile
 
 
 @triton.jit
 def masked_logits(
-    score: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, FULL: tl.constexpr
-) -> tl.tuple:
-    """The logits (without a softmax, the weights), and where they count."""
-    x = logit(score, b, h, i, j, env, FULL)
-    kept = (i < env[0]) & (j < env[1])
+    score: tl.tensor, inside: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple,
+    FULL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The logits (without a softmax, the weights), and where they count.
+
+    `inside` bounds only the axis that is summed over. Rows past the end of the other one are never stored.
+    """
+    x, kept = logit(score, b, h, i, j, env, FULL), inside
     if not FULL:
         kept &= keep(b, h, i, j, env)
         x = tl.where(kept, x, -INF if SOFTMAX else 0.0)

@@ -1,0 +1,63 @@
+"""Loads and stores blocks of rows. A tensor comes as a pointer with strides, or as a descriptor with none."""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from .generated import ALIGNMENT, WIDE
+
+
+@triton.jit
+def head_of(base: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor) -> tl.tensor:
+    return base + tl.cast(b, tl.int64) * strides[0] + tl.cast(h, tl.int64) * strides[1]
+
+
+@triton.jit
+def row_pointers(
+    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    if WIDE:
+        rows, columns = rows.to(tl.int64), columns.to(tl.int64)
+    return head_of(X, strides, b, h) + rows * strides[2] + columns * strides[3]
+
+
+@triton.jit
+def aligned(stride: tl.tensor) -> tl.tensor:
+    """The same stride, in a form from which the compiler sees that loads can be wide."""
+    return stride // ALIGNMENT * ALIGNMENT
+
+
+@triton.jit
+def load_rows(
+    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, length: tl.tensor,
+    ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, INSIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`X` went through `layout.readable`. Zeros stand in for what lies beyond it; `INSIDE` says that no row does."""
+    if strides is None:
+        tile = X.load([b, h, start, 0]).reshape(ROWS, WIDTH)
+    else:
+        rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+        steps = aligned(strides[0]), aligned(strides[1]), aligned(strides[2]), 1
+        pointers = row_pointers(X, steps, b, h, rows, columns)
+        if INSIDE and DIM == WIDTH:
+            tile = tl.load(pointers)
+        elif DIM == WIDTH:
+            tile = tl.load(pointers, rows < length, 0.0)
+        else:
+            tile = tl.load(pointers, (rows < length) & (columns < aligned(DIM + ALIGNMENT - 1)), 0.0)
+    return tile
+
+
+@triton.jit
+def store_rows(
+    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, length: tl.tensor,
+    tile: tl.tensor, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    if strides is None:
+        X.store([b, h, start, 0], tile.to(X.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
+    else:
+        rows, columns = start + tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+        inside = (rows < length) & (columns < DIM)
+        tl.store(row_pointers(X, strides, b, h, rows, columns), tile.to(X.dtype.element_ty), inside)
