@@ -7,15 +7,24 @@ time that they run we spell that operator `prims.exp`. That touches this graph a
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import config, list_mode_options
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
 HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
+
+
+@cache
+def _fingerprint() -> str:
+    """Compiled code has the shapes of our operators' results built in, and those may change with our source."""
+    sources = sorted(Path(__file__).with_name("kernels").rglob("*.py"))
+    return get_hash_for_files(tuple(map(str, sources))).hex()
 
 
 class _Respell(CustomGraphPass):
@@ -37,9 +46,9 @@ class _Respell(CustomGraphPass):
             graph.erase_node(node)
 
     def uuid(self) -> str | None:
-        """Part of Inductor's cache keys, so that code compiled with its patterns on is never reused."""
+        """Part of Inductor's cache keys, so that code from another release, or with its patterns on, is not reused."""
         theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self.theirs]
-        return f"attnrewrite {self.old} as {self.new} {theirs}" if all(theirs) else None
+        return f"attnrewrite {_fingerprint()} {self.old} as {self.new} {theirs}" if all(theirs) else None
 
 
 def option_names() -> list[str]:

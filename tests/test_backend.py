@@ -1,5 +1,6 @@
 import json
 import logging
+import uuid
 
 import pytest
 import torch
@@ -131,6 +132,20 @@ def test_inductors_attention_patterns_are_off_for_our_graphs_only():
         assert counters["inductor"]["fuse_attention"] == 0
         torch.compile(plain)(*args)
         assert counters["inductor"]["fuse_attention"] == 1
+
+
+def test_inductors_cache_serves_only_the_same_release(monkeypatch):
+    def hits(release):
+        torch._dynamo.reset()
+        counters.clear()
+        monkeypatch.setattr("attnrewrite.inductor._fingerprint", lambda: release)
+        check_fused(
+            lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *qkv(), compiler="inductor", kernel="tiled", train=False
+        )
+        return counters["inductor"]["fxgraph_cache_hit"]
+
+    old, new = uuid.uuid4().hex, uuid.uuid4().hex
+    assert [hits(old), hits(old), hits(new)] == [0, 1, 0]
 
 
 def test_inductors_options_and_modes_pass_through():

@@ -32,6 +32,7 @@ class Gradients(NamedTuple):
 
 class FusedProvider(Provider):
     statistics: int  # how many float32 numbers the forward pass leaves for each row
+    row_multiple = 1  # their rows are padded to a multiple of this
 
     def __init__(self) -> None:
         _IMPLEMENTATIONS[self.name] = self
@@ -67,11 +68,15 @@ LIBRARY.define(
 )
 
 
-def _unpack(arguments: Sequence[Any]) -> tuple[FusedProvider, Call]:
-    *operands, summaries, seed, spec, kernel = arguments[:10]
+def _provider(kernel: str) -> FusedProvider:
     if kernel not in _IMPLEMENTATIONS:
         raise ValueError(f"unknown kernel {kernel!r}; the valid ones are {', '.join(_IMPLEMENTATIONS)}")
-    return _IMPLEMENTATIONS[kernel], Call(parse(spec), Operands(*operands), summaries, seed)
+    return _IMPLEMENTATIONS[kernel]
+
+
+def _unpack(arguments: Sequence[Any]) -> tuple[FusedProvider, Call]:
+    *operands, summaries, seed, spec, kernel = arguments[:10]
+    return _provider(kernel), Call(parse(spec), Operands(*operands), summaries, seed)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -81,13 +86,14 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _allocate_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (q, k, v), heads_last = arguments[:3], arguments[10]
+    (q, k, v), provider, heads_last = arguments[:3], _provider(arguments[9]), arguments[10]
     _check_shapes(q, k, v)
     (batch, heads, queries, _), dim = q.shape, v.size(3)
     strides = (
         (queries * heads * dim, dim, heads * dim, 1) if heads_last else (heads * queries * dim, queries * dim, dim, 1)
     )
-    stats = q.new_empty((batch, heads, _unpack(arguments)[0].statistics, queries), dtype=torch.float32)
+    rows = (queries + provider.row_multiple - 1) // provider.row_multiple * provider.row_multiple
+    stats = q.new_empty((batch, heads, provider.statistics, rows), dtype=torch.float32)
     return q.new_empty_strided((batch, heads, queries, dim), strides), stats
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...spec import AttentionSpec, masks
@@ -14,7 +14,8 @@ from .printer import Printer, Slots, bounds_check
 from .shapes import CELL
 from .tiling import tiling_of
 
-PLACE = "b, h, i, j, env"
+POSITION = "b, h, i, j, env"
+PLACE = f"{POSITION}, loaded"
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,18 @@ def attention_source(variant: Variant) -> str:
         constants |= {f"{kind}_TAME": tame, f"{kind}_GAIN": gain}
         logits.append(rest)
 
-    def printer() -> Printer:
+    tile_loads = [x for x in find("load", *spec.formulas) if x.uses(QUERY) and x.uses(KEY)]
+
+    def printer(loaded: Sequence[Expr] = tile_loads) -> Printer:
         hardware = spec.coarse and not variant.interpreted
-        return Printer(variant.slots, variant.wide, "hardware_tanh" if hardware else "precise_tanh")
+        return Printer(variant.slots, variant.wide, "hardware_tanh" if hardware else "precise_tanh", loaded)
 
     score_grads = [gradients(score, al.ONE, ())[SCORE] for score in (scores["FULL"], spec.score)]
     grad_gain = constants["GRAD_GAIN"] = _slope_at_zero(scores["FULL"])
     score_grads = [_divided(x, grad_gain) for x in score_grads]
     parts = [
         "\n".join(f"{name} = tl.constexpr({value!r})" for name, value in constants.items()),
+        _load_tiles(tile_loads, printer(())),
         _function(f"keep({PLACE})", printer, spec.mask),
         _function(f"gate({PLACE})", printer, spec.gate),
         _function(f"logit(score, {PLACE}, FULL: tl.constexpr)", printer, *logits),
@@ -113,7 +117,9 @@ def classifier_source(live: Expr, full: Expr, slots: Slots, wide: bool) -> str:
     def printer() -> Printer:
         return Printer(slots, wide, "precise_tanh")
 
-    return f"{_function(f'is_live({PLACE})', printer, live)}\n\n\n{_function(f'is_full({PLACE})', printer, full)}\n"
+    return (
+        f"{_function(f'is_live({POSITION})', printer, live)}\n\n\n{_function(f'is_full({POSITION})', printer, full)}\n"
+    )
 
 
 def _function(signature: str, printer: Callable[[], Printer], *formulas: Expr) -> str:
@@ -125,6 +131,11 @@ def _function(signature: str, printer: Callable[[], Printer], *formulas: Expr) -
         bodies.append([*emit.lines, f"result = {result}"])
     lines = bodies[0] if len(bodies) == 1 else ["if FULL:", *_indent(bodies[0]), "else:", *_indent(bodies[1])]
     return _define(signature, [*lines, "return result"])
+
+
+def _load_tiles(loads: Sequence[Expr], emit: Printer) -> str:
+    names = "".join(f"{emit(x)}, " for x in loads)
+    return _define(f"load_tiles({POSITION})", [*emit.lines, f"return {names or 0}"])
 
 
 def _learned_grads(variant: Variant, emit: Printer) -> str:

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
-def run(kernel: Any, device: torch.device, programs: int, *arguments: Any, **options: int) -> None:
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # Triton launches on the current GPU
-        kernel[(programs,)](*arguments, **options)
+class Launch:
+    """One kernel on one grid.
+
+    Only the first call goes through Triton's dispatch, which costs more than a short kernel runs. Later calls must
+    therefore pass the same numbers, and tensors of the same dtype and alignment.
+    """
+
+    def __init__(self, kernel: Any, device: torch.device, programs: int, **options: int) -> None:
+        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
+        self._gpu = device.index if device.type == "cuda" else -1
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        with torch.cuda.device(self._gpu):  # Triton launches on the current GPU
+            if self._compiled is not None:
+                self._compiled(*arguments)
+            elif (compiled := self._kernel[self._grid](*arguments, **self._options)) is not None:
+                self._compiled = compiled[self._grid]
 
 
-@lru_cache
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 

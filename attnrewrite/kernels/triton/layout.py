@@ -2,12 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision
+
+
+class Layout(NamedTuple):
+    """All that a launch depends on in a tensor, its values and its address aside."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    misalignment: int
+
+    @property
+    def is_aligned(self) -> bool:
+        batch, head, row, column = self.strides
+        return column == 1 and not (batch | head | row | self.shape[3]) % ALIGNMENT and not self.misalignment
+
+
+def layout_of(x: Tensor) -> Layout:
+    return Layout(x.shape, x.stride(), x.dtype, x.data_ptr() % 16)
+
+
+def needs_wide_offsets(layouts: Iterable[Layout]) -> bool:
+    return any(sum(n * stride for n, stride in zip(x.shape, x.strides, strict=True)) >= 2**31 for x in layouts)
 
 
 def widths(dim: int, value_dim: int) -> tuple[int, int]:
@@ -21,27 +44,27 @@ def widths(dim: int, value_dim: int) -> tuple[int, int]:
     return max(padded[0], least), max(padded[1], least)
 
 
-def is_aligned(x: Tensor) -> bool:
-    batch, head, row, column = x.stride()
-    return column == 1 and not (batch | head | row | x.size(3)) % ALIGNMENT and not x.data_ptr() % 16
-
-
 def readable(x: Tensor) -> Tensor:
     """The tensor if its rows can be loaded in wide, pipelined pieces, and else a zero-padded copy whose rows can."""
-    if is_aligned(x):
+    if layout_of(x).is_aligned:
         return x
     copy = x.new_zeros((*x.shape[:3], x.size(3) + -x.size(3) % ALIGNMENT))
     copy[..., : x.size(3)] = x
     return copy
 
 
-def descriptor(x: Tensor, rows: int, width: int) -> Any:
-    """What the copy engine (TMA) needs to move blocks of this tensor, or None if it cannot."""
+def describer(layout: Layout, rows: int, width: int) -> Callable[[Tensor], Any] | None:
+    """Describes tensors of this layout to the copy engine (TMA). None if it cannot move them."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    strides = x.stride()
-    return TensorDescriptor(x, x.shape, strides, [1, 1, rows, width]) if all(strides) and is_aligned(x) else None
+    if not layout.is_aligned or not all(layout.strides):
+        return None
+    stand_in = torch.empty(0, dtype=layout.dtype, device="meta")
+    checked = vars(TensorDescriptor(stand_in, layout.shape, layout.strides, [1, 1, rows, width]))
 
+    def describe(x: Tensor) -> Any:
+        descriptor = object.__new__(TensorDescriptor)  # skips the checks, which take longer than the launch
+        vars(descriptor).update(checked, base=x)
+        return descriptor
 
-def needs_wide_offsets(tensors: Iterable[Tensor]) -> bool:
-    return any(x.untyped_storage().nbytes() >= 2**31 * x.element_size() for x in tensors)
+    return describe

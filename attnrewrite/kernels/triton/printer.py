@@ -58,10 +58,11 @@ class Slots:
 class Printer:
     """Collects the statements of one function body."""
 
-    def __init__(self, slots: Slots, wide: bool, tanh: str) -> None:
+    def __init__(self, slots: Slots, wide: bool, tanh: str, loaded: Sequence[Expr] = ()) -> None:
+        """`loaded` are the values that the function receives in a tuple of that name."""
         self.slots, self.wide, self.tanh = slots, wide, tanh
         self.lines: list[str] = []
-        self._names: dict[Expr, str] = {}
+        self._names: dict[Expr, str] = {x: f"loaded[{n}]" for n, x in enumerate(loaded)}
 
     def __call__(self, x: Expr) -> str:
         """A name or a literal for the value."""
@@ -101,12 +102,12 @@ class Printer:
 
     def address(self, holder: str, start: int, load: Expr) -> str:
         """The pointer for a load, in the tensor that `holder[start]` points to."""
-        terms = [f"{holder}[{start}]"]
+        terms = []
         for dim, index in enumerate(load.args):
             if not (index.is_const and index.value == 0):
                 position = f"tl.cast({self(index)}, tl.int64)" if self.wide else self(index)
                 terms.append(f"{position} * {holder}[{start + 1 + dim}]")
-        return " + ".join(terms)
+        return f"{holder}[{start}] + ({' + '.join(terms) or 0})"
 
 
 def bounds_check(load: Expr) -> str:
@@ -115,7 +116,7 @@ def bounds_check(load: Expr) -> str:
 
 
 def _by_axis(x: Expr, largest: int) -> tuple[Expr, Expr] | None:
-    """Two addends that float32 holds exactly, one free of the query and one free of the key."""
+    """Two addends of at most this size: the first free of the query, the second free of the key."""
     if x.kind != "int" or not (x.uses(QUERY) and x.uses(KEY)):
         return None
     by_key = linear.total({term: weight for term, weight in linear.terms(x).items() if term.uses(KEY)})

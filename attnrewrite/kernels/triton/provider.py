@@ -24,7 +24,8 @@ MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map co
 
 class Triton(FusedProvider):
     name = "triton"
-    statistics = 4
+    statistics = len(launch.STATISTICS)
+    row_multiple = 16  # see `skeleton.tiles.pitch_of`
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):

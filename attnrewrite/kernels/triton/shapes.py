@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 Pass = Literal["forward", "query_grad", "key_grad"]
@@ -13,18 +12,19 @@ class Tile(NamedTuple):
     own: int  # rows that a program keeps
     other: int  # rows that it takes in each step
     warps: int
-    stages: int
-    masked_stages: int = 0
+    stages: int  # of the pipeline over full tiles
+    masked_stages: int = 2  # of the one over partial tiles, whose masks need shared memory too
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile
 
-# Measured. Small programs win, because two or more share a multiprocessor and one's softmax hides the other's products.
+# Measured. Small programs win, because several share a multiprocessor and one's softmax hides another's products.
 HOPPER: Table = {
     "forward": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 3), 256: Tile(64, 64, 4, 3)},
     "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 3)},
     "key_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 8, 2)},
 }
+HOPPER_MAPPED: Table = HOPPER | {"key_grad": HOPPER["key_grad"] | {128: Tile(64, 32, 4, 3, 3)}}  # fewer registers
 # For other GPUs, from the compiler's reports of registers and shared memory alone.
 HALF: Table = {
     "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},
@@ -35,18 +35,15 @@ SINGLE = {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 
 
 
 def first_tile(which: Pass, width: int, half: bool, hopper: bool, mapped: bool, own_length: int) -> Tile:
-    tile = ((HOPPER if hopper else HALF)[which] if half else SINGLE)[max(width, 64)]
+    table = (HOPPER_MAPPED if mapped else HOPPER) if hopper else HALF
+    tile = (table[which] if half else SINGLE)[max(width, 64)]
     while tile.own >= 2 * max(own_length, 16) or (mapped and tile.own > CELL):
         tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
-    return tile._replace(masked_stages=min(2, tile.stages)) if mapped else tile
+    return tile
 
 
-def shrinking(tile: Tile) -> Iterator[Tile]:
-    """The tile, then ever smaller ones for when it does not fit in shared memory."""
-    yield tile
-    while tile.stages > 1 or max(tile.own, tile.other) > 16:
-        if tile.stages > 2 or max(tile.own, tile.other) == 16:
-            tile = tile._replace(stages=tile.stages - 1)
-        else:
-            tile = tile._replace(own=tile.own // 2) if tile.own > tile.other else tile._replace(other=tile.other // 2)
-        yield tile
+def smaller(tile: Tile) -> Tile | None:
+    """The next tile to try if this one does not fit in shared memory."""
+    if tile.stages > 2 or max(tile.own, tile.other) == 16:
+        return tile._replace(stages=tile.stages - 1) if tile.stages > 1 else None
+    return tile._replace(own=tile.own // 2) if tile.own > tile.other else tile._replace(other=tile.other // 2)

@@ -12,6 +12,7 @@ import json
 from collections.abc import Sequence
 from functools import lru_cache
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,8 @@ from ..evaluate import band_limits
 from ..fused import LIBRARY
 from .build import build
 from .codegen import classifier_source
-from .device import cdiv, run
-from .layout import needs_wide_offsets
+from .device import Launch, cdiv
+from .layout import Layout, layout_of, needs_wide_offsets
 from .printer import Slots
 from .shapes import CELL
 from .tiling import Tiling
@@ -49,7 +50,7 @@ def tile_map(tiling: Tiling, operands: Operands) -> list[Tensor]:
     )
 
 
-def _sides(extents: list[int]) -> list[int]:
+def _sides(extents: Sequence[int]) -> list[int]:
     return [torch.sym_max(2, cdiv(n, CELL)) for n in extents[2:]]  # a side of 1 would specialise a dynamic length
 
 
@@ -68,16 +69,29 @@ def _classifier(formulas: str, slots: Slots, wide: bool) -> tuple[SimpleNamespac
     return build(classifier_source(live, full, slots, wide), "scalars", "classify"), live
 
 
+@lru_cache(maxsize=256)
+def _prepare(
+    layouts: tuple[Layout, ...], sizes: tuple[int, ...], extents: tuple[int, ...], formulas: str, device: torch.device
+) -> tuple[Launch, tuple[Any, ...], Launch]:
+    """The launch that classifies the cells, its fixed arguments, and the launch that lists them."""
+    kernels, live = _classifier(formulas, Slots(tuple(len(x.shape) for x in layouts)), needs_wide_offsets(layouts))
+    pairs, (down, across) = extents[0] * extents[1], _sides(extents)
+    return (
+        Launch(kernels.classify_kernel, device, pairs * down * across),
+        (extents[1], *band_limits(live, list(sizes), *extents[2:]), CELL, kernels.DIGEST),
+        Launch(build("", "order").order_kernel, device, pairs * (down + across), num_warps=1),
+    )
+
+
 def _fill(
     tensors: Sequence[Tensor], sizes: list[int], extents: list[int], formulas: str, device: torch.device
 ) -> list[Tensor]:
-    listings, sides = _allocate(tensors, sizes, extents, formulas, device), _sides(extents)
-    cells = listings[0].new_empty((*extents[:2], *sides), dtype=torch.int8)
-    kernels, live = _classifier(formulas, Slots(tuple(x.ndim for x in tensors)), needs_wide_offsets(tensors))
-    env, band = (*extents[2:], *Slots.pack(tensors), *sizes), band_limits(live, sizes, *extents[2:])
-    run(kernels.classify_kernel, cells.device, cells.numel(), cells, env, extents[1], *band, CELL, kernels.DIGEST)
-    lines = extents[0] * extents[1] * sum(sides)
-    run(build("", "order").order_kernel, cells.device, lines, cells, *listings, *extents[2:], CELL, num_warps=1)
+    listings = _allocate(tensors, sizes, extents, formulas, device)
+    cells = listings[0].new_empty((*listings[0].shape[:3], listings[1].size(2)), dtype=torch.int8)
+    layouts = tuple(map(layout_of, tensors))
+    classify, fixed, order = _prepare(layouts, tuple(sizes), tuple(extents), formulas, cells.device)
+    classify(cells, (*extents[2:], *Slots.pack(tensors), *sizes), *fixed)
+    order(cells, *listings, *extents[2:], CELL)
     return listings
 
 

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from attnrewrite.kernels import Offer, Rank
-from attnrewrite.kernels.triton import launch
+from attnrewrite.kernels.triton import passes
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.kernels import cases
 
@@ -123,7 +123,8 @@ def main(arch, names):
     run = triton.JITFunction.run
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(launch, "is_hopper", return_value=arch == 90),
+        mock.patch.object(passes, "is_hopper", return_value=arch == 90),
+        mock.patch.object(passes, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
         mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
     ):
         for name in names or MODEL_SIZED:

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import needs_triton
 
 PRODUCTS = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}
-CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query"]
+CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query", "head_sizes_20_7"]
 
 
 @needs_triton
@@ -21,7 +21,9 @@ def test_kernels_compile(arch):
     assert done.returncode == 0, done.stderr
     rows = {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "order_kernel") in rows
+    assert not any(row["mixes_layouts"] for row in rows.values())
     for kernel in ("forward_kernel", "query_grad_kernel", "key_grad_kernel"):
         assert all((case, kernel) in rows for case in CASES)
-        for case in ("causal_64", "padded_128"):
+        assert rows["causal_64", kernel]["copy_engine"] == (arch == "sm_90")
+        for case in ("causal_64", "padded_128", "head_sizes_20_7"):
             assert rows[case, kernel]["product"] == PRODUCTS[arch] and rows[case, kernel]["pipelined"]

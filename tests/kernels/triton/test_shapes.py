@@ -5,10 +5,12 @@ import random
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import launch
+from attnrewrite.kernels.triton import passes
 from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, qkv
 
 DIMS = [1, 7, 8, 16, 20, 24, 32, 40, 48, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256]
+LENGTHS = [2, 17, 49, 64, 130, 256, 333, 1024, 1500]
+DTYPES = [torch.bfloat16, torch.float16, torch.bfloat16, torch.float32]
 LAYOUTS = [
     lambda x: x,
     lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
@@ -26,13 +28,13 @@ MASKS = [
 ]
 
 
-def check_mix(seed, dtype, lengths, monkeypatch):
+def check_mix(seed, dtype, lengths, monkeypatch, masks=MASKS, dims=DIMS, kernel="triton"):
     draw = random.Random(seed)
-    n, m, dim, group = draw.choice(lengths), draw.choice(lengths), draw.choice(DIMS), draw.choice([1, 2])
-    mask, layout, value_dim = draw.choice(MASKS), draw.choice(LAYOUTS), draw.choice([dim, dim, draw.choice(DIMS)])
-    monkeypatch.setattr(launch, "MIN_SCORES_FOR_DESCRIPTORS", draw.choice([0, INF]))
+    n, m, dim, group = draw.choice(lengths), draw.choice(lengths), draw.choice(dims), draw.choice([1, 2])
+    mask, layout, value_dim = draw.choice(masks), draw.choice(LAYOUTS), draw.choice([dim, dim, draw.choice(dims)])
+    monkeypatch.setattr(passes, "MIN_SCORES_FOR_DESCRIPTORS", draw.choice([0, INF]))
     if TRITON_DEVICE == "cpu":
-        monkeypatch.setattr(launch, "is_hopper", lambda device: True)
+        monkeypatch.setattr(passes, "is_hopper", lambda device: True)
 
     def f(q, k, v, keep, bias):
         q, k, v = layout(q), *(layout(x).repeat_interleave(group, 1) for x in (k, v))
@@ -41,7 +43,7 @@ def check_mix(seed, dtype, lengths, monkeypatch):
     keep = (torch.rand(2, 1, n // 90 + 1, m // 90 + 1) < 0.6).repeat_interleave(90, 2).repeat_interleave(90, 3)
     q, k, v = qkv(n, m, dim, heads=2, kv_heads=2 // group, value_dim=value_dim)
     floats = [x.to(TRITON_DEVICE, dtype) for x in (q, k, v, torch.randn(2, n, m))]
-    check_fused(f, *floats[:3], keep[..., :n, :m].to(TRITON_DEVICE), floats[3], kernel="triton")
+    check_fused(f, *floats[:3], keep[..., :n, :m].to(TRITON_DEVICE), floats[3], kernel=kernel, compiler="aot_eager")
 
 
 @needs_triton
@@ -51,7 +53,12 @@ def test_a_few_mixes(seed, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(100))
 def test_many_mixes(seed, monkeypatch):
-    dtype = [torch.bfloat16, torch.float16, torch.bfloat16, torch.float32][seed % 4]
-    check_mix(seed, dtype, [2, 17, 49, 64, 130, 256, 333, 1024, 1500], monkeypatch)
+    check_mix(seed, DTYPES[seed % 4], LENGTHS, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_mixes_that_library_kernels_take(seed, monkeypatch):
+    check_mix(seed, DTYPES[seed % 4], LENGTHS, monkeypatch, MASKS[:2], [8, 32, 64, 72, 128, 256], ["sdpa", "triton"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import launch
+from attnrewrite.kernels.triton import passes
 from attnrewrite.kernels.triton.tile_map import tile_map
 from attnrewrite.kernels.triton.tiling import tiling_of
 from attnrewrite.spec import AttentionSpec, Operands
@@ -50,13 +50,13 @@ def test_the_tile_map_lists_cells_by_kind():
 
 
 def test_waves_cover_every_head_once(monkeypatch):
-    monkeypatch.setattr(launch, "WAVE_BYTES", 20_000)  # waves of three, three and one
+    monkeypatch.setattr(passes, "WAVE_BYTES", 20_000)  # waves of three, three and one
     q, k, v = (x.to(TRITON_DEVICE) for x in qkv(65, heads=7, batch=1))
     check_fused(masked_by(lambda i, j: j <= i), q, k, v, kernel="triton")
 
 
 def test_64_bit_offsets(monkeypatch):
-    monkeypatch.setattr(launch, "needs_wide_offsets", lambda tensors: True)
+    monkeypatch.setattr(passes, "needs_wide_offsets", lambda tensors: True)
     fn, args = build("learned_bias", device=TRITON_DEVICE)
     check_fused(fn, *args, kernel="triton")
 
@@ -64,19 +64,29 @@ def test_64_bit_offsets(monkeypatch):
 def test_a_tile_too_large_for_the_device_gives_way_to_a_smaller_one(monkeypatch):
     from triton.runtime.errors import OutOfResources
 
-    run, refused = launch.run, []
+    refused = []
 
-    def cramped(kernel, *arguments, **options):
-        if arguments[-4] > 32:
-            refused.append(kernel)
-            raise OutOfResources(2, 1, "shared memory")
-        run(kernel, *arguments, **options)
+    class Cramped(passes.Launch):
+        def __call__(self, *arguments):
+            if arguments[-4] > 32:
+                refused.append(self._kernel)
+                raise OutOfResources(2, 1, "shared memory")
+            super().__call__(*arguments)
 
-    monkeypatch.setattr(launch, "run", cramped)
-    fn, args = build("padding_as_data", device=TRITON_DEVICE)
+    monkeypatch.setattr(passes, "Launch", Cramped)
+    fn, args = build("padding_as_data", torch.float16, TRITON_DEVICE)
     check_fused(fn, *args, kernel="triton")
-    launch._kernels.cache_clear()
     assert len(set(refused)) == 3
+
+
+def test_a_prepared_launch_serves_only_tensors_of_its_layout():
+    fn = masked_by(lambda i, j, keep: keep)
+    rewritten = compiled(fn, kernel="triton", dynamic=True)
+    for length, offset in [(144, 0), (144, 0), (144, 1), (131, 0), (144, 0)]:
+        q, k, v = (x.to(TRITON_DEVICE, torch.float16) for x in qkv(length, heads=1, batch=1))
+        keep = (torch.rand(offset + length * length, device=TRITON_DEVICE) < 0.5)[offset:].view(length, length)
+        k = torch.cat([k.new_zeros(offset), k.flatten()])[offset:].view(k.shape)
+        torch.testing.assert_close(rewritten(q, k, v, keep), fn(q, k, v, keep), atol=4e-3, rtol=0)
 
 
 def test_small_gradients_survive_float16():

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         VALUE_DIM,
         ZERO_NAN_ROWS,
         add_learned_grads,
+        load_tiles,
         score_grad,
     )
     from .rows import load_rows, store_rows
@@ -36,9 +37,12 @@ if TYPE_CHECKING:
         dropout_factors,
         dropout_keys,
         gates,
+        load_vector,
         locate,
         masked_logits,
+        pitch_of,
         schedule,
+        store_vector,
         tile_at,
     )
 
@@ -47,22 +51,22 @@ if TYPE_CHECKING:
 def load_normaliser(Stats: tl.tensor, i: tl.tensor, queries: tl.tensor, FULL: tl.constexpr) -> tl.tuple:
     """What `tile_grads` needs of each row: a shift in natural units, and one in bits."""
     if FULL_TAME if FULL else PARTIAL_TAME:
-        bits = tl.load(Stats + ROW_LOG2_TOTAL * queries + i, i < queries, 0.0)
+        bits = load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(queries), i, queries)
         shift = bits
     else:
-        bits = tl.load(Stats + ROW_LOG2_SUM * queries + i, i < queries, 0.0)
-        shift = tl.load(Stats + ROW_MAX * queries + i, i < queries, 0.0)
+        bits = load_vector(Stats + ROW_LOG2_SUM * pitch_of(queries), i, queries)
+        shift = load_vector(Stats + ROW_MAX * pitch_of(queries), i, queries)
     return shift, bits
 
 
 @triton.jit
 def tile_grads(
     score: tl.tensor, dused: tl.tensor, normaliser: tl.tuple, delta: tl.tensor, inside: tl.tensor,
-    b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, random: tl.tuple, sums: tl.tuple,
-    FULL: tl.constexpr,
+    b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, loaded: tl.tuple,
+    random: tl.tuple, sums: tl.tuple, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The weights as they met the values, and the gradient of the scores. Works on a transposed tile too."""
-    x, kept = masked_logits(score, inside, b, h, i, j, env, FULL)
+    x, kept = masked_logits(score, inside, b, h, i, j, env, loaded, FULL)
     shift, bits = normaliser
     if not SOFTMAX:
         weights = x
@@ -78,12 +82,12 @@ def tile_grads(
         used, dused = used * factors, dused * factors
     dgate = weights * dused
     if GATED:
-        factors = gates(kept, b, h, i, j, env)
+        factors = gates(kept, b, h, i, j, env, loaded)
         used, dused = used * factors, dused * factors
     dlogit = weights * (dused - delta) if SOFTMAX else dused
     if sums is not None:
-        add_learned_grads(score, dlogit, dgate, kept & (i < env[0]), b, h, i, j, env, sums)
-    dscore = score_grad(score, dlogit, b, h, i, j, env, FULL)
+        add_learned_grads(score, dlogit, dgate, kept & (i < env[0]), b, h, i, j, env, loaded, sums)
+    dscore = score_grad(score, dlogit, b, h, i, j, env, loaded, FULL)
     if not FULL:
         dscore = tl.where(kept, dscore, 0.0)
     return used, dscore
@@ -113,9 +117,12 @@ def sum_over_keys(
         j = start + tl.arange(0, KEYS)[None, :]
         k = load_rows(K, k_strides, b, kv_head, start, env[1], KEYS, DIM, DIM_BLOCK, FULL)
         v = load_rows(V, v_strides, b, kv_head, start, env[1], KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
+        loaded = load_tiles(b, h, i, j, env)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
-        used, dscore = tile_grads(score, dused, normaliser, delta, j < env[1], b, h, i, j, env, random, sums, FULL)
+        used, dscore = tile_grads(
+            score, dused, normaliser, delta, j < env[1], b, h, i, j, env, loaded, random, sums, FULL
+        )
         if len(acc.shape) == 1:
             acc += tl.sum(used * dused, 1)
         else:
@@ -126,19 +133,19 @@ def sum_over_keys(
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def query_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQ: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    out_strides: tl.tuple, dout_strides: tl.tuple, dq_strides: tl.tuple,
     Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, sums: tl.tuple,
-    Seed: tl.tensor, Listings: tl.tensor, listing_strides: tl.tuple, env: tl.tuple,
+    Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    out_strides: tl.tuple, dout_strides: tl.tuple, dq_strides: tl.tuple, listing_strides: tl.tuple,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
-    queries, keys = env[0], env[1]
+    queries, keys, pitch = env[0], env[1], pitch_of(env[0])
     b, h, first = locate(queries, heads, wave, OWN, True)
     pair, kv_head = (b * heads + h).to(tl.int64), h // group
     rows = first + tl.arange(0, OWN)
-    Stats += pair * STATISTICS * queries
+    Stats += pair * STATISTICS * pitch
     plan = schedule(Listings, listing_strides, b, h, first, queries, keys, low, high, OWN, OTHER)
     steps = 0, plan[0], steps_to_take(plan, Revisited, pair)
     random = dropout_keys(Seed, b * heads + h)
@@ -155,7 +162,7 @@ def query_grad_kernel(
     else:
         out = load_rows(Out, out_strides, b, h, first, queries, OWN, VALUE_DIM, VALUE_BLOCK, False)
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    tl.store(Delta + pair * queries + rows, delta, rows < queries)
+    store_vector(Delta + pair * pitch, rows, delta, queries)
 
     dq = tl.zeros([OWN, DIM_BLOCK], tl.float32)
     for phase in tl.static_range(2):
@@ -182,10 +189,13 @@ def sum_over_queries(
         dout = load_rows(DOut, dout_strides, b, h, start, env[0], QUERIES, VALUE_DIM, VALUE_BLOCK, FULL)
         shift, bits = load_normaliser(Stats, rows, env[0], FULL)
         normaliser, i = (shift[None, :], bits[None, :]), rows[None, :]
-        delta = tl.load(Delta + rows, rows < env[0], 0.0)[None, :]
+        delta = load_vector(Delta, rows, env[0])[None, :]
+        loaded = load_tiles(b, h, i, j, env)
         score = tl.dot(k, tl.trans(q), input_precision=PRECISION)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
-        used, dscore = tile_grads(score, dused, normaliser, delta, i < env[0], b, h, i, j, env, random, None, FULL)
+        used, dscore = tile_grads(
+            score, dused, normaliser, delta, i < env[0], b, h, i, j, env, loaded, random, None, FULL
+        )
         dv = tl.dot(used.to(dout.dtype), dout, dv, input_precision=PRECISION)
         dk = tl.dot(dscore.to(q.dtype), q, dk, input_precision=PRECISION)
     return dk, dv
@@ -194,15 +204,14 @@ def sum_over_queries(
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def key_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor,
+    Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    dout_strides: tl.tuple, dk_strides: tl.tuple, dv_strides: tl.tuple,
-    Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor,
-    Seed: tl.tensor, Listings: tl.tensor, listing_strides: tl.tuple, env: tl.tuple,
+    dout_strides: tl.tuple, dk_strides: tl.tuple, dv_strides: tl.tuple, listing_strides: tl.tuple,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program serves all the query heads that share its keys."""
-    queries, keys = env[0], env[1]
+    queries, keys, pitch = env[0], env[1], pitch_of(env[0])
     b, kv_head, first = locate(keys, heads // group, wave, OWN, False)
     j = first + tl.arange(0, OWN)[:, None]
     k = load_rows(K, k_strides, b, kv_head, first, keys, OWN, DIM, DIM_BLOCK, False)
@@ -218,7 +227,7 @@ def key_grad_kernel(
         for phase in tl.static_range(2):
             dk, dv = sum_over_queries(
                 dk, dv, steps[phase], steps[phase + 1], plan, k, v, Q, DOut,
-                Stats + pair * STATISTICS * queries, Delta + pair * queries, q_strides, dout_strides,
+                Stats + pair * STATISTICS * pitch, Delta + pair * pitch, q_strides, dout_strides,
                 b, h, j, env, random, OTHER, STAGES, phase == 0,
             )  # fmt: skip
     store_rows(DK, dk_strides, b, kv_head, first, keys, dk * GRAD_GAIN, DIM)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         VALUE_DIM,
         ZERO_NAN_ROWS,
         ceiling,
+        load_tiles,
     )
     from .rows import load_rows, store_rows
     from .tiles import (
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
         gates,
         locate,
         masked_logits,
+        pitch_of,
         schedule,
+        store_vector,
         tile_at,
     )
 
@@ -57,8 +60,9 @@ def attend(
         start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
         j = start + tl.arange(0, KEYS)[None, :]
         k = load_rows(K, k_strides, b, kv_head, start, env[1], KEYS, DIM, DIM_BLOCK, FULL)
+        loaded = load_tiles(b, h, i, j, env)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        x, kept = masked_logits(score, j < env[1], b, h, i, j, env, FULL)
+        x, kept = masked_logits(score, j < env[1], b, h, i, j, env, loaded, FULL)
         if SOFTMAX:
             new_peak = tl.maximum(peak, tl.max(x, 1) * GAIN)
             shift = tl.where(new_peak == -INF, 0.0, new_peak)
@@ -73,7 +77,7 @@ def attend(
         else:
             weights = x
         if GATED:
-            weights *= gates(kept, b, h, i, j, env)
+            weights *= gates(kept, b, h, i, j, env, loaded)
         if DROP_BELOW > 0:
             weights *= dropout_factors(random, i, j)
         v = load_rows(V, v_strides, b, kv_head, start, env[1], KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
@@ -84,9 +88,8 @@ def attend(
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def forward_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple,
-    Stats: tl.tensor, Sink: tl.tensor, KeyNorm: tl.tensor,
-    Seed: tl.tensor, Listings: tl.tensor, listing_strides: tl.tuple, env: tl.tuple,
+    Stats: tl.tensor, Sink: tl.tensor, KeyNorm: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, listing_strides: tl.tuple,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -130,8 +133,9 @@ def forward_kernel(
         acc = tl.where(broken[:, None], 0.0, acc)
         peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
     store_rows(Out, out_strides, b, h, first, queries, acc * (1 / total)[:, None], VALUE_DIM)
-    Stats += pair * STATISTICS * queries + rows
-    tl.store(Stats + ROW_MAX * queries, peak, real)
-    tl.store(Stats + ROW_LOG2_SUM * queries, tl.log2(total), real)
-    tl.store(Stats + ROW_LOG2_TOTAL * queries, peak * LOG2E + tl.log2(total), real)
-    tl.store(Stats + ROW_REVISITED * queries, revisited, real)
+    pitch = pitch_of(queries)
+    Stats += pair * STATISTICS * pitch
+    store_vector(Stats + ROW_MAX * pitch, rows, peak, queries)
+    store_vector(Stats + ROW_LOG2_SUM * pitch, rows, tl.log2(total), queries)
+    store_vector(Stats + ROW_LOG2_TOTAL * pitch, rows, peak * LOG2E + tl.log2(total), queries)
+    store_vector(Stats + ROW_REVISITED * pitch, rows, revisited, queries)

@@ -1,5 +1,7 @@
 """What `codegen.py` defines for a spec. `i` and `j` broadcast to the tile; `env` is laid out by `printer.Slots`."""
 
+from typing import TypeAlias
+
 import triton.language as tl
 
 SOFTMAX: bool
@@ -26,35 +28,32 @@ PARTIAL_TAME: bool
 EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
 GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
-def keep(b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor: ...
-def gate(b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor: ...
-def logit(
-    score: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, FULL: bool
-) -> tl.tensor: ...
-def ceiling(score: tl.tensor) -> tl.tensor: ...
+_T: TypeAlias = tl.tensor
+
+def load_tiles(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> tl.tuple:
+    """`loaded`, the tile-sized loads. Made after the first product, they would pull the softmax into their layout."""
+
+def keep(b: _T, h: _T, i: _T, j: _T, env: tl.tuple, loaded: tl.tuple) -> _T: ...
+def gate(b: _T, h: _T, i: _T, j: _T, env: tl.tuple, loaded: tl.tuple) -> _T: ...
+def logit(score: _T, b: _T, h: _T, i: _T, j: _T, env: tl.tuple, loaded: tl.tuple, FULL: bool) -> _T: ...
+def ceiling(score: _T) -> _T: ...
 def score_grad(
-    score: tl.tensor,
-    dlogit: tl.tensor,
-    b: tl.tensor,
-    h: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    env: tl.tuple,
-    FULL: bool,
-) -> tl.tensor: ...
+    score: _T, dlogit: _T, b: _T, h: _T, i: _T, j: _T, env: tl.tuple, loaded: tl.tuple, FULL: bool
+) -> _T: ...
 def add_learned_grads(
-    score: tl.tensor,
-    dlogit: tl.tensor,
-    dgate: tl.tensor,
-    kept: tl.tensor,
-    b: tl.tensor,
-    h: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
+    score: _T,
+    dlogit: _T,
+    dgate: _T,
+    kept: _T,
+    b: _T,
+    h: _T,
+    i: _T,
+    j: _T,
     env: tl.tuple,
+    loaded: tl.tuple,
     sums: tl.tuple,
 ) -> None: ...
 
 # For the tile map
-def is_live(b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor: ...
-def is_full(b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor: ...
+def is_live(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> _T: ...
+def is_full(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> _T: ...

@@ -24,6 +24,22 @@ STATISTICS = tl.constexpr(4)
 
 
 @triton.jit
+def pitch_of(queries: tl.tensor) -> tl.tensor:
+    """Vectors over the queries are padded with zeros to this length, so that they load in wide pieces."""
+    return tl.cdiv(queries, 16) * 16
+
+
+@triton.jit
+def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, queries: tl.tensor) -> None:
+    tl.store(Vector + rows, tl.where(rows < queries, values, 0.0), rows < pitch_of(queries))
+
+
+@triton.jit
+def load_vector(Vector: tl.tensor, rows: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    return tl.load(Vector + rows, rows < pitch_of(queries), 0.0)
+
+
+@triton.jit
 def locate(
     length: tl.tensor, heads: tl.tensor, wave: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr
 ) -> tl.tuple:
@@ -68,7 +84,13 @@ def schedule(
         full_to = clip(first + high + 1, other_length) // OTHER
         if not FULL_TILES:
             full_to = full_from
-        plan = tl.maximum(full_to - full_from, 0), live_to - live_from, tl.cdiv(other_length, OTHER), live_from, full_from
+        plan = (
+            tl.maximum(full_to - full_from, 0),
+            live_to - live_from,
+            tl.cdiv(other_length, OTHER),
+            live_from,
+            full_from,
+        )
     return plan
 
 
@@ -92,22 +114,24 @@ def tile_at(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.const
 @triton.jit
 def masked_logits(
     score: tl.tensor, inside: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple,
-    FULL: tl.constexpr,
+    loaded: tl.tuple, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The logits (without a softmax, the weights), and where they count.
 
     `inside` bounds only the axis that is summed over. Rows past the end of the other one are never stored.
     """
-    x, kept = logit(score, b, h, i, j, env, FULL), inside
+    x, kept = logit(score, b, h, i, j, env, loaded, FULL), inside
     if not FULL:
-        kept &= keep(b, h, i, j, env)
+        kept &= keep(b, h, i, j, env, loaded)
         x = tl.where(kept, x, -INF if SOFTMAX else 0.0)
     return x, kept
 
 
 @triton.jit
-def gates(kept: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple) -> tl.tensor:
-    return tl.where(kept, gate(b, h, i, j, env), 0.0)
+def gates(
+    kept: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, loaded: tl.tuple
+) -> tl.tensor:
+    return tl.where(kept, gate(b, h, i, j, env, loaded), 0.0)
 
 
 @triton.jit

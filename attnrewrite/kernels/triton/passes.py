@@ -1,0 +1,128 @@
+"""Prepares one pass of the kernel for tensors of given layouts, so that a repeated call costs the host little."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...spec import AttentionSpec
+from ...spec.linear import MAX_EXTENT
+from ..evaluate import band_limits
+from .build import build, is_interpreted
+from .codegen import Variant, attention_source
+from .device import Launch, cdiv, is_hopper
+from .layout import Layout, describer, needs_wide_offsets, widths
+from .printer import Slots
+from .shapes import Pass, Tile, first_tile, smaller
+from .tiling import tiling_of
+
+WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
+MIN_SCORES_FOR_DESCRIPTORS = 2**27  # below this, describing the tensors costs the host more than it saves the GPU
+# For each matrix that a kernel takes: whether it is streamed in tiles, and whether it has the width of the values.
+ROLES: dict[Pass, tuple[tuple[bool, bool], ...]] = {
+    "forward": ((False, False), (True, False), (True, True), (False, True)),
+    "query_grad": ((False, False), (True, False), (True, True), (False, True), (False, True), (False, False)),
+    "key_grad": ((True, False), (False, False), (False, True), (True, True), (False, False), (False, True)),
+}
+
+
+class Signature(NamedTuple):
+    """Two calls with the same signature differ only in what their tensors hold."""
+
+    which: Pass
+    spec: AttentionSpec
+    dims: tuple[int, int]  # of keys and of values, before any padding
+    sizes: tuple[int, ...]
+    learned: tuple[int, ...]
+    tf32: bool
+    device: torch.device
+    matrices: tuple[Layout, ...]  # q, k, v, then the pass's own
+    captured: tuple[Layout, ...]
+    listings: Layout | None
+    others: tuple[Layout | None, ...]
+
+
+@lru_cache(maxsize=256)
+def _kernels(variant: Variant) -> SimpleNamespace:
+    return build(attention_source(variant), "scalars", "rows", "tiles", "forward", "backward")
+
+
+class Prepared:
+    """A pass with its kernel, tile, grid and fixed arguments. A tile that does not fit gives way to a smaller one."""
+
+    def __init__(self, signature: Signature, tile: Tile | None = None) -> None:
+        self.signature, (q, k) = signature, signature.matrices[:2]
+        self.extents = (*q.shape[:3], k.shape[2])
+        if max(*self.extents, *signature.sizes) > MAX_EXTENT:
+            raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}, not {self.extents}")
+        self.half, self.hopper = q.dtype != torch.float32, is_hopper(signature.device)
+        self.widths, self.group = widths(*signature.dims), q.shape[1] // k.shape[1]
+        variant = Variant(
+            signature.spec,
+            Slots(tuple(len(x.shape) for x in signature.captured)),
+            *signature.dims,
+            half=self.half,
+            tf32=signature.tf32,
+            wide=needs_wide_offsets(filter(None, (*signature.matrices, *signature.captured, *signature.others))),
+            mapped=signature.listings is not None,
+            interpreted=is_interpreted(),
+            learned=signature.learned,
+        )
+        self.kernels = _kernels(variant)
+        self.own_length = self.extents[3 if signature.which == "key_grad" else 2]
+        width = max(self.widths)
+        self._use(tile or first_tile(signature.which, width, self.half, self.hopper, variant.mapped, self.own_length))
+
+    def _use(self, tile: Tile) -> None:
+        signature, (batch, heads, queries, keys) = self.signature, self.extents
+        row_bytes = sum(self.widths) * signature.matrices[0].dtype.itemsize
+        if signature.which == "key_grad":
+            pairs, streamed_bytes = batch * heads // self.group, queries * self.group * row_bytes
+        else:
+            pairs, streamed_bytes = batch * heads, keys * row_bytes // self.group
+        wave = cdiv(pairs, min(pairs, 1 + pairs * streamed_bytes // WAVE_BYTES))
+        band = band_limits(tiling_of(signature.spec).live, list(signature.sizes), queries, keys)
+        masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
+        copy_engine = self.half and self.hopper and math.prod(self.extents) >= MIN_SCORES_FOR_DESCRIPTORS
+        describers = [
+            describer(x, tile.other if streamed else tile.own, self.widths[of_values]) if copy_engine else None
+            for x, (streamed, of_values) in zip(signature.matrices, ROLES[signature.which], strict=True)
+        ]
+        fixed = (
+            *(None if describe else x.strides for x, describe in zip(signature.matrices, describers, strict=True)),
+            _broadcast_strides(signature.listings) if signature.listings else None,
+            *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
+        )
+        kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
+        launch = Launch(kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages)
+        self.tile = tile
+        self._ready = launch, describers, fixed  # one assignment, as another thread may be calling
+
+    def __call__(self, matrices: Sequence[Tensor], captured: Sequence[Tensor], *others: Any) -> None:
+        from triton.runtime.errors import OutOfResources
+
+        env = (*self.extents[2:], *Slots.pack(captured), *self.signature.sizes)
+        while True:
+            launch, describers, fixed = self._ready
+            sources = [describe(x) if describe else x for x, describe in zip(matrices, describers, strict=True)]
+            try:
+                return launch(*sources, *others, env, *fixed)
+            except OutOfResources as error:
+                if (tile := smaller(self.tile)) is None:
+                    raise RuntimeError(
+                        "no tile of attnrewrite's Triton kernel fits this GPU; pass options={'exclude': 'triton'}"
+                    ) from error
+                self._use(tile)
+
+
+def _broadcast_strides(layout: Layout) -> tuple[int, ...]:
+    return tuple(stride if n > 1 else 0 for n, stride in zip(layout.shape, layout.strides, strict=True))
+
+
+prepare = lru_cache(maxsize=1024)(Prepared)
