@@ -163,3 +163,16 @@ def test_inductors_options_and_modes_pass_through():
             f, *qkv(), rewritten=torch.compile(f, backend="attnrewrite", mode="max-autotune-no-cudagraphs"), train=False
         )
     assert seen == [(False, True), (True, True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{"mode": "reduce-overhead"}, {"options": {"verify": True}}], ids=str)
+def test_a_gpu_follows_a_mask_that_changes_between_calls(settings):
+    def f(q, k, v, keep):
+        return scores(q, k).masked_fill(~keep, -INF).softmax(-1) @ v
+
+    rewritten = torch.compile(f, backend="attnrewrite", **settings)
+    for length in (1500, 3, 2048, 700):
+        q, k, v = (x.to("cuda", torch.float16) for x in qkv(2048, dim=64, heads=16))
+        keep = padding([length, 2048 - length // 2], 2048).cuda()
+        torch.testing.assert_close(rewritten(q, k, v, keep), f(q, k, v, keep), atol=2e-2, rtol=0)

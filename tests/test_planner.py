@@ -26,8 +26,8 @@ def hardware(monkeypatch):
         monkeypatch.setattr(sdpa_cuda.cuda, check, lambda p, half=half_only: not half or p.query.dtype != torch.float32)
 
 
-def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False):
-    q, k, v = (torch.empty(2, 8, length, dim, dtype=dtype, device="meta", requires_grad=train) for _ in range(3))
+def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2):
+    q, k, v = (torch.empty(batch, 8, length, dim, dtype=dtype, device="meta", requires_grad=train) for _ in range(3))
     return Operands(q, k, v, None, [torch.empty(length, length, device="meta", requires_grad=train)], [])
 
 
@@ -39,7 +39,12 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False):
         (CAUSAL, {"train": True, "length": 192}, HOPPER, "sdpa", "flash"),
         (CAUSAL, {}, AMPERE, "sdpa", "flash"),
         (CAUSAL, {"dim": 20}, HOPPER, "triton", "the band"),
-        (DENSE, {"dtype": torch.float32}, HOPPER, "sdpa", "efficient"),
+        (CAUSAL, {"train": True, "length": 4160}, HOPPER, "triton", "the band"),
+        (DENSE, {"length": 49}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 49, "batch": 1024}, HOPPER, "triton", "generated"),
+        (DENSE, {"dtype": torch.float32}, HOPPER, "triton", "generated"),
+        (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, "sdpa", "efficient"),
+        (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "less precise"),
         (CAUSAL, {}, Target("cuda", (9, 0), checkpointed=True), "triton", "the band"),
         (WINDOW, {}, HOPPER, "triton", "the band"),
         (BIASED, {}, AMPERE, "triton", "tile map"),
@@ -62,7 +67,7 @@ def test_choice(spec, shape, target, kernel, reason):
     assert reason in chosen.reason
 
 
-@pytest.mark.parametrize("backend", sdpa_cuda.OFFERS)
+@pytest.mark.parametrize("backend", sdpa_cuda.STRENGTHS)
 def test_the_gpu_operators_take_our_arguments_and_differentiate(backend):
     values = operands(train=True)
     out = sdpa_cuda.call(backend, values, 0.125, True, 0.0)

@@ -91,7 +91,7 @@ class Sdpa(FusedProvider):
         if _is_idle_checkpoint(operands, target):
             return Refusal("torch cannot compile its GPU kernels inside a checkpoint that needs no gradient")
         backend = sdpa_cuda.choose_backend(operands, form.causal, spec.dropout, target)
-        return backend if isinstance(backend, Refusal) else sdpa_cuda.offer(backend, operands.q.dtype)
+        return backend if isinstance(backend, Refusal) else sdpa_cuda.offer(backend, operands, target)
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)

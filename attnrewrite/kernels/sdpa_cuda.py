@@ -10,17 +10,27 @@ from ..spec import Operands
 from .provider import Offer, Rank, Refusal, Target
 
 aten = torch.ops.aten
-OFFERS = {
-    "cudnn": Offer(Rank.VENDOR, "cuDNN is tuned for dense and causal attention on this GPU"),
-    "flash": Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention"),
-    "efficient": Offer(Rank.GENERAL, "PyTorch's memory-efficient kernel takes this dtype and head size"),
+STRENGTHS = {
+    "cudnn": "cuDNN is tuned for dense and causal attention on this GPU",
+    "flash": "PyTorch's flash kernel is tuned for dense and causal attention",
+    "efficient": "PyTorch's memory-efficient kernel takes this dtype and head size",
 }
+SHORT = 128  # a sequence that fills at most one of the libraries' tiles
+MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 
 
-def offer(backend: str, dtype: torch.dtype) -> Offer:
-    if backend == "efficient" and dtype == torch.float32:
-        return Offer(Rank.VENDOR, "PyTorch's memory-efficient kernel runs float32 on tensor cores")
-    return OFFERS[backend]
+def offer(backend: str, operands: Operands, target: Target) -> Offer:
+    """The exceptions are measured on an H100."""
+    batch, heads, queries, keys = map(private.hint, operands.extents)
+    if backend == "efficient":
+        wide_single = operands.q.dtype == torch.float32 and private.hint(operands.q.size(3)) > 128
+        return Offer(Rank.VENDOR if wide_single else Rank.GENERAL, STRENGTHS[backend])
+    if batch * heads * queries * keys >= MANY_SCORES and target.capability and target.capability[0] == 9:
+        if keys <= SHORT:
+            return Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty with so few keys")
+        if backend == "flash" and queries > SHORT:
+            return Offer(Rank.GENERAL, "PyTorch's flash kernel does not use Hopper's matrix instructions")
+    return Offer(Rank.VENDOR, STRENGTHS[backend])
 
 
 def choose_backend(operands: Operands, causal: bool, dropout: float, target: Target) -> str | Refusal:
@@ -28,9 +38,12 @@ def choose_backend(operands: Operands, causal: bool, dropout: float, target: Tar
     steps = [private.hint(n) for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
     if any(n % 8 for n in steps) or any(private.hint(n) == 0 for x in qkv for n in x.stride()):
         return Refusal("its GPU kernels need rows that are aligned to 8 elements and not broadcast")
+    train = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
+    if train and q.dtype == torch.float32:
+        return Refusal("its float32 gradients on a GPU are far less precise than eager's when logits are large")
     params = cuda.SDPAParams(q, k, v, None, dropout, causal, q.size(1) != k.size(1))
     static = all(private.is_static(n) for x in qkv for n in x.shape)  # cuDNN builds a plan for each new shape
-    risky_tail = static and k.size(2) % 128 == 64 and any(x.requires_grad for x in qkv)  # pytorch issue 196678
+    risky_tail = static and k.size(2) % 128 == 64 and train  # pytorch issue 196678
     hopper = target.capability is not None and target.capability >= (9, 0)
     if hopper and static and not risky_tail and not target.deterministic and cuda.can_use_cudnn_attention(params):
         return "cudnn"

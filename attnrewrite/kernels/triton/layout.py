@@ -24,6 +24,17 @@ class Layout(NamedTuple):
         batch, head, row, column = self.strides
         return column == 1 and not (batch | head | row | self.shape[3]) % ALIGNMENT and not self.misalignment
 
+    @property
+    def chunk(self) -> tuple[int, int] | None:
+        """The dimension whose lines all start at a multiple of 16 bytes, and the elements in 16 bytes.
+
+        Memory is allocated in larger units, so the rest of a line's last 16 bytes can be read.
+        """
+        elements = 16 // self.dtype.itemsize
+        loose = [dim for dim, n in enumerate(self.shape) if n > 1 and self.strides[dim] % elements]
+        fits = len(loose) == 1 and self.strides[loose[0]] == 1 and not self.misalignment
+        return (loose[0], elements) if fits else None
+
 
 def layout_of(x: Tensor) -> Layout:
     return Layout(x.shape, x.stride(), x.dtype, x.data_ptr() % 16)

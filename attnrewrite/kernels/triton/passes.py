@@ -65,7 +65,7 @@ class Prepared:
         self.widths, self.group = widths(*signature.dims), q.shape[1] // k.shape[1]
         variant = Variant(
             signature.spec,
-            Slots(tuple(len(x.shape) for x in signature.captured)),
+            Slots.of(signature.captured),
             *signature.dims,
             half=self.half,
             tf32=signature.tf32,

@@ -13,6 +13,7 @@ import torch
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import KEY, QUERY, Expr, const
+from .layout import Layout
 
 TEMPLATES = {
     "add": "{0} + {1}",
@@ -44,6 +45,11 @@ class Slots:
     """The layout of the flat tuple `env`: the two lengths, each tensor followed by its strides, and the sizes."""
 
     ranks: tuple[int, ...]
+    chunks: tuple[tuple[int, int] | None, ...] = ()  # see `Layout.chunk`
+
+    @staticmethod
+    def of(layouts: Sequence[Layout]) -> Slots:
+        return Slots(tuple(len(x.shape) for x in layouts), tuple(x.chunk for x in layouts))
 
     @staticmethod
     def pack(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
@@ -78,7 +84,7 @@ class Printer:
         if x.op == "size":
             return f"env[{self.slots.starts[-1] + x.value}]"
         if x.op == "load":
-            pointer, inside = self.address("env", self.slots.starts[x.value], x), bounds_check(x)
+            pointer, inside = self.address("env", self.slots.starts[x.value], x), bounds_check(x, self._run_of_keys(x))
             return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}){LOAD_CASTS[x.kind]}"
         if x.op == "to_float" and (halves := _by_axis(x.args[0], 2**24)):  # converts a row and a column, and not a tile
             return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
@@ -100,6 +106,11 @@ class Printer:
                 args[n] = f"tl.cast({args[n]}, tl.int64)"
         return template.format(*args)
 
+    def _run_of_keys(self, load: Expr) -> int:
+        """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""
+        dim, elements = self.slots.chunks[load.value] or (None, 1)
+        return elements if [(n, x) for n, x in enumerate(load.args) if x.uses(KEY)] == [(dim, KEY)] else 1
+
     def address(self, holder: str, start: int, load: Expr) -> str:
         """The pointer for a load, in the tensor that `holder[start]` points to."""
         terms = []
@@ -110,9 +121,10 @@ class Printer:
         return f"{holder}[{start}] + ({' + '.join(terms) or 0})"
 
 
-def bounds_check(load: Expr) -> str:
-    """Tiles reach past the last query and key, and a load must not."""
-    return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, "(j < env[1])")) if load.uses(axis))
+def bounds_check(load: Expr, run: int = 1) -> str:
+    """Tiles reach past the last query and key, and a load must not, beyond finishing an aligned `run` of keys."""
+    keys = "env[1]" if run == 1 else f"tl.cdiv(env[1], {run}) * {run}"
+    return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, f"(j < {keys})")) if load.uses(axis))
 
 
 def _by_axis(x: Expr, largest: int) -> tuple[Expr, Expr] | None:

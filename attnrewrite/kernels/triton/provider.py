@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import private
@@ -19,6 +20,7 @@ from .tile_map import tile_map
 from .tiling import tiling_of
 
 MAX_DIM = 256
+MAX_COPY_BYTES = 2**30  # a larger mask or bias is read where it lies
 MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map costs more launches than it saves
 
 
@@ -53,7 +55,7 @@ class Triton(FusedProvider):
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         tensors = list(operands.tensors)
         for load in find("load", *spec.formulas):
-            tensors[load.value] = _with_keys_adjacent(tensors[load.value], load)
+            tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
         return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
@@ -71,14 +73,22 @@ class Triton(FusedProvider):
         launch.backward(call, out, stats, grad, into)
 
 
-def _with_keys_adjacent(tensor: Tensor, load: Expr) -> Tensor:
-    """Copies a matrix-sized tensor whose keys lie apart in memory, as in a bias that is stored heads last."""
+def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:
+    """Copies a matrix-sized tensor whose rows of keys cannot be loaded in wide pieces: that takes twice as long.
+
+    The copy is part of the graph, where layers share it and Inductor fuses it with what computes the tensor.
+    """
     if QUERY not in load.args or KEY not in load.args:
         return tensor
-    dims = [load.args.index(QUERY), load.args.index(KEY)]
-    if min(private.hint(tensor.stride(dim)) for dim in dims) <= 1:
+    dim = load.args.index(KEY)
+    strides = {n: tensor.stride(n) for n in range(tensor.ndim) if private.hint(tensor.size(n)) > 1}
+    broadcast = any(private.hint(stride) == 0 for stride in strides.values())
+    if broadcast or private.hint(tensor.numel()) * tensor.itemsize > MAX_COPY_BYTES or dim not in strides:
         return tensor
-    return tensor.movedim(dims, [-2, -1]).contiguous().movedim([-2, -1], dims)
+    if private.hint(strides.pop(dim)) == 1 and all(private.is_static(n) and n % 16 == 0 for n in strides.values()):
+        return tensor
+    rows = tensor.movedim(dim, -1)
+    return F.pad(rows, (0, 16 - rows.size(-1) % 16)).contiguous().movedim(-1, dim)
 
 
 def _wants_map(spec: AttentionSpec, operands: Operands) -> bool:

@@ -74,7 +74,7 @@ def _prepare(
     layouts: tuple[Layout, ...], sizes: tuple[int, ...], extents: tuple[int, ...], formulas: str, device: torch.device
 ) -> tuple[Launch, tuple[Any, ...], Launch]:
     """The launch that classifies the cells, its fixed arguments, and the launch that lists them."""
-    kernels, live = _classifier(formulas, Slots(tuple(len(x.shape) for x in layouts)), needs_wide_offsets(layouts))
+    kernels, live = _classifier(formulas, Slots.of(layouts), needs_wide_offsets(layouts))
     pairs, (down, across) = extents[0] * extents[1], _sides(extents)
     return (
         Launch(kernels.classify_kernel, device, pairs * down * across),

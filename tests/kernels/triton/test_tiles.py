@@ -55,6 +55,17 @@ def test_waves_cover_every_head_once(monkeypatch):
     check_fused(masked_by(lambda i, j: j <= i), q, k, v, kernel="triton")
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_lies_past_a_row_of_a_bias_has_no_effect(dynamic):
+    bias = torch.randn(144, 144).index_fill(1, torch.arange(133, 144), torch.nan)
+    args = [x.to(TRITON_DEVICE, torch.float16) for x in (*qkv(70, 133, heads=1, batch=1), bias)]
+
+    def f(q, k, v, bias):
+        return added(q, k, v, bias[: q.size(2), : k.size(2)])
+
+    check_fused(f, *args, kernel="triton", dynamic=dynamic)
+
+
 def test_64_bit_offsets(monkeypatch):
     monkeypatch.setattr(passes, "needs_wide_offsets", lambda tensors: True)
     fn, args = build("learned_bias", device=TRITON_DEVICE)
