@@ -9,7 +9,7 @@ from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.derivative import LOGIT_GRAD, gradients
 from ...spec.expr import KEY, QUERY, SCORE, Expr, const, find
-from .layout import ALIGNMENT, widths
+from .layout import ALIGNMENT, PITCH, Statistic, widths
 from .printer import Printer, Slots, bounds_check
 from .shapes import CELL
 from .tiling import tiling_of
@@ -49,6 +49,9 @@ def attention_source(variant: Variant) -> str:
         "DIM_BLOCK": dim_block,
         "VALUE_BLOCK": value_block,
         "ALIGNMENT": ALIGNMENT,
+        "PITCH": PITCH,
+        "STATISTICS": len(Statistic),
+        **{f"ROW_{x.name}": x.value for x in Statistic},
         "CELL": CELL,
         "PRECISION": _precision(variant),
         "MAPPED": variant.mapped,
@@ -95,9 +98,11 @@ def _precision(variant: Variant) -> str:
 
 
 def _needs_exact_delta(variant: Variant) -> bool:
-    """A row's logit gradients sum to zero. A value that a whole row shares, such as a scale, feels any remainder."""
-    shared = any(x.value in variant.learned and not x.uses(KEY) for x in find("load", variant.spec.score))
-    return shared and variant.half and variant.spec.softmax
+    """A row's logit gradients sum to zero. A learned scale, or a value that a row shares, feels any remainder."""
+    grads = gradients(variant.spec.score, al.ONE, variant.learned)
+    learned = {leaf: x for leaf, x in grads.items() if leaf is not SCORE and x is not al.ZERO}
+    sensitive = any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in learned.items())
+    return sensitive and variant.half and variant.spec.softmax
 
 
 def _slope_at_zero(score: Expr) -> float:

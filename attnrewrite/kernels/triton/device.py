@@ -22,6 +22,8 @@ class Launch:
 
     def __call__(self, *arguments: Any) -> None:
         with torch.cuda.device(self._gpu):  # Triton launches on the current GPU
+            if self._gpu >= 0:
+                torch.cuda.set_device(self._gpu)  # gives a new thread the context that encoding a descriptor needs
             if self._compiled is not None:
                 self._compiled(*arguments)
             elif (compiled := self._kernel[self._grid](*arguments, **self._options)) is not None:

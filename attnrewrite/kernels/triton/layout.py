@@ -1,14 +1,25 @@
-"""How queries, keys, values and their gradients reach the kernels."""
+"""How queries, keys, values, their gradients and the statistics of rows lie in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision
+PITCH = 16  # vectors over the queries are padded with zeros to a multiple of this, so that they load in wide pieces
+
+
+class Statistic(IntEnum):
+    """What the forward pass leaves for each row. Maximum and sum stay apart: a huge fill would swallow the sum."""
+
+    MAX = 0
+    LOG2_SUM = 1
+    LOG2_TOTAL = 2  # both in one
+    REVISITED = 3
 
 
 class Layout(NamedTuple):
@@ -21,8 +32,13 @@ class Layout(NamedTuple):
 
     @property
     def is_aligned(self) -> bool:
-        batch, head, row, column = self.strides
+        batch, head, row, column = self.row_strides
         return column == 1 and not (batch | head | row | self.shape[3]) % ALIGNMENT and not self.misalignment
+
+    @property
+    def row_strides(self) -> list[int]:
+        """The strides, with an aligned one wherever an axis of length 1 makes it arbitrary."""
+        return [stride if n > 1 else ALIGNMENT for n, stride in zip(self.shape, self.strides, strict=True)]
 
     @property
     def chunk(self) -> tuple[int, int] | None:
@@ -59,19 +75,20 @@ def readable(x: Tensor) -> Tensor:
     """The tensor if its rows can be loaded in wide, pipelined pieces, and else a zero-padded copy whose rows can."""
     if layout_of(x).is_aligned:
         return x
-    copy = x.new_zeros((*x.shape[:3], x.size(3) + -x.size(3) % ALIGNMENT))
-    copy[..., : x.size(3)] = x
-    return copy
+    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:3])]
+    copy = x.new_zeros((*distinct.shape[:3], x.size(3) + -x.size(3) % ALIGNMENT))
+    copy[..., : x.size(3)] = distinct
+    return copy.expand(*x.shape[:3], -1)
 
 
 def describer(layout: Layout, rows: int, width: int) -> Callable[[Tensor], Any] | None:
     """Describes tensors of this layout to the copy engine (TMA). None if it cannot move them."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    if not layout.is_aligned or not all(layout.strides):
+    if not layout.is_aligned or not all(layout.row_strides):
         return None
     stand_in = torch.empty(0, dtype=layout.dtype, device="meta")
-    checked = vars(TensorDescriptor(stand_in, layout.shape, layout.strides, [1, 1, rows, width]))
+    checked = vars(TensorDescriptor(stand_in, layout.shape, layout.row_strides, [1, 1, rows, width]))
 
     def describe(x: Tensor) -> Any:
         descriptor = object.__new__(TensorDescriptor)  # skips the checks, which take longer than the launch

@@ -24,12 +24,14 @@ from .tiling import tiling_of
 
 WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
 MIN_SCORES_FOR_DESCRIPTORS = 2**27  # below this, describing the tensors costs the host more than it saves the GPU
-# For each matrix that a kernel takes: whether it is streamed in tiles, and whether it has the width of the values.
-ROLES: dict[Pass, tuple[tuple[bool, bool], ...]] = {
-    "forward": ((False, False), (True, False), (True, True), (False, True)),
-    "query_grad": ((False, False), (True, False), (True, True), (False, True), (False, True), (False, False)),
-    "key_grad": ((True, False), (False, False), (False, True), (True, True), (False, False), (False, True)),
+# The matrices that each kernel takes first, and those among them that it streams in tiles.
+MATRICES: dict[Pass, tuple[str, ...]] = {
+    "forward": ("q", "k", "v", "out"),
+    "query_grad": ("q", "k", "v", "out", "dout", "dq"),
+    "key_grad": ("q", "k", "v", "dout", "dk", "dv"),
 }
+STREAMED: dict[Pass, tuple[str, ...]] = {"forward": ("k", "v"), "query_grad": ("k", "v"), "key_grad": ("q", "dout")}
+AS_WIDE_AS_VALUES = ("v", "out", "dout", "dv")
 
 
 class Signature(NamedTuple):
@@ -42,10 +44,10 @@ class Signature(NamedTuple):
     learned: tuple[int, ...]
     tf32: bool
     device: torch.device
-    matrices: tuple[Layout, ...]  # q, k, v, then the pass's own
+    matrices: tuple[Layout, ...]
     captured: tuple[Layout, ...]
     listings: Layout | None
-    others: tuple[Layout | None, ...]
+    remaining: tuple[Layout | None, ...]  # every other tensor that the kernel takes
 
 
 @lru_cache(maxsize=256)
@@ -69,7 +71,7 @@ class Prepared:
             *signature.dims,
             half=self.half,
             tf32=signature.tf32,
-            wide=needs_wide_offsets(filter(None, (*signature.matrices, *signature.captured, *signature.others))),
+            wide=needs_wide_offsets(filter(None, (*signature.matrices, *signature.captured, *signature.remaining))),
             mapped=signature.listings is not None,
             interpreted=is_interpreted(),
             learned=signature.learned,
@@ -90,10 +92,11 @@ class Prepared:
         band = band_limits(tiling_of(signature.spec).live, list(signature.sizes), queries, keys)
         masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
         copy_engine = self.half and self.hopper and math.prod(self.extents) >= MIN_SCORES_FOR_DESCRIPTORS
-        describers = [
-            describer(x, tile.other if streamed else tile.own, self.widths[of_values]) if copy_engine else None
-            for x, (streamed, of_values) in zip(signature.matrices, ROLES[signature.which], strict=True)
-        ]
+        describers = []
+        for name, layout in zip(MATRICES[signature.which], signature.matrices, strict=True):
+            rows = tile.other if name in STREAMED[signature.which] else tile.own
+            width = self.widths[1 if name in AS_WIDE_AS_VALUES else 0]
+            describers.append(describer(layout, rows, width) if copy_engine else None)
         fixed = (
             *(None if describe else x.strides for x, describe in zip(signature.matrices, describers, strict=True)),
             _broadcast_strides(signature.listings) if signature.listings else None,
@@ -101,24 +104,28 @@ class Prepared:
         )
         kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
         launch = Launch(kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages)
-        self.tile = tile
-        self._ready = launch, describers, fixed  # one assignment, as another thread may be calling
+        self._ready = tile, launch, describers, fixed  # one assignment, as another thread may be calling
 
-    def __call__(self, matrices: Sequence[Tensor], captured: Sequence[Tensor], *others: Any) -> None:
+    @property
+    def tile(self) -> Tile:
+        return self._ready[0]
+
+    def __call__(self, matrices: Sequence[Tensor], captured: Sequence[Tensor], *arguments: Any) -> None:
+        """`arguments` are the kernel's own, between its matrices and `env`."""
         from triton.runtime.errors import OutOfResources
 
         env = (*self.extents[2:], *Slots.pack(captured), *self.signature.sizes)
         while True:
-            launch, describers, fixed = self._ready
+            tile, launch, describers, fixed = self._ready
             sources = [describe(x) if describe else x for x, describe in zip(matrices, describers, strict=True)]
             try:
-                return launch(*sources, *others, env, *fixed)
+                return launch(*sources, *arguments, env, *fixed)
             except OutOfResources as error:
-                if (tile := smaller(self.tile)) is None:
+                if (instead := smaller(tile)) is None:
                     raise RuntimeError(
                         "no tile of attnrewrite's Triton kernel fits this GPU; pass options={'exclude': 'triton'}"
                     ) from error
-                self._use(tile)
+                self._use(instead)
 
 
 def _broadcast_strides(layout: Layout) -> tuple[int, ...]:

@@ -14,8 +14,9 @@ from ...spec.expr import KEY, QUERY, Expr, find
 from ...spec.linear import MAX_EXTENT
 from ..fused import Call, FusedProvider, Gradients
 from ..provider import Offer, Rank, Refusal, Target, learned_slots
-from . import launch
+from . import run
 from .build import is_interpreted
+from .layout import PITCH, Statistic
 from .tile_map import tile_map
 from .tiling import tiling_of
 
@@ -26,8 +27,8 @@ MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map co
 
 class Triton(FusedProvider):
     name = "triton"
-    statistics = len(launch.STATISTICS)
-    row_multiple = 16  # see `skeleton.tiles.pitch_of`
+    statistics = len(Statistic)
+    row_multiple = PITCH
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):
@@ -67,10 +68,10 @@ class Triton(FusedProvider):
         return summaries
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        launch.forward(call, out, stats)
+        run.forward(call, out, stats)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        launch.backward(call, out, stats, grad, into)
+        run.backward(call, out, stats, grad, into)
 
 
 def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:

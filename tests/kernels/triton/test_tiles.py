@@ -1,9 +1,14 @@
 """That tiles are really skipped, and the pieces that only a long or large input would reach."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
 
 from attnrewrite.kernels.triton import passes
+from attnrewrite.kernels.triton.device import Launch
+from attnrewrite.kernels.triton.layout import readable
 from attnrewrite.kernels.triton.tile_map import tile_map
 from attnrewrite.kernels.triton.tiling import tiling_of
 from attnrewrite.spec import AttentionSpec, Operands
@@ -77,7 +82,7 @@ def test_a_tile_too_large_for_the_device_gives_way_to_a_smaller_one(monkeypatch)
 
     refused = []
 
-    class Cramped(passes.Launch):
+    class Cramped(Launch):
         def __call__(self, *arguments):
             if arguments[-4] > 32:
                 refused.append(self._kernel)
@@ -100,6 +105,36 @@ def test_a_prepared_launch_serves_only_tensors_of_its_layout():
         torch.testing.assert_close(rewritten(q, k, v, keep), fn(q, k, v, keep), atol=4e-3, rtol=0)
 
 
+def test_a_copy_for_alignment_keeps_broadcast_axes_unexpanded():
+    x = torch.randn(1, 2, 9, 20).expand(32, -1, -1, -1)
+    copy = readable(x)
+    assert torch.equal(copy, torch.nn.functional.pad(x, (0, 4)))
+    assert copy.untyped_storage().nbytes() == 2 * 9 * 24 * 4
+    one_row = torch.randn(1, 2, 64, 1).mT
+    assert readable(one_row) is one_row
+
+
+def test_only_a_launchs_first_call_goes_through_the_dispatch():
+    kernel = mock.MagicMock()
+    dispatch = kernel.__getitem__.return_value
+    launch = Launch(kernel, torch.device("cpu"), 5, num_warps=4)
+    launch("first")
+    launch("second")
+    dispatch.assert_called_once_with("first", num_warps=4)
+    dispatch.return_value.__getitem__.assert_called_once_with((5, 1, 1))
+    dispatch.return_value.__getitem__.return_value.assert_called_once_with("second")
+
+
+@pytest.mark.gpu
+def test_a_prepared_launch_runs_in_a_new_thread(monkeypatch):
+    monkeypatch.setattr(passes, "MIN_SCORES_FOR_DESCRIPTORS", 0)
+    fn, args = build("causal", torch.float16, "cuda")
+    rewritten = compiled(fn, kernel="triton")
+    want = rewritten(*args)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(rewritten, *args).result(), want)
+
+
 def test_small_gradients_survive_float16():
     def f(q, k, v):
         return ((q * 128**-0.5) @ k.mT).softmax(-1) @ v
@@ -114,11 +149,13 @@ def test_small_gradients_survive_float16():
     assert ours.norm() <= 2 * eager.norm()
 
 
-def test_the_gradient_of_a_scale_is_free_of_the_outputs_rounding():
+@pytest.mark.parametrize("shape", [(), (4, 1, 1), (40,)], ids=str)
+def test_the_gradient_of_a_scale_is_free_of_the_outputs_rounding(shape):
     def f(q, k, v, temperature):
         return (q @ k.mT / temperature).softmax(-1) @ v
 
     q, k, v = qkv(40)
-    args = [x.to(TRITON_DEVICE, torch.float16) for x in (q, k, v + 30, torch.tensor(2.0))]  # a coarsely rounded output
+    v += 30  # so that the output is coarsely rounded
+    args = [x.to(TRITON_DEVICE, torch.float16) for x in (q, k, v, torch.full(shape, 2.0))]
     ours, exact = results(compiled(f, kernel="triton"), args, True)[-1], results(f, args, True, torch.float64)[-1]
-    assert abs(ours - exact) < 2e-3 * abs(exact)
+    assert (ours - exact).norm() < 2e-3 * exact.norm()

@@ -14,6 +14,12 @@ VALUE_DIM: int
 DIM_BLOCK: int  # see `layout.widths`
 VALUE_BLOCK: int
 ALIGNMENT: int
+PITCH: int
+STATISTICS: int  # this and the next four are `layout.Statistic`
+ROW_MAX: int
+ROW_LOG2_SUM: int
+ROW_LOG2_TOTAL: int
+ROW_REVISITED: int
 CELL: int
 PRECISION: str
 MAPPED: bool  # tiles come from a tile map

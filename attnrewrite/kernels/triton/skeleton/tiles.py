@@ -10,23 +10,16 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from .generated import CELL, DROP_BELOW, DROP_SCALE, FULL_TILES, MAPPED, SOFTMAX, gate, keep, logit
+    from .generated import CELL, DROP_BELOW, DROP_SCALE, FULL_TILES, MAPPED, PITCH, SOFTMAX, gate, keep, logit
     from .rows import head_of
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
-# The statistics of a row. The maximum and the sum stay apart, because a huge fill would swallow the sum.
-ROW_MAX = tl.constexpr(0)
-ROW_LOG2_SUM = tl.constexpr(1)
-ROW_LOG2_TOTAL = tl.constexpr(2)  # both in one
-ROW_REVISITED = tl.constexpr(3)
-STATISTICS = tl.constexpr(4)
 
 
 @triton.jit
 def pitch_of(queries: tl.tensor) -> tl.tensor:
-    """Vectors over the queries are padded with zeros to this length, so that they load in wide pieces."""
-    return tl.cdiv(queries, 16) * 16
+    return tl.cdiv(queries, PITCH) * PITCH
 
 
 @triton.jit
@@ -67,15 +60,15 @@ def schedule(
     own_length: tl.tensor, other_length: tl.tensor, low: tl.tensor, high: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The steps at which the full, the live and all tiles end, and two values for `tile_at`.
+    """The steps at which the full, the live and all tiles end, then what `tile_at` needs.
 
     They come from the tile map if there is one, and else from the band `low <= other - own <= high`.
     """
     if MAPPED:
         listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
         SPLIT: tl.constexpr = CELL // OTHER
-        ends = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT, tl.cdiv(other_length, CELL) * SPLIT
-        plan = ends[0], ends[1], ends[2], listing + 2, first
+        full, live = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT
+        plan: tl.tuple = full, live, tl.cdiv(other_length, CELL) * SPLIT, listing + 2
     else:
         last = tl.minimum(first + OWN, own_length) - 1
         live_from = clip(first + low, other_length) // OTHER
@@ -97,13 +90,13 @@ def schedule(
 @triton.jit
 def tile_at(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
     """Loops ask one step early: a listing read in the step that uses it would take a stage from the pipeline."""
-    full, live, _, live_from, full_from = plan
     if MAPPED:
         SPLIT: tl.constexpr = CELL // OTHER
-        tile = tl.load(live_from + step // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
+        tile = tl.load(plan[3] + step // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
     elif FULL:
-        tile = full_from + step
+        tile = plan[4] + step
     else:
+        full, live, _, live_from, full_from = plan
         partial = live_from + step - full
         partial = tl.where(partial < full_from, partial, partial + full)
         skipped = tl.where(step - live < live_from, step - live, step)

@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from ..fused import Call, Gradients
-from .layout import layout_of, readable
+from .layout import Statistic, layout_of, readable
 from .passes import Signature, prepare
 from .printer import Slots
 from .shapes import Pass
 from .tiling import tiling_of
-
-# The statistics that the forward pass leaves for each row, in the order of `skeleton.tiles`.
-STATISTICS = ROW_MAX, ROW_LOG2_SUM, ROW_LOG2_TOTAL, ROW_REVISITED = range(4)
 
 
 def forward(call: Call, out: Tensor, stats: Tensor) -> None:
@@ -28,12 +25,12 @@ def forward(call: Call, out: Tensor, stats: Tensor) -> None:
 def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
     q, k, v, out, grad = map(readable, (*call.operands[:3], out, grad))
     stats, delta = stats.contiguous(), stats.new_empty((*stats.shape[:2], stats.size(3)))
-    revisited = stats[:, :, ROW_REVISITED].amax(-1) if tiling_of(call.spec).revisits(_is_mapped(call)) else None
+    revisited = stats[:, :, Statistic.REVISITED].amax(-1) if tiling_of(call.spec).revisits(_is_mapped(call)) else None
     _run("query_grad", call, [q, k, v, out, grad, into.q], [stats, delta, revisited], into.tensors)
     _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited], {})
     if into.sink is not None and call.operands.sink is not None:
         stats, delta = stats[..., : q.size(2)], delta[..., : q.size(2)]
-        logarithm = call.operands.sink - stats[:, :, ROW_MAX] - stats[:, :, ROW_LOG2_SUM] * math.log(2)
+        logarithm = call.operands.sink - stats[:, :, Statistic.MAX] - stats[:, :, Statistic.LOG2_SUM] * math.log(2)
         torch.mul(logarithm.exp(), -delta, out=into.sink)
 
 
@@ -45,7 +42,7 @@ def _run(
     which: Pass, call: Call, matrices: Sequence[Tensor], vectors: Sequence[Tensor | None], sums: Mapping[int, Tensor]
 ) -> None:
     q, _, v, _, captured, sizes = call.operands
-    listings = call.summaries[which == "key_grad"] if _is_mapped(call) else None
+    listings = call.summaries[1 if which == "key_grad" else 0] if _is_mapped(call) else None
     signature = Signature(
         which,
         call.spec,
