@@ -55,6 +55,7 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2):
             "tiled",
             "block of rows",
         ),
+        (WINDOW, {"dtype": torch.float32, "dim": 256}, HOPPER, None, "slower than eager"),
         (WINDOW, {"dim": 512}, HOPPER, None, "head sizes of up to 256"),
         (WINDOW, {}, Target("cuda", (7, 5)), None, "compute capability 8.0"),
         (WINDOW, {}, Target("cpu"), "tiled", "band"),

@@ -15,7 +15,7 @@ STRENGTHS = {
     "flash": "PyTorch's flash kernel is tuned for dense and causal attention",
     "efficient": "PyTorch's memory-efficient kernel takes this dtype and head size",
 }
-SHORT = 128  # a sequence that fills at most one of the libraries' tiles
+TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 
 
@@ -26,9 +26,9 @@ def offer(backend: str, operands: Operands, target: Target) -> Offer:
         wide_single = operands.q.dtype == torch.float32 and private.hint(operands.q.size(3)) > 128
         return Offer(Rank.VENDOR if wide_single else Rank.GENERAL, STRENGTHS[backend])
     if batch * heads * queries * keys >= MANY_SCORES and target.capability and target.capability[0] == 9:
-        if keys <= SHORT:
-            return Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty with so few keys")
-        if backend == "flash" and queries > SHORT:
+        if max(queries, keys) <= TILE // 2:
+            return Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty at these lengths")
+        if backend == "flash" and queries > TILE:  # with fewer, it wins by splitting the keys
             return Offer(Rank.GENERAL, "PyTorch's flash kernel does not use Hopper's matrix instructions")
     return Offer(Rank.VENDOR, STRENGTHS[backend])
 

@@ -21,6 +21,7 @@ from .tile_map import tile_map
 from .tiling import tiling_of
 
 MAX_DIM = 256
+MAX_FAST_SINGLE_DIM = 128
 MAX_COPY_BYTES = 2**30  # a larger mask or bias is read where it lies
 MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map costs more launches than it saves
 
@@ -49,6 +50,9 @@ class Triton(FusedProvider):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
         if interpreted:
             return Offer(Rank.NO_GAIN, "Triton's interpreter is for debugging")
+        wide = max(operands.q.size(3), operands.v.size(3)) > MAX_FAST_SINGLE_DIM
+        if wide and operands.q.dtype == torch.float32 and not run.uses_tf32():
+            return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
         tiling = tiling_of(spec)
         skips = "a tile map" if _wants_map(spec, operands) else "the band" if tiling.has_band else None
         return Offer(Rank.TAILORED, "generated for these formulas" + (f"; skips tiles by {skips}" if skips else ""))

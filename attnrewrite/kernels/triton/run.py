@@ -34,6 +34,10 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
         torch.mul(logarithm.exp(), -delta, out=into.sink)
 
 
+def uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def _is_mapped(call: Call) -> bool:
     return len(call.summaries) > 1  # see `Triton.summarise`
 
@@ -49,7 +53,7 @@ def _run(
         (q.size(3), v.size(3)),
         tuple(sizes),
         tuple(sums),
-        q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        q.dtype == torch.float32 and uses_tf32(),
         q.device,
         tuple(map(layout_of, matrices)),
         tuple(map(layout_of, captured)),

@@ -31,12 +31,17 @@ HALF: Table = {
     "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 4, 2)},
     "key_grad": {64: Tile(64, 32, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(32, 32, 8, 2)},
 }
-SINGLE = {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 1)}  # float32; measured on Hopper
+# For float32, measured on Hopper.
+SINGLE: Table = {
+    "forward": {64: Tile(64, 32, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
+    "query_grad": {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
+    "key_grad": {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
+}
 
 
 def first_tile(which: Pass, width: int, half: bool, hopper: bool, mapped: bool, own_length: int) -> Tile:
     table = (HOPPER_MAPPED if mapped else HOPPER) if hopper else HALF
-    tile = (table[which] if half else SINGLE)[max(width, 64)]
+    tile = (table if half else SINGLE)[which][max(width, 64)]
     while tile.own >= 2 * max(own_length, 16) or (mapped and tile.own > CELL):
         tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
     return tile

@@ -113,9 +113,11 @@ def masked_logits(
 
     `inside` bounds only the axis that is summed over. Rows past the end of the other one are never stored.
     """
-    x, kept = logit(score, b, h, i, j, env, loaded, FULL), inside
-    if not FULL:
-        kept &= keep(b, h, i, j, env, loaded)
+    x = logit(score, b, h, i, j, env, loaded, FULL)
+    if FULL:
+        kept = tl.full(inside.shape, 1, tl.int1)
+    else:
+        kept = inside & keep(b, h, i, j, env, loaded)
         x = tl.where(kept, x, -INF if SOFTMAX else 0.0)
     return x, kept
 
