@@ -36,7 +36,7 @@ def make_operands(match: Match, values: Sequence[Any]) -> Operands:
     """The kernel's view of the values of `inputs_of`."""
     wiring, split = match.wiring, 3 + len(match.tensors)
     sizes = list(values[split:])
-    axes = [evaluate_size(size, sizes) for size in wiring.axis_sizes]
+    axes = _axis_sizes(match, values)
     q, k, v = (arrange(_cast(x, wiring.dtype), axes) for arrange, x in zip(wiring.inputs, values, strict=False))
     tensors = [_on_device(x, q.device) for x in values[3:split]]
     sink = None
@@ -44,6 +44,10 @@ def make_operands(match: Match, values: Sequence[Any]) -> Operands:
         sink = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)(wiring.sink)[..., 0].expand(q.shape[:3])
     used = [len({x.value for x in find(op, *wiring.spec.formulas)}) for op in ("load", "size")]
     return Operands(q, k, v, sink, tensors[: used[0]], sizes[: used[1]])
+
+
+def _axis_sizes(match: Match, values: Sequence[Any]) -> list[Any]:
+    return [evaluate_size(size, values[3 + len(match.tensors) :]) for size in match.wiring.axis_sizes]
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,8 +70,7 @@ class _Recipe:
     def __call__(self, match: Match, values: Sequence[Any]) -> Tensor:
         wiring = self.wiring
         out = self.provider.call(wiring.spec, make_operands(match, values), self.target, self._heads_last())
-        axes = [evaluate_size(size, values[3 + len(match.tensors) :]) for size in wiring.axis_sizes]
-        out = _cast(wiring.result(out, axes), wiring.result_dtype)
+        out = _cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype)
         # Later views rely on the strides. This copies only if the kernel could not follow the wish.
         back = [self.order.index(dim) for dim in range(out.ndim)]
         return aten.contiguous.default(out.permute(self.order)).permute(back)

@@ -63,6 +63,11 @@ class Provider(ABC):
         """
 
 
+def trains(operands: Operands) -> bool:
+    """Whether the queries, keys or values need a gradient."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in operands[:3])
+
+
 def learned_slots(operands: Operands) -> list[int]:
     """The captured tensors that need a gradient."""
     return [n for n, x in enumerate(operands.tensors) if x.requires_grad and torch.is_grad_enabled()]

@@ -21,7 +21,7 @@ from ..spec.expr import SCORE, TRUE, Expr, const
 from . import sdpa_cuda, tiled
 from .evaluate import Block
 from .fused import Call, FusedProvider, Gradients
-from .provider import Offer, Rank, Refusal, Target, learned_slots
+from .provider import Offer, Rank, Refusal, Target, learned_slots, trains
 
 aten = torch.ops.aten
 LOWEST = const(torch.finfo(torch.float32).min)
@@ -135,7 +135,7 @@ class Sdpa(FusedProvider):
 
 def _is_idle_checkpoint(operands: Operands, target: Target) -> bool:
     """SDPA's operators are tagged as random, and torch 2.13 rejects those in a checkpoint of an inference graph."""
-    return target.checkpointed and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands[:3]))
+    return target.checkpointed and not trains(operands)
 
 
 def _flash(operands: Operands, form: _Form, bias: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch.backends import cuda
 
 from .. import private
 from ..spec import Operands
-from .provider import Offer, Rank, Refusal, Target
+from .provider import Offer, Rank, Refusal, Target, trains
 
 aten = torch.ops.aten
 STRENGTHS = {
@@ -38,7 +38,7 @@ def choose_backend(operands: Operands, causal: bool, dropout: float, target: Tar
     steps = [private.hint(n) for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
     if any(n % 8 for n in steps) or any(private.hint(n) == 0 for x in qkv for n in x.stride()):
         return Refusal("its GPU kernels need rows that are aligned to 8 elements and not broadcast")
-    train = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
+    train = trains(operands)
     if train and q.dtype == torch.float32:
         return Refusal("its float32 gradients on a GPU are far less precise than eager's when logits are large")
     params = cuda.SDPAParams(q, k, v, None, dropout, causal, q.size(1) != k.size(1))

@@ -32,13 +32,12 @@ class Layout(NamedTuple):
 
     @property
     def is_aligned(self) -> bool:
-        batch, head, row, column = self.row_strides
+        batch, head, row, column = self.strides_with(ALIGNMENT)
         return column == 1 and not (batch | head | row | self.shape[3]) % ALIGNMENT and not self.misalignment
 
-    @property
-    def row_strides(self) -> list[int]:
-        """The strides, with an aligned one wherever an axis of length 1 makes it arbitrary."""
-        return [stride if n > 1 else ALIGNMENT for n, stride in zip(self.shape, self.strides, strict=True)]
+    def strides_with(self, idle: int) -> list[int]:
+        """The strides, with `idle` wherever an axis of length 1 makes a stride arbitrary."""
+        return [stride if n > 1 else idle for n, stride in zip(self.shape, self.strides, strict=True)]
 
     @property
     def chunk(self) -> tuple[int, int] | None:
@@ -85,10 +84,11 @@ def describer(layout: Layout, rows: int, width: int) -> Callable[[Tensor], Any] 
     """Describes tensors of this layout to the copy engine (TMA). None if it cannot move them."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    if not layout.is_aligned or not all(layout.row_strides):
+    strides = layout.strides_with(ALIGNMENT)
+    if not layout.is_aligned or not all(strides):
         return None
     stand_in = torch.empty(0, dtype=layout.dtype, device="meta")
-    checked = vars(TensorDescriptor(stand_in, layout.shape, layout.row_strides, [1, 1, rows, width]))
+    checked = vars(TensorDescriptor(stand_in, layout.shape, strides, [1, 1, rows, width]))
 
     def describe(x: Tensor) -> Any:
         descriptor = object.__new__(TensorDescriptor)  # skips the checks, which take longer than the launch

@@ -99,7 +99,7 @@ class Prepared:
             describers.append(describer(layout, rows, width) if copy_engine else None)
         fixed = (
             *(None if describe else x.strides for x, describe in zip(signature.matrices, describers, strict=True)),
-            _broadcast_strides(signature.listings) if signature.listings else None,
+            tuple(signature.listings.strides_with(0)) if signature.listings else None,
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
         kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
@@ -126,10 +126,6 @@ class Prepared:
                         "no tile of attnrewrite's Triton kernel fits this GPU; pass options={'exclude': 'triton'}"
                     ) from error
                 self._use(instead)
-
-
-def _broadcast_strides(layout: Layout) -> tuple[int, ...]:
-    return tuple(stride if n > 1 else 0 for n, stride in zip(layout.shape, layout.strides, strict=True))
 
 
 prepare = lru_cache(maxsize=1024)(Prepared)

@@ -42,7 +42,8 @@ class Triton(FusedProvider):
             return Refusal(f"it needs Triton 3.6 or later ({error})")
         if interpreted and operands.q.dtype == torch.bfloat16:
             return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
-        if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
+        dim = max(operands.q.size(3), operands.v.size(3))
+        if dim > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
         if max(private.hint(n) for n in (*operands.extents, *operands.sizes)) > MAX_EXTENT:
             return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
@@ -50,8 +51,7 @@ class Triton(FusedProvider):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
         if interpreted:
             return Offer(Rank.NO_GAIN, "Triton's interpreter is for debugging")
-        wide = max(operands.q.size(3), operands.v.size(3)) > MAX_FAST_SINGLE_DIM
-        if wide and operands.q.dtype == torch.float32 and not run.uses_tf32():
+        if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not run.uses_tf32():
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
         tiling = tiling_of(spec)
         skips = "a tile map" if _wants_map(spec, operands) else "the band" if tiling.has_band else None
