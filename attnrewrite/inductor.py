@@ -23,7 +23,7 @@ HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DI
 @cache
 def _fingerprint() -> str:
     """Compiled code has the shapes of our operators' results built in, and those may change with our source."""
-    sources = sorted(Path(__file__).with_name("kernels").rglob("*.py"))
+    sources = sorted(x for part in ("kernels", "spec") for x in Path(__file__).with_name(part).rglob("*.py"))
     return get_hash_for_files(tuple(map(str, sources))).hex()
 
 

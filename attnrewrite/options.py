@@ -20,6 +20,7 @@ class Options:
     strict: bool = False
     force: bool = False
     verify: bool = False
+    frozen_masks: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)  # whatever is not ours
 
 
@@ -39,7 +40,7 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
             )
     for name in ("kernel", "exclude"):
         ours[name] = _kernel_names(name, ours.get(name))
-    for name in ("strict", "force", "verify"):
+    for name in ("strict", "force", "verify", "frozen_masks"):
         if not isinstance(ours.get(name, False), bool):
             raise TypeError(f"the option {name!r} must be True or False, not {ours[name]!r}")
     options = Options(**ours, inductor=theirs)

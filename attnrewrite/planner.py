@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from . import private
 from .kernels import PROVIDERS, Offer, Provider, Rank, Target
 from .options import Options
-from .spec import AttentionSpec, Operands
+from .spec import AttentionSpec, Operands, Original
+
+# Below these, an SDPA call is over before a kernel of ours is launched.
+UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
+UPGRADE_QUERIES = 64
 
 
 @dataclass(frozen=True)
@@ -16,7 +22,9 @@ class Plan:
     alternatives: dict[str, str]  # why each other kernel was not taken
 
 
-def plan(spec: AttentionSpec, operands: Operands, target: Target, options: Options) -> Plan:
+def plan(
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original = "matrix"
+) -> Plan:
     """Kernels named in `options.kernel` are tried in that order; without it, the best rank wins."""
     offers: dict[str, Offer] = {}
     others: dict[str, str] = {}
@@ -24,7 +32,7 @@ def plan(spec: AttentionSpec, operands: Operands, target: Target, options: Optio
         if name in options.exclude or (options.kernel and name not in options.kernel):
             others[name] = "ruled out by the options"
         elif isinstance(verdict := provider.assess(spec, operands, target), Offer):
-            offers[name] = verdict
+            offers[name] = _beside(original, verdict, operands, target)
         else:
             others[name] = verdict.reason
     ranked = sorted(offers, key=lambda name: options.kernel.index(name) if options.kernel else offers[name].rank)
@@ -39,6 +47,19 @@ def plan(spec: AttentionSpec, operands: Operands, target: Target, options: Optio
     return Plan(
         PROVIDERS[best], f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason, others
     )
+
+
+def _beside(original: Original, offer: Offer, operands: Operands, target: Target) -> Offer:
+    """Code that holds no score matrix gains only from a kernel that skips what is masked."""
+    if original == "matrix" or offer.rank is Rank.NO_GAIN:
+        return offer
+    if not offer.skips:
+        return Offer(Rank.NO_GAIN, "it would skip nothing of this mask")
+    extents = [private.hint(n) for n in operands.extents]
+    least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
+    if original == "sdpa" and (math.prod(extents) < least or extents[2] < UPGRADE_QUERIES):
+        return Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
+    return offer
 
 
 def _listing(reasons: dict[str, str]) -> str:

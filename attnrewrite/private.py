@@ -23,6 +23,7 @@ EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
 MAKE_DUAL = "_make_dual"  # by name: some versions wrap it
+SET_SDPA_BACKENDS = "_sdpa_kernel"
 
 
 def is_plain(value: object) -> bool:
@@ -41,6 +42,40 @@ def storage_id(tensor: torch.Tensor) -> int:
 def was_written(tensor: torch.Tensor) -> bool:
     """Whether an in-place operator may have touched the tensor or a view of it."""
     return tensor.is_inference() or tensor._version > 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How many edits PyTorch has counted, which for an inference tensor is none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def stored_tensor(node: fx.Node) -> torch.Tensor | None:
+    """The real value of a graph input that outlives the call: of a module, a global or a closure."""
+    argument = node.meta.get("grapharg")
+    if argument is None or argument.source is None or type(argument.example) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    root = argument.source
+    while hasattr(root, "base"):
+        root = root.base
+    in_module = "NN_MODULE" in argument.source.guard_source.name
+    outlives = type(root).__name__ == "GlobalSource" or getattr(root, "is_derefed_cell_contents", False)
+    return argument.example if in_module or (outlives and not getattr(root, "is_input", False)) else None
+
+
+def add_guard(node: fx.Node, holds: Callable[[Any], bool], complaint: str) -> None:
+    """Makes Dynamo compile anew when the value of a graph input fails a test."""
+
+    def frozen_mask(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{complaint}: {guard.name}"], None)
+
+    torch._dynamo.guards.install_guard(node.meta["grapharg"].source.make_guard(frozen_mask))
+
+
+def narrows_sdpa(node: fx.Node) -> bool:
+    """For a call that sets SDPA's backends: whether it leaves one out, or ranks them."""
+    backends: Any = node.args[0]
+    names = {x.args[0] for x in backends}
+    return any(node.args[1:]) or not names >= {"MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"}
 
 
 def in_forward_ad() -> bool:

@@ -14,10 +14,10 @@ from .capture.calls import example
 from .capture.sizes import size_node
 from .capture.templates import signature
 from .kernels import Provider, Target
-from .kernels.evaluate import Block, evaluate_size
 from .patterns import Match, Wiring
 from .patterns.consumers import wanted_order
 from .spec import Operands
+from .spec.evaluate import Block, evaluate_size
 from .spec.expr import find
 
 aten = torch.ops.aten

@@ -18,7 +18,7 @@ from .patterns import Candidate, Match, Mismatch, find_candidates, match
 from .planner import Plan, plan
 from .replacement import Replacer, inputs_of, make_operands, target_of
 from .report import Site
-from .spec import masks
+from .spec.names import describe
 
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
 Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
@@ -46,7 +46,7 @@ class _Rewriter:
     def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
         self.visited.add(module)
         try:
-            program = Program(module.graph, mode, self.templates)
+            program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             candidates = find_candidates(program)
         except Exception as error:
             where = calls.source_line(module.graph.output_node().prev)
@@ -105,7 +105,7 @@ class _Rewriter:
         for (candidate, found), chosen in zip(group.items(), plans, strict=True):
             chosen = declined or chosen
             kernel = chosen.provider.name if chosen.provider else None
-            source, mask = calls.source_line(candidate.normaliser), masks.describe(found.wiring.spec)
+            source, mask = calls.source_line(candidate.normaliser), describe(found.wiring.spec)
             self.sites[candidate] = Site(source, not declined, kernel, mask, chosen.reason, dict(chosen.alternatives))
 
     def _plan(self, program: Program, found: Match) -> Plan:
@@ -114,7 +114,8 @@ class _Rewriter:
         if key not in self.plans:
             target = target_of(program, found)
             with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
-                self.plans[key] = plan(found.wiring.spec, make_operands(found, values), target, self.options)
+                operands = make_operands(found, values)
+                self.plans[key] = plan(found.wiring.spec, operands, target, self.options, found.wiring.original)
         return self.plans[key]
 
 

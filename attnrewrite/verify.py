@@ -54,6 +54,9 @@ def _copy_without_dropout(module: fx.GraphModule) -> fx.GraphModule:
         if node.op == "call_function" and calls.name_of(node) == "dropout":
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
+        elif calls.name_of(node) == calls.SDPA:
+            node.args = tuple(0.0 if n == 4 else x for n, x in enumerate(node.args))
+            node.kwargs = {name: 0.0 if name == "dropout_p" else x for name, x in node.kwargs.items()}
     copy = fx.GraphModule(module, graph)
     for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):

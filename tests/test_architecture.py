@@ -11,9 +11,10 @@ ROOT = Path(attnrewrite.__file__).parent
 MAY_IMPORT = {
     "spec": set(),
     "report": set(),
-    "capture": {"private"},
+    "capture": {"spec", "private"},
     "patterns": {"spec", "capture", "private"},
     "kernels": {"spec", "private"},
+    "functional": {"spec", "kernels", "planner", "options"},
 }
 
 
@@ -34,7 +35,8 @@ def test_layers(part):
 
 
 def test_the_public_names():
-    assert attnrewrite.__all__ == ["Report", "Site", "explain", "record"]
+    assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record"]
+    assert attnrewrite.functional.__all__ == ["neighborhood_attention", "sparse_attention"]
 
 
 def test_torch_alone_is_enough_and_no_import_is_needed(tmp_path):

@@ -21,6 +21,7 @@ RESHAPERS |= {"swapdims_", "t_", "transpose_", "unsqueeze_", "register_hook", "r
 SIZE_READERS = {"size", "sym_size", "numel", "sym_numel", "stride", "sym_stride", "dim"}
 LIKE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
 LIKE_SECOND = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
+SDPA = "scaled_dot_product_attention"
 
 
 def name_of(node: fx.Node) -> str:

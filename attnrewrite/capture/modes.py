@@ -13,6 +13,8 @@ from torch import fx
 from .. import private
 from .calls import name_of
 
+SDPA_FLAGS = [getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in ("flash", "mem_efficient", "math", "cudnn")]
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -20,10 +22,13 @@ class Mode:
     forward_ad: bool
     checkpointed: bool = False
     autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
+    sdpa_chosen: bool = False  # by the user, with `sdpa_kernel`
 
     @staticmethod
     def current() -> Mode:
-        return Mode(torch.is_grad_enabled(), private.in_forward_ad())
+        return Mode(
+            torch.is_grad_enabled(), private.in_forward_ad(), sdpa_chosen=not all(flag() for flag in SDPA_FLAGS)
+        )
 
     def inside(self, operator: fx.Node) -> Mode:
         """The mode in the body of a higher-order operator that runs in this one."""
@@ -52,6 +57,8 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
             mode = replace(mode, autocasts=(*mode.autocasts, tuple(node.args)))
         elif node.target is private.EXIT_AUTOCAST:
             mode = replace(mode, autocasts=mode.autocasts[:-1])
+        elif name_of(node) == private.SET_SDPA_BACKENDS:
+            mode = replace(mode, sdpa_chosen=private.narrows_sdpa(node))
         elif name_of(node) == private.MAKE_DUAL:
             mode = replace(mode, forward_ad=True)
     return modes

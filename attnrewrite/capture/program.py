@@ -36,8 +36,10 @@ class Storage:
 class Program:
     """Nodes are expanded to ATen in place and on demand, so that only the neighbourhood of an attention is traced."""
 
-    def __init__(self, graph: fx.Graph, mode: Mode, templates: dict[Hashable, Template | None]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: fx.Graph, mode: Mode, templates: dict[Hashable, Template | None], frozen_masks: bool = False
+    ) -> None:
+        self.graph, self.frozen_masks = graph, frozen_masks
         self.modes = modes_of(graph, mode)
         self._templates = templates
         self._replaced: dict[fx.Node, fx.Node] = {}

@@ -1,10 +1,11 @@
 """From a spec to a call. Knows no model graph."""
 
+from .csr import Csr
 from .provider import Offer, Provider, Rank, Refusal, Target
 from .sdpa import Sdpa
 from .tiled import Tiled
 from .triton import Triton
 
-PROVIDERS: dict[str, Provider] = {provider.name: provider for provider in (Sdpa(), Tiled(), Triton())}
+PROVIDERS: dict[str, Provider] = {x.name: x for x in (Sdpa(), Tiled(), Triton(), Csr())}
 
-__all__ = ["PROVIDERS", "Offer", "Provider", "Rank", "Refusal", "Target"]
+__all__ = ["PROVIDERS", "Csr", "Offer", "Provider", "Rank", "Refusal", "Target"]

@@ -20,6 +20,8 @@ class Call(NamedTuple):
     operands: Operands
     summaries: list[Tensor]  # see `FusedProvider.summarise`
     seed: Tensor | None  # int64[1], if there is dropout
+    lse: Tensor | None = None  # float32 [batch, heads, queries], for the forward pass to fill
+    lse_grad: Tensor | None = None
 
 
 class Gradients(NamedTuple):
@@ -33,6 +35,7 @@ class Gradients(NamedTuple):
 class FusedProvider(Provider):
     statistics: int  # how many float32 numbers the forward pass leaves for each row
     row_multiple = 1  # their rows are padded to a multiple of this
+    gives_logsumexp = False  # whether it heeds `Call.lse` and `Call.lse_grad`
 
     def __init__(self) -> None:
         _IMPLEMENTATIONS[self.name] = self
@@ -50,10 +53,22 @@ class FusedProvider(Provider):
         """Fills `into`, whose `tensors` start at zero."""
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        return self.run(spec, operands, heads_last)[0]
+
+    def run(
+        self,
+        spec: AttentionSpec,
+        operands: Operands,
+        heads_last: bool,
+        with_lse: bool = False,
+        summaries: list[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """The output, the statistics and, on request, each row's logsumexp."""
         seed = torch.randint(2**62, (1,), device=operands.q.device) if spec.dropout else None
-        constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
-        summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
-        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.name, heads_last)[0]
+        if summaries is None:
+            constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
+            summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
+        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.name, heads_last, with_lse)
 
 
 _ARGUMENTS = (
@@ -61,9 +76,12 @@ _ARGUMENTS = (
     "Tensor[] summaries, Tensor? seed, str spec, str kernel"
 )
 LIBRARY = torch.library.Library("attnrewrite", "DEF")
-LIBRARY.define(f"attention({_ARGUMENTS}, bool heads_last) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag])
 LIBRARY.define(
-    f"attention_backward({_ARGUMENTS}, Tensor out, Tensor stats, Tensor grad, int[] learned) -> Tensor[]",
+    f"attention({_ARGUMENTS}, bool heads_last, bool with_lse) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
+)
+LIBRARY.define(
+    f"attention_backward({_ARGUMENTS}, Tensor out, Tensor stats, Tensor grad, Tensor? lse_grad, int[] learned) "
+    "-> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
@@ -85,7 +103,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"q, k and v do not fit together: {[(tuple(x.shape), x.dtype) for x in (q, k, v)]}")
 
 
-def _allocate_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _allocate_outputs(*arguments: Any) -> list[Tensor]:
     (q, k, v), provider, heads_last = arguments[:3], _provider(arguments[9]), arguments[10]
     _check_shapes(q, k, v)
     (batch, heads, queries, _), dim = q.shape, v.size(3)
@@ -94,14 +112,15 @@ def _allocate_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
     )
     rows = (queries + provider.row_multiple - 1) // provider.row_multiple * provider.row_multiple
     stats = q.new_empty((batch, heads, provider.statistics, rows), dtype=torch.float32)
-    return q.new_empty_strided((batch, heads, queries, dim), strides), stats
+    lse = [stats.new_empty((batch, heads, queries))] if arguments[11] else []
+    return [q.new_empty_strided((batch, heads, queries, dim), strides), stats, *lse]
 
 
-def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _attention(*arguments: Any) -> list[Tensor]:
     provider, call = _unpack(arguments)
-    out, stats = _allocate_outputs(*arguments)
-    provider.forward(call, out, stats)
-    return out, stats
+    out, stats, *lse = _allocate_outputs(*arguments)
+    provider.forward(call._replace(lse=lse[0]) if lse else call, out, stats)
+    return [out, stats, *lse]
 
 
 def _allocate_gradients(operands: Operands, learned: list[int]) -> Gradients:
@@ -117,30 +136,31 @@ def _as_list(grads: Gradients) -> list[Tensor]:
 
 def _attention_backward(*arguments: Any) -> list[Tensor]:
     provider, call = _unpack(arguments)
-    out, stats, grad, learned = arguments[10:]
+    out, stats, grad, lse_grad, learned = arguments[10:]
     grads = _allocate_gradients(call.operands, learned)
-    provider.backward(call, out, stats, grad, grads)
+    provider.backward(call._replace(lse_grad=lse_grad), out, stats, grad, grads)
     return _as_list(grads)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, _ = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, *_ = inputs
     ctx.captured = len(tensors)
     ctx.learned = [n for n, x in enumerate(tensors) if x.requires_grad]
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(q, k, v, sink, seed, *output, *tensors, *summaries)
+    ctx.save_for_backward(q, k, v, sink, seed, *output[:2], *tensors, *summaries)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    upstream = grads[0], grads[2] if len(grads) > 2 else None
     q, k, v, sink, seed, out, stats, *rest = ctx.saved_tensors
     tensors, summaries = rest[: ctx.captured], rest[ctx.captured :]
     dq, dk, dv, *more = torch.ops.attnrewrite.attention_backward(
-        q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, out, stats, grad, ctx.learned
+        q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, out, stats, *upstream, ctx.learned
     )
     dsink = None if sink is None else more.pop(0)
     dtensors = [more.pop(0).to(x.dtype) if n in ctx.learned else None for n, x in enumerate(tensors)]
     dsizes = None if ctx.sizes else list[None]()  # autograd takes an empty list for one of tensors
-    return dq, dk, dv, dsink, dtensors, dsizes, [None] * len(summaries), None, None, None, None
+    return dq, dk, dv, dsink, dtensors, dsizes, [None] * len(summaries), None, None, None, None, None
 
 
 def _refuse_second_order(ctx: Any, *grads: Any) -> None:

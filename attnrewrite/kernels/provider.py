@@ -30,7 +30,7 @@ class Target:
 class Rank(IntEnum):
     """The planner takes the lowest."""
 
-    VENDOR = 0  # a library kernel on the case that it was tuned for
+    VENDOR = 0  # a library kernel on the case that it was tuned for, or one that measurements single out
     TAILORED = 1  # made for this very spec
     GENERAL = 2  # fused, but blind to some of the spec's structure
     FALLBACK = 3  # saves memory more than time
@@ -41,6 +41,7 @@ class Rank(IntEnum):
 class Offer:
     rank: Rank
     reason: str
+    skips: bool = False  # whether masked pairs save it work
 
 
 @dataclass(frozen=True)

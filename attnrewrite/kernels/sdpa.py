@@ -8,23 +8,26 @@ call is redone by the tiled kernel. On a GPU that look would stall the host, so 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import private
 from ..spec import AttentionSpec, Operands, masks
 from ..spec import algebra as al
+from ..spec.evaluate import Block
 from ..spec.expr import SCORE, TRUE, Expr, const
+from ..spec.pairs import extents_of
 from . import sdpa_cuda, tiled
-from .evaluate import Block
 from .fused import Call, FusedProvider, Gradients
 from .provider import Offer, Rank, Refusal, Target, learned_slots, trains
 
 aten = torch.ops.aten
 LOWEST = const(torch.finfo(torch.float32).min)
+MAX_BIAS = 2**29  # elements
 PRECISE_LOGSUMEXP = 1e3  # beyond this, its rounding shows in the gradients
 
 
@@ -82,7 +85,9 @@ class Sdpa(FusedProvider):
             if spec.dropout or learned_slots(operands):
                 return Refusal("its CPU kernel has no dropout and no gradient for a bias")
             if form.bias is al.ZERO:
-                return Offer(Rank.VENDOR, "PyTorch's CPU flash kernel covers dense and causal attention")
+                return Offer(Rank.VENDOR, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
+            if math.prod(map(private.hint, extents_of(form.bias, operands.extents))) > MAX_BIAS:
+                return Offer(Rank.NO_GAIN, "PyTorch's CPU flash kernel would need the mask as a bias of over 2 GiB")
             return Offer(Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias")
         if target.device != "cuda":
             return Refusal(f"it has no fused kernel that is known to meet the contract on {target.device}")
@@ -91,7 +96,9 @@ class Sdpa(FusedProvider):
         if _is_idle_checkpoint(operands, target):
             return Refusal("torch cannot compile its GPU kernels inside a checkpoint that needs no gradient")
         backend = sdpa_cuda.choose_backend(operands, form.causal, spec.dropout, target)
-        return backend if isinstance(backend, Refusal) else sdpa_cuda.offer(backend, operands, target)
+        if isinstance(backend, Refusal):
+            return backend
+        return replace(sdpa_cuda.offer(backend, operands, target), skips=form.causal)
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)

@@ -14,10 +14,11 @@ from .. import private
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
+from ..spec.evaluate import Block, Span
 from ..spec.expr import SCORE, TRUE
-from .evaluate import Block, Span, band_limits
 from .fused import Call, FusedProvider, Gradients
 from .provider import Offer, Rank, Target
+from .reach import key_ranges, reached_share
 
 BLOCK_ELEMENTS = {"cpu": 2**19}  # scores per block: what stays in cache
 BLOCK_ELEMENTS_ELSEWHERE = 2**25
@@ -30,15 +31,17 @@ NARROW_BAND = 0.25  # of the keys
 class Tiled(FusedProvider):
     name = "tiled"
     statistics = 0
+    gives_logsumexp = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
         extents = [private.hint(n) for n in operands.extents]
         scores = math.prod(extents)
         if scores < WORTHWHILE_SCORES.get(target.device, WORTHWHILE_SCORES_ELSEWHERE):
             return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
-        low, high = band_limits(spec.mask, [private.hint(n) for n in operands.sizes], *extents[2:])
-        if target.device == "cpu" and high - low + BAND_ROWS <= NARROW_BAND * extents[3]:
-            return Offer(Rank.TAILORED, "visits only the keys in the band")
+        sizes = tuple(private.hint(n) for n in operands.sizes)
+        skips = target.device == "cpu" and None not in sizes
+        if skips and (share := reached_share(spec.mask, extents[2], extents[3], BAND_ROWS, sizes)) <= NARROW_BAND:
+            return Offer(Rank.TAILORED, f"visits only a band of {share:.0%} of the keys", skips=True)
         return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
@@ -79,17 +82,17 @@ def _boxes(call: Call) -> Iterator[list[Span]]:
     q, k = call.operands[:2]
     batch, heads, queries, keys = call.operands.extents
     group = heads // k.size(1)
-    low, high = band_limits(call.spec.mask, call.operands.sizes, queries, keys)
     budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS_ELSEWHERE)
-    width = max(1, min(keys, high - low + BAND_ROWS))
-    banded = (low, high) != (-queries, keys) and q.is_cpu
-    rows = min(queries, BAND_ROWS if banded else queries, max(MIN_ROWS, budget // (group * width)))
-    kv_heads = max(1, budget // (group * rows * width))
-    for b, h, i in product(
-        _spans(batch, max(1, kv_heads // k.size(1))), _spans(heads, kv_heads * group), _spans(queries, rows)
-    ):
-        first = min(max(i[0] + low, 0), keys - 1)
-        yield [b, h, i, (first, max(1, min(sum(i) + high, keys) - first))]
+    skips = q.is_cpu and call.spec.mask is not TRUE
+    width = (
+        keys * reached_share(call.spec.mask, queries, keys, BAND_ROWS, tuple(call.operands.sizes)) if skips else keys
+    )
+    rows = min(queries, BAND_ROWS if skips else queries, max(MIN_ROWS, int(budget // (group * width))))
+    ranges = key_ranges(call.spec.mask, call.operands.extents, rows, *call.operands[4:], q.device)
+    kv_heads = max(1, budget // (group * rows * max(length for _, length in ranges)))
+    blocks = list(zip(_spans(queries, rows), ranges, strict=True))
+    for b, h, (i, j) in product(_spans(batch, max(1, kv_heads // k.size(1))), _spans(heads, kv_heads * group), blocks):
+        yield [b, h, i, j]
 
 
 def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
@@ -105,6 +108,8 @@ def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
         if spec.mask is not TRUE:
             weights = torch.where(block(spec.mask), weights, -math.inf if spec.softmax else 0.0)
         sink_weights = drop = None
+        if call.lse is not None:
+            call.lse[b, h, i] = weights.logsumexp(-1)
         if spec.softmax:
             weights, sink_weights = _softmax(weights, None if sink is None else sink[b, h, i, None], spec.zero_nan_rows)
         if generator:
@@ -140,6 +145,7 @@ def backward(call: Call, grad: Tensor, into: Gradients) -> None:
             dlogit = rows.scaled(dused, spec)
             if spec.softmax:
                 delta = (dlogit * rows.weights).sum(-1, keepdim=True)
+                delta = delta if call.lse_grad is None else delta - call.lse_grad[rows.queries][..., None]
                 dlogit = (dlogit - delta).mul_(rows.weights)
                 if into.sink is not None and rows.sink_weights is not None:
                     into.sink[rows.queries] = -delta[..., 0] * rows.sink_weights

@@ -13,20 +13,24 @@ PRODUCTS = {"matmul", "bmm", "baddbmm", "baddbmm_", "mm", "einsum", "__matmul__"
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax", "log_softmax", "exp", "exp_"}
 ACTIVATIONS = {"sigmoid", "sigmoid_", "silu", "silu_", "relu", "relu_"}
 LAYERS = {"linear", "addmm", "layer_norm", "rms_norm", "group_norm", "embedding", "conv1d", "_grouped_mm"}
-LAYERS |= {"scaled_dot_product_attention", "rsqrt"}
+LAYERS |= {calls.SDPA, "rsqrt"}
 MAX_SOURCES = 4
 
 
 @dataclass(frozen=True)
 class Candidate:
-    firsts: tuple[fx.Node, ...]  # products that may make the scores, earliest first
+    firsts: tuple[fx.Node, ...]  # products that may make the scores, earliest first; none for a call of SDPA
     second: fx.Node
     normaliser: fx.Node
 
     @property
     def looks_like_attention(self) -> bool:
         """Gated MLPs and routers are candidates too, and a failure to match those is no news."""
-        return calls.name_of(self.normaliser) in SOFTMAXES and calls.name_of(self.second) in PRODUCTS
+        return self.is_sdpa or (calls.name_of(self.normaliser) in SOFTMAXES and calls.name_of(self.second) in PRODUCTS)
+
+    @property
+    def is_sdpa(self) -> bool:
+        return not self.firsts
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ def find_candidates(program: Program) -> list[Candidate]:
     found = []
     for node in program.graph.nodes:
         name = calls.name_of(node)
+        if name == calls.SDPA and isinstance((*node.args, *[None] * 4)[3] or node.kwargs.get("attn_mask"), fx.Node):
+            found.append(Candidate((), node, node))
         if not node.op.startswith("call") or name in LAYERS:
             continue
         trail = _merge([trails[x] for x in calls.data_inputs(node) if x in trails])
@@ -71,11 +77,10 @@ def _merge(trails: list[_Trail]) -> _Trail | None:
 
 
 def _hides_attention(node: fx.Node) -> bool:
-    """`nn.MultiheadAttention` is one node. It computes attention by hand when asked for the weights."""
-    return (
-        node.target is torch.nn.functional.multi_head_attention_forward
-        and node.kwargs.get("need_weights", True) is True
-    )
+    """`nn.MultiheadAttention` is one node. It attends by hand when asked for the weights, and else calls SDPA."""
+    masked = any(node.kwargs.get(name) is not None for name in ("attn_mask", "key_padding_mask"))
+    by_hand = node.kwargs.get("need_weights", True) is True
+    return node.target is torch.nn.functional.multi_head_attention_forward and (by_hand or masked)
 
 
 def _is_sum_of_products(node: fx.Node) -> bool:

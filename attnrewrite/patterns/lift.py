@@ -12,7 +12,7 @@ from ..capture import Program, calls
 from ..capture.calls import example
 from ..spec import algebra as al
 from ..spec.expr import KEY, QUERY, Expr, const, find, load, walk
-from . import indexing, pointwise, views
+from . import frozen, indexing, pointwise, views
 from .coords import Coord, Sizes, join
 from .digits import Index, broadcast, flat
 from .mismatch import Mismatch
@@ -94,7 +94,9 @@ class Lifter:
         dtype = example(node).dtype
         if dtype not in LOADABLE:
             raise Mismatch(node, f"has dtype {dtype}, which kernels cannot load")
-        return load(self._slot(node), pointwise.kind_of(dtype), tuple(map(join, index)))
+        positions = tuple(map(join, index))
+        formula = frozen.as_formula(self.program, node, positions)
+        return formula or load(self._slot(node), pointwise.kind_of(dtype), positions)
 
     def _slot(self, node: fx.Node) -> int:
         if node not in self.captured:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
+from torch import fx
 
 from ..capture.calls import example
 from ..spec.expr import POSITION, Expr
@@ -88,16 +89,27 @@ def assign_roles(path: ScorePath, first: Product, second: Product, side: int) ->
         raise Mismatch(first.node, "sums over an axis that only one of its operands has")
     q, k = (peel(program, x, first.reader, site, scales=True) for x in (q, k))
     v = replace(peel(program, v, second.reader, site, scales=False), dtype=v.dtype)  # the weights keep their precision
+    return sort_axes(first.node, (q, k, v), scores, weights, result, leaves(keys), flat(tuple(features.values())))
 
-    rest = [axis for axis in flat(weights) if axis not in leaves(keys)]
+
+def sort_axes(
+    first: fx.Node,
+    qkv: tuple[Operand, Operand, Operand],
+    scores: Index[Axis],
+    weights: Index[Axis],
+    result: Index[Axis],
+    key: Axes,
+    feature: Axes,
+) -> Roles:
+    """The remaining axes get their roles by which operands depend on them."""
+    q, k, v = qkv
+    rest = [axis for axis in flat(weights) if axis not in key]
     free = [axis for axis in rest if axis not in k.axes + v.axes]
     whole_dims = [dim for dim in map(leaves, scores) if dim and set(dim) <= set(free)]
     query = whole_dims[-1] if whole_dims else tuple(free)
     shared = [axis for axis in rest if axis not in free]
     if not query and any((axis in k.axes) != (axis in v.axes) for axis in shared):
-        raise Mismatch(
-            first.node, "mixes scores instead of making them", "heads that talk to each other cannot be fused"
-        )
+        raise Mismatch(first, "mixes scores instead of making them", "heads that talk to each other cannot be fused")
     leads = len(shared) == 1 and shared[0] in leaves(weights[0])
     kv_head = () if leads else tuple(shared[-1:])
     return Roles(
@@ -111,7 +123,7 @@ def assign_roles(path: ScorePath, first: Product, second: Product, side: int) ->
         kv_head=kv_head,
         group=tuple(axis for axis in free if axis not in query),
         query=query,
-        key=leaves(keys),
-        feature=flat(tuple(features.values())),
-        value_feature=tuple(axis for axis in flat(values) if axis not in flat(weights)),
+        key=key,
+        feature=feature,
+        value_feature=tuple(axis for axis in flat(result) if axis not in flat(weights)),
     )

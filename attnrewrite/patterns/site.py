@@ -8,21 +8,24 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import private
 from ..capture import Program
 from ..capture.calls import example
-from ..spec import DTYPES, AttentionSpec
+from ..spec import AttentionSpec, Original
 from ..spec.algebra import ZERO, compact
 from ..spec.expr import Expr
 from ..spec.layout import Grouping, Rearrangement
 from .candidates import Candidate
 from .coords import Sizes
 from .digits import Axis, Index, extent, flat, leaves
-from .lift import has_known_shape
+from .frozen import with_facts
 from .mismatch import Mismatch
 from .path import ScorePath
 from .products import Product, read_product
+from .reading import Reading, check_site
 from .roles import Roles, assign_roles
 from .scores import ScoreLifter
+from .sdpa_call import read_sdpa
 from .weights import read_spec
 
 
@@ -37,6 +40,7 @@ class Wiring:
     axis_sizes: tuple[Expr, ...]
     inputs: tuple[Rearrangement, ...]  # for queries, keys and values
     result: Rearrangement
+    original: Original
 
 
 @dataclass(frozen=True)
@@ -51,58 +55,50 @@ class Match:
 
 def match(program: Program, candidate: Candidate) -> Match:
     """Raises `Mismatch` unless the candidate is provably an attention."""
+    if candidate.is_sdpa:
+        return _wire(program, read_sdpa(program, candidate.second))
     second = read_product(program, candidate.second)
-    _check_product(program, second)
+    check_site(program, second.node, second.operands)
     if second.bias is not None or program.written_by(second.node):
         raise Mismatch(second.node, "adds to or writes into another tensor", "do that after a plain product")
     failures = []
     for first in candidate.firsts:
         try:
-            return _match(program, read_product(program, first), second)
+            return _wire(program, _read(program, read_product(program, first), second))
         except Mismatch as failure:
             failures.append(failure)
     raise failures[0]
 
 
-def _check_product(program: Program, product: Product) -> None:
-    node = product.node
-    if example(node).dtype not in DTYPES:
-        raise Mismatch(node, f"runs in {example(node).dtype}", "kernels take float32, float16 and bfloat16")
-    if not all(has_known_shape(example(x)) for x in product.operands):
-        raise Mismatch(node, "has an operand that is empty, or whose shape depends on data")
-    if program.modes[node].forward_ad:
-        raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")
-
-
-def _match(program: Program, first: Product, second: Product) -> Match:
-    _check_product(program, first)
+def _read(program: Program, first: Product, second: Product) -> Reading:
+    check_site(program, first.node, first.operands)
     path = ScorePath(program, first.node)
     sides = [n for n, x in enumerate(second.operands) if path.source(x, second.reader)]
     if len(sides) != 1:
         raise Mismatch(second.node, "does not take the weights in exactly one operand")
     roles, sizes = assign_roles(path, first, second, sides[0]), Sizes()
-    int(extent(roles.value_feature))  # kernels are built for one head size
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
     weight = lifter.lift(second.operands[sides[0]], second.reader, roles.locate(roles.weights, lifter.coords))
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, coarse=example(first.node).dtype == torch.bfloat16)
+    return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
 
+
+def _wire(program: Program, reading: Reading) -> Match:
+    roles, spec, sink, sizes = reading.roles, reading.spec, reading.sink, reading.sizes
+    int(extent(roles.value_feature))  # kernels are built for one head size
     axes = roles.batch + roles.kv_head + roles.group + roles.query + roles.key + roles.feature + roles.value_feature
     formulas, tensor_slots, size_slots = compact(*spec.formulas, sink or ZERO, *(sizes(axis.size) for axis in axes))
     score, mask, gate, sink_formula, *axis_sizes = formulas
+    tensors = tuple(reading.captured[n] for n in tensor_slots)
+    extents = [int(n) if private.is_static(n) else None for n in map(extent, roles.positions.values())]
+    lengths = (extents[2], extents[3]) if extents[2] and extents[3] else None
+    spec = with_facts(program, replace(spec, score=score, mask=mask, gate=gate, lengths=lengths), tensors, extents)
     *inputs, result = _rearrangements(roles, axes)
-    wiring = Wiring(
-        replace(spec, score=score, mask=mask, gate=gate),
-        sink and sink_formula,
-        roles.dtype,
-        example(second.node).dtype,
-        tuple(axis_sizes),
-        tuple(inputs),
-        result,
-    )
+    dtypes = roles.dtype, example(reading.second).dtype
+    wiring = Wiring(spec, sink and sink_formula, *dtypes, tuple(axis_sizes), tuple(inputs), result, reading.original)
     qkv = tuple(x.node for x in (roles.q, roles.k, roles.v))
-    tensors = tuple(lifter.captured[n] for n in tensor_slots)
-    return Match(first.node, second.node, wiring, qkv, tensors, tuple(sizes.symbols[n] for n in size_slots))
+    return Match(reading.first, reading.second, wiring, qkv, tensors, tuple(sizes.symbols[n] for n in size_slots))
 
 
 def _rearrangements(roles: Roles, axes: tuple[Axis, ...]) -> list[Rearrangement]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from .expr import TRUE, Expr
 FORMAT = 1
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FORMULAS = ("score", "mask", "gate")
+Original = Literal["matrix", "sdpa", "windows"]  # how the code that is replaced holds its scores
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class AttentionSpec:
     dropout: float = 0.0
     coarse: bool = False  # eager rounds the scores to bfloat16, so functions of them may be approximated
     fill_dtype: str | None = None  # the half precision in which a fill is added, and swallows the score
+    lengths: tuple[int, int] | None = None  # of queries and keys, if every call has the same
+    frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
+    occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
 
     @property
     def formulas(self) -> tuple[Expr, Expr, Expr]:
@@ -63,7 +67,9 @@ def parse(source: str) -> AttentionSpec:
         if data["fill_dtype"] not in (None, "float16", "bfloat16"):
             raise ValueError(f"fill_dtype is {data['fill_dtype']!r}")
         flags = bool(data["softmax"]), bool(data["zero_nan_rows"])
-        return AttentionSpec(score, mask, gate, *flags, dropout, bool(data["coarse"]), data["fill_dtype"])
+        lengths = data["lengths"] and (int(data["lengths"][0]), int(data["lengths"][1]))
+        facts = bool(data["coarse"]), data["fill_dtype"], lengths, data["frozen"] and str(data["frozen"])
+        return AttentionSpec(score, mask, gate, *flags, dropout, *facts, data["occupancy"] and float(data["occupancy"]))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"not a valid attention spec: {error}") from error
 

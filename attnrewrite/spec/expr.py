@@ -70,6 +70,11 @@ def size(slot: int, signed: bool = False) -> Expr:
     return Expr("to_int", "int", (leaf,)) if signed else leaf  # nothing is assumed of the range of a `to_int`
 
 
+def digit(variable: Expr, number: int, size: float) -> Expr:
+    """A part of a position, below `size`, that is taken as given. No spec holds one."""
+    return Expr("digit", "int", (variable,), (number, size))
+
+
 def load(slot: int, kind: Kind, index: tuple[Expr, ...]) -> Expr:
     """One element of a captured tensor."""
     return Expr("load", kind, index, slot)

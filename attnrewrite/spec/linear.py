@@ -75,6 +75,8 @@ def _bounds(x: Expr, extents: tuple[tuple[Expr, float], ...]) -> tuple[float, fl
         return x.value, x.value
     if x.op in ("var", "size"):
         return 0, dict(extents).get(x, math.inf) - 1
+    if x.op == "digit":
+        return 0, x.value[1] - 1
     if x.op in ("load", "to_int"):
         return -math.inf, math.inf
     spans = [_bounds(arg, extents) for arg in x.args if arg.kind == "int"]

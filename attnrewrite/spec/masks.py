@@ -7,10 +7,26 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
 from . import linear
-from .algebra import ONE, ZERO, add, and_, apply, choices, eq, lt, mul, neg, operands, or_, round_to, sub, where
+from .algebra import (
+    BUILDERS,
+    ONE,
+    ZERO,
+    add,
+    and_,
+    apply,
+    choices,
+    eq,
+    lt,
+    mul,
+    neg,
+    operands,
+    or_,
+    round_to,
+    sub,
+    where,
+)
 from .attention import AttentionSpec
-from .expr import FALSE, HEAD, KEY, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
-from .text import show
+from .expr import BATCH, FALSE, HEAD, KEY, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
 
 FAINT = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
@@ -100,6 +116,36 @@ def fills(spec: AttentionSpec) -> Fills:
     return found
 
 
+def live(spec: AttentionSpec) -> Expr:
+    """The pairs that are neither masked nor filled."""
+    return and_(spec.mask, fills(spec).lit)
+
+
+def mask_formulas(spec: AttentionSpec) -> tuple[Expr, ...]:
+    """All that decides where a pair is masked or filled."""
+    return spec.mask, fills(spec).lit, fills(spec).clear
+
+
+@lru_cache(maxsize=1024)
+def is_fixed(spec: AttentionSpec) -> bool:
+    """Whether the mask is the same in every call."""
+    formulas = mask_formulas(spec)
+    return bool(spec.lengths and not find("size", *formulas) and (spec.frozen or not find("load", *formulas)))
+
+
+def plain_scale(spec: AttentionSpec) -> float | None:
+    """The scale, if the weights are the softmax of the scaled product and nothing more."""
+    scale, rest = factor(spec.score)
+    return scale if rest is SCORE and spec.softmax and spec.gate is ONE else None
+
+
+def positional(mask: Expr, sizes: bool = False) -> Expr:
+    """A formula of `i` and `j` alone, and perhaps of sizes, that holds wherever the mask does."""
+    if mask.op in ("and", "or"):
+        return BUILDERS[mask.op](*(positional(x, sizes) for x in mask.args))
+    return TRUE if mask.uses(BATCH, HEAD) or find("load", mask) or (not sizes and find("size", mask)) else mask
+
+
 @lru_cache(maxsize=1024)
 def logit(spec: AttentionSpec) -> Expr:
     """The score as kernels compute it. A sum with a fill is rounded as in eager, so an all-filled row is an average."""
@@ -169,10 +215,10 @@ def is_scale_or_cap(x: Expr) -> bool:
 def _harden(spec: AttentionSpec) -> AttentionSpec:
     """A fill that no score can reach is a true mask, if every row keeps a key of ordinary size."""
     found = fills(spec)
-    band, rest = split_band(and_(spec.mask, found.lit))
+    band, rest = split_band(live(spec))
     sees_first_key = rest is TRUE and band.low is None and band.high is not None and linear.nonnegative(band.high)
     if is_void(found.ceiling) and sees_first_key and found.clear is found.lit and is_scale_or_cap(found.bright):
-        return replace(spec, score=found.bright, mask=and_(spec.mask, found.lit))
+        return replace(spec, score=found.bright, mask=live(spec))
     return spec
 
 
@@ -203,24 +249,3 @@ def split_band(mask: Expr) -> tuple[Band, Expr]:
 
 def _tightest(op: str, limits: list[Expr]) -> Expr | None:
     return reduce(lambda a, b: apply(op, a, b), limits) if limits else None
-
-
-def describe(spec: AttentionSpec) -> str:
-    """The mask in a few words, finite fills included."""
-    band, rest = split_band(and_(spec.mask, fills(spec).lit))
-    words = [] if band == Band() else [_describe_band(band)]
-    if rest is not TRUE:
-        words.append(f"{'data' if find('load', rest) else 'formula'}: {show(rest)}")
-    return " & ".join(words) or "none"
-
-
-def _describe_band(band: Band) -> str:
-    low, high = band.low, band.high
-    if low is None:
-        assert high is not None
-        return "causal" if high is const(0) else f"causal, offset {show(high)}"
-    if high is None:
-        return f"band {show(low)} <= j - i"
-    if high is const(0):
-        return f"causal window of {show(sub(const(1), low))}"
-    return f"band {show(low)} <= j - i <= {show(high)}"

@@ -267,6 +267,44 @@ def channels_first():
     return lambda q, k, v: v @ (k.mT @ q * 0.25).softmax(1), tuple(torch.randn(2, 16, 70) for _ in range(3))
 
 
+def near(shape, reach, lead=0):
+    """A box around each token of a grid, cut off at the borders."""
+
+    def keep(i, j):
+        inside, i, j = True, i - lead, j - lead
+        for size, width in zip(shape[:0:-1], reach[:0:-1], strict=True):
+            inside, i, j = inside & ((i % size - j % size).abs() <= width), i // size, j // size
+        return inside & ((i - j).abs() <= reach[0])
+
+    return keep
+
+
+@case
+def window_on_an_image():
+    return masked_by(near((9, 80), (2, 2))), small(720, heads=1)
+
+
+@case
+def filled_window_on_an_image_with_a_class_token():
+    return masked_by(lambda i, j: near((6, 120), (3, 1), lead=1)(i, j) | (j == 0), -3e4), small(721, heads=1)
+
+
+@case
+def learned_table_on_an_image():
+    def f(q, k, v, table, keep):
+        i, j = grid(q, k)
+        dy, dx = (i // 96 - j // 96 + 2).clamp(0, 4), (i % 96 - j % 96 + 2).clamp(0, 4)
+        s = (scores(q, k) + table[:, dy, dx]).masked_fill(~(near((8, 96), (2, 2))(i, j) & keep), -INF)
+        return s.softmax(-1) @ v
+
+    return f, (*small(768, heads=1), torch.randn(1, 5, 5), (torch.rand(768, 768) < 0.8).fill_diagonal_(True))
+
+
+@case
+def dilated_window():
+    return masked_by(lambda i, j: (j <= i) & (i - j < 300) & ((i - j) % 8 == 0)), small(500, heads=1)
+
+
 def head_sizes(dim, value_dim):
     def build():
         q, k, v = small(40, dim=dim, value_dim=value_dim, heads=1)

@@ -25,16 +25,24 @@ def test_opcheck(kernel):
     keep, spec = torch.arange(130, device=device) < 100, MASKED if simple else BIASED
     operands = Operands(q, k, v, None if simple else sink, [keep] if simple else [keep, bias], [125])
     seed = None if simple else torch.tensor([7], device=device)
-    arguments = (*operands, PROVIDERS[kernel].summarise(spec, operands), seed, spec.text, kernel, True)
+    arguments = (
+        *operands,
+        PROVIDERS[kernel].summarise(spec, operands),
+        seed,
+        spec.text,
+        kernel,
+        True,
+        kernel != "sdpa",
+    )
     assert set(torch.library.opcheck(torch.ops.attnrewrite.attention, arguments).values()) == {"SUCCESS"}
 
 
 def test_bad_arguments():
     q, k, v = qkv()
     with pytest.raises(ValueError, match="do not fit together"):
-        torch.ops.attnrewrite.attention(q, k[:, :3], v, None, [], [], [], None, MASKED.text, "tiled", False)
+        torch.ops.attnrewrite.attention(q, k[:, :3], v, None, [], [], [], None, MASKED.text, "tiled", False, False)
     with pytest.raises(ValueError, match="unknown kernel 'fast'"):
-        torch.ops.attnrewrite.attention(q, k, v, None, [], [], [], None, MASKED.text, "fast", False)
+        torch.ops.attnrewrite.attention(q, k, v, None, [], [], [], None, MASKED.text, "fast", False, False)
 
 
 def causal(q, k, v):

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnrewrite.kernels.evaluate import Block
 from attnrewrite.spec import AttentionSpec, linear, masks, parse
 from attnrewrite.spec import algebra as al
+from attnrewrite.spec.evaluate import Block
 from attnrewrite.spec.expr import KEY, MINUS_INF, QUERY, SCORE, const, load, size
 
 N = 7

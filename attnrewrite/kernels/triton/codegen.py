@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...spec import AttentionSpec, masks
@@ -11,11 +11,12 @@ from ...spec.derivative import LOGIT_GRAD, gradients
 from ...spec.expr import KEY, QUERY, SCORE, Expr, const, find
 from .layout import ALIGNMENT, PITCH, Statistic, widths
 from .printer import Printer, Slots, bounds_check
-from .shapes import CELL
+from .shapes import HEADER
+from .source import branch, define, digit_names, dropout_constants, module
 from .tiling import tiling_of
+from .walk import in_digits
 
-POSITION = "b, h, i, j, env"
-PLACE = f"{POSITION}, loaded"
+PLACE = "b, h, i, j, env, loaded"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class Variant:
     half: bool
     tf32: bool = False
     wide: bool = False
-    mapped: bool = False
     interpreted: bool = False
     learned: tuple[int, ...] = ()
 
@@ -42,8 +42,7 @@ def attention_source(variant: Variant) -> str:
         "SOFTMAX": spec.softmax,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
-        "DROP_BELOW": min(round(spec.dropout * 2**31), 2**31 - 1),
-        "DROP_SCALE": 1 / (1 - spec.dropout),
+        **dropout_constants(spec.dropout),
         "DIM": variant.dim,
         "VALUE_DIM": variant.value_dim,
         "DIM_BLOCK": dim_block,
@@ -52,12 +51,12 @@ def attention_source(variant: Variant) -> str:
         "PITCH": PITCH,
         "STATISTICS": len(Statistic),
         **{f"ROW_{x.name}": x.value for x in Statistic},
-        "CELL": CELL,
+        "HEADER": HEADER,
         "PRECISION": _precision(variant),
-        "MAPPED": variant.mapped,
+        "MAPPED": tiling.mapped,
         "WIDE": variant.wide,
         "FULL_TILES": tiling.banded,
-        "REVISIT": tiling.revisits(variant.mapped),
+        "REVISIT": tiling.revisits,
         "UNDERFLOW": masks.UNDERFLOW,
         "EXACT_DELTA": _needs_exact_delta(variant),
     }
@@ -68,26 +67,36 @@ def attention_source(variant: Variant) -> str:
         constants |= {f"{kind}_TAME": tame, f"{kind}_GAIN": gain}
         logits.append(rest)
 
-    tile_loads = [x for x in find("load", *spec.formulas) if x.uses(QUERY) and x.uses(KEY)]
+    digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
+    loaded = [*digits, *(x for x in find("load", *formulas) if x.uses(QUERY) and x.uses(KEY))]
 
-    def printer(loaded: Sequence[Expr] = tile_loads) -> Printer:
-        hardware = spec.coarse and not variant.interpreted
-        return Printer(variant.slots, variant.wide, "hardware_tanh" if hardware else "precise_tanh", loaded)
+    def printer(given: dict[Expr, str] | None = None) -> Printer:
+        tanh = "hardware_tanh" if spec.coarse and not variant.interpreted else "precise_tanh"
+        given = {x: f"loaded[{n}]" for n, x in enumerate(loaded)} if given is None else given
+        return Printer(variant.slots, variant.wide, tanh, given)
+
+    def body(formula: Expr) -> list[str]:
+        emit = printer()
+        result = emit(in_digits(formula, tiling.walks))
+        return [*emit.lines, f"result = {result}"]
+
+    def function(signature: str, *formulas: Expr) -> str:
+        """With two formulas, the first is for full tiles."""
+        return define(signature, [*branch("FULL", body(formulas[0]), body(formulas[-1])), "return result"])
 
     score_grads = [gradients(score, al.ONE, ())[SCORE] for score in (scores["FULL"], spec.score)]
     grad_gain = constants["GRAD_GAIN"] = _slope_at_zero(scores["FULL"])
     score_grads = [_divided(x, grad_gain) for x in score_grads]
-    parts = [
-        "\n".join(f"{name} = tl.constexpr({value!r})" for name, value in constants.items()),
-        _load_tiles(tile_loads, printer(())),
-        _function(f"keep({PLACE})", printer, spec.mask),
-        _function(f"gate({PLACE})", printer, spec.gate),
-        _function(f"logit(score, {PLACE}, FULL: tl.constexpr)", printer, *logits),
-        _function(f"score_grad(score, dlogit, {PLACE}, FULL: tl.constexpr)", printer, *score_grads),
-        _function("ceiling(score)", printer, tiling.fills.ceiling),
+    functions = [
+        _load_tiles(loaded, printer(digits)),
+        function(f"keep({PLACE})", spec.mask),
+        function(f"gate({PLACE})", spec.gate),
+        function(f"logit(score, {PLACE}, FULL: tl.constexpr)", *logits),
+        function(f"score_grad(score, dlogit, {PLACE}, FULL: tl.constexpr)", *score_grads),
+        function("ceiling(score)", tiling.fills.ceiling),
         _learned_grads(variant, printer()),
     ]
-    return "\n\n\n".join(parts) + "\n"
+    return module(constants, tiling.walks, functions)
 
 
 def _precision(variant: Variant) -> str:
@@ -118,29 +127,10 @@ def _divided(x: Expr, divisor: float) -> Expr:
     return al.mul(rest, const(gain / divisor))
 
 
-def classifier_source(live: Expr, full: Expr, slots: Slots, wide: bool) -> str:
-    def printer() -> Printer:
-        return Printer(slots, wide, "precise_tanh")
-
-    return (
-        f"{_function(f'is_live({POSITION})', printer, live)}\n\n\n{_function(f'is_full({POSITION})', printer, full)}\n"
-    )
-
-
-def _function(signature: str, printer: Callable[[], Printer], *formulas: Expr) -> str:
-    """With two formulas, the first is for full tiles."""
-    bodies = []
-    for formula in dict.fromkeys(formulas):
-        emit = printer()
-        result = emit(formula)
-        bodies.append([*emit.lines, f"result = {result}"])
-    lines = bodies[0] if len(bodies) == 1 else ["if FULL:", *_indent(bodies[0]), "else:", *_indent(bodies[1])]
-    return _define(signature, [*lines, "return result"])
-
-
 def _load_tiles(loads: Sequence[Expr], emit: Printer) -> str:
     names = "".join(f"{emit(x)}, " for x in loads)
-    return _define(f"load_tiles({POSITION})", [*emit.lines, f"return {names or 0}"])
+    lines = ["i, j = rows[0], columns[0]", *emit.lines, f"return {names or 0}"]
+    return define("load_tiles(b, h, rows, columns, env)", lines)
 
 
 def _learned_grads(variant: Variant, emit: Printer) -> str:
@@ -149,6 +139,7 @@ def _learned_grads(variant: Variant, emit: Printer) -> str:
     for leaf, formula in gradients(variant.spec.score, variant.spec.gate, variant.learned).items():
         if leaf is SCORE or formula is al.ZERO:
             continue
+        leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
         share = f"tl.where(kept, {emit(formula)}, 0.0)"
         if leaf.uses(QUERY) != leaf.uses(KEY):
             share = f"tl.sum({share}, {int(leaf.uses(QUERY))}, keep_dims=True)"
@@ -157,12 +148,4 @@ def _learned_grads(variant: Variant, emit: Printer) -> str:
         pointer = emit.address("sums", starts[variant.learned.index(leaf.value)] - starts[0], leaf)
         inside = "kept" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
         emit.lines.append(f'tl.atomic_add({pointer}, {share}, {inside}, sem="relaxed")')
-    return _define(f"add_learned_grads(score, dlogit, dgate, kept, {PLACE}, sums)", emit.lines or ["pass"])
-
-
-def _define(signature: str, lines: list[str]) -> str:
-    return "\n".join(["@triton.jit", f"def {signature}:", *_indent(lines)])
-
-
-def _indent(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+    return define(f"add_learned_grads(score, dlogit, dgate, kept, {PLACE}, sums)", emit.lines or ["pass"])

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from ...spec import AttentionSpec
+from ...spec.evaluate import band_limits
 from ...spec.linear import MAX_EXTENT
-from ..evaluate import band_limits
 from .build import build, is_interpreted
 from .codegen import Variant, attention_source
 from .device import Launch, cdiv, is_hopper
 from .layout import Layout, describer, needs_wide_offsets, widths
 from .printer import Slots
-from .shapes import Pass, Tile, first_tile, smaller
+from .shapes import CELL, Pass, Tile, first_tile, smaller
 from .tiling import tiling_of
 
 WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
@@ -52,7 +52,7 @@ class Signature(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _kernels(variant: Variant) -> SimpleNamespace:
-    return build(attention_source(variant), "scalars", "rows", "tiles", "forward", "backward")
+    return build(attention_source(variant), "scalars", "rows", "tiles", "dropout", "forward", "backward")
 
 
 class Prepared:
@@ -61,6 +61,8 @@ class Prepared:
     def __init__(self, signature: Signature, tile: Tile | None = None) -> None:
         self.signature, (q, k) = signature, signature.matrices[:2]
         self.extents = (*q.shape[:3], k.shape[2])
+        if signature.spec.lengths not in (None, self.extents[2:]):
+            raise ValueError(f"the spec is for the lengths {signature.spec.lengths}, not {self.extents[2:]}")
         if max(*self.extents, *signature.sizes) > MAX_EXTENT:
             raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}, not {self.extents}")
         self.half, self.hopper = q.dtype != torch.float32, is_hopper(signature.device)
@@ -72,14 +74,16 @@ class Prepared:
             half=self.half,
             tf32=signature.tf32,
             wide=needs_wide_offsets(filter(None, (*signature.matrices, *signature.captured, *signature.remaining))),
-            mapped=signature.listings is not None,
             interpreted=is_interpreted(),
             learned=signature.learned,
         )
         self.kernels = _kernels(variant)
-        self.own_length = self.extents[3 if signature.which == "key_grad" else 2]
+        self.tiling, side = tiling_of(signature.spec), int(signature.which == "key_grad")
+        self.own_length = self.tiling.walks[side].cells * CELL if self.tiling.walks else self.extents[2 + side]
         width = max(self.widths)
-        self._use(tile or first_tile(signature.which, width, self.half, self.hopper, variant.mapped, self.own_length))
+        self._use(
+            tile or first_tile(signature.which, width, self.half, self.hopper, self.tiling.mapped, self.own_length)
+        )
 
     def _use(self, tile: Tile) -> None:
         signature, (batch, heads, queries, keys) = self.signature, self.extents
@@ -89,9 +93,10 @@ class Prepared:
         else:
             pairs, streamed_bytes = batch * heads, keys * row_bytes // self.group
         wave = cdiv(pairs, min(pairs, 1 + pairs * streamed_bytes // WAVE_BYTES))
-        band = band_limits(tiling_of(signature.spec).live, list(signature.sizes), queries, keys)
+        band = band_limits(self.tiling.live, list(signature.sizes), queries, keys)
         masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
         copy_engine = self.half and self.hopper and math.prod(self.extents) >= MIN_SCORES_FOR_DESCRIPTORS
+        copy_engine &= not self.tiling.walks
         describers = []
         for name, layout in zip(MATRICES[signature.which], signature.matrices, strict=True):
             rows = tile.other if name in STREAMED[signature.which] else tile.own
@@ -103,7 +108,8 @@ class Prepared:
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
         kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
-        launch = Launch(kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages)
+        cap = {"maxnreg": tile.registers} if tile.registers else {}
+        launch = Launch(kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages, **cap)
         self._ready = tile, launch, describers, fixed  # one assignment, as another thread may be calling
 
     @property

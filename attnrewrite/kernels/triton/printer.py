@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -64,11 +64,11 @@ class Slots:
 class Printer:
     """Collects the statements of one function body."""
 
-    def __init__(self, slots: Slots, wide: bool, tanh: str, loaded: Sequence[Expr] = ()) -> None:
-        """`loaded` are the values that the function receives in a tuple of that name."""
+    def __init__(self, slots: Slots, wide: bool, tanh: str, given: Mapping[Expr, str]) -> None:
+        """`given` names the values that the function receives."""
         self.slots, self.wide, self.tanh = slots, wide, tanh
         self.lines: list[str] = []
-        self._names: dict[Expr, str] = {x: f"loaded[{n}]" for n, x in enumerate(loaded)}
+        self._names: dict[Expr, str] = dict(given)
 
     def __call__(self, x: Expr) -> str:
         """A name or a literal for the value."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 
 import torch
@@ -18,44 +19,31 @@ from . import run
 from .build import is_interpreted
 from .layout import PITCH, Statistic
 from .tile_map import tile_map
-from .tiling import tiling_of
+from .tiling import Tiling, tiling_of
 
 MAX_DIM = 256
 MAX_FAST_SINGLE_DIM = 128
 MAX_COPY_BYTES = 2**30  # a larger mask or bias is read where it lies
-MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map costs more launches than it saves
 
 
 class Triton(FusedProvider):
     name = "triton"
     statistics = len(Statistic)
     row_multiple = PITCH
+    gives_logsumexp = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):
-            return Refusal("it needs an NVIDIA GPU of compute capability 8.0 or more")
-        if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-            return Refusal("it needs a GPU")
-        try:
-            interpreted = is_interpreted()
-        except (ImportError, AttributeError) as error:
-            return Refusal(f"it needs Triton 3.6 or later ({error})")
-        if interpreted and operands.q.dtype == torch.bfloat16:
-            return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
+        if refusal := missing_support(operands, target):
+            return refusal
         dim = max(operands.q.size(3), operands.v.size(3))
-        if dim > MAX_DIM:
-            return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        if max(private.hint(n) for n in (*operands.extents, *operands.sizes)) > MAX_EXTENT:
-            return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
         if target.deterministic and learned_slots(operands):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
-        if interpreted:
+        if is_interpreted():
             return Offer(Rank.NO_GAIN, "Triton's interpreter is for debugging")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not run.uses_tf32():
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
-        tiling = tiling_of(spec)
-        skips = "a tile map" if _wants_map(spec, operands) else "the band" if tiling.has_band else None
-        return Offer(Rank.TAILORED, "generated for these formulas" + (f"; skips tiles by {skips}" if skips else ""))
+        skipping = _skipping(tiling_of(spec))
+        return Offer(Rank.TAILORED, f"generated for these formulas{skipping}", skips=bool(skipping))
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         tensors = list(operands.tensors)
@@ -65,17 +53,44 @@ class Triton(FusedProvider):
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """The two listings of the tile map, then the longest key's norm, each only where it is needed."""
-        tiling, mapped = tiling_of(spec), _wants_map(spec, operands)
-        summaries = tile_map(tiling, operands) if mapped else []
-        if tiling.needs_key_norm(mapped):
+        tiling = tiling_of(spec)
+        summaries = tile_map(spec, operands) if tiling.mapped and not tiling.kept else []
+        if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         run.forward(call, out, stats)
+        if call.lse is not None:
+            torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : out.size(2)], math.log(2), out=call.lse)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         run.backward(call, out, stats, grad, into)
+
+
+def missing_support(operands: Operands, target: Target) -> Refusal | None:
+    if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):
+        return Refusal("it needs an NVIDIA GPU of compute capability 8.0 or more")
+    if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        return Refusal("it needs a GPU")
+    try:
+        interpreted = is_interpreted()
+    except (ImportError, AttributeError) as error:
+        return Refusal(f"it needs Triton 3.6 or later ({error})")
+    if interpreted and operands.q.dtype == torch.bfloat16:
+        return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
+    if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
+        return Refusal(f"it takes head sizes of up to {MAX_DIM}")
+    if max(private.hint(n) for n in (*operands.extents, *operands.sizes)) > MAX_EXTENT:
+        return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+    return None
+
+
+def _skipping(tiling: Tiling) -> str:
+    if not tiling.mapped:
+        return "; skips tiles by the band" * tiling.has_band
+    boxes = f", in boxes of {' x '.join(map(str, tiling.walks[0].box))} tokens" if tiling.walks else ""
+    return f"; skips tiles by a tile map{' that is made once' * tiling.kept}{boxes}"
 
 
 def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:
@@ -94,8 +109,3 @@ def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:
         return tensor
     rows = tensor.movedim(dim, -1)
     return F.pad(rows, (0, 16 - rows.size(-1) % 16)).contiguous().movedim(-1, dim)
-
-
-def _wants_map(spec: AttentionSpec, operands: Operands) -> bool:
-    keys = operands.k.size(2)
-    return not tiling_of(spec).banded and (not private.is_static(keys) or keys >= MIN_MAPPED_KEYS)

@@ -13,20 +13,22 @@ from .layout import Statistic, layout_of, readable
 from .passes import Signature, prepare
 from .printer import Slots
 from .shapes import Pass
+from .tile_map import kept_tile_map
 from .tiling import tiling_of
 
 
 def forward(call: Call, out: Tensor, stats: Tensor) -> None:
     sink = None if call.operands.sink is None else call.operands.sink.contiguous()
-    key_norm = call.summaries[-1].contiguous() if tiling_of(call.spec).needs_key_norm(_is_mapped(call)) else None
+    key_norm = call.summaries[-1].contiguous() if tiling_of(call.spec).needs_key_norm else None
     _run("forward", call, [*map(readable, call.operands[:3]), out], [stats, sink, key_norm], {})
 
 
 def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
     q, k, v, out, grad = map(readable, (*call.operands[:3], out, grad))
     stats, delta = stats.contiguous(), stats.new_empty((*stats.shape[:2], stats.size(3)))
-    revisited = stats[:, :, Statistic.REVISITED].amax(-1) if tiling_of(call.spec).revisits(_is_mapped(call)) else None
-    _run("query_grad", call, [q, k, v, out, grad, into.q], [stats, delta, revisited], into.tensors)
+    revisited = stats[:, :, Statistic.REVISITED, : q.size(2)].amax(-1) if tiling_of(call.spec).revisits else None
+    dlse = None if call.lse_grad is None else call.lse_grad.contiguous()
+    _run("query_grad", call, [q, k, v, out, grad, into.q], [stats, delta, dlse, revisited], into.tensors)
     _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited], {})
     if into.sink is not None and call.operands.sink is not None:
         stats, delta = stats[..., : q.size(2)], delta[..., : q.size(2)]
@@ -38,15 +40,18 @@ def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _is_mapped(call: Call) -> bool:
-    return len(call.summaries) > 1  # see `Triton.summarise`
+def _listings(which: Pass, call: Call) -> Tensor | None:
+    tiling = tiling_of(call.spec)
+    if not tiling.mapped:
+        return None
+    return (kept_tile_map(call.spec, call.operands) if tiling.kept else call.summaries)[which == "key_grad"]
 
 
 def _run(
     which: Pass, call: Call, matrices: Sequence[Tensor], vectors: Sequence[Tensor | None], sums: Mapping[int, Tensor]
 ) -> None:
     q, _, v, _, captured, sizes = call.operands
-    listings = call.summaries[1 if which == "key_grad" else 0] if _is_mapped(call) else None
+    listings = _listings(which, call)
     signature = Signature(
         which,
         call.spec,

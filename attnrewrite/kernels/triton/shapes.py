@@ -6,6 +6,17 @@ from typing import Literal, NamedTuple
 
 Pass = Literal["forward", "query_grad", "key_grad"]
 CELL = 64  # the side of a tile map's cell, which no tile of a mapped site exceeds
+GROUP = 64  # cells in a line that the tile map can rule out at once
+HEADER = 2  # entries of a listing ahead of its cells
+
+
+class Classifier(NamedTuple):
+    cells: int  # side by side in one program
+    warps: int
+
+
+CLASSIFIER = Classifier(4, 4)
+CSR_BYTES: dict[Pass, int] = {"forward": 2048, "query_grad": 2048, "key_grad": 2048}  # of one tensor in one step
 
 
 class Tile(NamedTuple):
@@ -14,6 +25,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # of the pipeline over full tiles
     masked_stages: int = 2  # of the one over partial tiles, whose masks need shared memory too
+    registers: int = 0  # a cap for each thread, where it lets one more program share a multiprocessor
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile

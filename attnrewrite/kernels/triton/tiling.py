@@ -8,6 +8,9 @@ from functools import lru_cache
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import SCORE, TRUE, Expr
+from .walk import Walks, choose_walks
+
+MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map costs more launches than it saves
 
 
 @dataclass(frozen=True)
@@ -16,19 +19,27 @@ class Tiling:
     full: Expr  # a tile where this is true everywhere needs no mask
     banded: bool  # both are the same band, so tile ranges follow from arithmetic
     has_band: bool
+    mapped: bool  # tiles come from a tile map
+    kept: bool  # which is the same in every call
+    walks: Walks | None
     fills: masks.Fills
 
-    def revisits(self, mapped: bool) -> bool:
+    @property
+    def revisits(self) -> bool:
         """Whether tiles with finite fills get skipped, so that some rows may have to go back for them."""
-        return self.fills.lit is not TRUE and (mapped or self.has_band)
+        return self.fills.lit is not TRUE and (self.mapped or self.has_band)
 
-    def needs_key_norm(self, mapped: bool) -> bool:
-        return self.revisits(mapped) and self.fills.ceiling.uses(SCORE)
+    @property
+    def needs_key_norm(self) -> bool:
+        return self.revisits and self.fills.ceiling.uses(SCORE)
 
 
 @lru_cache(maxsize=1024)
 def tiling_of(spec: AttentionSpec) -> Tiling:
     fills = masks.fills(spec)
-    live, full = al.and_(spec.mask, fills.lit), al.and_(spec.mask, fills.clear)
+    live, full = masks.live(spec), al.and_(spec.mask, fills.clear)
     band, rest = masks.split_band(live)
-    return Tiling(live, full, rest is TRUE and live is full, band != masks.Band(), fills)
+    banded = rest is TRUE and live is full
+    mapped = not banded and (spec.lengths is None or spec.lengths[1] >= MIN_MAPPED_KEYS)
+    walks = choose_walks(live, spec.lengths) if mapped else None
+    return Tiling(live, full, banded, band != masks.Band(), mapped, mapped and masks.is_fixed(spec), walks, fills)

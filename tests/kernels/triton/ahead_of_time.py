@@ -20,6 +20,7 @@ from triton.runtime.errors import OutOfResources
 
 from attnrewrite.kernels import Offer, Rank
 from attnrewrite.kernels.triton import passes
+from attnrewrite.kernels.triton.tile_map import tile_map
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.kernels import cases
 
@@ -64,6 +65,10 @@ MODEL_SIZED = {
     "slopes_128": lambda: model_sized(lambda q, k, v, s: SLOPED(q, k, v, s.detach()), 128, torch.ones(4)),
     "bias_64": lambda: model_sized(cases.added, 64, torch.zeros(1, 4, N, N)),
     "dropout_64": lambda: model_sized(with_dropout, 64, KEEP),
+    "documents_128": lambda: model_sized(cases.CASES["documents"]()[0], 128, torch.arange(N) // 90),
+    "image_64": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 64),
+    "image_128": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 128),
+    "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
 }
 
@@ -126,11 +131,13 @@ def main(arch, names):
         mock.patch.object(passes, "is_hopper", return_value=arch == 90),
         mock.patch.object(passes, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
         mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
+        mock.patch("attnrewrite.kernels.csr._on_triton", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.run.kept_tile_map", tile_map),  # which trusts no unwritten count
     ):
         for name in names or MODEL_SIZED:
             torch._dynamo.reset()
             fn, args = MODEL_SIZED[name]() if name in MODEL_SIZED else cases.build(name, torch.float16)
-            results(compiled(fn, kernel="triton"), args, train=True)
+            results(compiled(fn, kernel="csr" if name.startswith("csr") else "triton"), args, train=True)
 
 
 if __name__ == "__main__":

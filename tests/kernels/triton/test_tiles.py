@@ -10,7 +10,6 @@ from attnrewrite.kernels.triton import passes
 from attnrewrite.kernels.triton.device import Launch
 from attnrewrite.kernels.triton.layout import readable
 from attnrewrite.kernels.triton.tile_map import tile_map
-from attnrewrite.kernels.triton.tiling import tiling_of
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec.expr import KEY, QUERY, SCORE, load
 from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, padding, qkv, results
@@ -41,17 +40,18 @@ def test_empty_tiles_are_never_read(fn, extra):
 
 
 def test_the_tile_map_lists_cells_by_kind():
-    lengths = 130, 64 * 131 - 9  # more cells than one chunk holds
+    lengths = 130, 64 * 131 - 9  # more cells than one group holds
     cells = torch.randint(3, (3, 131)).repeat_interleave(64, 0).repeat_interleave(64, 1)[: lengths[0], : lengths[1]]
     keep = (cells == 2) | ((cells == 1) & (torch.rand(lengths) < 0.5))
     q, k, v, on_device = (x.to(TRITON_DEVICE) for x in (*qkv(*lengths, heads=1, batch=1), keep))
     spec = AttentionSpec(SCORE, load(0, "bool", (QUERY, KEY)))
-    listings = tile_map(tiling_of(spec), Operands(q, k, v, None, [on_device], []))
+    listings = tile_map(spec, Operands(q, k, v, None, [on_device], []))
     for listing, pairs in zip(listings, (keep, keep.T), strict=True):
         for line, rows in zip(listing[0, 0].tolist(), pairs.split(64), strict=True):
             kinds = [2 if x.all() and x.size(1) == 64 else int(x.any()) for x in rows.split(64, 1)]
             by_kind = sorted(range(len(kinds)), key=lambda n: -kinds[n])
-            assert line == [kinds.count(2), len(kinds) - kinds.count(0), *by_kind, 0]
+            live = len(kinds) - kinds.count(0)
+            assert line[: 2 + live] == [kinds.count(2), live, *by_kind[:live]]
 
 
 def test_waves_cover_every_head_once(monkeypatch):

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
+    from .dropout import dropout_factors, dropout_keys
     from .generated import (
         DIM,
         DIM_BLOCK,
@@ -28,19 +29,19 @@ if TYPE_CHECKING:
         ZERO_NAN_ROWS,
         add_learned_grads,
         load_tiles,
+        place,
         score_grad,
     )
     from .rows import load_rows, store_rows
     from .tiles import (
         INF,
         LOG2E,
-        dropout_factors,
-        dropout_keys,
         gates,
         load_vector,
         locate,
         masked_logits,
         pitch_of,
+        places_of,
         schedule,
         store_vector,
         tile_at,
@@ -94,30 +95,32 @@ def tile_grads(
 
 
 @triton.jit
-def steps_to_take(plan: tl.tuple, Revisited: tl.tensor, pair: tl.tensor) -> tl.tensor:
-    """If any row of this head needed the skipped tiles, the backward pass visits them too."""
-    end = plan[1]
+def steps_to_take(plan: tl.tuple, Revisited: tl.tensor, pair: tl.tensor) -> tl.tuple:
+    """For full and for partial tiles. If any row of this head needed the skipped tiles, all count as partial."""
+    full, begin, end = plan[0], plan[0], plan[1]
     if Revisited is not None:
-        end = tl.where(tl.load(Revisited + pair) > 0, plan[2], end)
-    return end
+        again = tl.load(Revisited + pair) > 0
+        full, begin, end = tl.where(again, 0, full), tl.where(again, end, begin), end + tl.where(again, plan[2], 0)
+    return 0, full, begin, end
 
 
 @triton.jit
 def sum_over_keys(
     acc: tl.tensor, begin: tl.tensor, end: tl.tensor, plan: tl.tuple, q: tl.tensor, dout: tl.tensor, delta: tl.tensor,
     K: tl.tensor, V: tl.tensor, Stats: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple,
-    b: tl.tensor, h: tl.tensor, kv_head: tl.tensor, i: tl.tensor, env: tl.tuple, random: tl.tuple, sums: tl.tuple,
+    b: tl.tensor, h: tl.tensor, kv_head: tl.tensor, rows: tl.tuple, env: tl.tuple, random: tl.tuple, sums: tl.tuple,
     KEYS: tl.constexpr, STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Adds to the gradient of the queries, or to each row's `out . dout` if `acc` is a vector."""
-    normaliser = load_normaliser(Stats, i, env[0], FULL)
+    normaliser = load_normaliser(Stats, rows[0], env[0], FULL)
     tile = tile_at(begin, plan, KEYS, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
-        j = start + tl.arange(0, KEYS)[None, :]
-        k = load_rows(K, k_strides, b, kv_head, start, env[1], KEYS, DIM, DIM_BLOCK, FULL)
-        v = load_rows(V, v_strides, b, kv_head, start, env[1], KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
-        loaded = load_tiles(b, h, i, j, env)
+        columns = place(start, tl.arange(0, KEYS)[None, :], 1)
+        i, j = rows[0], columns[0]
+        k = load_rows(K, k_strides, b, kv_head, start, env, 1, KEYS, DIM, DIM_BLOCK, FULL)
+        v = load_rows(V, v_strides, b, kv_head, start, env, 1, KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
+        loaded = load_tiles(b, h, rows, columns, env)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
         used, dscore = tile_grads(
@@ -133,7 +136,7 @@ def sum_over_keys(
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def query_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQ: tl.tensor,
-    Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, sums: tl.tuple,
+    Stats: tl.tensor, Delta: tl.tensor, DLse: tl.tensor, Revisited: tl.tensor, sums: tl.tuple,
     Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     out_strides: tl.tuple, dout_strides: tl.tuple, dq_strides: tl.tuple, listing_strides: tl.tuple,
@@ -141,56 +144,58 @@ def query_grad_kernel(
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
-    queries, keys, pitch = env[0], env[1], pitch_of(env[0])
-    b, h, first = locate(queries, heads, wave, OWN, True)
+    queries, pitch = env[0], pitch_of(env[0])
+    b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
     pair, kv_head = (b * heads + h).to(tl.int64), h // group
-    rows = first + tl.arange(0, OWN)
+    i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     Stats += pair * STATISTICS * pitch
-    plan = schedule(Listings, listing_strides, b, h, first, queries, keys, low, high, OWN, OTHER)
-    steps = 0, plan[0], steps_to_take(plan, Revisited, pair)
+    plan = schedule(Listings, listing_strides, b, h, first, env, low, high, 0, OWN, OTHER)
+    steps = steps_to_take(plan, Revisited, pair)
     random = dropout_keys(Seed, b * heads + h)
-    q = load_rows(Q, q_strides, b, h, first, queries, OWN, DIM, DIM_BLOCK, False)
-    dout = load_rows(DOut, dout_strides, b, h, first, queries, OWN, VALUE_DIM, VALUE_BLOCK, False)
+    q = load_rows(Q, q_strides, b, h, first, env, 0, OWN, DIM, DIM_BLOCK, False)
+    dout = load_rows(DOut, dout_strides, b, h, first, env, 0, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
     if EXACT_DELTA:
         delta = tl.zeros([OWN], tl.float32)
         for phase in tl.static_range(2):
             delta = sum_over_keys(
-                delta, steps[phase], steps[phase + 1], plan, q, dout, 0.0, K, V, Stats, k_strides, v_strides,
-                b, h, kv_head, rows[:, None], env, random, None, OTHER, STAGES, phase == 0,
+                delta, steps[2 * phase], steps[2 * phase + 1], plan, q, dout, 0.0, K, V, Stats, k_strides, v_strides,
+                b, h, kv_head, rows, env, random, None, OTHER, STAGES, phase == 0,
             )  # fmt: skip
     else:
-        out = load_rows(Out, out_strides, b, h, first, queries, OWN, VALUE_DIM, VALUE_BLOCK, False)
+        out = load_rows(Out, out_strides, b, h, first, env, 0, OWN, VALUE_DIM, VALUE_BLOCK, False)
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    store_vector(Delta + pair * pitch, rows, delta, queries)
+    if DLse is not None:
+        delta -= tl.load(DLse + pair * queries + i, i < queries, 0.0)
+    store_vector(Delta + pair * pitch, i, delta, queries)
 
     dq = tl.zeros([OWN, DIM_BLOCK], tl.float32)
     for phase in tl.static_range(2):
         dq = sum_over_keys(
-            dq, steps[phase], steps[phase + 1], plan, q, dout, delta[:, None], K, V, Stats, k_strides, v_strides,
-            b, h, kv_head, rows[:, None], env, random, sums, OTHER, STAGES, phase == 0,
+            dq, steps[2 * phase], steps[2 * phase + 1], plan, q, dout, delta[:, None],
+            K, V, Stats, k_strides, v_strides, b, h, kv_head, rows, env, random, sums, OTHER, STAGES, phase == 0,
         )  # fmt: skip
-    store_rows(DQ, dq_strides, b, h, first, queries, dq * GRAD_GAIN, DIM)
+    store_rows(DQ, dq_strides, b, h, first, env, 0, dq * GRAD_GAIN, DIM)
 
 
 @triton.jit
 def sum_over_queries(
     dk: tl.tensor, dv: tl.tensor, begin: tl.tensor, end: tl.tensor, plan: tl.tuple, k: tl.tensor, v: tl.tensor,
     Q: tl.tensor, DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, q_strides: tl.tuple, dout_strides: tl.tuple,
-    b: tl.tensor, h: tl.tensor, j: tl.tensor, env: tl.tuple, random: tl.tuple,
+    b: tl.tensor, h: tl.tensor, columns: tl.tuple, env: tl.tuple, random: tl.tuple,
     QUERIES: tl.constexpr, STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
     tile = tile_at(begin, plan, QUERIES, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * QUERIES, tile_at(step + 1, plan, QUERIES, FULL)
-        rows = start + tl.arange(0, QUERIES)
-        q = load_rows(Q, q_strides, b, h, start, env[0], QUERIES, DIM, DIM_BLOCK, FULL)
-        dout = load_rows(DOut, dout_strides, b, h, start, env[0], QUERIES, VALUE_DIM, VALUE_BLOCK, FULL)
-        shift, bits = load_normaliser(Stats, rows, env[0], FULL)
-        normaliser, i = (shift[None, :], bits[None, :]), rows[None, :]
-        delta = load_vector(Delta, rows, env[0])[None, :]
-        loaded = load_tiles(b, h, i, j, env)
+        tokens, rows = place(start, tl.arange(0, QUERIES), 0)[0], place(start, tl.arange(0, QUERIES)[None, :], 0)
+        q = load_rows(Q, q_strides, b, h, start, env, 0, QUERIES, DIM, DIM_BLOCK, FULL)
+        dout = load_rows(DOut, dout_strides, b, h, start, env, 0, QUERIES, VALUE_DIM, VALUE_BLOCK, FULL)
+        shift, bits = load_normaliser(Stats, tokens, env[0], FULL)
+        normaliser, i, j = (shift[None, :], bits[None, :]), rows[0], columns[0]
+        delta = load_vector(Delta, tokens, env[0])[None, :]
+        loaded = load_tiles(b, h, rows, columns, env)
         score = tl.dot(k, tl.trans(q), input_precision=PRECISION)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
         used, dscore = tile_grads(
@@ -211,24 +216,24 @@ def key_grad_kernel(
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program serves all the query heads that share its keys."""
-    queries, keys, pitch = env[0], env[1], pitch_of(env[0])
-    b, kv_head, first = locate(keys, heads // group, wave, OWN, False)
-    j = first + tl.arange(0, OWN)[:, None]
-    k = load_rows(K, k_strides, b, kv_head, first, keys, OWN, DIM, DIM_BLOCK, False)
-    v = load_rows(V, v_strides, b, kv_head, first, keys, OWN, VALUE_DIM, VALUE_BLOCK, False)
+    pitch = pitch_of(env[0])
+    b, kv_head, first = locate(places_of(env, 1), heads // group, wave, OWN, False)
+    columns = place(first, tl.arange(0, OWN)[:, None], 1)
+    k = load_rows(K, k_strides, b, kv_head, first, env, 1, OWN, DIM, DIM_BLOCK, False)
+    v = load_rows(V, v_strides, b, kv_head, first, env, 1, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
     dk, dv = tl.zeros([OWN, DIM_BLOCK], tl.float32), tl.zeros([OWN, VALUE_BLOCK], tl.float32)
     for member in range(group):
         h = kv_head * group + member
         pair = (b * heads + h).to(tl.int64)
-        plan = schedule(Listings, listing_strides, b, h, first, keys, queries, -high, -low, OWN, OTHER)
-        steps = 0, plan[0], steps_to_take(plan, Revisited, pair)
+        plan = schedule(Listings, listing_strides, b, h, first, env, -high, -low, 1, OWN, OTHER)
+        steps = steps_to_take(plan, Revisited, pair)
         random = dropout_keys(Seed, b * heads + h)
         for phase in tl.static_range(2):
             dk, dv = sum_over_queries(
-                dk, dv, steps[phase], steps[phase + 1], plan, k, v, Q, DOut,
+                dk, dv, steps[2 * phase], steps[2 * phase + 1], plan, k, v, Q, DOut,
                 Stats + pair * STATISTICS * pitch, Delta + pair * pitch, q_strides, dout_strides,
-                b, h, j, env, random, OTHER, STAGES, phase == 0,
+                b, h, columns, env, random, OTHER, STAGES, phase == 0,
             )  # fmt: skip
-    store_rows(DK, dk_strides, b, kv_head, first, keys, dk * GRAD_GAIN, DIM)
-    store_rows(DV, dv_strides, b, kv_head, first, keys, dv, VALUE_DIM)
+    store_rows(DK, dk_strides, b, kv_head, first, env, 1, dk * GRAD_GAIN, DIM)
+    store_rows(DV, dv_strides, b, kv_head, first, env, 1, dv, VALUE_DIM)

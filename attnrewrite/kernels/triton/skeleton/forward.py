@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
+    from .dropout import dropout_factors, dropout_keys
     from .generated import (
         DIM,
         DIM_BLOCK,
@@ -29,17 +30,17 @@ if TYPE_CHECKING:
         ZERO_NAN_ROWS,
         ceiling,
         load_tiles,
+        place,
     )
     from .rows import load_rows, store_rows
     from .tiles import (
         INF,
         LOG2E,
-        dropout_factors,
-        dropout_keys,
         gates,
         locate,
         masked_logits,
         pitch_of,
+        places_of,
         schedule,
         store_vector,
         tile_at,
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
 def attend(
     acc: tl.tensor, peak: tl.tensor, total: tl.tensor, begin: tl.tensor, end: tl.tensor, plan: tl.tuple,
     q: tl.tensor, K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple,
-    b: tl.tensor, h: tl.tensor, kv_head: tl.tensor, i: tl.tensor, env: tl.tuple, random: tl.tuple,
+    b: tl.tensor, h: tl.tensor, kv_head: tl.tensor, rows: tl.tuple, env: tl.tuple, random: tl.tuple,
     KEYS: tl.constexpr, STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
@@ -58,9 +59,10 @@ def attend(
     tile = tile_at(begin, plan, KEYS, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
-        j = start + tl.arange(0, KEYS)[None, :]
-        k = load_rows(K, k_strides, b, kv_head, start, env[1], KEYS, DIM, DIM_BLOCK, FULL)
-        loaded = load_tiles(b, h, i, j, env)
+        columns = place(start, tl.arange(0, KEYS)[None, :], 1)
+        i, j = rows[0], columns[0]
+        k = load_rows(K, k_strides, b, kv_head, start, env, 1, KEYS, DIM, DIM_BLOCK, FULL)
+        loaded = load_tiles(b, h, rows, columns, env)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         x, kept = masked_logits(score, j < env[1], b, h, i, j, env, loaded, FULL)
         if SOFTMAX:
@@ -80,9 +82,19 @@ def attend(
             weights *= gates(kept, b, h, i, j, env, loaded)
         if DROP_BELOW > 0:
             weights *= dropout_factors(random, i, j)
-        v = load_rows(V, v_strides, b, kv_head, start, env[1], KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
+        v = load_rows(V, v_strides, b, kv_head, start, env, 1, KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
         acc = tl.dot(weights.to(v.dtype), v, acc, input_precision=PRECISION)
     return acc, peak, total
+
+
+@triton.jit
+def empty_rows(Sink: tl.tensor, pair: tl.tensor, i: tl.tensor, queries: tl.tensor) -> tl.tuple:
+    """The maximum and the sum before any key."""
+    if Sink is not None:
+        state = tl.load(Sink + pair * queries + i, i < queries, 0.0), tl.full(i.shape, 1.0, tl.float32)
+    else:
+        state = tl.full(i.shape, -INF, tl.float32), tl.zeros(i.shape, tl.float32)
+    return state
 
 
 @triton.jit(do_not_specialize=["low", "high", "wave"])
@@ -93,13 +105,13 @@ def forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    queries, keys = env[0], env[1]
-    b, h, first = locate(queries, heads, wave, OWN, True)
+    queries = env[0]
+    b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
     pair, kv_head = (b * heads + h).to(tl.int64), h // group
-    rows = first + tl.arange(0, OWN)
-    real = rows < queries
-    plan = schedule(Listings, listing_strides, b, h, first, queries, keys, low, high, OWN, OTHER)
-    q = load_rows(Q, q_strides, b, h, first, queries, OWN, DIM, DIM_BLOCK, False)
+    i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
+    real = i < queries
+    plan = schedule(Listings, listing_strides, b, h, first, env, low, high, 0, OWN, OTHER)
+    q = load_rows(Q, q_strides, b, h, first, env, 0, OWN, DIM, DIM_BLOCK, False)
     random = dropout_keys(Seed, b * heads + h)
     if KeyNorm is not None:  # Cauchy-Schwarz bounds the scores; the margin covers rounding
         wide_q = q.to(tl.float32)
@@ -108,22 +120,21 @@ def forward_kernel(
         bound = tl.zeros([OWN], tl.float32)
 
     acc = tl.zeros([OWN, VALUE_BLOCK], tl.float32)
-    if Sink is not None:
-        peak, total = tl.load(Sink + pair * queries + rows, real, 0.0), tl.full([OWN], 1.0, tl.float32)
-    else:
-        peak, total = tl.full([OWN], -INF, tl.float32), tl.zeros([OWN], tl.float32)
+    peak, total = empty_rows(Sink, pair, i, queries)
     for phase in tl.static_range(2):
         acc, peak, total = attend(
             acc, peak, total, 0 if phase == 0 else plan[0], plan[phase], plan, q, K, V, k_strides, v_strides,
-            b, h, kv_head, rows[:, None], env, random, OTHER, STAGES, phase == 0,
+            b, h, kv_head, rows, env, random, OTHER, STAGES, phase == 0,
         )  # fmt: skip
     revisited = tl.zeros([OWN], tl.float32)
     if REVISIT:
         revisited = tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
-        end = tl.where(tl.max(revisited, 0) > 0, plan[2], plan[1])
+        again = tl.max(revisited, 0) > 0
+        fresh_peak, fresh_total = empty_rows(Sink, pair, i, queries)
         acc, peak, total = attend(
-            acc, peak, total, plan[1], end, plan, q, K, V, k_strides, v_strides,
-            b, h, kv_head, rows[:, None], env, random, OTHER, STAGES, False,
+            tl.where(again, 0.0, acc), tl.where(again, fresh_peak, peak), tl.where(again, fresh_total, total),
+            plan[1], plan[1] + tl.where(again, plan[2], 0), plan, q, K, V, k_strides, v_strides,
+            b, h, kv_head, rows, env, random, OTHER, STAGES, False,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
@@ -132,10 +143,10 @@ def forward_kernel(
         broken = total != total
         acc = tl.where(broken[:, None], 0.0, acc)
         peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
-    store_rows(Out, out_strides, b, h, first, queries, acc * (1 / total)[:, None], VALUE_DIM)
+    store_rows(Out, out_strides, b, h, first, env, 0, acc * (1 / total)[:, None], VALUE_DIM)
     pitch = pitch_of(queries)
     Stats += pair * STATISTICS * pitch
-    store_vector(Stats + ROW_MAX * pitch, rows, peak, queries)
-    store_vector(Stats + ROW_LOG2_SUM * pitch, rows, tl.log2(total), queries)
-    store_vector(Stats + ROW_LOG2_TOTAL * pitch, rows, peak * LOG2E + tl.log2(total), queries)
-    store_vector(Stats + ROW_REVISITED * pitch, rows, revisited, queries)
+    store_vector(Stats + ROW_MAX * pitch, i, peak, queries)
+    store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), queries)
+    store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), queries)
+    store_vector(Stats + ROW_REVISITED * pitch, i, revisited, queries)

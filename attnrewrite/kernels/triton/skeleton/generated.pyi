@@ -1,4 +1,4 @@
-"""What `codegen.py` defines for a spec. `i` and `j` broadcast to the tile; `env` is laid out by `printer.Slots`."""
+"""What is generated for a spec. `i` and `j` broadcast to the tile; `env` is laid out by `printer.Slots`."""
 
 from typing import TypeAlias
 
@@ -21,6 +21,9 @@ ROW_LOG2_SUM: int
 ROW_LOG2_TOTAL: int
 ROW_REVISITED: int
 CELL: int
+HEADER: int
+SPATIAL: bool  # tokens are visited in boxes; see `walk.py`
+RAGGED: bool  # some places in a tile may hold no token
 PRECISION: str
 MAPPED: bool  # tiles come from a tile map
 WIDE: bool  # offsets need 64 bits
@@ -36,8 +39,12 @@ GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
 _T: TypeAlias = tl.tensor
 
-def load_tiles(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> tl.tuple:
-    """`loaded`, the tile-sized loads. Made after the first product, they would pull the softmax into their layout."""
+def place(start: _T, offsets: _T, SIDE: int) -> tl.tuple:
+    """The queries (0) or keys (1) at these places of the walk, then their digits. A gap lies past the last token."""
+
+def cells_of(env: tl.tuple, SIDE: int) -> _T: ...
+def load_tiles(b: _T, h: _T, rows: tl.tuple, columns: tl.tuple, env: tl.tuple) -> tl.tuple:
+    """`loaded`: digits and tile-sized loads. Made after the first product, these would spoil its layout."""
 
 def keep(b: _T, h: _T, i: _T, j: _T, env: tl.tuple, loaded: tl.tuple) -> _T: ...
 def gate(b: _T, h: _T, i: _T, j: _T, env: tl.tuple, loaded: tl.tuple) -> _T: ...
@@ -61,5 +68,15 @@ def add_learned_grads(
 ) -> None: ...
 
 # For the tile map
-def is_live(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> _T: ...
-def is_full(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> _T: ...
+BOUNDED: bool  # the bounds of the mask's terms decide, so no pair is read
+TERMS: int
+GROUP: int
+
+def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: tl.tuple, env: tl.tuple, SIDE: int) -> None:
+    """Calls `note` for each term of that side."""
+
+def judge(Table: _T, pitch: _T, row: _T, column: _T) -> tl.tuple:
+    """Whether the blocks with these entries in the table may be live, and whether they must be full."""
+
+def is_live(b: _T, h: _T, rows: tl.tuple, columns: tl.tuple, env: tl.tuple) -> _T: ...
+def is_full(b: _T, h: _T, rows: tl.tuple, columns: tl.tuple, env: tl.tuple) -> _T: ...

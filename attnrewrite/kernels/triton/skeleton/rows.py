@@ -1,4 +1,7 @@
-"""Loads and stores blocks of rows. A tensor comes as a pointer with strides, or as a descriptor with none."""
+"""Loads and stores blocks of rows. A tensor comes as a pointer with strides, or as a descriptor with none.
+
+`SIDE` is 0 for a tensor over the queries, and 1 for one over the keys.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +9,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from .generated import ALIGNMENT, WIDE
+    from .generated import ALIGNMENT, RAGGED, WIDE, place
 
 
 @triton.jit
@@ -31,33 +34,34 @@ def aligned(stride: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(
-    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, length: tl.tensor,
-    ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, INSIDE: tl.constexpr,
+    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, env: tl.tuple,
+    SIDE: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, INSIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`X` went through `layout.readable`. Zeros stand in for what lies beyond it; `INSIDE` says that no row does."""
     if strides is None:
         tile = X.load([b, h, start, 0]).reshape(ROWS, WIDTH)
     else:
-        rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+        rows, columns = place(start, tl.arange(0, ROWS)[:, None], SIDE)[0], tl.arange(0, WIDTH)[None, :]
         steps = aligned(strides[0]), aligned(strides[1]), aligned(strides[2]), 1
         pointers = row_pointers(X, steps, b, h, rows, columns)
-        if INSIDE and DIM == WIDTH:
+        if (INSIDE or not RAGGED) and DIM == WIDTH:
             tile = tl.load(pointers)
         elif DIM == WIDTH:
-            tile = tl.load(pointers, rows < length, 0.0)
+            tile = tl.load(pointers, rows < env[SIDE], 0.0)
         else:
-            tile = tl.load(pointers, (rows < length) & (columns < aligned(DIM + ALIGNMENT - 1)), 0.0)
+            tile = tl.load(pointers, (rows < env[SIDE]) & (columns < aligned(DIM + ALIGNMENT - 1)), 0.0)
     return tile
 
 
 @triton.jit
 def store_rows(
-    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, length: tl.tensor,
-    tile: tl.tensor, DIM: tl.constexpr,
+    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, env: tl.tuple,
+    SIDE: tl.constexpr, tile: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     if strides is None:
         X.store([b, h, start, 0], tile.to(X.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
     else:
-        rows, columns = start + tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
-        inside = (rows < length) & (columns < DIM)
+        rows = place(start, tl.arange(0, tile.shape[0])[:, None], SIDE)[0]
+        columns = tl.arange(0, tile.shape[1])[None, :]
+        inside = (rows < env[SIDE]) & (columns < DIM)
         tl.store(row_pointers(X, strides, b, h, rows, columns), tile.to(X.dtype.element_ty), inside)

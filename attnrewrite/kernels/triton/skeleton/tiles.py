@@ -1,7 +1,8 @@
-"""What the forward and backward kernels share: which tiles to visit, their masks, and dropout.
+"""What the forward and backward kernels share: which tiles to visit, and their masks.
 
 A program owns one block of queries or of keys, and steps through the tiles of the other axis: first the full
-ones, which need no mask, then the partial ones, and last those that it can normally skip.
+ones, which need no mask, then the partial ones. The steps after those run through all tiles in order, for a program
+that finds it may not skip any.
 """
 
 from typing import TYPE_CHECKING
@@ -10,7 +11,20 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from .generated import CELL, DROP_BELOW, DROP_SCALE, FULL_TILES, MAPPED, PITCH, SOFTMAX, gate, keep, logit
+    from .generated import (
+        CELL,
+        FULL_TILES,
+        HEADER,
+        MAPPED,
+        PITCH,
+        REVISIT,
+        SOFTMAX,
+        SPATIAL,
+        cells_of,
+        gate,
+        keep,
+        logit,
+    )
     from .rows import head_of
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -30,6 +44,12 @@ def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, queries:
 @triton.jit
 def load_vector(Vector: tl.tensor, rows: tl.tensor, queries: tl.tensor) -> tl.tensor:
     return tl.load(Vector + rows, rows < pitch_of(queries), 0.0)
+
+
+@triton.jit
+def places_of(env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    """The length of the queries or keys, with the gaps in their boxes."""
+    return cells_of(env, SIDE) * CELL if SPATIAL else env[SIDE]
 
 
 @triton.jit
@@ -57,18 +77,18 @@ def clip(x: tl.tensor, length: tl.tensor) -> tl.tensor:
 @triton.jit
 def schedule(
     Listings: tl.tensor, listing_strides: tl.tuple, b: tl.tensor, h: tl.tensor, first: tl.tensor,
-    own_length: tl.tensor, other_length: tl.tensor, low: tl.tensor, high: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr,
+    env: tl.tuple, low: tl.tensor, high: tl.tensor, SIDE: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The steps at which the full, the live and all tiles end, then what `tile_at` needs.
+    """The counts of full, of live and of all tiles, then what `tile_at` needs.
 
     They come from the tile map if there is one, and else from the band `low <= other - own <= high`.
     """
+    own_length, other_length = env[SIDE], places_of(env, 1 - SIDE)
     if MAPPED:
         listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
         SPLIT: tl.constexpr = CELL // OTHER
         full, live = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT
-        plan: tl.tuple = full, live, tl.cdiv(other_length, CELL) * SPLIT, listing + 2
+        plan: tl.tuple = full, live, tl.cdiv(other_length, OTHER), listing + HEADER
     else:
         last = tl.minimum(first + OWN, own_length) - 1
         live_from = clip(first + low, other_length) // OTHER
@@ -92,15 +112,16 @@ def tile_at(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.const
     """Loops ask one step early: a listing read in the step that uses it would take a stage from the pipeline."""
     if MAPPED:
         SPLIT: tl.constexpr = CELL // OTHER
-        tile = tl.load(plan[3] + step // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
+        listed = tl.minimum(step, plan[1]) if REVISIT and not FULL else step
+        tile = tl.load(plan[3] + listed // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
     elif FULL:
         tile = plan[4] + step
     else:
-        full, live, _, live_from, full_from = plan
+        full, _, _, live_from, full_from = plan
         partial = live_from + step - full
-        partial = tl.where(partial < full_from, partial, partial + full)
-        skipped = tl.where(step - live < live_from, step - live, step)
-        tile = tl.where(step < live, partial, skipped)
+        tile = tl.where(partial < full_from, partial, partial + full)
+    if REVISIT and not FULL:
+        tile = tl.where(step < plan[1], tile, step - plan[1])
     return tile
 
 
@@ -127,29 +148,3 @@ def gates(
     kept: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, loaded: tl.tuple
 ) -> tl.tensor:
     return tl.where(kept, gate(b, h, i, j, env, loaded), 0.0)
-
-
-@triton.jit
-def scramble(x: tl.tensor) -> tl.tensor:
-    """A bijection of 32 bits in which every input bit reaches every output bit."""
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def dropout_keys(Seed: tl.tensor, pair: tl.tensor) -> tl.tuple:
-    """Two random words for one batch and head."""
-    if Seed is not None:
-        row_key, column_key, _, _ = tl.randint4x(tl.load(Seed), pair)
-        keys = row_key.to(tl.uint32, bitcast=True), column_key.to(tl.uint32, bitcast=True)
-    else:
-        keys = pair, pair
-    return keys
-
-
-@triton.jit
-def dropout_factors(keys: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    """A hash of the position, so that every pass draws alike whatever its tiles are."""
-    bits = scramble(scramble(i.to(tl.uint32) ^ keys[0]) + (j.to(tl.uint32) ^ keys[1]) * 0x61C88647)
-    return tl.where((bits >> 1) < DROP_BELOW, 0.0, DROP_SCALE)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..spec import algebra as al
-from ..spec.expr import POSITION, Expr, walk
-from ..spec.masks import split_band
+from . import algebra as al
+from .expr import KEY, POSITION, QUERY, Expr, walk
+from .masks import split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
@@ -50,6 +50,11 @@ def band_limits(mask: Expr, sizes: list[int], queries: int, keys: int) -> tuple[
     low = evaluate_size(band.low, sizes) if band.low else -queries
     high = evaluate_size(band.high, sizes) if band.high else keys
     return min(max(low, -queries), keys), min(max(high, -queries), keys)
+
+
+def at(formula: Expr, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """A formula of `i` and `j` alone, for vectors of pairs."""
+    return Block((), (), (), keys.device)(formula, {QUERY: queries, KEY: keys}).flatten()
 
 
 class Block:

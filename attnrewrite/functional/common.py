@@ -1,0 +1,64 @@
+"""The checks and the choice of kernel that direct calls share."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..kernels import PROVIDERS, Target
+from ..kernels.fused import FusedProvider
+from ..options import Options
+from ..planner import plan
+from ..spec import DTYPES, AttentionSpec, Operands
+
+WITHOUT_LOGSUMEXP = tuple(name for name, x in PROVIDERS.items() if not getattr(x, "gives_logsumexp", False))
+
+
+def checked(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor, float]:
+    """The tensors in autocast's dtype, if that is on, and a positive scale."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.layout != torch.strided or x.dtype not in DTYPES:
+            found = f"{x.dtype} with layout {x.layout}" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"{name} must be a dense float32, float16 or bfloat16 tensor, not {found}")
+        if x.ndim < 2 or x.numel() == 0:
+            raise ValueError(f"{name} needs two or more dimensions and none of size 0, but has shape {tuple(x.shape)}")
+    if not query.device == key.device == value.device:
+        raise ValueError(f"query, key and value are on {query.device}, {key.device} and {value.device}")
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"query, key and value have the dtypes {query.dtype}, {key.dtype} and {value.dtype}")
+    if key.shape[:-1] != value.shape[:-1] or query.ndim != key.ndim or query.size(-1) != key.size(-1):
+        raise ValueError(f"{shapes(query, key, value)} do not fit together")
+    if scale is None:
+        return query, key, value, 1 / math.sqrt(query.size(-1))
+    if not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be a finite number, not {scale!r}")
+    return (query, key, value, float(scale)) if scale > 0 else (query * scale, key, value, 1.0)
+
+
+def shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
+    return f"query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
+
+
+def check_heads(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise ValueError(f"the {kv_heads} key heads do not divide the {heads} query heads")
+
+
+def choose(spec: AttentionSpec, operands: Operands, with_lse: bool = False) -> FusedProvider:
+    options = Options(force=True, exclude=WITHOUT_LOGSUMEXP if with_lse else ())
+    provider = plan(spec, operands, Target.of(operands.q.device), options, "windows").provider
+    assert isinstance(provider, FusedProvider)
+    return provider
+
+
+def attend(spec: AttentionSpec, operands: Operands, heads_last: bool, with_lse: bool = False) -> list[Tensor]:
+    """The output and, on request, the logsumexp."""
+    provider = choose(spec, operands, with_lse)
+    if with_lse:
+        return provider.run(spec, operands, heads_last, with_lse)[::2]
+    return [provider.call(spec, operands, Target.of(operands.q.device), heads_last)]

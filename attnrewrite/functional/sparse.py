@@ -1,0 +1,70 @@
+"""Attention over the entries of a sparse tensor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels import PROVIDERS, Csr
+from ..kernels.provider import trains
+from ..spec import AttentionSpec, Operands
+from ..spec import algebra as al
+from ..spec.expr import POSITION, SCORE, const, load
+from .common import attend, check_heads, checked, choose, shapes
+from .sparse_masks import SparseMask
+
+MAX_DENSE = 2**31  # bytes of the dense mask that tiles need
+
+
+@torch.compiler.disable
+def sparse_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float | None = None, dropout_p: float = 0.0
+) -> Tensor:
+    """A softmax over the stored entries of a COO or CSR `mask`. Values do not count, except that False is masked.
+
+    Tensors are `[batch, heads, length, dim]`, or lack the leading dimensions. The mask is `[..., queries, keys]`, and
+    its leading dimensions broadcast from the right. A row with no entry gives zeros.
+    """
+    query, key, value, scale = checked(query, key, value, scale)
+    if query.ndim > 4 or query.shape[:-3] != key.shape[:-3]:
+        raise ValueError(f"{shapes(query, key, value)} must be [batch, heads, length, dim] with the same batch")
+    if not isinstance(dropout_p, int | float) or not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and less than 1, not {dropout_p!r}")
+    _check_mask(mask, (*query.shape[:-1], key.size(-2)), query.device)
+    q, k, v = (x[(None,) * (4 - x.ndim)] for x in (query, key, value))
+    check_heads(q.size(1), k.size(1))
+    spec, operands = (
+        AttentionSpec(al.mul(SCORE, const(scale)), dropout=float(dropout_p)),
+        Operands(q, k, v, None, [], []),
+    )
+    reading, holds = SparseMask.of(mask)
+    out = _attend(spec, operands, reading)
+    if not holds():
+        out = _attend(spec, operands, SparseMask.of(mask, anew=True)[0])
+    return out.view(*query.shape[:-1], -1)
+
+
+def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(mask, Tensor) or mask.layout not in (torch.sparse_coo, torch.sparse_csr) or mask.dense_dim():
+        found = f"{mask.layout} with {mask.dense_dim()} dense dimensions" if isinstance(mask, Tensor) else type(mask)
+        raise TypeError(f"mask must be a COO or CSR tensor, as `mask.to_sparse()` gives, not {found}")
+    leading = zip(reversed(mask.shape[:-2]), reversed(scores[:-2]), strict=False)
+    if mask.shape[-2:] != scores[-2:] or mask.ndim > len(scores) or any(n not in (1, whole) for n, whole in leading):
+        raise ValueError(f"a mask of shape {tuple(mask.shape)} does not fit scores of shape {scores}")
+    if mask.device != device:
+        raise ValueError(f"the mask is on {mask.device}, and the query on {device}")
+
+
+def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tensor:
+    index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, mask.shape, strict=True))
+    size, csr = math.prod(mask.shape), PROVIDERS["csr"]
+    occupancy = len(mask.by_query.columns) / size if operands.q.is_cpu else mask.occupancy  # the CPU skips no tiles
+    facts = {"lengths": mask.shape[2:], "frozen": mask.name, "occupancy": occupancy if size <= MAX_DENSE else 0.0}
+    spec = replace(plain, mask=load(0, "bool", index), **facts)  # type: ignore[arg-type]
+    if isinstance(csr, Csr) and choose(spec, operands) is csr:
+        pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
+        return csr.run(plain, operands, False, summaries=pairs)[0]
+    return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

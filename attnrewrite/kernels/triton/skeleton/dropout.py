@@ -1,0 +1,35 @@
+"""Dropout as a hash of the position."""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from .generated import DROP_BELOW, DROP_SCALE
+
+
+@triton.jit
+def scramble(x: tl.tensor) -> tl.tensor:
+    """A bijection of 32 bits in which every input bit reaches every output bit."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def dropout_keys(Seed: tl.tensor, pair: tl.tensor) -> tl.tuple:
+    """Two random words for one batch and head."""
+    if Seed is not None:
+        row_key, column_key, _, _ = tl.randint4x(tl.load(Seed), pair)
+        keys = row_key.to(tl.uint32, bitcast=True), column_key.to(tl.uint32, bitcast=True)
+    else:
+        keys = pair, pair
+    return keys
+
+
+@triton.jit
+def dropout_factors(keys: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """Every pass draws alike whatever its tiles are."""
+    bits = scramble(scramble(i.to(tl.uint32) ^ keys[0]) + (j.to(tl.uint32) ^ keys[1]) * 0x61C88647)
+    return tl.where((bits >> 1) < DROP_BELOW, 0.0, DROP_SCALE)

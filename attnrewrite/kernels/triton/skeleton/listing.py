@@ -1,0 +1,93 @@
+"""Turns the findings of `survey.py` into the two listings of a tile map. `tile_map.py` describes them.
+
+`SIDE` is 0 for a row of cells and 1 for a column. Whole groups of cells are ruled out at once, so the work follows the
+number of live cells.
+"""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from .generated import BOUNDED, CELL, GROUP, HEADER, TERMS, cells_of, judge, place
+    from .survey import LIVE, MASKED, groups_of
+
+
+@triton.jit
+def judge_line(Table: tl.tensor, env: tl.tuple, line: tl.tensor, entries: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """Whether these entries of the table may be live in the line, and whether they must be full."""
+    query_groups, groups = groups_of(env)
+    if SIDE == 0:
+        live, full = judge(Table, groups * (GROUP + 1), line, entries)
+    else:
+        live, full = judge(Table, groups * (GROUP + 1), entries, query_groups * GROUP + line)
+    return tl.ravel(live), tl.ravel(full)
+
+
+@triton.jit
+def cell_kinds(Findings: tl.tensor, env: tl.tuple, line: tl.tensor, group: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """The cells of a group, which of them are full, and which partial. One with a missing token is never full."""
+    cells, across = group * GROUP + tl.arange(0, GROUP), cells_of(env, 1)
+    real = cells < cells_of(env, 1 - SIDE)
+    if BOUNDED:
+        live, full = judge_line(Findings, env, line, cells + (1 - SIDE) * groups_of(env)[0] * GROUP, SIDE)
+    else:
+        offsets = line.to(tl.int64) * across + cells if SIDE == 0 else cells.to(tl.int64) * across + line
+        code = tl.load(Findings + offsets, real, 0)
+        live, full = (code & LIVE) != 0, (code & MASKED) == 0
+    first, last = place(cells * CELL, 0, 1 - SIDE)[0], place(cells * CELL, CELL - 1, 1 - SIDE)[0]
+    full = real & live & full & (tl.maximum(first, last) < env[1 - SIDE])
+    return cells, full.to(tl.int32), (real & live & ~full).to(tl.int32)
+
+
+@triton.jit
+def scan(
+    Listing: tl.tensor, Findings: tl.tensor, env: tl.tuple, line: tl.tensor, partials: tl.tensor,
+    SIDE: tl.constexpr, WRITE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Counts full cells from zero, and partial ones from `partials`."""
+    query_groups, all_groups = groups_of(env)
+    count, fulls = tl.cdiv(cells_of(env, 1 - SIDE), GROUP), 0
+    for first in range(0, count, GROUP):
+        groups = first + tl.arange(0, GROUP)
+        pending = groups < count
+        if BOUNDED:
+            entries = all_groups * GROUP + (1 - SIDE) * query_groups + tl.minimum(groups, count - 1)
+            pending &= judge_line(Findings, env, line, entries, SIDE)[0]
+        for _ in range(tl.sum(pending.to(tl.int32))):
+            group = tl.min(tl.where(pending, groups, count))
+            pending &= groups > group
+            cells, full, partial = cell_kinds(Findings, env, line, group, SIDE)
+            if WRITE:
+                places = tl.where(full > 0, fulls + tl.cumsum(full, 0), partials + tl.cumsum(partial, 0))
+                tl.store(Listing + HEADER - 1 + places, cells, full + partial > 0)
+            fulls += tl.sum(full)
+            partials += tl.sum(partial)
+    return fulls, partials
+
+
+@triton.jit
+def write_listing(
+    Listings: tl.tensor, Findings: tl.tensor, env: tl.tuple, pair: tl.tensor, line: tl.tensor, SIDE: tl.constexpr
+) -> None:
+    Listing = Listings + (pair * tl.maximum(cells_of(env, SIDE), 2) + line) * (HEADER + cells_of(env, 1 - SIDE) + 1)
+    fulls, partials = scan(Listing, Findings, env, line, line * 0, SIDE, False)
+    tl.store(Listing, fulls)
+    tl.store(Listing + 1, fulls + partials)
+    scan(Listing, Findings, env, line, fulls, SIDE, True)
+
+
+@triton.jit
+def list_kernel(Findings: tl.tensor, ByQuery: tl.tensor, ByKey: tl.tensor, env: tl.tuple, DIGEST: tl.constexpr) -> None:
+    """One program for each row of cells, and one for each column."""
+    down, across = cells_of(env, 0), cells_of(env, 1)
+    pair, line = (tl.program_id(0) // (down + across)).to(tl.int64), tl.program_id(0) % (down + across)
+    if BOUNDED:
+        Findings += pair * 2 * TERMS * groups_of(env)[1] * (GROUP + 1)
+    else:
+        Findings += pair * down * across
+    if line < down:
+        write_listing(ByQuery, Findings, env, pair, line, 0)
+    else:
+        write_listing(ByKey, Findings, env, pair, line - down, 1)

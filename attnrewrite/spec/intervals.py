@@ -1,0 +1,132 @@
+"""Bounds a mask over a whole block of pairs, without a look at any pair.
+
+A mask is split into *terms* that depend on the query alone or the key alone. Their least and greatest values in a
+block of tokens take linear time to find, and interval arithmetic does the rest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+
+from . import algebra as al
+from . import linear
+from .expr import FALSE, KEY, QUERY, TRUE, Expr, const, load
+
+Interval = tuple[Expr, Expr]
+ZERO, ONE = const(0), const(1)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    terms: tuple[Expr, ...]  # integers; those free of the key count as the query's
+    somewhere: Expr  # false only if `live` is false in the whole block
+    everywhere: Expr  # true only if `full` is true in the whole block
+    decides: bool  # whether no condition had to be given up on, as one that loads from a matrix must
+
+
+def extreme(term: int, greatest: bool) -> Expr:
+    """The leaf that stands for a term's least or greatest value in `somewhere` and `everywhere`."""
+    return load(2 * term + greatest, "int", ())
+
+
+@lru_cache(maxsize=1024)
+def bounds_of(live: Expr, full: Expr) -> Bounds:
+    analysis = _Analysis()
+    somewhere, everywhere = analysis.condition(live)[1], analysis.condition(full)[0]
+    return Bounds(tuple(analysis.terms), somewhere, everywhere, analysis.decides)
+
+
+class _Unbounded(Exception):
+    pass
+
+
+def _least(*values: Expr) -> Expr:
+    return reduce(lambda a, b: al.apply("minimum", a, b), values)
+
+
+def _greatest(*values: Expr) -> Expr:
+    return reduce(lambda a, b: al.apply("maximum", a, b), values)
+
+
+def _is_one_sided(x: Expr) -> bool:
+    return not (x.uses(QUERY) and x.uses(KEY))
+
+
+class _Analysis:
+    def __init__(self) -> None:
+        self.terms: list[Expr] = []
+        self.decides = True
+
+    def term(self, x: Expr) -> Interval:
+        if x.is_const:
+            return x, x
+        if x not in self.terms:
+            self.terms.append(x)
+        return extreme(self.terms.index(x), False), extreme(self.terms.index(x), True)
+
+    def condition(self, x: Expr) -> Interval:
+        """Whether it must hold everywhere, and whether it may hold somewhere."""
+        if _is_one_sided(x):
+            low, high = self.term(al.to_kind(x, "int"))
+            return al.le(ONE, low), al.le(ONE, high)
+        if x.op in ("and", "or"):
+            lows, highs = zip(*map(self.condition, x.args), strict=True)
+            return al.BUILDERS[x.op](*lows), al.BUILDERS[x.op](*highs)
+        if x.op == "not":
+            low, high = self.condition(x.args[0])
+            return al.not_(high), al.not_(low)
+        try:
+            if x.op not in ("le", "eq") or x.args[0].kind != "int":
+                raise _Unbounded
+            low, high = self.integer(al.sub(*x.args))
+        except _Unbounded:
+            self.decides = False
+            return FALSE, TRUE
+        if x.op == "le":
+            return al.le(high, ZERO), al.le(low, ZERO)
+        return al.and_(al.le(high, ZERO), al.le(ZERO, low)), al.and_(al.le(low, ZERO), al.le(ZERO, high))
+
+    def integer(self, x: Expr) -> Interval:
+        if _is_one_sided(x):
+            return self.term(x)
+        if (parts := linear.terms(x)) != {x: 1}:
+            return self._sum(parts)
+        if x.op == "where":
+            (always, sometimes), (a, b), (c, d) = self.condition(x.args[0]), *map(self.integer, x.args[1:])
+            low, high = al.where(sometimes, _least(a, c), c), al.where(sometimes, _greatest(b, d), d)
+            return al.where(always, a, low), al.where(always, b, high)
+        if x.op not in ("mul", "abs", "maximum", "minimum", "floordiv", "mod"):
+            raise _Unbounded
+        if x.op in ("floordiv", "mod"):
+            return self._division(x)
+        (a, b), (c, d) = self.integer(x.args[0]), self.integer(x.args[-1])
+        if x.op in ("maximum", "minimum"):
+            return al.apply(x.op, a, c), al.apply(x.op, b, d)
+        if x.args[0] is x.args[-1]:  # an absolute value, or a square
+            low, high = _greatest(a, al.neg(b), ZERO), _greatest(al.neg(a), b)
+            return (low, high) if x.op == "abs" else (al.mul(low, low), al.mul(high, high))
+        corners = [al.mul(p, q) for p in (a, b) for q in (c, d)]
+        return _least(*corners), _greatest(*corners)
+
+    def _sum(self, parts: linear.Terms) -> Interval:
+        """The addends of one side are bounded together, which is exact."""
+        low = high = const(parts.pop(linear.ONE, 0))
+        sides = [{x: w for x, w in parts.items() if _is_one_sided(x) and x.uses(KEY) == key} for key in (False, True)]
+        mixed = [(x, weight) for x, weight in parts.items() if not _is_one_sided(x)]
+        for side in filter(None, sides):  # with one sign, so that both edges of a window share a term
+            sign = 1 if side[min(side, key=lambda x: x.rank)] > 0 else -1
+            mixed.append((linear.total(linear.scale(side, sign)), sign))
+        for x, weight in mixed:
+            ends = [al.mul(end, const(weight)) for end in self.integer(x)][:: 1 if weight > 0 else -1]
+            low, high = al.add(low, ends[0]), al.add(high, ends[1])
+        return low, high
+
+    def _division(self, x: Expr) -> Interval:
+        """A divisor is positive and the same everywhere."""
+        (low, high), divisor = self.integer(x.args[0]), _greatest(self.term(x.args[1])[0], ONE)
+        if x.op == "floordiv":
+            return al.floordiv(low, divisor), al.floordiv(high, divisor)
+        unwrapped = al.eq(al.floordiv(low, divisor), al.floordiv(high, divisor))
+        least = al.where(unwrapped, al.mod(low, divisor), ZERO)
+        return least, al.where(unwrapped, al.mod(high, divisor), al.sub(divisor, ONE))
