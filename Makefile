@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed only if $(PYTHON) has no torch of its own.
 TORCH ?= torch==2.13.0
+NATTEN ?= natten==0.21.7
 RUN := $(VENV)/bin/python
 FIND_TORCH := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 
@@ -31,7 +32,10 @@ $(VENV)/.torch:
 	touch $@
 
 # A torch without Triton gets the oldest one that we support, for the interpreter and ahead-of-time tests.
+# NATTEN, the oracle for neighbourhoods, must see torch while it builds.
 $(VENV)/.tools: $(VENV)/.torch pyproject.toml
 	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
 	$(RUN) -m pip install --quiet --editable ".[test]"
+	$(RUN) -m pip install --quiet setuptools wheel
+	$(RUN) -c 'import natten' 2>/dev/null || $(RUN) -m pip install --quiet --no-build-isolation --no-deps $(NATTEN)
 	touch $@

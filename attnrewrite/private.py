@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
+
+from .spec.isolation import isolated
 
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
@@ -135,3 +138,16 @@ def is_static(value: Any) -> bool:
 def is_natural(owner: torch.SymInt, part: Any) -> bool:
     """Whether a sympy part of a symbolic integer is known never to be negative, as a length is."""
     return bool(owner.node.shape_env.bound_sympy(part).lower >= 0)
+
+
+@cache
+@isolated
+def _initial_dispatch_keys() -> tuple[Any, Any]:
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+@contextlib.contextmanager
+def like_user_code() -> Iterator[None]:
+    """Inside an operator's kernel: dispatches as a new thread would, with autograd and without autocast or modes."""
+    with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(*_initial_dispatch_keys()):
+        yield

@@ -59,6 +59,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--inference", action="store_true", help="skip training")
     parser.add_argument("--kernel", help="pin attnrewrite's kernel")
+    parser.add_argument("--frozen-masks", action="store_true", help="read stored masks once, as the rivals do")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     args = parser.parse_args(argv)
     length = args.length or (1024 if args.device == "cpu" else 4096)
@@ -66,18 +67,16 @@ def main(argv: list[str] | None = None) -> int:
     print(
         f"{machine}, torch {torch.__version__}, base length {length}; median ms, and our speed over the fastest rival's"
     )
-    rows = []
+    rows, options = [], {"kernel": args.kernel, "frozen_masks": args.frozen_masks}
     for name in args.only:
         torch.manual_seed(0)
         work = WORKLOADS[name](args.device, length)
         for mode in ["infer"] if args.inference else ["infer", "train"]:
-            rows.append(
-                row := {"workload": name, "mode": mode} | compare(work, mode == "train", {"kernel": args.kernel})
-            )
+            rows.append(row := {"workload": name, "mode": mode} | compare(work, mode == "train", options))
             cells = [f"{who} {ms:.3f}" for who, ms in row["ms"].items()] + [
                 f"{who} ({why})" for who, why in row["out"].items()
             ]
-            print(f"{name:15} {mode} {row['speedup']:5.2f}x {row['kernel'] or 'none':7} {'  '.join(cells)}", flush=True)
+            print(f"{name:17} {mode} {row['speedup']:5.2f}x {row['kernel'] or 'none':7} {'  '.join(cells)}", flush=True)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=2))
     if not all(row["speedup"] for row in rows):

@@ -31,10 +31,14 @@ def scores(q: Tensor, k: Tensor) -> Tensor:
     return q @ k.mT / math.sqrt(q.size(-1))
 
 
+def positions(q: Tensor) -> tuple[Tensor, Tensor]:
+    at = torch.arange(q.size(2), device=q.device)
+    return at[:, None], at[None, :]
+
+
 def distance(q: Tensor) -> Tensor:
     """How far each key lies behind each query."""
-    at = torch.arange(q.size(2), device=q.device)
-    return at[:, None] - at
+    return torch.sub(*positions(q))
 
 
 def sdpa(device: str, **options: Any) -> dict[str, Attention]:
@@ -128,4 +132,66 @@ def alibi(device: str, length: int) -> Workload:
     return Workload(qkv, plain, flex(qkv[0], past, score_mod=lambda s, b, h, i, j: s - slopes[h] * (i - j)))
 
 
+def plain_with(keep: Callable[[Tensor, Tensor], Tensor]) -> Attention:
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scores(q, k).masked_fill(~keep(*positions(q)), -math.inf).softmax(-1) @ v
+
+    return plain
+
+
+def masked(qkv: tuple[Tensor, ...], keep: Callable[[Tensor, Tensor], Tensor]) -> Workload:
+    return Workload(qkv, plain_with(keep), flex(qkv[0], lambda b, h, i, j: keep(i, j)))
+
+
+def documents(device: str, length: int) -> Workload:
+    ids = (torch.rand(2 * length, device=device) < 6 / length).cumsum(0)
+    return masked(inputs(device, 1, 16, 2 * length, 128), lambda i, j: (ids[i] == ids[j]) & (j <= i))
+
+
+def block_causal_sdpa(device: str, length: int) -> Workload:
+    """Eight frames after four special tokens. The model already calls SDPA."""
+
+    def keep(i: Tensor, j: Tensor) -> Tensor:
+        return (i < 4) | (j < 4) | ((j - 4) // (length // 4) <= (i - 4) // (length // 4))
+
+    work = masked(inputs(device, 1, 16, 2 * length + 4, 64), keep)
+    work.plain = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, keep(*positions(q)))
+    return work
+
+
+def in_window(shape: tuple[int, ...], window: tuple[int, ...]) -> Callable[[Tensor, Tensor], Tensor]:
+    """A neighbourhood, which shifts inwards at the borders."""
+
+    def keep(i: Tensor, j: Tensor) -> Tensor:
+        inside = i >= 0
+        for size, width in zip(shape[::-1], window[::-1], strict=True):
+            first = (i % size - width // 2).clamp(0, size - width)
+            inside, i, j = inside & (first <= j % size) & (j % size < first + width), i // size, j // size
+        return inside
+
+    return keep
+
+
+def neighborhood_2d(device: str, length: int) -> Workload:
+    side = math.isqrt(9 * length // 4)
+    return masked(inputs(device, 1, 16, side**2, 64), in_window((side, side), (13, 13)))
+
+
+def neighborhood_3d(device: str, length: int) -> Workload:
+    side = max(9, math.isqrt(length // 4))
+    return masked(inputs(device, 1, 8, 12 * side**2, 128), in_window((12, side, side), (5, 9, 9)))
+
+
+def block_sparse(device: str, length: int) -> Workload:
+    """A stored mask of 64-token blocks: a band, the first column, and 4% of the others."""
+    block = torch.arange(2 * length // 64, device=device)
+    layout = (torch.rand(len(block), len(block), device=device) < 0.04) | ((block[:, None] - block).abs() < 2)
+    layout[:, 0] = True
+    keep = layout.repeat_interleave(64, 0).repeat_interleave(64, 1)
+    work = masked(inputs(device, 1, 16, len(keep), 64), lambda i, j: layout[i // 64, j // 64])
+    work.plain = lambda q, k, v: scores(q, k).masked_fill(~keep, -math.inf).softmax(-1) @ v
+    return work
+
+
 WORKLOADS = {x.__name__: x for x in (dense, causal, causal_buffer, padded_gqa, sliding_window, softcap, alibi)}
+WORKLOADS |= {x.__name__: x for x in (documents, block_causal_sdpa, neighborhood_2d, neighborhood_3d, block_sparse)}

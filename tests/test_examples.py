@@ -5,12 +5,26 @@ from pathlib import Path
 import pytest
 
 from benchmarks import attention
-from examples import demo
+from examples import demo, sliding_window_lm, video_window
 
 
 def test_demo(capsys):
     demo.main(length=512)
     assert "2 of 2 attention sites rewritten" in capsys.readouterr().out
+
+
+def test_sliding_window_lm():
+    report, losses = sliding_window_lm.main(
+        length=256, window=16, steps=8, options={"compiler": "eager", "force": True}
+    )
+    assert [(site.rewritten, site.mask) for site in report.sites] == [(True, "causal window of 16")] * 2
+    assert losses[-1] < losses[0]
+
+
+def test_video_window():
+    report, error = video_window.main(shape=(6, 9, 10), options={"compiler": "eager", "force": True})
+    assert [site.mask for site in report.sites] == ["3-D neighbourhood of 3 x 7 x 7 in 6 x 9 x 10, causal on axis 0"]
+    assert error < 1e-5
 
 
 @pytest.mark.pretrained

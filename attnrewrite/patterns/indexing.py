@@ -94,7 +94,7 @@ def _reshape(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Ex
     return lifter.lift(a["input"], node, whole) if whole is not None and same_bits else None
 
 
-def _gather(lifter: Lifter, node: fx.Node, source: fx.Node, pickers: list[Any], index: Index[Coord]) -> Expr | None:
+def gather(lifter: Lifter, node: fx.Node, source: fx.Node, pickers: list[Any], index: Index[Coord]) -> Expr | None:
     """Advanced indexing, for index tensors side by side whose values are formulas that provably stay in range."""
     dims = [dim for dim, x in enumerate(pickers) if x is not None]
     if dims != list(range(dims[0], dims[-1] + 1)) or any(example(pickers[dim]).dtype.itemsize < 4 for dim in dims):
@@ -104,13 +104,13 @@ def _gather(lifter: Lifter, node: fx.Node, source: fx.Node, pickers: list[Any], 
     for dim in dims:
         position = lifter.lift(pickers[dim], node, broadcast(index[dims[0] : end], example(pickers[dim]).shape))
         size = example(source).shape[dim]
-        if not _in_range(position, lifter.sizes(size), lifter.extents):
+        if not in_range(position, lifter.sizes(size), lifter.extents):
             return None
         picked.append(lifter.sizes.digits(position, size))
     return lifter.lift(source, node, (*index[: dims[0]], *picked, *index[end:]))
 
 
-def _in_range(position: Expr, size: Expr, extents: dict[Expr, Expr]) -> bool:
+def in_range(position: Expr, size: Expr, extents: dict[Expr, Expr]) -> bool:
     low, high = linear.bounds(position, {x: n.value for x, n in extents.items() if n.is_const})
     if size.is_const and 0 <= low <= high < size.value:
         return True
@@ -128,7 +128,7 @@ def _in_range(position: Expr, size: Expr, extents: dict[Expr, Expr]) -> bool:
 
 def _embedding(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     plain_gradient = a["padding_idx"] < 0 and not a["scale_grad_by_freq"] and not a["sparse"]
-    return _gather(lifter, node, a["weight"], [a["indices"]], index) if plain_gradient else None
+    return gather(lifter, node, a["weight"], [a["indices"]], index) if plain_gradient else None
 
 
 RULES: dict[str, Callable[[Lifter, fx.Node, Named, Index[Coord]], Expr | None]] = {
@@ -142,6 +142,6 @@ RULES: dict[str, Callable[[Lifter, fx.Node, Named, Index[Coord]], Expr | None]] 
     "select": _select,
     "flip": _flip,
     **dict.fromkeys(RESHAPES, _reshape),
-    "index": lambda lifter, node, a, index: _gather(lifter, node, a["input"], a["indices"], index),
+    "index": lambda lifter, node, a, index: gather(lifter, node, a["input"], a["indices"], index),
     "embedding": _embedding,
 }

@@ -27,6 +27,7 @@ from .roles import Roles, assign_roles
 from .scores import ScoreLifter
 from .sdpa_call import read_sdpa
 from .weights import read_spec
+from .windows import without_windows
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,14 @@ def _read(program: Program, first: Product, second: Product) -> Reading:
     weight = lifter.lift(second.operands[sides[0]], second.reader, roles.locate(roles.weights, lifter.coords))
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, coarse=example(first.node).dtype == torch.bfloat16)
-    return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
+    reading = Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
+    return without_windows(program, reading) or reading
 
 
 def _wire(program: Program, reading: Reading) -> Match:
     roles, spec, sink, sizes = reading.roles, reading.spec, reading.sink, reading.sizes
     int(extent(roles.value_feature))  # kernels are built for one head size
-    axes = roles.batch + roles.kv_head + roles.group + roles.query + roles.key + roles.feature + roles.value_feature
+    axes = leaves(sum(roles.positions.values(), ()) + roles.feature + roles.value_feature)
     formulas, tensor_slots, size_slots = compact(*spec.formulas, sink or ZERO, *(sizes(axis.size) for axis in axes))
     score, mask, gate, sink_formula, *axis_sizes = formulas
     tensors = tuple(reading.captured[n] for n in tensor_slots)

@@ -55,28 +55,33 @@ def extents_of(mask: Expr, extents: Sequence[Any]) -> list[Any]:
     return [extents[0] if mask.uses(BATCH) else 1, extents[1] if mask.uses(HEAD) else 1, *extents[2:]]
 
 
-def _strips(
-    mask: Expr, extents: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device
+def strips(
+    mask: Expr,
+    extents: Sequence[int],
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    device: torch.device,
+    rows: int = CELL,
 ) -> Iterator[tuple[int, Tensor]]:
-    """Matrices of whole rows, each with its first line."""
+    """Matrices of whole rows, a multiple of `rows` at a time, each with its first line."""
     batch, heads, queries, keys = extents
-    step = max(1, BLOCK_ELEMENTS // (keys * CELL)) * CELL
+    step = max(1, BLOCK_ELEMENTS // (keys * rows)) * rows
     for b, h, i in product(range(batch), range(heads), range(0, queries, step)):
-        rows = min(step, queries - i)
-        strip = Block([(b, 1), (h, 1), (i, rows), (0, keys)], tensors, sizes, device)(mask)
-        yield (b * heads + h) * queries + i, strip.expand(1, 1, rows, keys)[0, 0]
+        count = min(step, queries - i)
+        strip = Block([(b, 1), (h, 1), (i, count), (0, keys)], tensors, sizes, device)(mask)
+        yield (b * heads + h) * queries + i, strip.expand(1, 1, count, keys)[0, 0]
 
 
 def pairs_of_mask(
     mask: Expr, extents: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device
 ) -> Pairs:
-    found = [(first, *strip.nonzero().unbind(1)) for first, strip in _strips(mask, extents, tensors, sizes, device)]
+    found = [(first, *strip.nonzero().unbind(1)) for first, strip in strips(mask, extents, tensors, sizes, device)]
     return Pairs.of(torch.cat([first + i for first, i, _ in found]), torch.cat([j for *_, j in found]), extents[:3])
 
 
 def occupancy_of_mask(mask: Expr, extents: Sequence[int], tensors: Sequence[Tensor], device: torch.device) -> float:
     kept = cells = 0
-    for _, strip in _strips(mask, extents, tensors, (), device):
+    for _, strip in strips(mask, extents, tensors, (), device):
         strip = F.pad(strip, (0, -strip.size(1) % CELL, 0, -strip.size(0) % CELL))
         kept += int(strip.count_nonzero())
         cells += int(strip.unflatten(1, (-1, CELL)).any(2).unflatten(0, (-1, CELL)).any(1).sum())

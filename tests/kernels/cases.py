@@ -281,28 +281,28 @@ def near(shape, reach, lead=0):
 
 @case
 def window_on_an_image():
-    return masked_by(near((9, 80), (2, 2))), small(720, heads=1)
+    return masked_by(near((7, 46), (3, 1))), small(322, heads=1)
 
 
 @case
 def filled_window_on_an_image_with_a_class_token():
-    return masked_by(lambda i, j: near((6, 120), (3, 1), lead=1)(i, j) | (j == 0), -3e4), small(721, heads=1)
+    return masked_by(lambda i, j: near((7, 48), (4, 1), lead=1)(i, j) | (j == 0), -3e4), small(337, heads=1)
 
 
 @case
 def learned_table_on_an_image():
     def f(q, k, v, table, keep):
         i, j = grid(q, k)
-        dy, dx = (i // 96 - j // 96 + 2).clamp(0, 4), (i % 96 - j % 96 + 2).clamp(0, 4)
-        s = (scores(q, k) + table[:, dy, dx]).masked_fill(~(near((8, 96), (2, 2))(i, j) & keep), -INF)
+        dy, dx = (i // 40 - j // 40 + 2).clamp(0, 4), (i % 40 - j % 40 + 2).clamp(0, 4)
+        s = (scores(q, k) + table[:, dy, dx]).masked_fill(~(near((8, 40), (4, 1))(i, j) & keep), -INF)
         return s.softmax(-1) @ v
 
-    return f, (*small(768, heads=1), torch.randn(1, 5, 5), (torch.rand(768, 768) < 0.8).fill_diagonal_(True))
+    return f, (*small(320, heads=1), torch.randn(1, 5, 5), (torch.rand(320, 320) < 0.8).fill_diagonal_(True))
 
 
 @case
 def dilated_window():
-    return masked_by(lambda i, j: (j <= i) & (i - j < 300) & ((i - j) % 8 == 0)), small(500, heads=1)
+    return masked_by(lambda i, j: (j <= i) & (i - j < 200) & ((i - j) % 4 == 0)), small(250, heads=1)
 
 
 def head_sizes(dim, value_dim):

@@ -13,7 +13,10 @@ BEYOND_SDPA |= {name for name in CASES if name.startswith("learned")}
 
 def run(name, kernel, dtype, device, **options):
     fn, args = build(name, dtype, device)
-    assert check_fused(fn, *args, kernel=kernel, **options).kernel == kernel
+    site = check_fused(fn, *args, kernel=kernel, **options)
+    assert site.kernel == kernel
+    if kernel == "triton":
+        assert ("in boxes" in site.reason) == ("image" in name or "dilated" in name)
 
 
 @pytest.mark.parametrize("dtype", [SINGLE, BRAIN], ids=str)

@@ -32,6 +32,7 @@ class Variant:
     wide: bool = False
     interpreted: bool = False
     learned: tuple[int, ...] = ()
+    early: bool = False
 
 
 def attention_source(variant: Variant) -> str:
@@ -52,6 +53,7 @@ def attention_source(variant: Variant) -> str:
         "STATISTICS": len(Statistic),
         **{f"ROW_{x.name}": x.value for x in Statistic},
         "HEADER": HEADER,
+        "EARLY": variant.early,
         "PRECISION": _precision(variant),
         "MAPPED": tiling.mapped,
         "WIDE": variant.wide,

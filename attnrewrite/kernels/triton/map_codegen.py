@@ -10,12 +10,12 @@ from .source import branch, define, digit_names, module
 from .walk import Walks, in_digits
 
 
-def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: bool) -> str:
+def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: bool, early: bool) -> str:
     live, full = in_digits(live, walks), in_digits(full, walks)
     bounds = bounds_of(live, full)
 
     def printer() -> Printer:
-        return Printer(slots, wide, "precise_tanh", digit_names(walks))
+        return Printer(slots, wide, "precise_tanh", digit_names(walks), streaming=not bounds.decides)
 
     if bounds.decides:
         notes = branch("SIDE == 0", *(_notes(bounds, printer(), side) for side in (0, 1)))
@@ -24,7 +24,7 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     else:
         functions = [_test("is_live", live, printer()), _test("is_full", full, printer())]
     constants = {"BOUNDED": bounds.decides, "TERMS": len(bounds.terms), "GROUP": GROUP, "HEADER": HEADER}
-    return module(constants, walks, functions)
+    return module(constants | {"EARLY": early}, walks, functions)
 
 
 def _test(name: str, formula: Expr, emit: Printer) -> str:

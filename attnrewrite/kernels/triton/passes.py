@@ -52,7 +52,7 @@ class Signature(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _kernels(variant: Variant) -> SimpleNamespace:
-    return build(attention_source(variant), "scalars", "rows", "tiles", "dropout", "forward", "backward")
+    return build(attention_source(variant), "scalars", "early", "rows", "tiles", "dropout", "forward", "backward")
 
 
 class Prepared:
@@ -76,6 +76,7 @@ class Prepared:
             wide=needs_wide_offsets(filter(None, (*signature.matrices, *signature.captured, *signature.remaining))),
             interpreted=is_interpreted(),
             learned=signature.learned,
+            early=self.hopper,
         )
         self.kernels = _kernels(variant)
         self.tiling, side = tiling_of(signature.spec), int(signature.which == "key_grad")
@@ -108,8 +109,9 @@ class Prepared:
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
         kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
-        cap = {"maxnreg": tile.registers} if tile.registers else {}
-        launch = Launch(kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages, **cap)
+        launch = Launch(
+            kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=self.hopper
+        )
         self._ready = tile, launch, describers, fixed  # one assignment, as another thread may be calling
 
     @property

@@ -64,9 +64,10 @@ class Slots:
 class Printer:
     """Collects the statements of one function body."""
 
-    def __init__(self, slots: Slots, wide: bool, tanh: str, given: Mapping[Expr, str]) -> None:
-        """`given` names the values that the function receives."""
+    def __init__(self, slots: Slots, wide: bool, tanh: str, given: Mapping[Expr, str], streaming: bool = False) -> None:
+        """`given` names the values that the function receives. `streaming` loads leave the cache to others."""
         self.slots, self.wide, self.tanh = slots, wide, tanh
+        self.policy = ', eviction_policy="evict_first"' if streaming else ""
         self.lines: list[str] = []
         self._names: dict[Expr, str] = dict(given)
 
@@ -85,7 +86,7 @@ class Printer:
             return f"env[{self.slots.starts[-1] + x.value}]"
         if x.op == "load":
             pointer, inside = self.address("env", self.slots.starts[x.value], x), bounds_check(x, self._run_of_keys(x))
-            return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}){LOAD_CASTS[x.kind]}"
+            return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}{self.policy}){LOAD_CASTS[x.kind]}"
         if x.op == "to_float" and (halves := _by_axis(x.args[0], 2**24)):  # converts a row and a column, and not a tile
             return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
         if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := _by_axis(x.args[0], 2**30)):

@@ -38,11 +38,11 @@ class Triton(FusedProvider):
         dim = max(operands.q.size(3), operands.v.size(3))
         if target.deterministic and learned_slots(operands):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
+        skipping = _skipping(tiling_of(spec))
         if is_interpreted():
-            return Offer(Rank.NO_GAIN, "Triton's interpreter is for debugging")
+            return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not run.uses_tf32():
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
-        skipping = _skipping(tiling_of(spec))
         return Offer(Rank.TAILORED, f"generated for these formulas{skipping}", skips=bool(skipping))
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:

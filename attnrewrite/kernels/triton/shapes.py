@@ -15,7 +15,7 @@ class Classifier(NamedTuple):
     warps: int
 
 
-CLASSIFIER = Classifier(4, 4)
+CLASSIFIER = Classifier(2, 4)
 CSR_BYTES: dict[Pass, int] = {"forward": 2048, "query_grad": 2048, "key_grad": 2048}  # of one tensor in one step
 
 
@@ -25,7 +25,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # of the pipeline over full tiles
     masked_stages: int = 2  # of the one over partial tiles, whose masks need shared memory too
-    registers: int = 0  # a cap for each thread, where it lets one more program share a multiprocessor
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile

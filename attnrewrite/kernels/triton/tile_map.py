@@ -24,7 +24,7 @@ from ...spec.intervals import bounds_of
 from ..fused import LIBRARY
 from ..kept import is_capturing, kept
 from .build import build
-from .device import Launch, cdiv
+from .device import Launch, cdiv, is_hopper
 from .layout import Layout, layout_of, needs_wide_offsets
 from .map_codegen import map_source
 from .printer import Slots
@@ -104,8 +104,8 @@ def _prepare(
     """Two launches. The first finds the bounds of the mask's terms or, if those do not decide, reads every pair."""
     live, full, walks = _decode(formulas)
     bounds = bounds_of(in_digits(live, walks), in_digits(full, walks))
-    source = map_source(live, full, walks, Slots.of(layouts), needs_wide_offsets(layouts))
-    kernels = build(source, "scalars", "survey", "listing")
+    source = map_source(live, full, walks, Slots.of(layouts), needs_wide_offsets(layouts), is_hopper(device))
+    kernels = build(source, "scalars", "early", "survey", "listing")
     pairs, (down, across) = extents[0] * extents[1], cell_counts(walks, *extents[2:])
     if bounds.decides:
         groups = cdiv(down, GROUP) + cdiv(across, GROUP)
@@ -116,7 +116,7 @@ def _prepare(
         room, dtype = down * across, torch.int8
         survey = Launch(kernels.classify_kernel, device, pairs * down * cdiv(across, width), num_warps=CLASSIFIER.warps)
         options = (*band_limits(live, list(sizes), *extents[2:]), width)  # type: ignore[assignment]
-    write = Launch(kernels.list_kernel, device, pairs * (down + across), num_warps=1)
+    write = Launch(kernels.list_kernel, device, pairs * (down + across), num_warps=1, launch_pdl=is_hopper(device))
 
     def run(tensors: Sequence[Tensor], listings: list[Tensor]) -> None:
         findings = torch.empty((pairs, max(room, 1)), dtype=dtype, device=device)

@@ -10,6 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec import algebra as al
@@ -21,7 +22,8 @@ from ...spec.masks import positional
 from .device import cdiv
 from .shapes import CELL
 
-WORTHWHILE = 0.7  # of the cells that token order would visit, whose tiles load faster
+WORTHWHILE = 0.9  # of the cells that token order would visit, whose tiles load faster
+SAMPLED_QUERIES = 2 * CELL  # along one axis
 
 
 class Wheel(NamedTuple):
@@ -90,7 +92,7 @@ def cell_counts(walks: Walks | None, queries: int, keys: int) -> tuple[int, int]
 
 @lru_cache(maxsize=256)
 def choose_walks(live: Expr, lengths: tuple[int, int] | None) -> Walks | None:
-    """The boxes that leave the fewest live cells, judged by the keys of a central query. None for token order."""
+    """The boxes that leave the fewest live cells, judged by a sample of queries. None for token order."""
     formula = positional(live)
     if lengths is None or min(lengths) <= 2 * CELL or not (formula.uses(QUERY) and formula.uses(KEY)):
         return None
@@ -104,33 +106,50 @@ def _choose(formula: Expr, queries: int, keys: int) -> Walks | None:
     else:
         every = product(possible_grids(formula, queries, QUERY), possible_grids(formula, keys, KEY))
         pairs = [(a, b) for a, b in every if len(a.shape) == len(b.shape)]
+    cells = torch.tensor([0.17, 0.5, 0.83]).mul(queries // CELL).long()
+    sample = (cells[:, None] * CELL + torch.linspace(0, CELL - 1, 4).long()).flatten()
+    in_token_order = cdiv(queries, CELL) * _boxes_met(_matrix(formula, sample, torch.arange(keys)), 4, CELL)
     options = [option for pair in pairs for option in _options(formula, queries, keys, *pair)]
-    share, _, best = min(options, key=lambda option: option[:2], default=(1.0, 0, None))
-    return best if share < WORTHWHILE else None
+    visited, _, best = min(options, key=lambda option: option[:2], default=(math.inf, 0, None))
+    return best if visited < WORTHWHILE * in_token_order else None
 
 
 def _options(formula: Expr, queries: int, keys: int, rows: Grid, columns: Grid) -> Iterator[tuple[float, int, Walks]]:
-    """Each with its share of token order's cells, and a tie-break for long runs in memory."""
-    centre = rows.token([const(size // 2) for size in rows.shape]).value
-    seen = at(formula, torch.tensor(min(max(centre, 0), queries - 1)), torch.arange(keys)).nonzero()[:, 0]
+    """Each with the cells that it visits, and a tie-break for long runs in memory.
+
+    Every axis is judged alone, on the lines through a central query and through one of its keys.
+    """
+    centre = torch.tensor([min(max(rows.token([const(size // 2) for size in rows.shape]).value, 0), queries - 1)])
+    seen = _matrix(formula, centre, torch.arange(keys))[0].nonzero()[:, 0]
     if not len(seen):
         return
-    in_token_order = cdiv(queries, CELL) * _boxes_met(seen, CELL, keys)
-    axes = [at(x, seen, seen).unique() for x in columns.coordinates(KEY)]
-    dilations = tuple(math.gcd(*axis.diff().tolist()) or 1 for axis in axes)
-    sides = [2**n for n in range(CELL.bit_length())]
-    met = [
-        {side: _boxes_met(axis // dilation, side, cdiv(size, dilation)) for side in sides}
-        for axis, dilation, size in zip(axes, dilations, columns.shape, strict=True)
-    ]
-    for box in product(sides, repeat=len(axes)):
-        if math.prod(box) == CELL:
-            walks = Walk(QUERY, queries, rows, dilations, box), Walk(KEY, keys, columns, dilations, box)
+    sides, dilations, met = [2**n for n in range(CELL.bit_length())], [], []
+    for axis, coordinate in enumerate(columns.coordinates(KEY)):
+        dilations.append(math.gcd(*at(coordinate, seen, seen).unique().diff().tolist()) or 1)
+        own = _line(rows, centre, axis, dilations[-1])
+        start = max(0, len(own) - SAMPLED_QUERIES) // 2 // CELL * CELL
+        others = _line(columns, seen[len(seen) // 2, None], axis, dilations[-1])
+        matrix = _matrix(formula, own[start : start + SAMPLED_QUERIES], others)
+        met.append({side: _boxes_met(matrix, side, side) for side in sides})
+    for box in product(sides, repeat=len(met)):
+        if math.prod(box) == CELL and (box[-1] < CELL or max(dilations) > 1):
+            walks = Walk(QUERY, queries, rows, tuple(dilations), box), Walk(KEY, keys, columns, tuple(dilations), box)
             cells = walks[0].cells * math.prod(counts[side] for counts, side in zip(met, box, strict=True))
-            yield round(cells / in_token_order, 6), -box[-1], walks
+            yield round(cells, 3), -box[-1], walks
 
 
-def _boxes_met(places: Tensor, side: int, length: int) -> float:
-    """How many boxes on one axis the keys of a box of queries reach, if all its queries see the same pattern."""
-    reach = 2 * side - 1
-    return min(cdiv(length, side), (int(places.diff().clamp(max=reach).sum()) + reach) / side)
+def _line(grid: Grid, token: Tensor, axis: int, dilation: int) -> Tensor:
+    """The tokens of the same dilation group that differ from this one on one axis alone."""
+    place = int(at(grid.coordinates(KEY)[axis], token, token))
+    return token + (torch.arange(place % dilation, grid.shape[axis], dilation) - place) * grid.steps[axis]
+
+
+def _matrix(formula: Expr, queries: Tensor, keys: Tensor) -> Tensor:
+    return at(formula, queries[:, None], keys).view(len(queries), len(keys))
+
+
+def _boxes_met(matrix: Tensor, height: int, width: int) -> float:
+    """The mean number of live blocks in a row of blocks."""
+    matrix = F.pad(matrix, (0, -matrix.size(1) % width, 0, -matrix.size(0) % height))
+    live = matrix.unflatten(0, (-1, height)).any(1).unflatten(1, (-1, width)).any(2)
+    return int(live.sum()) / len(live)

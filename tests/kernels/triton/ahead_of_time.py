@@ -129,6 +129,7 @@ def main(arch, names):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(passes, "is_hopper", return_value=arch == 90),
+        mock.patch("attnrewrite.kernels.triton.tile_map.is_hopper", return_value=arch == 90),
         mock.patch.object(passes, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
         mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.csr._on_triton", return_value=True),

@@ -7,6 +7,7 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from .dropout import dropout_factors, dropout_keys
+    from .early import await_inputs
     from .generated import (
         DIM,
         DIM_BLOCK,
@@ -144,6 +145,7 @@ def query_grad_kernel(
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
+    await_inputs()
     queries, pitch = env[0], pitch_of(env[0])
     b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
     pair, kv_head = (b * heads + h).to(tl.int64), h // group
@@ -216,6 +218,7 @@ def key_grad_kernel(
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program serves all the query heads that share its keys."""
+    await_inputs()
     pitch = pitch_of(env[0])
     b, kv_head, first = locate(places_of(env, 1), heads // group, wave, OWN, False)
     columns = place(first, tl.arange(0, OWN)[:, None], 1)

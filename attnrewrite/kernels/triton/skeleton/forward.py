@@ -7,6 +7,7 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from .dropout import dropout_factors, dropout_keys
+    from .early import await_inputs
     from .generated import (
         DIM,
         DIM_BLOCK,
@@ -105,6 +106,7 @@ def forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     queries = env[0]
     b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
     pair, kv_head = (b * heads + h).to(tl.int64), h // group

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
+    from .early import admit_next_kernel, await_inputs
     from .generated import BOUNDED, CELL, GROUP, HEADER, TERMS, cells_of, judge, place
     from .survey import LIVE, MASKED, groups_of
 
@@ -81,6 +82,8 @@ def write_listing(
 @triton.jit
 def list_kernel(Findings: tl.tensor, ByQuery: tl.tensor, ByKey: tl.tensor, env: tl.tuple, DIGEST: tl.constexpr) -> None:
     """One program for each row of cells, and one for each column."""
+    admit_next_kernel()
+    await_inputs()
     down, across = cells_of(env, 0), cells_of(env, 1)
     pair, line = (tl.program_id(0) // (down + across)).to(tl.int64), tl.program_id(0) % (down + across)
     if BOUNDED:

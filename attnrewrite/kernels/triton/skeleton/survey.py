@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
+    from .early import admit_next_kernel
     from .generated import CELL, GROUP, SPATIAL, TERMS, cells_of, is_full, is_live, note_terms, place
 
 LIVE, MASKED = tl.constexpr(1), tl.constexpr(2)  # the bits of a classified cell
@@ -39,6 +40,7 @@ def note(Table: tl.tensor, term: tl.constexpr, values: tl.tensor, real: tl.tenso
 @triton.jit
 def bound_kernel(Table: tl.tensor, env: tl.tuple, heads: tl.tensor, DIGEST: tl.constexpr) -> None:
     """One program for each group of cells."""
+    admit_next_kernel()
     query_groups, groups = groups_of(env)
     pair, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     Table += pair.to(tl.int64) * 2 * TERMS * groups * (GROUP + 1)
@@ -57,6 +59,7 @@ def classify_kernel(
     WIDTH: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for `WIDTH` cells side by side. Nothing outside the band is read."""
+    admit_next_kernel()
     down, across = cells_of(env, 0), cells_of(env, 1)
     line, first = tl.program_id(0) // tl.cdiv(across, WIDTH), tl.program_id(0) % tl.cdiv(across, WIDTH) * WIDTH
     b, h, top, left = line // down // heads, line // down % heads, line % down * CELL, first * CELL

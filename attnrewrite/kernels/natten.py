@@ -1,0 +1,67 @@
+"""NATTEN's kernels, for masks that are proven to be its neighbourhoods."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from types import ModuleType
+
+from torch import Tensor
+
+from ..spec import AttentionSpec, Operands, masks
+from ..spec.isolation import isolated
+from ..spec.neighborhood import recognise
+from .fused import Call
+from .library import LibraryProvider
+from .provider import Offer, Rank, Refusal, Target, trains
+
+OLDEST = (0, 21, 7)
+SETTINGS = {"kernel_size": "size", "stride": "stride", "dilation": "dilation", "is_causal": "causal"}  # of a `Window`
+
+
+def _package() -> ModuleType | Refusal:
+    try:
+        natten = importlib.import_module("natten")
+    except Exception as error:  # a build for another torch fails in many ways
+        return Refusal(f"it needs the package natten ({error})")
+    version = getattr(natten, "__version__", "of unknown version")
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST:
+        return Refusal(f"it needs natten {'.'.join(map(str, OLDEST))} or later, not {version}")
+    return natten
+
+
+class Natten(LibraryProvider):
+    name = "natten"
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if masks.plain_scale(spec) is None or operands.sink is not None or spec.zero_nan_rows or spec.dropout:
+            return Refusal("it takes a scaled softmax with a true mask, and no finite fill, bias, sink or dropout")
+        windows = recognise(spec.mask, spec.lengths)
+        if windows is None or any(x.size < 2 for x in windows):
+            return Refusal("the mask is no neighbourhood of fixed lengths that shifts inwards at the borders")
+        if len(windows) == 1 and windows[0].size == windows[0].length:
+            return Refusal("the window holds every key")
+        if target.device not in ("cpu", "cuda"):
+            return Refusal(f"it has no kernel for {target.device}")
+        if isinstance(natten := isolated(_package)(), Refusal):
+            return natten
+        dim, value_dim = int(operands.q.size(3)), int(operands.v.size(3))
+        if natten.HAS_LIBNATTEN and target.capability:
+            if dim % 8 or value_dim % 8:
+                return Refusal("its CUDA kernels take head sizes that are multiples of 8")
+            return Offer(Rank.GENERAL, "NATTEN's CUDA kernels take this neighbourhood", skips=True)
+        if dim != value_dim or dim & (dim - 1) or not 32 <= dim <= 512:
+            return Refusal("without its CUDA library it takes one head size, a power of two from 32 to 512")
+        if target.device == "cpu" and trains(operands):
+            return Refusal("it has no backward pass on the CPU")
+        return Offer(Rank.NO_GAIN, "without its CUDA library, NATTEN computes the whole score matrix")
+
+    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        natten, windows = _package(), recognise(call.spec.mask, call.spec.lengths)
+        if isinstance(natten, Refusal) or windows is None:
+            raise RuntimeError("this attention was compiled for NATTEN, which cannot run it here")
+        shape, *settings = ([getattr(x, name) for x in windows] for name in ("length", *SETTINGS.values()))
+        on_grid = (x.transpose(1, 2).unflatten(1, shape).contiguous() for x in (q, k, v))
+        options = {name: tuple(values) for name, values in zip(SETTINGS, settings, strict=True)}
+        out = getattr(natten, f"na{len(windows)}d")(*on_grid, **options, scale=masks.plain_scale(call.spec))
+        return out.flatten(1, -3).transpose(1, 2)
