@@ -59,7 +59,7 @@ def test_calls(name, dynamic):
 @needs_triton
 def test_the_loop_on_triton():
     args = [x.to(TRITON_DEVICE) for x in qkv(2, heads=150, batch=1)]
-    assert "tile map" in check_fused(filled_by_a_loop, *args, kernel="triton").reason
+    assert check_fused(filled_by_a_loop, *args, kernel="triton").mask == "data: t0[0, h, i, j]"
 
 
 def test_under_autocast():

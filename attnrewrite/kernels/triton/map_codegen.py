@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ...spec.expr import KEY, Expr
+from ...spec import algebra as al
+from ...spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
 from ...spec.intervals import Bounds, bounds_of, extreme
 from .printer import Printer, Slots
 from .shapes import GROUP, HEADER
@@ -17,14 +18,31 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     def printer() -> Printer:
         return Printer(slots, wide, "precise_tanh", digit_names(walks), streaming=not bounds.decides)
 
+    matrix = None if walks else _boolean_matrix(live, full, slots)
+    constants = {"BOUNDED": bounds.decides, "BY_WORDS": bool(matrix), "TERMS": len(bounds.terms), "EARLY": early}
     if bounds.decides:
         notes = branch("SIDE == 0", *(_notes(bounds, printer(), side) for side in (0, 1)))
         functions = [define("note_terms(Table, real, where, b, h, tokens, env, SIDE: tl.constexpr)", notes)]
         functions.append(_judge(bounds))
+    elif matrix:
+        for name, value in (("TRUE", TRUE), ("FALSE", FALSE)):
+            constants[f"LIVE_IF_{name}"] = int(al.substitute(live, {matrix: value}).value)
+            constants[f"MASKED_IF_{name}"] = int(not al.substitute(full, {matrix: value}).value)
+        emit = printer()
+        row = emit.address("env", slots.starts[matrix.value], al.substitute(matrix, {KEY: const(0)}))
+        functions = [define("row_of_booleans(b, h, i, env)", [*emit.lines, f"return {row}"])]
     else:
         functions = [_test("is_live", live, printer()), _test("is_full", full, printer())]
-    constants = {"BOUNDED": bounds.decides, "TERMS": len(bounds.terms), "GROUP": GROUP, "HEADER": HEADER}
-    return module(constants | {"EARLY": early}, walks, functions)
+    return module(constants | {"GROUP": GROUP, "HEADER": HEADER}, walks, functions)
+
+
+def _boolean_matrix(live: Expr, full: Expr, slots: Slots) -> Expr | None:
+    """The load that alone decides the mask, if its keys can be read in words."""
+    matrix, *others = find("load", live, full) or [TRUE]
+    if others or matrix.op != "load" or matrix.kind != "bool" or not matrix.uses(QUERY):
+        return None
+    decides = all(al.substitute(x, {matrix: value}).is_const for x in (live, full) for value in (TRUE, FALSE))
+    return matrix if decides and slots.run_of_keys(matrix) > 1 else None
 
 
 def _test(name: str, formula: Expr, emit: Printer) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...spec import AttentionSpec
+from ...spec import AttentionSpec, masks
 from ...spec.evaluate import band_limits
 from ...spec.linear import MAX_EXTENT
 from .build import build, is_interpreted
@@ -109,9 +109,10 @@ class Prepared:
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
         kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
-        launch = Launch(
-            kernel, signature.device, programs, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=self.hopper
-        )
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": self.hopper}
+        if tile.registers and masks.plain_scale(signature.spec) and not signature.spec.dropout:
+            options["maxnreg"] = tile.registers
+        launch = Launch(kernel, signature.device, programs, **options)
         self._ready = tile, launch, describers, fixed  # one assignment, as another thread may be calling
 
     @property

@@ -55,6 +55,11 @@ class Slots:
     def pack(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         return tuple(item for x in tensors for item in (x, *x.stride()))
 
+    def run_of_keys(self, load: Expr) -> int:
+        """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""
+        dim, elements = self.chunks[load.value] or (None, 1)
+        return elements if [(n, x) for n, x in enumerate(load.args) if x.uses(KEY)] == [(dim, KEY)] else 1
+
     @cached_property
     def starts(self) -> list[int]:
         """Where each tensor starts, and last where the sizes do."""
@@ -85,7 +90,10 @@ class Printer:
         if x.op == "size":
             return f"env[{self.slots.starts[-1] + x.value}]"
         if x.op == "load":
-            pointer, inside = self.address("env", self.slots.starts[x.value], x), bounds_check(x, self._run_of_keys(x))
+            pointer, inside = (
+                self.address("env", self.slots.starts[x.value], x),
+                bounds_check(x, self.slots.run_of_keys(x)),
+            )
             return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}{self.policy}){LOAD_CASTS[x.kind]}"
         if x.op == "to_float" and (halves := _by_axis(x.args[0], 2**24)):  # converts a row and a column, and not a tile
             return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
@@ -106,11 +114,6 @@ class Printer:
             for n in integers:
                 args[n] = f"tl.cast({args[n]}, tl.int64)"
         return template.format(*args)
-
-    def _run_of_keys(self, load: Expr) -> int:
-        """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""
-        dim, elements = self.slots.chunks[load.value] or (None, 1)
-        return elements if [(n, x) for n, x in enumerate(load.args) if x.uses(KEY)] == [(dim, KEY)] else 1
 
     def address(self, holder: str, start: int, load: Expr) -> str:
         """The pointer for a load, in the tensor that `holder[start]` points to."""

@@ -15,7 +15,7 @@ class Classifier(NamedTuple):
     warps: int
 
 
-CLASSIFIER = Classifier(2, 4)
+CLASSIFIER = Classifier(4, 4)
 CSR_BYTES: dict[Pass, int] = {"forward": 2048, "query_grad": 2048, "key_grad": 2048}  # of one tensor in one step
 
 
@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # of the pipeline over full tiles
     masked_stages: int = 2  # of the one over partial tiles, whose masks need shared memory too
+    registers: int = 0  # a cap for each thread, if the weights are a plain softmax; other formulas would spill
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile
@@ -35,7 +36,11 @@ HOPPER: Table = {
     "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 3)},
     "key_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 8, 2)},
 }
-HOPPER_MAPPED: Table = HOPPER | {"key_grad": HOPPER["key_grad"] | {128: Tile(64, 32, 4, 3, 3)}}  # fewer registers
+HOPPER_MAPPED: Table = HOPPER | {
+    "forward": HOPPER["forward"] | {64: Tile(64, 64, 4, 2, registers=128)},  # a fourth program fits
+    "query_grad": HOPPER["query_grad"] | {64: Tile(64, 64, 4, 2, registers=128)},
+    "key_grad": HOPPER["key_grad"] | {128: Tile(64, 32, 4, 3, 3)},  # fewer registers
+}
 # For other GPUs, from the compiler's reports of registers and shared memory alone.
 HALF: Table = {
     "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},

@@ -39,11 +39,13 @@ def test_empty_tiles_are_never_read(fn, extra):
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, want)), atol=1e-5, rtol=1e-4)
 
 
-def test_the_tile_map_lists_cells_by_kind():
-    lengths = 130, 64 * 131 - 9  # more cells than one group holds
-    cells = torch.randint(3, (3, 131)).repeat_interleave(64, 0).repeat_interleave(64, 1)[: lengths[0], : lengths[1]]
+@pytest.mark.parametrize("pitch", [64 * 67, 64 * 67 + 1], ids=["by_words", "by_pairs"])
+def test_the_tile_map_lists_cells_by_kind(pitch):
+    lengths = 130, 64 * 67 - 9  # more cells than one group holds
+    cells = torch.randint(3, (3, 67)).repeat_interleave(64, 0).repeat_interleave(64, 1)[: lengths[0], : lengths[1]]
     keep = (cells == 2) | ((cells == 1) & (torch.rand(lengths) < 0.5))
     q, k, v, on_device = (x.to(TRITON_DEVICE) for x in (*qkv(*lengths, heads=1, batch=1), keep))
+    on_device = on_device.new_ones(lengths[0], pitch)[:, : lengths[1]].copy_(on_device)
     spec = AttentionSpec(SCORE, load(0, "bool", (QUERY, KEY)))
     listings = tile_map(spec, Operands(q, k, v, None, [on_device], []))
     for listing, pairs in zip(listings, (keep, keep.T), strict=True):

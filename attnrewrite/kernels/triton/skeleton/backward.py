@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from .tiles import (
         INF,
         LOG2E,
+        first_tile,
         gates,
         load_vector,
         locate,
@@ -114,7 +115,7 @@ def sum_over_keys(
 ) -> tl.tensor:  # fmt: skip
     """Adds to the gradient of the queries, or to each row's `out . dout` if `acc` is a vector."""
     normaliser = load_normaliser(Stats, rows[0], env[0], FULL)
-    tile = tile_at(begin, plan, KEYS, FULL)
+    tile = first_tile(begin, plan, KEYS, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
         columns = place(start, tl.arange(0, KEYS)[None, :], 1)
@@ -188,7 +189,7 @@ def sum_over_queries(
     QUERIES: tl.constexpr, STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
-    tile = tile_at(begin, plan, QUERIES, FULL)
+    tile = first_tile(begin, plan, QUERIES, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * QUERIES, tile_at(step + 1, plan, QUERIES, FULL)
         tokens, rows = place(start, tl.arange(0, QUERIES), 0)[0], place(start, tl.arange(0, QUERIES)[None, :], 0)

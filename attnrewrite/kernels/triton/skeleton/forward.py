@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         FULL_GAIN,
         FULL_TAME,
         GATED,
+        MAPPED,
         PARTIAL_GAIN,
         PARTIAL_TAME,
         PRECISION,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from .tiles import (
         INF,
         LOG2E,
+        first_tile,
         gates,
         locate,
         masked_logits,
@@ -57,7 +59,7 @@ def attend(
 ) -> tl.tuple:  # fmt: skip
     GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
     TAME: tl.constexpr = FULL_TAME if FULL else PARTIAL_TAME
-    tile = tile_at(begin, plan, KEYS, FULL)
+    tile = first_tile(begin, plan, KEYS, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
         columns = place(start, tl.arange(0, KEYS)[None, :], 1)
@@ -124,10 +126,11 @@ def forward_kernel(
     acc = tl.zeros([OWN, VALUE_BLOCK], tl.float32)
     peak, total = empty_rows(Sink, pair, i, queries)
     for phase in tl.static_range(2):
-        acc, peak, total = attend(
-            acc, peak, total, 0 if phase == 0 else plan[0], plan[phase], plan, q, K, V, k_strides, v_strides,
-            b, h, kv_head, rows, env, random, OTHER, STAGES, phase == 0,
-        )  # fmt: skip
+        if (phase == 0 or not MAPPED) or plan[0] < plan[1]:  # even an empty pipeline takes time to set up
+            acc, peak, total = attend(
+                acc, peak, total, 0 if phase == 0 else plan[0], plan[phase], plan, q, K, V, k_strides, v_strides,
+                b, h, kv_head, rows, env, random, OTHER, STAGES, phase == 0,
+            )  # fmt: skip
     revisited = tl.zeros([OWN], tl.float32)
     if REVISIT:
         revisited = tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)

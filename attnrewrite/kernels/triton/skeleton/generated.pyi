@@ -71,6 +71,11 @@ def add_learned_grads(
 # For the tile map
 BOUNDED: bool  # the bounds of the mask's terms decide, so no pair is read
 TERMS: int
+BY_WORDS: bool  # the mask depends on nothing but a boolean matrix with aligned rows
+LIVE_IF_TRUE: int
+LIVE_IF_FALSE: int
+MASKED_IF_TRUE: int
+MASKED_IF_FALSE: int
 GROUP: int
 
 def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: tl.tuple, env: tl.tuple, SIDE: int) -> None:
@@ -79,5 +84,6 @@ def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: tl.tu
 def judge(Table: _T, pitch: _T, row: _T, column: _T) -> tl.tuple:
     """Whether the blocks with these entries in the table may be live, and whether they must be full."""
 
+def row_of_booleans(b: _T, h: _T, i: _T, env: tl.tuple) -> _T: ...
 def is_live(b: _T, h: _T, rows: tl.tuple, columns: tl.tuple, env: tl.tuple) -> _T: ...
 def is_full(b: _T, h: _T, rows: tl.tuple, columns: tl.tuple, env: tl.tuple) -> _T: ...

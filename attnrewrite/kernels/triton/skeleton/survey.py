@@ -11,7 +11,23 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from .early import admit_next_kernel
-    from .generated import CELL, GROUP, SPATIAL, TERMS, cells_of, is_full, is_live, note_terms, place
+    from .generated import (
+        BY_WORDS,
+        CELL,
+        GROUP,
+        LIVE_IF_FALSE,
+        LIVE_IF_TRUE,
+        MASKED_IF_FALSE,
+        MASKED_IF_TRUE,
+        SPATIAL,
+        TERMS,
+        cells_of,
+        is_full,
+        is_live,
+        note_terms,
+        place,
+        row_of_booleans,
+    )
 
 LIVE, MASKED = tl.constexpr(1), tl.constexpr(2)  # the bits of a classified cell
 BEYOND = tl.constexpr(2**62)
@@ -53,6 +69,35 @@ def bound_kernel(Table: tl.tensor, env: tl.tuple, heads: tl.tensor, DIGEST: tl.c
         note_terms(Table, columns[0] < env[1], (group, groups), pair // heads, pair % heads, columns, env, 1)
 
 
+@triton.jit
+def classify_pairs(
+    b: tl.tensor, h: tl.tensor, rows: tl.tuple, columns: tl.tuple, env: tl.tuple, WIDTH: tl.constexpr
+) -> tl.tensor:
+    inside = (rows[0] < env[0]) & (columns[0] < env[1])
+    live, masked = is_live(b, h, rows, columns, env), ~is_full(b, h, rows, columns, env)
+    counts = tl.where(inside, tl.where(live, 1, 0) + tl.where(masked, 2**16, 0), 0)
+    counts = tl.sum(tl.sum(counts.reshape(CELL, WIDTH, CELL), 2), 0)
+    return tl.where(counts % 2**16 > 0, LIVE, 0) | tl.where(counts >= 2**16, MASKED, 0)
+
+
+@triton.jit
+def classify_words(
+    b: tl.tensor, h: tl.tensor, i: tl.tensor, top: tl.tensor, first: tl.tensor, env: tl.tuple, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Counts the trues of a boolean matrix four at a time. Taken one by one, they are slower than the memory."""
+    words = first * (CELL // 4) + tl.arange(0, WIDTH * CELL // 4)
+    Row = row_of_booleans(b, h, i, env).to(tl.pointer_type(tl.int32))
+    inside = (i < env[0]) & (words < tl.cdiv(env[1], 16) * 4)[None, :]
+    lanes = tl.sum(tl.load(Row + words[None, :], inside, 0, eviction_policy="evict_first"), 0)
+    trues = tl.zeros_like(lanes)
+    for byte in tl.static_range(4):
+        trues += tl.where(4 * words + byte < env[1], (lanes >> 8 * byte) & 255, 0)
+    trues = tl.sum(trues.reshape(WIDTH, CELL // 4), 1)
+    pairs = tl.minimum(env[0] - top, CELL) * tl.minimum(env[1] - (first + tl.arange(0, WIDTH)) * CELL, CELL)
+    bits = tl.where(trues > 0, LIVE * LIVE_IF_TRUE + MASKED * MASKED_IF_TRUE, 0)
+    return bits | tl.where(trues < pairs, LIVE * LIVE_IF_FALSE + MASKED * MASKED_IF_FALSE, 0)
+
+
 @triton.jit(do_not_specialize=["low", "high"])
 def classify_kernel(
     Cells: tl.tensor, env: tl.tuple, heads: tl.tensor, low: tl.tensor, high: tl.tensor,
@@ -66,11 +111,9 @@ def classify_kernel(
     codes = tl.zeros([WIDTH], tl.int32)
     if SPATIAL | ((left + WIDTH * CELL - 1 - top >= low) & (left - top - CELL + 1 <= high)):
         rows = place(top, tl.arange(0, CELL)[:, None], 0)
-        columns = place(left, tl.arange(0, WIDTH * CELL)[None, :], 1)
-        inside = (rows[0] < env[0]) & (columns[0] < env[1])
-        live, masked = is_live(b, h, rows, columns, env), ~is_full(b, h, rows, columns, env)
-        counts = tl.where(inside, tl.where(live, 1, 0) + tl.where(masked, 2**16, 0), 0)
-        counts = tl.sum(tl.sum(counts.reshape(CELL, WIDTH, CELL), 2), 0)
-        codes = tl.where(counts % 2**16 > 0, LIVE, 0) | tl.where(counts >= 2**16, MASKED, 0)
+        if BY_WORDS:
+            codes = classify_words(b, h, rows[0], top, first, env, WIDTH)
+        else:
+            codes = classify_pairs(b, h, rows, place(left, tl.arange(0, WIDTH * CELL)[None, :], 1), env, WIDTH)
     cells = first + tl.arange(0, WIDTH)
     tl.store(Cells + line.to(tl.int64) * across + cells, codes.to(tl.int8), cells < across)

@@ -88,7 +88,7 @@ def schedule(
         listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
         SPLIT: tl.constexpr = CELL // OTHER
         full, live = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT
-        plan: tl.tuple = full, live, tl.cdiv(other_length, OTHER), listing + HEADER
+        plan: tl.tuple = full, live, tl.cdiv(other_length, OTHER), listing + HEADER, tl.load(listing + HEADER) * SPLIT
     else:
         last = tl.minimum(first + OWN, own_length) - 1
         live_from = clip(first + low, other_length) // OTHER
@@ -105,6 +105,12 @@ def schedule(
             full_from,
         )
     return plan
+
+
+@triton.jit
+def first_tile(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
+    """The plan holds the first full one, read with the counts so that no loop waits for it."""
+    return plan[4] if FULL else tile_at(step, plan, OTHER, FULL)
 
 
 @triton.jit
