@@ -54,7 +54,9 @@ def _beside(original: Original, offer: Offer, operands: Operands, target: Target
     if original == "matrix" or offer.rank is Rank.NO_GAIN:
         return offer
     if not offer.skips:
-        return Offer(Rank.NO_GAIN, "it would skip nothing of this mask")
+        return Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
+    if original == "tiny windows" and target.device == "cpu":
+        return Offer(Rank.NO_GAIN, "copying so few keys is cheaper than its blocks")
     extents = [private.hint(n) for n in operands.extents]
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
     if original == "sdpa" and (math.prod(extents) < least or extents[2] < UPGRADE_QUERIES):

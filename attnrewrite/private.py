@@ -53,9 +53,9 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def stored_tensor(node: fx.Node) -> torch.Tensor | None:
-    """The real value of a graph input that outlives the call: of a module, a global or a closure."""
+    """The real value of a graph input that outlives the call: of a module, a global or a closure. No parameter."""
     argument = node.meta.get("grapharg")
-    if argument is None or argument.source is None or type(argument.example) not in (torch.Tensor, torch.nn.Parameter):
+    if argument is None or argument.source is None or type(argument.example) is not torch.Tensor:
         return None
     root = argument.source
     while hasattr(root, "base"):
@@ -68,10 +68,18 @@ def stored_tensor(node: fx.Node) -> torch.Tensor | None:
 def add_guard(node: fx.Node, holds: Callable[[Any], bool], complaint: str) -> None:
     """Makes Dynamo compile anew when the value of a graph input fails a test."""
 
-    def frozen_mask(builder: Any, guard: Any) -> None:
+    def attnrewrite_guard(builder: Any, guard: Any) -> None:
         builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{complaint}: {guard.name}"], None)
 
-    torch._dynamo.guards.install_guard(node.meta["grapharg"].source.make_guard(frozen_mask))
+    torch._dynamo.guards.install_guard(node.meta["grapharg"].source.make_guard(attnrewrite_guard))
+
+
+def add_global_guard(holds: Callable[[], bool], complaint: str) -> None:
+    def attnrewrite_guard(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [complaint], None)
+
+    if torch._guards.TracingContext.try_get():
+        torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(attnrewrite_guard))
 
 
 def narrows_sdpa(node: fx.Node) -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from . import private
 from .capture import Mode, Program, calls, liveness
+from .capture.modes import sdpa_is_free
 from .capture.templates import signature
 from .options import Options
 from .patterns import Candidate, Match, Mismatch, find_candidates, match
@@ -32,7 +34,11 @@ def swap(program: Program, matches: list[Match], replacements: list[fx.Node], re
 
 def rewrite_graphs(module: fx.GraphModule, options: Options, commit: Commit = swap) -> list[Site]:
     """Rewrites a Dynamo graph in place, with the bodies of its higher-order operators."""
-    return _Rewriter(options, commit).rewrite(module, Mode.current())
+    rewriter = _Rewriter(options, commit)
+    sites = rewriter.rewrite(module, Mode.current())
+    if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
+        private.add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
+    return sites
 
 
 class _Rewriter:

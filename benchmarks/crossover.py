@@ -1,4 +1,7 @@
-"""Times `functional.sparse_attention` on listed pairs and on tiles, beside masked SDPA, over random masks."""
+"""Times `functional.sparse_attention` on listed pairs and on tiles, beside masked SDPA, over random masks.
+
+`compiled` is plain code on the CSR kernel, with the mask frozen.
+"""
 
 import argparse
 from functools import partial
@@ -10,7 +13,7 @@ from attnrewrite.functional import sparse_attention
 from attnrewrite.kernels import csr
 from benchmarks.attention import TOLERANCES, step
 from benchmarks.measure import median_times, relative_error
-from benchmarks.workloads import Attention, inputs, sdpa
+from benchmarks.workloads import Attention, inputs, plain_with, sdpa
 
 
 def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:
@@ -19,6 +22,10 @@ def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:
             return sparse_attention(q, k, v, mask)
 
     return call
+
+
+def plain_on(keep: torch.Tensor) -> Attention:
+    return plain_with(lambda i, j: keep)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -34,15 +41,19 @@ def main(argv: list[str] | None = None) -> None:
         keep = (torch.rand(length, length, device=device) < density).fill_diagonal_(True)
         mask = keep.to_sparse_csr()
         contenders = sdpa(device, attn_mask=keep) | {"tiles": with_crossover(0, mask), "csr": with_crossover(1, mask)}
+        plain = plain_on(keep)
         for mode in ("infer", "train"):
             qkv = [x.requires_grad_(mode == "train") for x in inputs(device, 1, args.heads, length, args.dim)]
             upstream = torch.randn_like(qkv[0]) if mode == "train" else None
+            torch._dynamo.reset()
+            options = {"kernel": "csr", "frozen_masks": True}
+            contenders["compiled"] = torch.compile(plain, backend="attnrewrite", dynamic=False, options=options)
             steps = {name: partial(step, fn, qkv, upstream) for name, fn in contenders.items()}
             want, *others = (run() for run in steps.values())
             if max(relative_error(got, want) for got in others) > TOLERANCES[qkv[0].dtype]:
                 raise SystemExit(f"the contenders disagree at density {density}")
             times = median_times(steps, device)
-            gain = min(ms for name, ms in times.items() if name not in ("tiles", "csr")) / times["csr"]
+            gain = min(ms for name, ms in times.items() if name not in ("tiles", "csr", "compiled")) / times["csr"]
             cells = "  ".join(f"{name} {ms:.3f}" for name, ms in times.items())
             print(f"{density:6.1%} {mode} csr {gain:5.2f}x SDPA  {cells}", flush=True)
 

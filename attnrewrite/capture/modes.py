@@ -16,6 +16,10 @@ from .calls import name_of
 SDPA_FLAGS = [getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in ("flash", "mem_efficient", "math", "cudnn")]
 
 
+def sdpa_is_free() -> bool:
+    return all(flag() for flag in SDPA_FLAGS)
+
+
 @dataclass(frozen=True)
 class Mode:
     grad: bool
@@ -26,9 +30,7 @@ class Mode:
 
     @staticmethod
     def current() -> Mode:
-        return Mode(
-            torch.is_grad_enabled(), private.in_forward_ad(), sdpa_chosen=not all(flag() for flag in SDPA_FLAGS)
-        )
+        return Mode(torch.is_grad_enabled(), private.in_forward_ad(), sdpa_chosen=not sdpa_is_free())
 
     def inside(self, operator: fx.Node) -> Mode:
         """The mode in the body of a higher-order operator that runs in this one."""

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import private
 from ..spec.isolation import isolated
+from .calls import example
 from .program import Program
 
 _digests: WeakIdKeyDictionary = WeakIdKeyDictionary()  # tensor -> its state when hashed, and the digest
@@ -22,7 +23,7 @@ _digests: WeakIdKeyDictionary = WeakIdKeyDictionary()  # tensor -> its state whe
 
 def value_of(program: Program, node: fx.Node) -> Tensor | None:
     """The real tensor, if it belongs to a module, is a global or lies in a closure, and the graph only reads it."""
-    if not program.frozen_masks or program.needs_grad(node) or program.writers(node):
+    if not program.frozen_masks or program.needs_grad(node) or program.writers(node) or example(node).is_meta:
         return None
     return private.stored_tensor(node)
 
@@ -34,7 +35,7 @@ def rely_on(node: fx.Node, tensor: Tensor) -> str:
 
 
 def digest(tensor: Tensor) -> str:
-    state = private.version(tensor), tensor.data_ptr()
+    state = private.version(tensor), tensor.data_ptr(), tensor.shape, tensor.stride()
     known = _digests.get(tensor)
     if known is None or known[0] != state:
         known = _digests[tensor] = state, _hash(tensor)

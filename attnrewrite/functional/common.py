@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ def checked(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> t
             raise ValueError(f"{name} needs two or more dimensions and none of size 0, but has shape {tuple(x.shape)}")
     if not query.device == key.device == value.device:
         raise ValueError(f"query, key and value are on {query.device}, {key.device} and {value.device}")
+    if query.is_meta:
+        raise ValueError("query, key and value are on the meta device")
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -35,7 +38,7 @@ def checked(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> t
         raise ValueError(f"{shapes(query, key, value)} do not fit together")
     if scale is None:
         return query, key, value, 1 / math.sqrt(query.size(-1))
-    if not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
+    if not isinstance(scale, numbers.Real) or not -math.inf < float(scale) < math.inf:
         raise ValueError(f"scale must be a finite number, not {scale!r}")
     return (query, key, value, float(scale)) if scale > 0 else (query * scale, key, value, 1.0)
 
@@ -50,8 +53,9 @@ def check_heads(heads: int, kv_heads: int) -> None:
 
 
 def choose(spec: AttentionSpec, operands: Operands, with_lse: bool = False) -> FusedProvider:
-    options = Options(force=True, exclude=WITHOUT_LOGSUMEXP if with_lse else ())
-    provider = plan(spec, operands, Target.of(operands.q.device), options, "windows").provider
+    """SDPA would store a formula's whole mask, so it gets only one that is stored already."""
+    exclude = WITHOUT_LOGSUMEXP if with_lse else () if spec.frozen else ("sdpa",)
+    provider = plan(spec, operands, Target.of(operands.q.device), Options(force=True, exclude=exclude)).provider
     assert isinstance(provider, FusedProvider)
     return provider
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
@@ -57,7 +58,7 @@ def neighborhood_attention(
 
 
 def _is_int(x: Any) -> bool:
-    return isinstance(x, int) and not isinstance(x, bool)
+    return isinstance(x, numbers.Integral) and not isinstance(x, bool)
 
 
 def _grids(query: Tensor, grid_shapes: Any) -> list[Sequence[int]]:
@@ -98,7 +99,9 @@ def _check_axis(axis: int, length: int, size: int, stride: int, dilation: int, c
 
 
 def _windows(settings: Settings) -> tuple[Window, ...]:
-    return tuple(Window(*map(int, fields[:4]), fields[4]) for fields in settings)
+    return tuple(
+        Window(int(n), int(size), int(stride), int(step), causal) for n, size, stride, step, causal in settings
+    )
 
 
 @lru_cache(maxsize=256)

@@ -77,7 +77,8 @@ def _compiled(spec: AttentionSpec) -> Callable[..., Tensor]:
         def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
             return logit(score.float(), b, h, i, j, tensors)
 
-        blocks = BlockMask.from_kv_blocks(*lists, BLOCK, mask_mod, (q.size(2), k.size(2)))  # type: ignore[call-arg, misc]
+        layout: dict[str, Any] = {"BLOCK_SIZE": BLOCK, "mask_mod": mask_mod, "seq_lengths": (q.size(2), k.size(2))}
+        blocks = BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], **layout)
         return flex_attention(q, k, v, None if scale else score_mod, blocks, scale or 1.0, q.size(1) != k.size(1))
 
     own = types.FunctionType(attend.__code__.replace(), globals(), closure=attend.__closure__)  # Dynamo caches by code

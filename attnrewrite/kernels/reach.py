@@ -33,7 +33,8 @@ def key_ranges(
 
 
 def _hulls(mask: Expr, whole: Block, rows: int) -> list[list[int]]:
-    bounds, given, (queries, keys) = bounds_of(mask, mask), {}, (length for _, length in whole.spans[2:])
+    given: dict[Expr, Tensor] = {}
+    bounds, (queries, keys) = bounds_of(mask, mask), (length for _, length in whole.spans[2:])
     for n, term in enumerate(bounds.terms):
         length, step, shape = (keys, KEYS, (1, -1)) if term.uses(KEY) else (queries, rows, (-1, 1))
         values = whole(term).flatten(2).flatten(0, 1).expand(-1, length)

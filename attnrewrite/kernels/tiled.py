@@ -15,7 +15,7 @@ from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ..spec.evaluate import Block, Span
-from ..spec.expr import SCORE, TRUE
+from ..spec.expr import BATCH, HEAD, SCORE, TRUE
 from .fused import Call, FusedProvider, Gradients
 from .provider import Offer, Rank, Target
 from .reach import key_ranges, reached_share
@@ -80,18 +80,16 @@ def _spans(length: int, step: int) -> list[Span]:
 
 def _boxes(call: Call) -> Iterator[list[Span]]:
     q, k = call.operands[:2]
-    batch, heads, queries, keys = call.operands.extents
+    batch, heads, queries, _ = call.operands.extents
     group = heads // k.size(1)
     budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS_ELSEWHERE)
-    skips = q.is_cpu and call.spec.mask is not TRUE
-    width = (
-        keys * reached_share(call.spec.mask, queries, keys, BAND_ROWS, tuple(call.operands.sizes)) if skips else keys
-    )
-    rows = min(queries, BAND_ROWS if skips else queries, max(MIN_ROWS, int(budget // (group * width))))
+    rows = min(queries, BAND_ROWS) if q.is_cpu and call.spec.mask is not TRUE else queries
     ranges = key_ranges(call.spec.mask, call.operands.extents, rows, *call.operands[4:], q.device)
+    if (fitting := max(MIN_ROWS, budget // (group * max(length for _, length in ranges)))) < rows:
+        rows, ranges = fitting, key_ranges(call.spec.mask, call.operands.extents, fitting, *call.operands[4:], q.device)
     kv_heads = max(1, budget // (group * rows * max(length for _, length in ranges)))
-    blocks = list(zip(_spans(queries, rows), ranges, strict=True))
-    for b, h, (i, j) in product(_spans(batch, max(1, kv_heads // k.size(1))), _spans(heads, kv_heads * group), blocks):
+    blocks = zip(_spans(queries, rows), ranges, strict=True)
+    for (i, j), b, h in product(blocks, _spans(batch, max(1, kv_heads // k.size(1))), _spans(heads, kv_heads * group)):
         yield [b, h, i, j]
 
 
@@ -99,11 +97,14 @@ def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
     spec, (q, _, _, sink, tensors, sizes) = call.spec, call.operands
     group = q.size(1) // k.size(1)
     generator = None if call.seed is None else torch.Generator(q.device).manual_seed(int(call.seed))
+    block: Block | None = None
     for spans in _boxes(call):
         b, h, i, j = (slice(start, start + length) for start, length in spans)
         keys, shape = (b, slice(h.start // group, h.stop // group), j), [length for _, length in spans]
         stacked = q[b, h, i].float().reshape(shape[0], shape[1] // group, -1, q.size(3))
-        block = Block(spans, tensors, sizes, q.device)
+        last, block = block, Block(spans, tensors, sizes, q.device)
+        if last and last.spans[2] == spans[2] and spec.mask in last.values and not spec.mask.uses(BATCH, HEAD):
+            block.values[spec.mask] = last.values[spec.mask]
         weights = block(masks.logit(spec), {SCORE: (stacked @ k[keys].mT).view(shape)})
         if spec.mask is not TRUE:
             weights = torch.where(block(spec.mask), weights, -math.inf if spec.softmax else 0.0)

@@ -58,6 +58,8 @@ def find_candidates(program: Program) -> list[Candidate]:
                     found.append(Candidate(trail.firsts, node, trail.normaliser))
                 continue
             trail = _Trail((node,))
+        elif _is_sum_of_products(node, keeps_dim=True) and not (trail and trail.normaliser):  # or a softmax's divisor
+            trail = _merge([_Trail((node,)), *filter(None, [trail])])
         elif trail and name in SOFTMAXES | ACTIVATIONS and (name in SOFTMAXES or not trail.normaliser):
             trail = _Trail(trail.firsts, node)
         if trail:
@@ -83,12 +85,13 @@ def _hides_attention(node: fx.Node) -> bool:
     return node.target is torch.nn.functional.multi_head_attention_forward and (by_hand or masked)
 
 
-def _is_sum_of_products(node: fx.Node) -> bool:
+def _is_sum_of_products(node: fx.Node, keeps_dim: bool = False) -> bool:
     if calls.name_of(node) != "sum" or not node.all_input_nodes:
         return False
     terms = node.all_input_nodes[0]
     ranks = [getattr(calls.example(x), "ndim", 0) for x in (node, terms)]
-    return calls.name_of(terms) == "mul" and len(terms.all_input_nodes) == 2 and 2 <= ranks[0] < ranks[1]
+    fits = 2 <= ranks[0] == ranks[1] if keeps_dim else 2 <= ranks[0] < ranks[1]
+    return calls.name_of(terms) == "mul" and len(terms.all_input_nodes) == 2 and fits
 
 
 def _has_parameter(program: Program, node: fx.Node) -> bool:

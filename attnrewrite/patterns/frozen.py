@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from ..capture import Program, stored
 from ..spec import AttentionSpec, masks, pairs
 from ..spec import algebra as al
-from ..spec.expr import KEY, QUERY, Expr, const, find
+from ..spec.expr import KEY, MINUS_INF, QUERY, Expr, const, find
 from ..spec.isolation import isolated
 
 T = TypeVar("T")
@@ -28,16 +28,18 @@ class _Stripe(NamedTuple):
     outside: bool | int | float
 
 
-def as_formula(program: Program, node: fx.Node, index: Sequence[Expr]) -> Expr | None:
-    """An element of a stored triangle or band, without the load."""
+def simplified(program: Program, node: fx.Node, load: Expr) -> Expr:
+    """An element of a stored band without the load, and one of an added mask as a choice between 0 and -inf."""
+    index = load.args
     spans = all(any(x.uses(axis) for x in index[-2:]) for axis in (QUERY, KEY))
     tensor = stored.value_of(program, node) if spans and len(index) >= 2 else None
     if tensor is None or tensor.dtype == torch.float64:
-        return None
-    stripe = _once(stored.digest(tensor), lambda: _find_stripe(tensor))
+        return load
+    stripe, added = _once(stored.digest(tensor), lambda: (_find_stripe(tensor), _is_added_mask(tensor)))
+    if stripe or added:
+        stored.rely_on(node, tensor)
     if stripe is None:
-        return None
-    stored.rely_on(node, tensor)
+        return al.where(al.eq(load, al.ZERO), al.ZERO, MINUS_INF) if added else load
     distance = al.sub(index[-1], index[-2])
     limits = [] if stripe.low is None else [al.le(const(stripe.low), distance)]
     limits += [] if stripe.high is None else [al.le(distance, const(stripe.high))]
@@ -66,6 +68,11 @@ def _once(key: Hashable, find_out: Callable[[], T]) -> T:
     if key not in _findings:
         _findings[key] = isolated(find_out)()
     return _findings[key]
+
+
+def _is_added_mask(tensor: Tensor) -> bool:
+    values = stored.distinct(tensor)
+    return values.is_floating_point() and bool(values.isneginf().any() and (values.isneginf() | (values == 0)).all())
 
 
 def _find_stripe(tensor: Tensor) -> _Stripe | None:

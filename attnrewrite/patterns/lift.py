@@ -94,9 +94,8 @@ class Lifter:
         dtype = example(node).dtype
         if dtype not in LOADABLE:
             raise Mismatch(node, f"has dtype {dtype}, which kernels cannot load")
-        positions = tuple(map(join, index))
-        formula = frozen.as_formula(self.program, node, positions)
-        return formula or load(self._slot(node), pointwise.kind_of(dtype), positions)
+        element = load(self._slot(node), pointwise.kind_of(dtype), tuple(map(join, index)))
+        return frozen.simplified(self.program, node, element)
 
     def _slot(self, node: fx.Node) -> int:
         if node not in self.captured:

@@ -60,10 +60,10 @@ def read_product(program: Program, node: fx.Node) -> Product:
             return _matmul(node, named["batch1"], named["batch2"], **extras)
         case "einsum" if len(named["tensors"]) == 2:
             return _einsum(node, named["equation"], named["tensors"])
-        case "sum" if named.get("dim") and not named["keepdim"] and not named["dtype"]:
+        case "sum" if named.get("dim") and not named["dtype"]:
             terms = program.as_read(named["input"], node)
             if terms and calls.is_aten(terms) and calls.name_of(terms) == "mul" and len(terms.all_input_nodes) == 2:
-                return _multiply_and_sum(node, terms, named["dim"])
+                return _multiply_and_sum(node, terms, named["dim"], named["keepdim"])
     raise Mismatch(node, "is not a product of exactly two tensors")
 
 
@@ -80,10 +80,11 @@ def _matmul(node: fx.Node, a: fx.Node, b: fx.Node, **extras: Any) -> Product:
     return Product(node, node, (a, b), labels, (*_trailing(max(ranks)), "m", "n"), **extras)
 
 
-def _multiply_and_sum(node: fx.Node, terms: fx.Node, dims: Sequence[int]) -> Product:
+def _multiply_and_sum(node: fx.Node, terms: fx.Node, dims: Sequence[int], keep: bool) -> Product:
     a, b = terms.all_input_nodes
     rank = example(terms).ndim
-    kept = tuple(label for label in _trailing(rank) if label not in [dim % rank - rank for dim in dims])
+    summed = [dim % rank - rank for dim in dims]
+    kept = tuple(("summed", x) if x in summed else x for x in _trailing(rank) if keep or x not in summed)
     return Product(node, terms, (a, b), (_trailing(example(a).ndim), _trailing(example(b).ndim)), kept)
 
 

@@ -16,8 +16,8 @@ from torch import fx
 from .. import private
 from ..capture import Program
 from ..capture.calls import example
+from ..spec import Original, linear
 from ..spec import algebra as al
-from ..spec import linear
 from ..spec.expr import QUERY, TRUE, Expr, const, digit, find
 from ..spec.grid import cuts, restate
 from .coords import Coord, Sizes, join
@@ -26,6 +26,8 @@ from .mismatch import Mismatch
 from .reading import Reading
 from .roles import Roles
 from .sources import SourceLifter, find_source
+
+TINY = 16  # keys
 
 
 class _NoWindows(Exception):
@@ -110,7 +112,8 @@ def _restate(program: Program, reading: Reading, lifters: list[SourceLifter]) ->
         for old, lifter, index in zip((roles.k, roles.v), lifters, indices, strict=True)
     )
     spec, sink = replace(spec, score=score, mask=mask, gate=gate), reading.sink and translate(reading.sink)
-    return replace(reading, roles=replace(new, k=k, v=v), spec=spec, sink=sink, original="windows")
+    original: Original = "tiny windows" if math.prod(int(x.size) for x in slots) < TINY else "windows"
+    return replace(reading, roles=replace(new, k=k, v=v), spec=spec, sink=sink, original=original)
 
 
 def _locate(roles: Roles, lifters: list[SourceLifter], sizes: Sizes) -> _Digits:
@@ -163,7 +166,7 @@ def _split(
     used = [slot for slot in slots if slot in digits.used_by(position)]
     if len(used) == 1 and (step := linear.terms(unclamped).get(digits.of[used[0]])):
         start = al.sub(unclamped, al.mul(digits.of[used[0]], const(step)))
-        if step > 0 and used[0] not in digits.used_by(start) and private.is_static(used[0].size):
+        if used[0] not in digits.used_by(start) and private.is_static(used[0].size):
             return [_Run(length, used[0], start, step)]
     for base in sorted((abs(n) for n in linear.terms(position).values()), reverse=True):
         for inner in (n for n in range(base, 1, -1) if base % n == 0 and length % n == 0 and n < length):
@@ -192,10 +195,11 @@ def _invert(
     exact = {leaf: coords[axis].position for axis, leaf in digits.of.items() if axis in coords}
     safe, inside = dict(exact), TRUE
     for run, axis in runs.items():
-        offset, step = al.sub(coords[axis].position, al.substitute(run.start, exact)), const(run.step)
+        offset, step = al.sub(coords[axis].position, al.substitute(run.start, exact)), const(abs(run.step))
+        offset = offset if run.step > 0 else al.neg(offset)
         last = int(run.slot.size) - 1
         on_step = al.eq(al.mod(offset, step), const(0))
-        inside = al.and_(inside, al.le(const(0), offset), al.le(offset, const(last * run.step)), on_step)
+        inside = al.and_(inside, al.le(const(0), offset), al.le(offset, const(last * step.value)), on_step)
         slot = exact[digits.of[run.slot]] = al.floordiv(offset, step)
         safe[digits.of[run.slot]] = al.apply("minimum", al.apply("maximum", slot, const(0)), const(last))
     return inside, exact, safe

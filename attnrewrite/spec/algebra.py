@@ -119,9 +119,15 @@ def mod(a: Expr, b: Expr) -> Expr:
     return const(0) if b is linear.ONE else apply("mod", a, b)
 
 
-def le(a: Expr, b: Expr) -> Expr:
-    """Integers are compared as `sum <= 0`."""
+def _by_difference(a: Expr, b: Expr) -> bool:
+    """Integers are compared as `sum <= 0`, unless that sum could overflow, as with hashes and sentinels in data."""
     if a.kind != "int" or (choices(a) and choices(b)):
+        return False
+    return not any(find("load", x) and max(map(abs, linear.magnitudes(x))) >= 2**60 for x in (a, b))
+
+
+def le(a: Expr, b: Expr) -> Expr:
+    if not _by_difference(a, b):
         return _compare("le", a, b)
     excess = sub(a, b)
     low, high = linear.bounds(excess)
@@ -136,7 +142,7 @@ def le(a: Expr, b: Expr) -> Expr:
 
 
 def lt(a: Expr, b: Expr) -> Expr:
-    return le(add(a, const(1)), b) if a.kind == "int" and not (choices(a) and choices(b)) else _compare("lt", a, b)
+    return le(add(a, const(1)), b) if _by_difference(a, b) else _compare("lt", a, b)
 
 
 def eq(a: Expr, b: Expr) -> Expr:
@@ -161,6 +167,8 @@ def not_(x: Expr) -> Expr:
             return and_(*map(not_, x.args))
         case "le" if x.args[0].kind == "int":
             return lt(x.args[1], x.args[0])
+        case "lt" if x.args[0].kind == "int":
+            return le(x.args[1], x.args[0])
     return Expr("not", "bool", (x,))
 
 

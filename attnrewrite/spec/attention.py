@@ -16,7 +16,7 @@ from .expr import TRUE, Expr
 FORMAT = 1
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FORMULAS = ("score", "mask", "gate")
-Original = Literal["matrix", "sdpa", "windows"]  # how the code that is replaced holds its scores
+Original = Literal["matrix", "sdpa", "windows", "tiny windows"]  # how the replaced code holds its scores
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,19 @@ def parse(source: str) -> AttentionSpec:
             raise ValueError(f"dropout is {dropout}")
         if data["fill_dtype"] not in (None, "float16", "bfloat16"):
             raise ValueError(f"fill_dtype is {data['fill_dtype']!r}")
-        flags = bool(data["softmax"]), bool(data["zero_nan_rows"])
-        lengths = data["lengths"] and (int(data["lengths"][0]), int(data["lengths"][1]))
-        facts = bool(data["coarse"]), data["fill_dtype"], lengths, data["frozen"] and str(data["frozen"])
-        return AttentionSpec(score, mask, gate, *flags, dropout, *facts, data["occupancy"] and float(data["occupancy"]))
+        return AttentionSpec(
+            score,
+            mask,
+            gate,
+            softmax=bool(data["softmax"]),
+            zero_nan_rows=bool(data["zero_nan_rows"]),
+            dropout=dropout,
+            coarse=bool(data["coarse"]),
+            fill_dtype=data["fill_dtype"],
+            lengths=data["lengths"] and (int(data["lengths"][0]), int(data["lengths"][1])),
+            frozen=data["frozen"] and str(data["frozen"]),
+            occupancy=data["occupancy"] and float(data["occupancy"]),
+        )
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"not a valid attention spec: {error}") from error
 

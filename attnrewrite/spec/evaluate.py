@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from . import algebra as al
-from .expr import KEY, POSITION, QUERY, Expr, walk
+from .expr import KEY, POSITION, QUERY, Expr, const, walk
+from .linear import by_side
 from .masks import split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
@@ -53,8 +54,9 @@ def band_limits(mask: Expr, sizes: list[int], queries: int, keys: int) -> tuple[
 
 
 def at(formula: Expr, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """A formula of `i` and `j` alone, for vectors of pairs."""
-    return Block((), (), (), keys.device)(formula, {QUERY: queries, KEY: keys}).flatten()
+    """A formula of `i` and `j` alone, for queries and keys that broadcast together, as a vector."""
+    values = Block((), (), (), keys.device)(formula, {QUERY: queries, KEY: keys})
+    return torch.broadcast_tensors(values, queries, keys)[0].flatten()
 
 
 class Block:
@@ -93,6 +95,8 @@ class Block:
                 return (tensor[tuple(map(self, x.args))] if view is None else view).to(DTYPES[x.kind])
             case "round":
                 return self(x.args[0]).to(getattr(torch, x.value)).to(torch.float32)
+            case "le" if x.args[1] is const(0) and (sides := by_side(x.args[0])):  # spares a matrix of integers
+                return self(sides[0]) <= self(al.neg(sides[1]))
         return OPERATORS[x.op](*map(self, x.args))
 
     def _view(self, tensor: torch.Tensor, load: Expr) -> torch.Tensor | None:

@@ -6,6 +6,7 @@ block of tokens take linear time to find, and interval arithmetic does the rest.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
@@ -15,6 +16,7 @@ from .expr import FALSE, KEY, QUERY, TRUE, Expr, const, load
 
 Interval = tuple[Expr, Expr]
 ZERO, ONE = const(0), const(1)
+LIMITS = 2**56, 2**44, 2**29, 2**18
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,26 @@ def _is_one_sided(x: Expr) -> bool:
     return not (x.uses(QUERY) and x.uses(KEY))
 
 
+def _size(x: Expr, limit: float) -> float:
+    """A bound on every step of an integer formula, if no term exceeds the limit."""
+    if x.is_const:
+        return max(1, abs(x.value))
+    if _is_one_sided(x):
+        return max(1, min(limit, max(map(abs, linear.magnitudes(x)))))
+    sizes = [_size(arg, limit) for arg in x.args if arg.kind == "int"]
+    return math.prod(sizes) if x.op == "mul" else sum(sizes)
+
+
 class _Analysis:
     def __init__(self) -> None:
         self.terms: list[Expr] = []
         self.decides = True
+        self._used: list[Expr] = []  # with repeats
 
     def term(self, x: Expr) -> Interval:
         if x.is_const:
             return x, x
+        self._used.append(x)
         if x not in self.terms:
             self.terms.append(x)
         return extreme(self.terms.index(x), False), extreme(self.terms.index(x), True)
@@ -77,15 +91,29 @@ class _Analysis:
             low, high = self.condition(x.args[0])
             return al.not_(high), al.not_(low)
         try:
-            if x.op not in ("le", "eq") or x.args[0].kind != "int":
+            if x.op not in ("le", "lt", "eq") or x.args[0].kind != "int":
                 raise _Unbounded
-            low, high = self.integer(al.sub(*x.args))
+            (a, b, safe), (c, d, also_safe) = map(self._side, x.args)
         except _Unbounded:
             self.decides = False
             return FALSE, TRUE
-        if x.op == "le":
-            return al.le(high, ZERO), al.le(low, ZERO)
-        return al.and_(al.le(high, ZERO), al.le(ZERO, low)), al.and_(al.le(low, ZERO), al.le(ZERO, high))
+        if x.op == "eq":
+            always, sometimes = al.and_(al.le(b, c), al.le(d, a)), al.and_(al.le(a, d), al.le(c, b))
+        else:
+            always, sometimes = al.BUILDERS[x.op](b, c), al.BUILDERS[x.op](a, d)
+        return al.and_(always, safe, also_safe), al.or_(sometimes, al.not_(safe), al.not_(also_safe))
+
+    def _side(self, x: Expr) -> tuple[Expr, Expr, Expr]:
+        """The interval, and the condition under which its terms are too small for any step to overflow."""
+        if _is_one_sided(x):
+            return *self.term(x), TRUE
+        limit = next((limit for limit in LIMITS if _size(x, limit) < 2**62), None)
+        if limit is None:
+            raise _Unbounded
+        first = len(self._used)
+        low, high = self.integer(x)
+        large = [self.term(term) for term in self._used[first:] if _size(term, math.inf) > limit]
+        return low, high, al.and_(*(al.and_(al.le(const(-limit), a), al.le(b, const(limit))) for a, b in large))
 
     def integer(self, x: Expr) -> Interval:
         if _is_one_sided(x):

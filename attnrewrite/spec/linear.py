@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache, reduce
 
-from .expr import Expr, const, walk
+from .expr import KEY, QUERY, Expr, const, walk
 
 ONE = const(1)
 Terms = dict[Expr, int]  # the constant is the weight of ONE
@@ -111,3 +111,13 @@ def nonnegative(x: Expr) -> bool:
 def magnitudes(x: Expr) -> tuple[float, float]:
     """Bounds that hold for any shapes that a kernel accepts."""
     return bounds(x, {leaf: MAX_EXTENT + 1 for leaf in walk(x) if leaf.op in ("var", "size")})
+
+
+def by_side(x: Expr, largest: int = 2**60) -> tuple[Expr, Expr] | None:
+    """Two addends of at most this size: the first free of the query, the second free of the key."""
+    if x.kind != "int" or not (x.uses(QUERY) and x.uses(KEY)):
+        return None
+    by_key = {term: weight for term, weight in terms(x).items() if term.uses(KEY)}
+    halves = total(by_key), total(merge(terms(x), scale(by_key, -1)))
+    exact = all(abs(limit) <= largest for half in halves for limit in magnitudes(half))
+    return halves if exact and not halves[0].uses(QUERY) else None

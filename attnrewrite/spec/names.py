@@ -66,10 +66,11 @@ def _union(mask: Expr, lengths: tuple[int, int] | None) -> str:
 
 def _tokens(part: Expr, lengths: tuple[int, int] | None) -> str:
     """The keys for which a condition holds."""
-    if part.op == "le" and part.args[0].kind == "int":
-        if not (count := al.sub(al.add(KEY, const(1)), part.args[0])).uses(KEY):
+    if part.op in ("le", "lt") and part.args[0].kind == "int":
+        excess = al.add(al.sub(*part.args), const(int(part.op == "lt")))
+        if not (count := al.sub(al.add(KEY, const(1)), excess)).uses(KEY):
             return f"the first {show(count)}"
-        if not (start := al.add(KEY, part.args[0])).uses(KEY):
+        if not (start := al.add(KEY, excess)).uses(KEY):
             return f"the last {show(al.sub(const(lengths[1]), start))}" if lengths else f"from {show(start)} on"
     return show(part)
 

@@ -75,8 +75,9 @@ def strips(
 def pairs_of_mask(
     mask: Expr, extents: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device
 ) -> Pairs:
-    found = [(first, *strip.nonzero().unbind(1)) for first, strip in strips(mask, extents, tensors, sizes, device)]
-    return Pairs.of(torch.cat([first + i for first, i, _ in found]), torch.cat([j for *_, j in found]), extents[:3])
+    found = [(first, strip.nonzero()) for first, strip in strips(mask, extents, tensors, sizes, device)]
+    lines, columns = torch.cat([first + x[:, 0] for first, x in found]), torch.cat([x[:, 1] for _, x in found])
+    return Pairs.of(lines, columns, extents[:3])
 
 
 def occupancy_of_mask(mask: Expr, extents: Sequence[int], tensors: Sequence[Tensor], device: torch.device) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import linear
 from .algebra import BUILDERS, FOLDS
-from .expr import POSITION, SCORE, Expr, walk
+from .expr import POSITION, SCORE, Expr, const, walk
 
 INFIX = {"add": "+", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<=", "eq": "=="}
 INFIX |= {"and": "&", "or": "|"}
@@ -26,7 +26,7 @@ def show(root: Expr) -> str:
 
 def _show(x: Expr, texts: dict[Expr, str]) -> str:
     args = [texts[arg] for arg in x.args]
-    if x.op == "le" and x.args[0].kind == "int":
+    if x.op == "le" and x.args[1] is const(0):
         parts = linear.terms(x.args[0])
         sides = ({t: sign * w for t, w in parts.items() if sign * w > 0} for sign in (1, -1))
         return " <= ".join(show(linear.total(side)) for side in sides)

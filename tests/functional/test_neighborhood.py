@@ -75,6 +75,12 @@ def test_under_compile_without_a_graph_break(backend, device):
         torch.testing.assert_close(results(fn, args, True), results(f, args, True))
 
 
+def test_a_packed_grid_with_an_axis_of_one_token():
+    q, k, v = tensors(8)
+    want = neighborhood_attention(q[None], k[None], v[None], 3)[0]
+    torch.testing.assert_close(neighborhood_attention(q, k, v, (3, 1), grid_shapes=[(8, 1)]), want)
+
+
 def test_autocast_and_a_negative_scale():
     q, k, v = tensors(1, 20)
     with torch.autocast("cpu", torch.bfloat16):

@@ -94,6 +94,18 @@ def documents():
 
 
 @case
+def integers_near_their_limits():
+    lowest, highest = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
+    ids = torch.tensor([highest, lowest, -(2**62) - 5, 2**62 + 7])[torch.arange(LONG) // 64]
+    times = torch.arange(LONG) // 64 * 2**32  # whose squared differences wrap to zero
+
+    def keep(i, j, ids, times):
+        return (ids[:, None] == ids) | ((ids[:, None] < ids) & ((times[:, None] - times) ** 2 <= 0))
+
+    return masked_by(keep), (*small(heads=1), ids, times)
+
+
+@case
 def nan_keys_behind_the_mask():
     q, k, v = small()
     k[:, :, 150:] = torch.nan

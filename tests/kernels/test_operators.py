@@ -12,7 +12,8 @@ from tests.helpers import INF, TRITON_DEVICE, compiled, grid, needs_triton, qkv,
 
 MASK = al.and_(al.le(KEY, al.add(QUERY, size(0))), load(0, "bool", (KEY,)))
 MASKED = AttentionSpec(al.mul(SCORE, const(0.25)), MASK)
-BIASED = AttentionSpec(al.add(MASKED.score, load(1, "float", (HEAD, KEY))), MASK, dropout=0.25)
+FILLED = al.where(al.le(const(2), KEY), al.add(MASKED.score, load(1, "float", (HEAD, KEY))), const(-1e9))
+BIASED = AttentionSpec(FILLED, MASK, dropout=0.25)  # for which Triton writes every statistic
 
 
 @pytest.mark.parametrize("kernel", ["sdpa", "tiled", pytest.param("triton", marks=needs_triton)])

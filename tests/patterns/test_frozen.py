@@ -80,8 +80,18 @@ def test_one_tile_map_serves_all_calls(monkeypatch):
         assert len(made) == count
 
 
+def test_a_parameter_is_no_mask():
+    layer, args = Layer(None), qkv()
+    layer.mask = torch.nn.Parameter(torch.zeros(32, 32), requires_grad=False)
+    fn = compiled(layer, frozen_masks=True)
+    for _ in range(2):
+        torch.testing.assert_close(fn(*args), layer(*args))
+        layer.mask.data.normal_()
+
+
+@pytest.mark.parametrize("form", [torch.clone, torch.log], ids=["boolean", "added"])
 @pytest.mark.parametrize(("density", "scattered"), [(0.004, True), (0.3, False)])
-def test_density_decides_between_tiles_and_listed_pairs(density, scattered):
-    layer = Layer((torch.rand(640, 640) < density).fill_diagonal_(True)).to(TRITON_DEVICE)
+def test_density_decides_between_tiles_and_listed_pairs(density, scattered, form):
+    layer = Layer(form((torch.rand(640, 640) < density).fill_diagonal_(True))).to(TRITON_DEVICE)
     args = [x.to(TRITON_DEVICE) for x in qkv(640, heads=2, batch=1)]
     assert (check_fused(layer, *args, frozen_masks=True, force=False).kernel == "csr") == scattered

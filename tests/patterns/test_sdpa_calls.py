@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.helpers import TRITON_DEVICE, check, check_fused, check_left_alone, grid, needs_triton, padding, qkv
+from tests.helpers import (
+    TRITON_DEVICE,
+    check,
+    check_fused,
+    check_left_alone,
+    compiled,
+    grid,
+    needs_triton,
+    padding,
+    qkv,
+)
 
 sdpa = F.scaled_dot_product_attention
 
@@ -75,7 +85,7 @@ def test_under_autocast():
 def test_upgraded_only_where_skipping_wins():
     assert check_fused(windowed, *qkv(2100, batch=1), force=False, train=False).kernel == "tiled"
     check_left_alone(windowed, *qkv(), force=False, because="no gain")
-    check_left_alone(sdpa, *qkv(2100, batch=1), torch.rand(2100, 2100) < 0.5, force=False, because="skip nothing")
+    check_left_alone(sdpa, *qkv(2100, batch=1), torch.rand(2100, 2100) < 0.5, force=False, because="skip enough")
     assert check(sdpa, *qkv()) == []
 
 
@@ -97,6 +107,13 @@ def test_the_users_choice_of_backend_stands():
     assert "sdpa_kernel" in inside.reason and not inside.rewritten and outside.rewritten
     with sdpa_kernel(SDPBackend.MATH):
         check_left_alone(windowed, *qkv(), because="sdpa_kernel")
+
+
+def test_a_choice_of_backend_around_compiled_code_stands():
+    fn, args = compiled(windowed), qkv()
+    assert check(windowed, *args, rewritten=fn)[0].rewritten
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not check(windowed, *args, rewritten=fn)[0].rewritten
 
 
 def test_multihead_attention_without_weights():

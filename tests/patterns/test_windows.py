@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import INF, TRITON_DEVICE, check, check_fused, needs_triton, qkv
+from tests.helpers import INF, TRITON_DEVICE, check, check_fused, check_left_alone, needs_triton, qkv
 
 N, H, W = 42, 6, 7
 
@@ -75,6 +75,17 @@ def image_patches(q, k, v, bias):
     return (weights[:, :, None] * v).sum(3)
 
 
+def kept_dimensions(q, k, v, bias):
+    k, v = (F.unfold(x, 3, padding=1).view(2, 4, 16, 9, -1) for x in (k, v))
+    return (((q.view(2, 4, 16, 1, -1) * k).sum(2, keepdim=True) + bias[:, None]).softmax(3) * v).sum(3)
+
+
+def counting_back(q, k, v):
+    index = torch.arange(N)[:, None] - torch.arange(5)
+    k, v = (x[:, :, index.clamp(min=0)] for x in (k, v))
+    return over_windows(q, k, v, lambda s: (s - torch.arange(5)).masked_fill(index < 0, -INF))
+
+
 def replicated(q, k, v):
     def windows(x):
         x = F.unfold(x.flatten(0, 1).mT.unflatten(2, (H, W)), 3).unflatten(2, (H - 2, W - 2))
@@ -117,11 +128,13 @@ def images(height=H, width=W):
         (replicated, "2-D neighbourhood of 3 x 3 in 6 x 7"),
         (unfolded_twice, "formula"),
         (image_patches, "formula"),
+        (kept_dimensions, "formula"),
+        (counting_back, "causal window of 5"),
         (halo_blocks, ""),
     ],
 )
 def test_windows_become_a_mask_on_their_source(fn, mask):
-    site = check_fused(fn, *(images() if fn is image_patches else qkv(N)), kernel="tiled")
+    site = check_fused(fn, *(images() if fn in (image_patches, kept_dimensions) else qkv(N)), kernel="tiled")
     assert site.mask.startswith(mask) and site.mask != "none"
 
 
@@ -138,6 +151,10 @@ def test_windows_become_a_mask_on_their_source(fn, mask):
 )
 def test_windows_that_are_no_set_of_source_keys_keep_their_copies(fn):
     assert check_fused(fn, *qkv(N), kernel="tiled").mask == "none"
+
+
+def test_tiny_windows_stay_copies_on_the_cpu():
+    check_left_alone(indexed, *qkv(2100, batch=1), force=False, train=False, because="so few keys")
 
 
 def test_starts_may_be_data():

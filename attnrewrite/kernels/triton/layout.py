@@ -14,7 +14,7 @@ PITCH = 16  # vectors over the queries are padded with zeros to a multiple of th
 
 
 class Statistic(IntEnum):
-    """What the forward pass leaves for each row. Maximum and sum stay apart: a huge fill would swallow the sum."""
+    """What the forward pass leaves for each row, if the backward pass needs it. A huge fill would swallow the sum."""
 
     MAX = 0
     LOG2_SUM = 1

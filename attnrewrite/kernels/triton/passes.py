@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...spec import AttentionSpec, masks
 from ...spec.evaluate import band_limits
+from ...spec.expr import KEY, QUERY, find
 from ...spec.linear import MAX_EXTENT
 from .build import build, is_interpreted
 from .codegen import Variant, attention_source
@@ -24,6 +25,7 @@ from .tiling import tiling_of
 
 WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
 MIN_SCORES_FOR_DESCRIPTORS = 2**27  # below this, describing the tensors costs the host more than it saves the GPU
+MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 # The matrices that each kernel takes first, and those among them that it streams in tiles.
 MATRICES: dict[Pass, tuple[str, ...]] = {
     "forward": ("q", "k", "v", "out"),
@@ -55,6 +57,11 @@ def _kernels(variant: Variant) -> SimpleNamespace:
     return build(attention_source(variant), "scalars", "early", "rows", "tiles", "dropout", "forward", "backward")
 
 
+def _is_lean(spec: AttentionSpec) -> bool:
+    matrices = [x for x in find("load", spec.mask) if x.uses(QUERY) and x.uses(KEY)]
+    return bool(masks.plain_scale(spec)) and not spec.dropout and all(x.kind == "bool" for x in matrices)
+
+
 class Prepared:
     """A pass with its kernel, tile, grid and fixed arguments. A tile that does not fit gives way to a smaller one."""
 
@@ -81,9 +88,10 @@ class Prepared:
         self.kernels = _kernels(variant)
         self.tiling, side = tiling_of(signature.spec), int(signature.which == "key_grad")
         self.own_length = self.tiling.walks[side].cells * CELL if self.tiling.walks else self.extents[2 + side]
-        width = max(self.widths)
+        width, lean = max(self.widths), _is_lean(signature.spec)
         self._use(
-            tile or first_tile(signature.which, width, self.half, self.hopper, self.tiling.mapped, self.own_length)
+            tile
+            or first_tile(signature.which, width, self.half, self.hopper, self.tiling.mapped, lean, self.own_length)
         )
 
     def _use(self, tile: Tile) -> None:
@@ -109,8 +117,9 @@ class Prepared:
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
         kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
-        options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": self.hopper}
-        if tile.registers and masks.plain_scale(signature.spec) and not signature.spec.dropout:
+        early = self.hopper and programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": early}
+        if tile.registers:
             options["maxnreg"] = tile.registers
         launch = Launch(kernel, signature.device, programs, **options)
         self._ready = tile, launch, describers, fixed  # one assignment, as another thread may be calling

@@ -95,9 +95,11 @@ class Printer:
                 bounds_check(x, self.slots.run_of_keys(x)),
             )
             return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}{self.policy}){LOAD_CASTS[x.kind]}"
-        if x.op == "to_float" and (halves := _by_axis(x.args[0], 2**24)):  # converts a row and a column, and not a tile
+        if x.op == "to_float" and (
+            halves := linear.by_side(x.args[0], 2**24)
+        ):  # converts a row and a column, and not a tile
             return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
-        if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := _by_axis(x.args[0], 2**30)):
+        if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := linear.by_side(x.args[0], 2**30)):
             return TEMPLATES[x.op].format(self(halves[0]), self(al.neg(halves[1])))
         args = [self(arg) for arg in x.args]
         if x.op == "round":
@@ -129,16 +131,6 @@ def bounds_check(load: Expr, run: int = 1) -> str:
     """Tiles reach past the last query and key, and a load must not, beyond finishing an aligned `run` of keys."""
     keys = "env[1]" if run == 1 else f"tl.cdiv(env[1], {run}) * {run}"
     return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, f"(j < {keys})")) if load.uses(axis))
-
-
-def _by_axis(x: Expr, largest: int) -> tuple[Expr, Expr] | None:
-    """Two addends of at most this size: the first free of the query, the second free of the key."""
-    if x.kind != "int" or not (x.uses(QUERY) and x.uses(KEY)):
-        return None
-    by_key = linear.total({term: weight for term, weight in linear.terms(x).items() if term.uses(KEY)})
-    halves = by_key, al.sub(x, by_key)
-    exact = all(abs(limit) <= largest for half in halves for limit in linear.magnitudes(half))
-    return halves if exact and not by_key.uses(QUERY) else None
 
 
 def _fits_int32(x: Expr) -> bool:

@@ -15,7 +15,7 @@ class Classifier(NamedTuple):
     warps: int
 
 
-CLASSIFIER = Classifier(4, 4)
+CLASSIFIER = Classifier(2, 4)
 CSR_BYTES: dict[Pass, int] = {"forward": 2048, "query_grad": 2048, "key_grad": 2048}  # of one tensor in one step
 
 
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # of the pipeline over full tiles
     masked_stages: int = 2  # of the one over partial tiles, whose masks need shared memory too
-    registers: int = 0  # a cap for each thread, if the weights are a plain softmax; other formulas would spill
+    registers: int = 0  # a cap for each thread
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile
@@ -36,10 +36,10 @@ HOPPER: Table = {
     "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 3)},
     "key_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 8, 2)},
 }
-HOPPER_MAPPED: Table = HOPPER | {
-    "forward": HOPPER["forward"] | {64: Tile(64, 64, 4, 2, registers=128)},  # a fourth program fits
-    "query_grad": HOPPER["query_grad"] | {64: Tile(64, 64, 4, 2, registers=128)},
-    "key_grad": HOPPER["key_grad"] | {128: Tile(64, 32, 4, 3, 3)},  # fewer registers
+HOPPER_MAPPED: Table = HOPPER | {"key_grad": HOPPER["key_grad"] | {128: Tile(64, 32, 4, 3, 3)}}  # fewer registers
+# With a tile map, a plain softmax and no matrix of floats to load, a fourth program fits on a multiprocessor.
+HOPPER_LEAN: Table = HOPPER_MAPPED | {
+    which: HOPPER[which] | {64: Tile(64, 64, 4, 2, registers=128)} for which in ("forward", "query_grad")
 }
 # For other GPUs, from the compiler's reports of registers and shared memory alone.
 HALF: Table = {
@@ -55,8 +55,8 @@ SINGLE: Table = {
 }
 
 
-def first_tile(which: Pass, width: int, half: bool, hopper: bool, mapped: bool, own_length: int) -> Tile:
-    table = (HOPPER_MAPPED if mapped else HOPPER) if hopper else HALF
+def first_tile(which: Pass, width: int, half: bool, hopper: bool, mapped: bool, lean: bool, own_length: int) -> Tile:
+    table = ((HOPPER_LEAN if lean else HOPPER_MAPPED) if mapped else HOPPER) if hopper else HALF
     tile = (table if half else SINGLE)[which][max(width, 64)]
     while tile.own >= 2 * max(own_length, 16) or (mapped and tile.own > CELL):
         tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)

@@ -59,8 +59,8 @@ def _place(walk: Walk) -> list[str]:
     wheels, lines = walk.wheels, []
     names = {wheel.leaf: f"digit{n}" for n, wheel in enumerate(wheels)}
     for n, wheel in enumerate(wheels):
-        cells, tokens = math.prod(x.count for x in wheels[n + 1 :]), math.prod(x.box for x in wheels[n + 1 :])
-        box = f"start // {CELL * cells}{f' % {wheel.count}' if n else ''} * {wheel.box}"
+        cells, tokens = math.prod(x.cells for x in wheels[n + 1 :]), math.prod(x.box for x in wheels[n + 1 :])
+        box = f"start // {CELL * cells}{f' % {wheel.cells}' if n else ''} * {wheel.box}"
         lines.append(f"digit{n} = {box} + start // {tokens} % {wheel.box} + offsets // {tokens} % {wheel.box}")
 
     def total(x: Expr) -> str:

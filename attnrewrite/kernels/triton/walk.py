@@ -27,11 +27,11 @@ SAMPLED_QUERIES = 2 * CELL  # along one axis
 
 
 class Wheel(NamedTuple):
-    """One digit of a token. A cell holds `box` of its values, and `count` cells hold them all."""
+    """One digit of a token. A cell holds `box` of its values, and `cells` cells hold them all."""
 
     leaf: Expr
     box: int
-    count: int
+    cells: int
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Walk:
 
     @property
     def cells(self) -> int:
-        return math.prod(wheel.count for wheel in self.wheels)
+        return math.prod(wheel.cells for wheel in self.wheels)
 
     @property
     def is_ragged(self) -> bool:

@@ -108,12 +108,12 @@ def forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
     queries = env[0]
     b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
     pair, kv_head = (b * heads + h).to(tl.int64), h // group
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     real = i < queries
+    await_inputs()
     plan = schedule(Listings, listing_strides, b, h, first, env, low, high, 0, OWN, OTHER)
     q = load_rows(Q, q_strides, b, h, first, env, 0, OWN, DIM, DIM_BLOCK, False)
     random = dropout_keys(Seed, b * heads + h)
@@ -131,7 +131,6 @@ def forward_kernel(
                 acc, peak, total, 0 if phase == 0 else plan[0], plan[phase], plan, q, K, V, k_strides, v_strides,
                 b, h, kv_head, rows, env, random, OTHER, STAGES, phase == 0,
             )  # fmt: skip
-    revisited = tl.zeros([OWN], tl.float32)
     if REVISIT:
         revisited = tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
         again = tl.max(revisited, 0) > 0
@@ -151,7 +150,9 @@ def forward_kernel(
     store_rows(Out, out_strides, b, h, first, env, 0, acc * (1 / total)[:, None], VALUE_DIM)
     pitch = pitch_of(queries)
     Stats += pair * STATISTICS * pitch
-    store_vector(Stats + ROW_MAX * pitch, i, peak, queries)
-    store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), queries)
     store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), queries)
-    store_vector(Stats + ROW_REVISITED * pitch, i, revisited, queries)
+    if Sink is not None or not (FULL_TAME and PARTIAL_TAME):
+        store_vector(Stats + ROW_MAX * pitch, i, peak, queries)
+        store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), queries)
+    if REVISIT:
+        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, queries)
