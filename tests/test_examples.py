@@ -3,7 +3,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
+from attnrewrite import functional
 from benchmarks import attention
 from examples import demo, sliding_window_lm, video_window
 
@@ -51,3 +53,11 @@ def test_the_readme(capsys):
     (snippet,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
     exec(snippet, {"__name__": "readme"})
     assert "rewritten to sdpa [mask: causal]" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_the_direct_calls_in_the_docs():
+    text = (Path(__file__).parents[1] / "docs" / "functional.md").read_text()
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(snippet, names := {"torch": torch, "functional": functional})
+        assert names["out"].shape == names["q"].shape

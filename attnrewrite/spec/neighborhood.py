@@ -142,7 +142,7 @@ def _fit(parts: list[Expr], length: int) -> Window | None:
     size = int((last - first).max()) + 1
     if size < 1 or size * dilation > length:
         return None
-    moves = math.gcd(*(first[::dilation].diff().nonzero()[:, 0] + 1).tolist())
+    moves = math.gcd(*(first[::dilation].diff().nonzero()[:, 0] + 1).tolist()) or 1
     for stride in (n for n in range(1, size + 1) if moves % n == 0):
         window = Window(length, size, stride, dilation, causal=torch.equal(last, queries // dilation))
         own_first, own_last = (at(x, queries, queries) for x in window.limits(QUERY))

@@ -55,7 +55,7 @@ def listed(listing, cells):
 
 @needs_triton
 def test_bounds_give_the_exact_map_of_a_window_with_global_keys():
-    queries, keys = 150, 64 * 70  # two groups of cells
+    queries, keys = 150, 64 * 130  # three groups of cells
     near_the_end = al.and_(al.le(al.add(QUERY, const(4000)), KEY), al.le(KEY, al.add(QUERY, const(4300))))
     spec = AttentionSpec(SCORE, al.or_(near_the_end, al.le(KEY, const(69))))
     q, k, v = (x.to(TRITON_DEVICE) for x in qkv(queries, keys, heads=1, batch=1))
@@ -63,7 +63,7 @@ def test_bounds_give_the_exact_map_of_a_window_with_global_keys():
     i, j = torch.arange(queries)[:, None], torch.arange(keys)
     keep = ((j - i >= 4000) & (j - i <= 4300)) | (j < 70)
     want = torch.tensor([[int(x.any()) + int(x.all()) for x in rows.split(64, 1)] for rows in keep.split(64)])
-    assert torch.equal(listed(by_query[0, 0], 70), want)
+    assert torch.equal(listed(by_query[0, 0], 130), want)
     assert torch.equal(listed(by_key[0, 0], 3).T, torch.cat([want[:2], want[2:].clamp(max=1)]))
 
 

@@ -56,6 +56,13 @@ def test_restating_in_coordinates_changes_no_value(grid):
         assert torch.equal(matrix(al.substitute(restated, back), 60), matrix(formula, 60)), seed
 
 
+def test_a_long_mask_that_always_starts_at_the_first_key_tries_one_window(monkeypatch):
+    tried, limits = [], Window.limits
+    monkeypatch.setattr(Window, "limits", lambda self, i: tried.append(self) or limits(self, i))
+    assert recognise(al.le(KEY, al.add(QUERY, const(3))), (5000, 5000)) is None
+    assert len(tried) == 1
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_neighbourhood_is_recognised_and_one_pair_less_is_not(seed):
     shape, settings = draw(seed)

@@ -101,7 +101,9 @@ class Prepared:
             pairs, streamed_bytes = batch * heads // self.group, queries * self.group * row_bytes
         else:
             pairs, streamed_bytes = batch * heads, keys * row_bytes // self.group
-        wave = cdiv(pairs, min(pairs, 1 + pairs * streamed_bytes // WAVE_BYTES))
+        programs = pairs * cdiv(self.own_length, tile.own)
+        waves = max(1 + pairs * streamed_bytes // WAVE_BYTES, cdiv(programs, tile.wave or programs))
+        wave = cdiv(pairs, min(pairs, waves))
         band = band_limits(self.tiling.live, list(signature.sizes), queries, keys)
         masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
         copy_engine = self.half and self.hopper and math.prod(self.extents) >= MIN_SCORES_FOR_DESCRIPTORS
@@ -116,7 +118,7 @@ class Prepared:
             tuple(signature.listings.strides_with(0)) if signature.listings else None,
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
-        kernel, programs = getattr(self.kernels, f"{signature.which}_kernel"), pairs * cdiv(self.own_length, tile.own)
+        kernel = getattr(self.kernels, f"{signature.which}_kernel")
         early = self.hopper and programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": early}
         if tile.registers:

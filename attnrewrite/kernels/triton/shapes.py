@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 Pass = Literal["forward", "query_grad", "key_grad"]
 CELL = 64  # the side of a tile map's cell, which no tile of a mapped site exceeds
 GROUP = 64  # cells in a line that the tile map can rule out at once
+SHORT_LINE = 128  # cells that it lists in one step
 HEADER = 2  # entries of a listing ahead of its cells
 
 
@@ -26,6 +27,7 @@ class Tile(NamedTuple):
     stages: int  # of the pipeline over full tiles
     masked_stages: int = 2  # of the one over partial tiles, whose masks need shared memory too
     registers: int = 0  # a cap for each thread
+    wave: int = 0  # a cap on the programs of the heads that run together
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile
@@ -39,7 +41,8 @@ HOPPER: Table = {
 HOPPER_MAPPED: Table = HOPPER | {"key_grad": HOPPER["key_grad"] | {128: Tile(64, 32, 4, 3, 3)}}  # fewer registers
 # With a tile map, a plain softmax and no matrix of floats to load, a fourth program fits on a multiprocessor.
 HOPPER_LEAN: Table = HOPPER_MAPPED | {
-    which: HOPPER[which] | {64: Tile(64, 64, 4, 2, registers=128)} for which in ("forward", "query_grad")
+    "forward": HOPPER["forward"] | {64: Tile(64, 64, 4, 2, registers=128, wave=660)},
+    "query_grad": HOPPER["query_grad"] | {64: Tile(64, 64, 4, 2, registers=128)},
 }
 # For other GPUs, from the compiler's reports of registers and shared memory alone.
 HALF: Table = {

@@ -28,7 +28,7 @@ from .device import Launch, cdiv, is_hopper
 from .layout import Layout, layout_of, needs_wide_offsets
 from .map_codegen import map_source
 from .printer import Slots
-from .shapes import CLASSIFIER, GROUP, HEADER
+from .shapes import CLASSIFIER, GROUP, HEADER, SHORT_LINE
 from .tiling import tiling_of
 from .walk import Walks, cell_counts, choose_walks, in_digits
 
@@ -122,7 +122,7 @@ def _prepare(
         findings = torch.empty((pairs, max(room, 1)), dtype=dtype, device=device)
         env = (*extents[2:], *Slots.pack(tensors), *sizes)
         survey(findings, env, extents[1], *options, kernels.DIGEST)
-        write(findings, *listings, extents[2:], kernels.DIGEST)
+        write(findings, *listings, extents[2:], max(down, across) <= SHORT_LINE, kernels.DIGEST)
 
     return run
 

@@ -77,6 +77,7 @@ LIVE_IF_FALSE: int
 MASKED_IF_TRUE: int
 MASKED_IF_FALSE: int
 GROUP: int
+SHORT_LINE: int
 
 def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: tl.tuple, env: tl.tuple, SIDE: int) -> None:
     """Calls `note` for each term of that side."""

@@ -11,7 +11,7 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from .early import admit_next_kernel, await_inputs
-    from .generated import BOUNDED, CELL, GROUP, HEADER, TERMS, cells_of, judge, place
+    from .generated import BOUNDED, CELL, GROUP, HEADER, SHORT_LINE, TERMS, cells_of, judge, place
     from .survey import LIVE, MASKED, groups_of
 
 
@@ -27,19 +27,30 @@ def judge_line(Table: tl.tensor, env: tl.tuple, line: tl.tensor, entries: tl.ten
 
 
 @triton.jit
-def cell_kinds(Findings: tl.tensor, env: tl.tuple, line: tl.tensor, group: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
-    """The cells of a group, which of them are full, and which partial. One with a missing token is never full."""
-    cells, across = group * GROUP + tl.arange(0, GROUP), cells_of(env, 1)
-    real = cells < cells_of(env, 1 - SIDE)
+def cell_kinds(Findings: tl.tensor, env: tl.tuple, line: tl.tensor, cells: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """Which of these cells are full, and which partial. One with a missing token is never full."""
+    across, real = cells_of(env, 1), cells < cells_of(env, 1 - SIDE)
     if BOUNDED:
-        live, full = judge_line(Findings, env, line, cells + (1 - SIDE) * groups_of(env)[0] * GROUP, SIDE)
+        live, full = judge_line(
+            Findings, env, line, tl.where(real, cells, 0) + (1 - SIDE) * groups_of(env)[0] * GROUP, SIDE
+        )
     else:
         offsets = line.to(tl.int64) * across + cells if SIDE == 0 else cells.to(tl.int64) * across + line
         code = tl.load(Findings + offsets, real, 0)
         live, full = (code & LIVE) != 0, (code & MASKED) == 0
     first, last = place(cells * CELL, 0, 1 - SIDE)[0], place(cells * CELL, CELL - 1, 1 - SIDE)[0]
     full = real & live & full & (tl.maximum(first, last) < env[1 - SIDE])
-    return cells, full.to(tl.int32), (real & live & ~full).to(tl.int32)
+    return full.to(tl.int32), (real & live & ~full).to(tl.int32)
+
+
+@triton.jit
+def enter(
+    Listing: tl.tensor, cells: tl.tensor, full: tl.tensor, partial: tl.tensor, fulls: tl.tensor, partials: tl.tensor
+) -> None:
+    """Lists full cells from the place `fulls` on, and partial ones from `partials`."""
+    ranks = tl.cumsum(full + (partial << 16), 0)
+    places = tl.where(full > 0, fulls + (ranks & 0xFFFF), partials + (ranks >> 16))
+    tl.store(Listing + HEADER - 1 + places, cells, full + partial > 0)
 
 
 @triton.jit
@@ -59,10 +70,10 @@ def scan(
         for _ in range(tl.sum(pending.to(tl.int32))):
             group = tl.min(tl.where(pending, groups, count))
             pending &= groups > group
-            cells, full, partial = cell_kinds(Findings, env, line, group, SIDE)
+            cells = group * GROUP + tl.arange(0, GROUP)
+            full, partial = cell_kinds(Findings, env, line, cells, SIDE)
             if WRITE:
-                places = tl.where(full > 0, fulls + tl.cumsum(full, 0), partials + tl.cumsum(partial, 0))
-                tl.store(Listing + HEADER - 1 + places, cells, full + partial > 0)
+                enter(Listing, cells, full, partial, fulls, partials)
             fulls += tl.sum(full)
             partials += tl.sum(partial)
     return fulls, partials
@@ -70,20 +81,29 @@ def scan(
 
 @triton.jit
 def write_listing(
-    Listings: tl.tensor, Findings: tl.tensor, env: tl.tuple, pair: tl.tensor, line: tl.tensor, SIDE: tl.constexpr
-) -> None:
+    Listings: tl.tensor, Findings: tl.tensor, env: tl.tuple, pair: tl.tensor, line: tl.tensor,
+    SIDE: tl.constexpr, SHORT: tl.constexpr,
+) -> None:  # fmt: skip
     Listing = Listings + (pair * tl.maximum(cells_of(env, SIDE), 2) + line) * (HEADER + cells_of(env, 1 - SIDE) + 1)
-    fulls, partials = scan(Listing, Findings, env, line, line * 0, SIDE, False)
+    await_inputs()
+    if SHORT:
+        cells = tl.arange(0, SHORT_LINE)
+        full, partial = cell_kinds(Findings, env, line, cells, SIDE)
+        fulls, partials = tl.sum(full), tl.sum(partial)
+        enter(Listing, cells, full, partial, 0, fulls)
+    else:
+        fulls, partials = scan(Listing, Findings, env, line, line * 0, SIDE, False)
+        scan(Listing, Findings, env, line, fulls, SIDE, True)
     tl.store(Listing, fulls)
     tl.store(Listing + 1, fulls + partials)
-    scan(Listing, Findings, env, line, fulls, SIDE, True)
 
 
 @triton.jit
-def list_kernel(Findings: tl.tensor, ByQuery: tl.tensor, ByKey: tl.tensor, env: tl.tuple, DIGEST: tl.constexpr) -> None:
-    """One program for each row of cells, and one for each column."""
+def list_kernel(
+    Findings: tl.tensor, ByQuery: tl.tensor, ByKey: tl.tensor, env: tl.tuple, SHORT: tl.constexpr, DIGEST: tl.constexpr
+) -> None:
+    """One program for each row of cells, and one for each column. A `SHORT` line is listed in one step."""
     admit_next_kernel()
-    await_inputs()
     down, across = cells_of(env, 0), cells_of(env, 1)
     pair, line = (tl.program_id(0) // (down + across)).to(tl.int64), tl.program_id(0) % (down + across)
     if BOUNDED:
@@ -91,6 +111,6 @@ def list_kernel(Findings: tl.tensor, ByQuery: tl.tensor, ByKey: tl.tensor, env: 
     else:
         Findings += pair * down * across
     if line < down:
-        write_listing(ByQuery, Findings, env, pair, line, 0)
+        write_listing(ByQuery, Findings, env, pair, line, 0, SHORT)
     else:
-        write_listing(ByKey, Findings, env, pair, line - down, 1)
+        write_listing(ByKey, Findings, env, pair, line - down, 1, SHORT)
