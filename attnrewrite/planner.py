@@ -31,6 +31,8 @@ def plan(
     for name, provider in PROVIDERS.items():
         if name in options.exclude or (options.kernel and name not in options.kernel):
             others[name] = "ruled out by the options"
+        elif spec.jagged and not provider.takes_jagged:
+            others[name] = "it would need the sequences padded"
         elif isinstance(verdict := provider.assess(spec, operands, target), Offer):
             offers[name] = _beside(original, verdict, operands, target)
         else:

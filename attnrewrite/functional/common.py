@@ -17,13 +17,15 @@ from ..spec import DTYPES, AttentionSpec, Operands
 WITHOUT_LOGSUMEXP = tuple(name for name, x in PROVIDERS.items() if not getattr(x, "gives_logsumexp", False))
 
 
-def checked(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor, float]:
+def checked(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, may_lack_tokens: bool = False
+) -> tuple[Tensor, Tensor, Tensor, float]:
     """The tensors in autocast's dtype, if that is on, and a positive scale."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor) or x.layout != torch.strided or x.dtype not in DTYPES:
             found = f"{x.dtype} with layout {x.layout}" if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"{name} must be a dense float32, float16 or bfloat16 tensor, not {found}")
-        if x.ndim < 2 or x.numel() == 0:
+        if x.ndim < 2 or math.prod(x.shape[int(may_lack_tokens) :]) == 0:
             raise ValueError(f"{name} needs two or more dimensions and none of size 0, but has shape {tuple(x.shape)}")
     if not query.device == key.device == value.device:
         raise ValueError(f"query, key and value are on {query.device}, {key.device} and {value.device}")
@@ -50,6 +52,11 @@ def shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
 def check_heads(heads: int, kv_heads: int) -> None:
     if heads % kv_heads:
         raise ValueError(f"the {kv_heads} key heads do not divide the {heads} query heads")
+
+
+def check_dropout(name: str, rate: float) -> None:
+    if not isinstance(rate, int | float) or not 0 <= rate < 1:
+        raise ValueError(f"{name} must be at least 0 and less than 1, not {rate!r}")
 
 
 def choose(spec: AttentionSpec, operands: Operands, with_lse: bool = False) -> FusedProvider:

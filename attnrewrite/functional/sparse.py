@@ -13,7 +13,7 @@ from ..kernels.provider import trains
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import POSITION, SCORE, const, load
-from .common import attend, check_heads, checked, choose, shapes
+from .common import attend, check_dropout, check_heads, checked, choose, shapes
 from .sparse_masks import SparseMask
 
 MAX_DENSE = 2**31  # bytes of the dense mask that tiles need
@@ -31,8 +31,7 @@ def sparse_attention(
     query, key, value, scale = checked(query, key, value, scale)
     if query.ndim > 4 or query.shape[:-3] != key.shape[:-3]:
         raise ValueError(f"{shapes(query, key, value)} must be [batch, heads, length, dim] with the same batch")
-    if not isinstance(dropout_p, int | float) or not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p must be at least 0 and less than 1, not {dropout_p!r}")
+    check_dropout("dropout_p", dropout_p)
     _check_mask(mask, (*query.shape[:-1], key.size(-2)), query.device)
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in (query, key, value))
     check_heads(q.size(1), k.size(1))

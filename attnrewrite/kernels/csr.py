@@ -26,7 +26,7 @@ class Csr(FusedProvider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if masks.plain_scale(spec) is None or operands.sink is not None or spec.zero_nan_rows:
             return Refusal("it takes a scaled softmax with a true mask, and no finite fill, bias, cap, gate or sink")
-        if target.device != "cpu" and (refusal := missing_support(operands, target)):
+        if target.device != "cpu" and (refusal := missing_support(spec, operands, target)):
             return refusal
         if spec.occupancy is None:
             return Offer(Rank.NO_GAIN, "the mask is not known to be scattered, which takes `frozen_masks`")

@@ -15,6 +15,13 @@ from .provider import Provider, Target
 _IMPLEMENTATIONS: dict[str, FusedProvider] = {}
 
 
+class Padding(NamedTuple):
+    """Keys that are not there, but count in a softmax."""
+
+    logit: float
+    counts: Tensor  # [batch]
+
+
 class Call(NamedTuple):
     spec: AttentionSpec
     operands: Operands
@@ -22,6 +29,7 @@ class Call(NamedTuple):
     seed: Tensor | None  # int64[1], if there is dropout
     lse: Tensor | None = None  # float32 [batch, heads, queries], for the forward pass to fill
     lse_grad: Tensor | None = None
+    padding: Padding | None = None  # only from `buckets.py`
 
 
 class Gradients(NamedTuple):

@@ -51,6 +51,7 @@ class Refusal:
 
 class Provider(ABC):
     name: str
+    takes_jagged = False  # if not, it is never asked about a jagged spec
 
     @abstractmethod
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:

@@ -14,8 +14,9 @@ from .. import private
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
-from ..spec.evaluate import Block, Span
+from ..spec.evaluate import Block, Span, padded_extents
 from ..spec.expr import BATCH, HEAD, SCORE, TRUE
+from . import buckets
 from .fused import Call, FusedProvider, Gradients
 from .provider import Offer, Rank, Target
 from .reach import key_ranges, reached_share
@@ -32,9 +33,12 @@ class Tiled(FusedProvider):
     name = "tiled"
     statistics = 0
     gives_logsumexp = True
+    takes_jagged = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
-        extents = [private.hint(n) for n in operands.extents]
+        extents = [private.hint(n) for n in padded_extents(spec, operands)]
+        if spec.jagged and (target.device == "cpu" or math.prod(extents) >= WORTHWHILE_SCORES_ELSEWHERE):
+            return Offer(Rank.FALLBACK, "pads only sequences of similar length to each other", skips=True)
         scores = math.prod(extents)
         if scores < WORTHWHILE_SCORES.get(target.device, WORTHWHILE_SCORES_ELSEWHERE):
             return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
@@ -45,9 +49,13 @@ class Tiled(FusedProvider):
         return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        if call.spec.jagged:
+            return buckets.forward(forward, call, out)
         forward(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        if call.spec.jagged:
+            return buckets.backward(backward, call, grad, into)
         backward(call, grad, into)
 
 
@@ -111,8 +119,12 @@ def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
         sink_weights = drop = None
         if call.lse is not None:
             call.lse[b, h, i] = weights.logsumexp(-1)
+        extra = None if sink is None else sink[b, h, i, None]
+        if call.padding:  # shifted first, as a huge fill would swallow the logarithm of the count
+            peak = weights.amax(-1, keepdim=True).clamp(min=call.padding.logit)
+            weights, extra = weights - peak, call.padding.logit - peak + call.padding.counts[b].log().view(-1, 1, 1, 1)
         if spec.softmax:
-            weights, sink_weights = _softmax(weights, None if sink is None else sink[b, h, i, None], spec.zero_nan_rows)
+            weights, sink_weights = _softmax(weights, extra, spec.zero_nan_rows)
         if generator:
             drop = torch.empty_like(weights).bernoulli_(1 - spec.dropout, generator=generator).div_(1 - spec.dropout)
         yield _Rows(block, (b, h, i), keys, stacked, weights, sink_weights, drop)

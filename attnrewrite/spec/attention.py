@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from . import text
 from .algebra import ONE
 from .expr import TRUE, Expr
+from .jagged import Jagged, Sequences
 
 FORMAT = 1
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -41,16 +42,27 @@ class AttentionSpec:
     lengths: tuple[int, int] | None = None  # of queries and keys, if every call has the same
     frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
     occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
+    jagged: Jagged | None = None  # positions then count from the start of each sequence
 
     @property
     def formulas(self) -> tuple[Expr, Expr, Expr]:
         return self.score, self.mask, self.gate
 
+    @property
+    def all_formulas(self) -> tuple[Expr, ...]:
+        return self.formulas + (self.jagged.formulas if self.jagged else ())
+
+    def with_formulas(self, score: Expr, mask: Expr, gate: Expr, *rest: Expr) -> AttentionSpec:
+        """Takes them in the order of `all_formulas`."""
+        return replace(self, score=score, mask=mask, gate=gate, jagged=self.jagged and self.jagged.with_formulas(*rest))
+
     @cached_property
     def text(self) -> str:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
-        return json.dumps({"format": FORMAT, **plain, **text.encode(*self.formulas)}, separators=(",", ":"))
+        if self.jagged:
+            plain["jagged"] = {"tight": [x.tight for x in self.jagged.sides], "padding": self.jagged.padding}
+        return json.dumps({"format": FORMAT, **plain, **text.encode(*self.all_formulas)}, separators=(",", ":"))
 
 
 @lru_cache(maxsize=1024)
@@ -60,7 +72,7 @@ def parse(source: str) -> AttentionSpec:
         data = json.loads(source)
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']!r}, and this release reads format {FORMAT}")
-        score, mask, gate = text.decode(data)
+        score, mask, gate, *rest = text.decode(data)
         dropout = float(data["dropout"])
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout is {dropout}")
@@ -78,9 +90,15 @@ def parse(source: str) -> AttentionSpec:
             lengths=data["lengths"] and (int(data["lengths"][0]), int(data["lengths"][1])),
             frozen=data["frozen"] and str(data["frozen"]),
             occupancy=data["occupancy"] and float(data["occupancy"]),
+            jagged=data["jagged"] and _parse_jagged(rest, **data["jagged"]),
         )
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"not a valid attention spec: {error}") from error
+
+
+def _parse_jagged(formulas: list[Expr], tight: list[bool], padding: float | None) -> Jagged:
+    queries, keys = (Sequences(formulas[2 * n], formulas[2 * n + 1], bool(tight[n])) for n in (0, 1))
+    return Jagged(queries, keys, padding if padding is None else float(padding))
 
 
 class Operands(NamedTuple):

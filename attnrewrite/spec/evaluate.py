@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import algebra as al
+from .attention import AttentionSpec, Operands
 from .expr import KEY, POSITION, QUERY, Expr, const, walk
 from .linear import by_side
 from .masks import split_band
@@ -43,6 +44,15 @@ def evaluate_size(x: Expr, sizes: Sequence[int]) -> Any:
         return x.value if x.is_const else sizes[x.value]
     args = [evaluate_size(arg, sizes) for arg in x.args]
     return (SIZE_OPERATORS.get(x.op) or al.FOLDS[x.op])(*args)
+
+
+def padded_extents(spec: AttentionSpec, operands: Operands) -> tuple[int, int, int, int]:
+    """The lengths of the axes b, h, i and j, also where the operands hold jagged sequences."""
+    if spec.jagged is None:
+        return operands.extents
+    batch = next(operands.tensors[x.offsets].size(0) - 1 for x in spec.jagged.sides if x.offsets is not None)
+    queries, keys = (evaluate_size(x.limit, operands.sizes) for x in spec.jagged.sides)
+    return batch, operands.q.size(1), queries, keys
 
 
 def band_limits(mask: Expr, sizes: list[int], queries: int, keys: int) -> tuple[int, int]:

@@ -12,11 +12,12 @@ from functools import lru_cache, reduce
 
 from . import algebra as al
 from . import linear
-from .expr import FALSE, KEY, QUERY, TRUE, Expr, const, load
+from .expr import FALSE, HEAD, KEY, QUERY, TRUE, Expr, const, load, var
 
 Interval = tuple[Expr, Expr]
 ZERO, ONE = const(0), const(1)
 LIMITS = 2**56, 2**44, 2**29, 2**18
+CORNERS = {axis: (var(f"first_{axis.value}"), var(f"last_{axis.value}")) for axis in (QUERY, KEY)}
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ def bounds_of(live: Expr, full: Expr) -> Bounds:
     return Bounds(tuple(analysis.terms), somewhere, everywhere, analysis.decides)
 
 
+@lru_cache(maxsize=1024)
+def bounds_by_corners(live: Expr, full: Expr) -> tuple[Expr, Expr]:
+    """`somewhere` and `everywhere` as formulas of `b` and of `CORNERS`. They hold in every head, and read no token."""
+    analysis = _CornerAnalysis()
+    return analysis.condition(live)[1], analysis.condition(full)[0]
+
+
 class _Unbounded(Exception):
     pass
 
@@ -55,33 +63,38 @@ def _is_one_sided(x: Expr) -> bool:
     return not (x.uses(QUERY) and x.uses(KEY))
 
 
-def _size(x: Expr, limit: float) -> float:
-    """A bound on every step of an integer formula, if no term exceeds the limit."""
-    if x.is_const:
-        return max(1, abs(x.value))
-    if _is_one_sided(x):
-        return max(1, min(limit, max(map(abs, linear.magnitudes(x)))))
-    sizes = [_size(arg, limit) for arg in x.args if arg.kind == "int"]
-    return math.prod(sizes) if x.op == "mul" else sum(sizes)
-
-
 class _Analysis:
     def __init__(self) -> None:
         self.terms: list[Expr] = []
         self.decides = True
         self._used: list[Expr] = []  # with repeats
 
+    def is_term(self, x: Expr) -> bool:
+        return _is_one_sided(x)
+
     def term(self, x: Expr) -> Interval:
         if x.is_const:
             return x, x
         self._used.append(x)
+        return self.extremes(x)
+
+    def extremes(self, x: Expr) -> Interval:
         if x not in self.terms:
             self.terms.append(x)
         return extreme(self.terms.index(x), False), extreme(self.terms.index(x), True)
 
+    def _size(self, x: Expr, limit: float) -> float:
+        """A bound on every step of an integer formula, if no term exceeds the limit."""
+        if x.is_const:
+            return max(1, abs(x.value))
+        if self.is_term(x):
+            return max(1, min(limit, max(map(abs, linear.magnitudes(x)))))
+        sizes = [self._size(arg, limit) for arg in x.args if arg.kind == "int"]
+        return math.prod(sizes) if x.op == "mul" else sum(sizes)
+
     def condition(self, x: Expr) -> Interval:
         """Whether it must hold everywhere, and whether it may hold somewhere."""
-        if _is_one_sided(x):
+        if self.is_term(x):
             low, high = self.term(al.to_kind(x, "int"))
             return al.le(ONE, low), al.le(ONE, high)
         if x.op in ("and", "or"):
@@ -105,18 +118,18 @@ class _Analysis:
 
     def _side(self, x: Expr) -> tuple[Expr, Expr, Expr]:
         """The interval, and the condition under which its terms are too small for any step to overflow."""
-        if _is_one_sided(x):
+        if self.is_term(x):
             return *self.term(x), TRUE
-        limit = next((limit for limit in LIMITS if _size(x, limit) < 2**62), None)
+        limit = next((limit for limit in LIMITS if self._size(x, limit) < 2**62), None)
         if limit is None:
             raise _Unbounded
         first = len(self._used)
         low, high = self.integer(x)
-        large = [self.term(term) for term in self._used[first:] if _size(term, math.inf) > limit]
+        large = [self.term(term) for term in self._used[first:] if self._size(term, math.inf) > limit]
         return low, high, al.and_(*(al.and_(al.le(const(-limit), a), al.le(b, const(limit))) for a, b in large))
 
     def integer(self, x: Expr) -> Interval:
-        if _is_one_sided(x):
+        if self.is_term(x):
             return self.term(x)
         if (parts := linear.terms(x)) != {x: 1}:
             return self._sum(parts)
@@ -138,17 +151,20 @@ class _Analysis:
         return _least(*corners), _greatest(*corners)
 
     def _sum(self, parts: linear.Terms) -> Interval:
-        """The addends of one side are bounded together, which is exact."""
         low = high = const(parts.pop(linear.ONE, 0))
+        for x, weight in self.addends(parts):
+            ends = [al.mul(end, const(weight)) for end in self.integer(x)][:: 1 if weight > 0 else -1]
+            low, high = al.add(low, ends[0]), al.add(high, ends[1])
+        return low, high
+
+    def addends(self, parts: linear.Terms) -> list[tuple[Expr, int]]:
+        """Those of one side are bounded together, which is exact."""
         sides = [{x: w for x, w in parts.items() if _is_one_sided(x) and x.uses(KEY) == key} for key in (False, True)]
         mixed = [(x, weight) for x, weight in parts.items() if not _is_one_sided(x)]
         for side in filter(None, sides):  # with one sign, so that both edges of a window share a term
             sign = 1 if side[min(side, key=lambda x: x.rank)] > 0 else -1
             mixed.append((linear.total(linear.scale(side, sign)), sign))
-        for x, weight in mixed:
-            ends = [al.mul(end, const(weight)) for end in self.integer(x)][:: 1 if weight > 0 else -1]
-            low, high = al.add(low, ends[0]), al.add(high, ends[1])
-        return low, high
+        return mixed
 
     def _division(self, x: Expr) -> Interval:
         """A divisor is positive and the same everywhere."""
@@ -158,3 +174,14 @@ class _Analysis:
         unwrapped = al.eq(al.floordiv(low, divisor), al.floordiv(high, divisor))
         least = al.where(unwrapped, al.mod(low, divisor), ZERO)
         return least, al.where(unwrapped, al.mod(high, divisor), al.sub(divisor, ONE))
+
+
+class _CornerAnalysis(_Analysis):
+    def is_term(self, x: Expr) -> bool:
+        return x in CORNERS or not x.uses(HEAD, QUERY, KEY)
+
+    def extremes(self, x: Expr) -> Interval:
+        return CORNERS.get(x, (x, x))
+
+    def addends(self, parts: linear.Terms) -> list[tuple[Expr, int]]:
+        return list(parts.items())

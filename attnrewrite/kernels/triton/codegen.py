@@ -9,6 +9,7 @@ from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.derivative import LOGIT_GRAD, gradients
 from ...spec.expr import KEY, QUERY, SCORE, Expr, const, find
+from . import work_list
 from .layout import ALIGNMENT, PITCH, Statistic, widths
 from .printer import Printer, Slots, bounds_check
 from .shapes import HEADER
@@ -39,8 +40,11 @@ def attention_source(variant: Variant) -> str:
     spec, tiling = variant.spec, tiling_of(variant.spec)
     scores = {"FULL": tiling.fills.bright, "PARTIAL": masks.logit(spec)}
     dim_block, value_block = widths(variant.dim, variant.value_dim)
-    constants = {
+    constants, jagged_functions = work_list.source(spec, variant.slots)
+    constants |= {
         "SOFTMAX": spec.softmax,
+        "COARSE": spec.coarse and not variant.interpreted,
+        "INTERPRETED": variant.interpreted,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
         **dropout_constants(spec.dropout),
@@ -73,9 +77,8 @@ def attention_source(variant: Variant) -> str:
     loaded = [*digits, *(x for x in find("load", *formulas) if x.uses(QUERY) and x.uses(KEY))]
 
     def printer(given: dict[Expr, str] | None = None) -> Printer:
-        tanh = "hardware_tanh" if spec.coarse and not variant.interpreted else "precise_tanh"
         given = {x: f"loaded[{n}]" for n, x in enumerate(loaded)} if given is None else given
-        return Printer(variant.slots, variant.wide, tanh, given)
+        return Printer(variant.slots, variant.wide, given)
 
     def body(formula: Expr) -> list[str]:
         emit = printer()
@@ -98,7 +101,7 @@ def attention_source(variant: Variant) -> str:
         function("ceiling(score)", tiling.fills.ceiling),
         _learned_grads(variant, printer()),
     ]
-    return module(constants, tiling.walks, functions)
+    return module(constants, tiling.walks, functions + jagged_functions)
 
 
 def _precision(variant: Variant) -> str:

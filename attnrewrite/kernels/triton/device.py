@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
 class Launch:
-    """One kernel on one grid.
+    """One kernel, on one grid unless a call says otherwise.
 
     Only the first call goes through Triton's dispatch, which costs more than a short kernel runs. Later calls must
     therefore pass the same numbers, and tensors of the same dtype and alignment.
     """
 
     def __init__(self, kernel: Any, device: torch.device, programs: int, **options: int) -> None:
-        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
+        self._kernel, self._programs, self._options = kernel, programs, options
         self._gpu = device.index if device.type == "cuda" else -1
-        self._compiled: Callable[..., None] | None = None
+        self._compiled: Any = None
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: Any, programs: int = 0) -> None:
+        grid = programs or self._programs, 1, 1
         with torch.cuda.device(self._gpu):  # Triton launches on the current GPU
             if self._gpu >= 0:
                 torch.cuda.set_device(self._gpu)  # gives a new thread the context that encoding a descriptor needs
             if self._compiled is not None:
-                self._compiled(*arguments)
-            elif (compiled := self._kernel[self._grid](*arguments, **self._options)) is not None:
-                self._compiled = compiled[self._grid]
+                self._compiled[grid](*arguments)
+            else:
+                self._compiled = self._kernel[grid](*arguments, **self._options)
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -39,6 +39,11 @@ class Layout(NamedTuple):
         """The strides, with `idle` wherever an axis of length 1 makes a stride arbitrary."""
         return [stride if n > 1 else idle for n, stride in zip(self.shape, self.strides, strict=True)]
 
+    def padded(self, batch: int, limit: int) -> Layout:
+        """Jagged sequences as a batch, in which a sequence's start takes the place of `b`."""
+        _, head, row, column = self.strides_with(ALIGNMENT)
+        return self._replace(shape=(batch, self.shape[1], limit, self.shape[3]), strides=(row, head, row, column))
+
     @property
     def chunk(self) -> tuple[int, int] | None:
         """The dimension whose lines all start at a multiple of 16 bytes, and the elements in 16 bytes.
@@ -80,15 +85,20 @@ def readable(x: Tensor) -> Tensor:
     return copy.expand(*x.shape[:3], -1)
 
 
-def describer(layout: Layout, rows: int, width: int) -> Callable[[Tensor], Any] | None:
+def describer(layout: Layout, rows: int, width: int, jagged: bool) -> Callable[[Tensor], Any] | None:
     """Describes tensors of this layout to the copy engine (TMA). None if it cannot move them."""
+    from triton.tools.ragged_tma import create_ragged_descriptor
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    strides = layout.strides_with(ALIGNMENT)
+    strides = layout.strides if jagged else layout.strides_with(ALIGNMENT)
     if not layout.is_aligned or not all(strides):
         return None
-    stand_in = torch.empty(0, dtype=layout.dtype, device="meta")
-    checked = vars(TensorDescriptor(stand_in, layout.shape, strides, [1, 1, rows, width]))
+    if jagged:
+        stand_in = torch.empty_strided(layout.shape[1:], layout.strides[1:], dtype=layout.dtype, device="meta")
+        checked = vars(create_ragged_descriptor(stand_in, [1, rows, width], ragged_dim=1))
+    else:
+        stand_in = torch.empty(0, dtype=layout.dtype, device="meta")
+        checked = vars(TensorDescriptor(stand_in, layout.shape, strides, [1, 1, rows, width]))
 
     def describe(x: Tensor) -> Any:
         descriptor = object.__new__(TensorDescriptor)  # skips the checks, which take longer than the launch

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...spec import algebra as al
 from ...spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
 from ...spec.intervals import Bounds, bounds_of, extreme
+from .build import is_interpreted
 from .printer import Printer, Slots
 from .shapes import GROUP, HEADER, SHORT_LINE
 from .source import branch, define, digit_names, module
@@ -16,10 +17,11 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     bounds = bounds_of(live, full)
 
     def printer() -> Printer:
-        return Printer(slots, wide, "precise_tanh", digit_names(walks), streaming=not bounds.decides)
+        return Printer(slots, wide, digit_names(walks), streaming=not bounds.decides)
 
     matrix = None if walks else _boolean_matrix(live, full, slots)
     constants = {"BOUNDED": bounds.decides, "BY_WORDS": bool(matrix), "TERMS": len(bounds.terms), "EARLY": early}
+    constants |= {"COARSE": False, "INTERPRETED": is_interpreted()}
     if bounds.decides:
         notes = branch("SIDE == 0", *(_notes(bounds, printer(), side) for side in (0, 1)))
         functions = [define("note_terms(Table, real, where, b, h, tokens, env, SIDE: tl.constexpr)", notes)]
@@ -65,6 +67,6 @@ def _judge(bounds: Bounds) -> str:
             name = names[extreme(n, greatest)] = f"{'greatest' if greatest else 'least'}{n}"
             entry = "column" if term.uses(KEY) else "row"
             lines.append(f"{name} = tl.load(Table + {2 * n + greatest} * pitch + {entry})")
-    emit = Printer(Slots(()), False, "precise_tanh", names)
+    emit = Printer(Slots(()), False, names)
     results = ", ".join(f"{emit(x)} & (row + column >= 0)" for x in (bounds.somewhere, bounds.everywhere))
     return define("judge(Table, pitch, row, column)", [*lines, *emit.lines, f"return {results}"])

@@ -22,6 +22,7 @@ from .layout import Layout, describer, needs_wide_offsets, widths
 from .printer import Slots
 from .shapes import CELL, Pass, Tile, first_tile, smaller
 from .tiling import tiling_of
+from .work_list import WorkList
 
 WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
 MIN_SCORES_FOR_DESCRIPTORS = 2**27  # below this, describing the tensors costs the host more than it saves the GPU
@@ -33,6 +34,7 @@ MATRICES: dict[Pass, tuple[str, ...]] = {
     "key_grad": ("q", "k", "v", "dout", "dk", "dv"),
 }
 STREAMED: dict[Pass, tuple[str, ...]] = {"forward": ("k", "v"), "query_grad": ("k", "v"), "key_grad": ("q", "dout")}
+OVER_KEYS = ("k", "v", "dk", "dv")
 AS_WIDE_AS_VALUES = ("v", "out", "dout", "dv")
 
 
@@ -54,7 +56,8 @@ class Signature(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _kernels(variant: Variant) -> SimpleNamespace:
-    return build(attention_source(variant), "scalars", "early", "rows", "tiles", "dropout", "forward", "backward")
+    skeleton = "scalars", "early", "rows", "tiles", "dropout", "forward", "backward", "listing", "work_list"
+    return build(attention_source(variant), *skeleton)
 
 
 def _is_lean(spec: AttentionSpec) -> bool:
@@ -86,8 +89,9 @@ class Prepared:
             early=self.hopper,
         )
         self.kernels = _kernels(variant)
-        self.tiling, side = tiling_of(signature.spec), int(signature.which == "key_grad")
-        self.own_length = self.tiling.walks[side].cells * CELL if self.tiling.walks else self.extents[2 + side]
+        self.tiling, self.side = tiling_of(signature.spec), int(signature.which == "key_grad")
+        walks = self.tiling.walks
+        self.own_length = walks[self.side].cells * CELL if walks else self.extents[2 + self.side]
         width, lean = max(self.widths), _is_lean(signature.spec)
         self._use(
             tile
@@ -108,14 +112,16 @@ class Prepared:
         masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
         copy_engine = self.half and self.hopper and math.prod(self.extents) >= MIN_SCORES_FOR_DESCRIPTORS
         copy_engine &= not self.tiling.walks
-        describers = []
+        describers, jagged = [], bool(signature.spec.jagged)
         for name, layout in zip(MATRICES[signature.which], signature.matrices, strict=True):
             rows = tile.other if name in STREAMED[signature.which] else tile.own
             width = self.widths[1 if name in AS_WIDE_AS_VALUES else 0]
-            describers.append(describer(layout, rows, width) if copy_engine else None)
+            describers.append(describer(layout, rows, width, jagged) if copy_engine else None)
+        work = WorkList(self.kernels, self.extents, self.side, tile.own, signature.device) if jagged else None
+        listing_strides = tuple(signature.listings.strides_with(0)) if signature.listings else work and (work.room,)
         fixed = (
             *(None if describe else x.strides for x, describe in zip(signature.matrices, describers, strict=True)),
-            tuple(signature.listings.strides_with(0)) if signature.listings else None,
+            listing_strides,
             *(heads, self.group, *band, wave, tile.own, tile.other, masked_stages, self.kernels.DIGEST),
         )
         kernel = getattr(self.kernels, f"{signature.which}_kernel")
@@ -124,22 +130,26 @@ class Prepared:
         if tile.registers:
             options["maxnreg"] = tile.registers
         launch = Launch(kernel, signature.device, programs, **options)
-        self._ready = tile, launch, describers, fixed  # one assignment, as another thread may be calling
+        self._ready = tile, launch, describers, work, fixed  # one assignment, as another thread may be calling
 
     @property
     def tile(self) -> Tile:
         return self._ready[0]
 
-    def __call__(self, matrices: Sequence[Tensor], captured: Sequence[Tensor], *arguments: Any) -> None:
-        """`arguments` are the kernel's own, between its matrices and `env`."""
+    def __call__(self, matrices: Sequence[Tensor], captured: Sequence[Tensor], listings: Any, *arguments: Any) -> None:
+        """`arguments` are the kernel's own, between its matrices and its listings."""
         from triton.runtime.errors import OutOfResources
 
         env = (*self.extents[2:], *Slots.pack(captured), *self.signature.sizes)
         while True:
-            tile, launch, describers, fixed = self._ready
+            tile, launch, describers, work, fixed = self._ready
             sources = [describe(x) if describe else x for x, describe in zip(matrices, describers, strict=True)]
             try:
-                return launch(*sources, *arguments, env, *fixed)
+                if work is None:
+                    return launch(*sources, *arguments, listings, env, *fixed)
+                table, longer_env = work(matrices[0], matrices[1], env)
+                programs = len(table) * matrices[self.side].size(1)
+                return launch(*sources, *arguments, table, longer_env, *fixed, programs=programs)
             except OutOfResources as error:
                 if (instead := smaller(tile)) is None:
                     raise RuntimeError(

@@ -33,7 +33,8 @@ TEMPLATES = {
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "to_float": "tl.cast({0}, tl.float32)",
     "to_int": "tl.cast({0}, tl.int64)",
-    **{op: f"tl.{op}({{0}})" for op in ("abs", "exp", "log", "sqrt", "sigmoid")},
+    "tanh": "tanh({0})",
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "exp", "log", "sqrt")},
 }
 NATURAL_TEMPLATES = {"floordiv": "{0} // {1}", "mod": "{0} % {1}"}  # Triton's operators round towards zero
 INT_TEMPLATES = {"maximum": "tl.maximum({0}, {1})", "minimum": "tl.minimum({0}, {1})"}
@@ -69,9 +70,9 @@ class Slots:
 class Printer:
     """Collects the statements of one function body."""
 
-    def __init__(self, slots: Slots, wide: bool, tanh: str, given: Mapping[Expr, str], streaming: bool = False) -> None:
+    def __init__(self, slots: Slots, wide: bool, given: Mapping[Expr, str], streaming: bool = False) -> None:
         """`given` names the values that the function receives. `streaming` loads leave the cache to others."""
-        self.slots, self.wide, self.tanh = slots, wide, tanh
+        self.slots, self.wide = slots, wide
         self.policy = ', eviction_policy="evict_first"' if streaming else ""
         self.lines: list[str] = []
         self._names: dict[Expr, str] = dict(given)
@@ -101,11 +102,11 @@ class Printer:
             return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
         if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := linear.by_side(x.args[0], 2**30)):
             return TEMPLATES[x.op].format(self(halves[0]), self(al.neg(halves[1])))
+        if x.op == "sigmoid":  # the factor joins the scale of the scores
+            return f"sigmoid_of_bits({self(al.mul(x.args[0], const(-1 / math.log(2))))})"
         args = [self(arg) for arg in x.args]
         if x.op == "round":
             return f"{args[0]}.to(tl.{x.value}).to(tl.float32)"
-        if x.op == "tanh":
-            return f"{self.tanh}({args[0]})"
         template = TEMPLATES[x.op]
         if x.kind == "int" and x.op != "to_int":
             template = INT_TEMPLATES.get(x.op, template)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ... import private
 from ...spec import AttentionSpec, Operands
+from ...spec.evaluate import padded_extents
 from ...spec.expr import KEY, QUERY, Expr, find
+from ...spec.jagged import MAX_TOKENS
 from ...spec.linear import MAX_EXTENT
 from ..fused import Call, FusedProvider, Gradients
 from ..provider import Offer, Rank, Refusal, Target, learned_slots
@@ -31,14 +33,15 @@ class Triton(FusedProvider):
     statistics = len(Statistic)
     row_multiple = PITCH
     gives_logsumexp = True
+    takes_jagged = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if refusal := missing_support(operands, target):
+        if refusal := missing_support(spec, operands, target):
             return refusal
         dim = max(operands.q.size(3), operands.v.size(3))
         if target.deterministic and learned_slots(operands):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
-        skipping = _skipping(tiling_of(spec))
+        skipping = "; skips the padding, longest sequences first" if spec.jagged else _skipping(tiling_of(spec))
         if is_interpreted():
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not run.uses_tf32():
@@ -54,7 +57,7 @@ class Triton(FusedProvider):
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """The two listings of the tile map, then the longest key's norm, each only where it is needed."""
         tiling = tiling_of(spec)
-        summaries = tile_map(spec, operands) if tiling.mapped and not tiling.kept else []
+        summaries = tile_map(spec, operands) if tiling.mapped and not tiling.kept and not spec.jagged else []
         if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries
@@ -68,7 +71,7 @@ class Triton(FusedProvider):
         run.backward(call, out, stats, grad, into)
 
 
-def missing_support(operands: Operands, target: Target) -> Refusal | None:
+def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
     if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):
         return Refusal("it needs an NVIDIA GPU of compute capability 8.0 or more")
     if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
@@ -81,8 +84,10 @@ def missing_support(operands: Operands, target: Target) -> Refusal | None:
         return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
     if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
         return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-    if max(private.hint(n) for n in (*operands.extents, *operands.sizes)) > MAX_EXTENT:
+    if max(private.hint(n) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
         return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+    if max(private.hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:
+        return Refusal(f"it takes up to {MAX_TOKENS:,} tokens")
     return None
 
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ...spec.evaluate import padded_extents
 from ..fused import Call, Gradients
 from .layout import Statistic, layout_of, readable
-from .passes import Signature, prepare
+from .passes import MATRICES, OVER_KEYS, Signature, prepare
 from .printer import Slots
 from .shapes import Pass
 from .tile_map import kept_tile_map
@@ -42,7 +43,7 @@ def uses_tf32() -> bool:
 
 def _listings(which: Pass, call: Call) -> Tensor | None:
     tiling = tiling_of(call.spec)
-    if not tiling.mapped:
+    if not tiling.mapped or call.spec.jagged:
         return None
     return (kept_tile_map(call.spec, call.operands) if tiling.kept else call.summaries)[which == "key_grad"]
 
@@ -51,7 +52,12 @@ def _run(
     which: Pass, call: Call, matrices: Sequence[Tensor], vectors: Sequence[Tensor | None], sums: Mapping[int, Tensor]
 ) -> None:
     q, _, v, _, captured, sizes = call.operands
-    listings = _listings(which, call)
+    listings, layouts = _listings(which, call), list(map(layout_of, matrices))
+    remaining = [None if x is None else layout_of(x) for x in (*vectors, *sums.values(), call.seed)]
+    if call.spec.jagged:  # the signature leaves out the number of tokens
+        batch, _, *limits = padded_extents(call.spec, call.operands)
+        layouts = [x.padded(batch, limits[name in OVER_KEYS]) for name, x in zip(MATRICES[which], layouts, strict=True)]
+        remaining[: len(vectors)] = [x and x._replace(shape=(), strides=()) for x in remaining[: len(vectors)]]
     signature = Signature(
         which,
         call.spec,
@@ -60,10 +66,10 @@ def _run(
         tuple(sums),
         q.dtype == torch.float32 and uses_tf32(),
         q.device,
-        tuple(map(layout_of, matrices)),
+        tuple(layouts),
         tuple(map(layout_of, captured)),
         None if listings is None else layout_of(listings),
-        tuple([None if x is None else layout_of(x) for x in (*vectors, *sums.values(), call.seed)]),
+        tuple(remaining),
     )
     learned = [Slots.pack(list(sums.values())) or None] if which == "query_grad" else []
-    prepare(signature)(matrices, captured, *vectors, *learned, call.seed, listings)
+    prepare(signature)(matrices, captured, listings, *vectors, *learned, call.seed)

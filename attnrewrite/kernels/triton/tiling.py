@@ -19,7 +19,7 @@ class Tiling:
     full: Expr  # a tile where this is true everywhere needs no mask
     banded: bool  # both are the same band, so tile ranges follow from arithmetic
     has_band: bool
-    mapped: bool  # tiles come from a tile map
+    mapped: bool  # tiles come from a tile map, or from the work list of jagged sequences
     kept: bool  # which is the same in every call
     walks: Walks | None
     fills: masks.Fills
@@ -40,6 +40,6 @@ def tiling_of(spec: AttentionSpec) -> Tiling:
     live, full = masks.live(spec), al.and_(spec.mask, fills.clear)
     band, rest = masks.split_band(live)
     banded = rest is TRUE and live is full
-    mapped = not banded and (spec.lengths is None or spec.lengths[1] >= MIN_MAPPED_KEYS)
+    mapped = bool(spec.jagged) or (not banded and (spec.lengths is None or spec.lengths[1] >= MIN_MAPPED_KEYS))
     walks = choose_walks(live, spec.lengths) if mapped else None
     return Tiling(live, full, banded, band != masks.Band(), mapped, mapped and masks.is_fixed(spec), walks, fills)

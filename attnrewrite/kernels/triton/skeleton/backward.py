@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         FULL_TAME,
         GATED,
         GRAD_GAIN,
+        JAGGED,
         PARTIAL_GAIN,
         PARTIAL_TAME,
         PRECISION,
@@ -42,8 +43,8 @@ if TYPE_CHECKING:
         load_vector,
         locate,
         masked_logits,
+        pair_of,
         pitch_of,
-        places_of,
         schedule,
         store_vector,
         tile_at,
@@ -51,14 +52,17 @@ if TYPE_CHECKING:
 
 
 @triton.jit
-def load_normaliser(Stats: tl.tensor, i: tl.tensor, queries: tl.tensor, FULL: tl.constexpr) -> tl.tuple:
+def load_normaliser(Stats: tl.tensor, i: tl.tensor, env: tl.tuple, FULL: tl.constexpr) -> tl.tuple:
     """What `tile_grads` needs of each row: a shift in natural units, and one in bits."""
-    if FULL_TAME if FULL else PARTIAL_TAME:
-        bits = load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(queries), i, queries)
+    if not SOFTMAX:
+        bits = tl.zeros(i.shape, tl.float32)
+        shift = bits
+    elif FULL_TAME if FULL else PARTIAL_TAME:
+        bits = load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(env), i, env)
         shift = bits
     else:
-        bits = load_vector(Stats + ROW_LOG2_SUM * pitch_of(queries), i, queries)
-        shift = load_vector(Stats + ROW_MAX * pitch_of(queries), i, queries)
+        bits = load_vector(Stats + ROW_LOG2_SUM * pitch_of(env), i, env)
+        shift = load_vector(Stats + ROW_MAX * pitch_of(env), i, env)
     return shift, bits
 
 
@@ -114,7 +118,7 @@ def sum_over_keys(
     KEYS: tl.constexpr, STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Adds to the gradient of the queries, or to each row's `out . dout` if `acc` is a vector."""
-    normaliser = load_normaliser(Stats, rows[0], env[0], FULL)
+    normaliser = load_normaliser(Stats, rows[0], env, FULL)
     tile = first_tile(begin, plan, KEYS, FULL)
     for step in tl.range(begin, end, num_stages=None if FULL else STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, plan, KEYS, FULL)
@@ -147,9 +151,10 @@ def query_grad_kernel(
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
     await_inputs()
-    queries, pitch = env[0], pitch_of(env[0])
-    b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
-    pair, kv_head = (b * heads + h).to(tl.int64), h // group
+    b, h, first, Listings, env = locate(Listings, listing_strides, env, heads, wave, 0, OWN)
+    queries, pitch, pair, kv_head = env[0], pitch_of(env), pair_of(b, h, heads), h // group
+    if JAGGED and queries == 0:
+        return
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     Stats += pair * STATISTICS * pitch
     plan = schedule(Listings, listing_strides, b, h, first, env, low, high, 0, OWN, OTHER)
@@ -158,19 +163,20 @@ def query_grad_kernel(
     q = load_rows(Q, q_strides, b, h, first, env, 0, OWN, DIM, DIM_BLOCK, False)
     dout = load_rows(DOut, dout_strides, b, h, first, env, 0, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
+    delta = tl.zeros([OWN], tl.float32)
     if EXACT_DELTA:
-        delta = tl.zeros([OWN], tl.float32)
         for phase in tl.static_range(2):
             delta = sum_over_keys(
                 delta, steps[2 * phase], steps[2 * phase + 1], plan, q, dout, 0.0, K, V, Stats, k_strides, v_strides,
                 b, h, kv_head, rows, env, random, None, OTHER, STAGES, phase == 0,
             )  # fmt: skip
-    else:
+    elif SOFTMAX:
         out = load_rows(Out, out_strides, b, h, first, env, 0, OWN, VALUE_DIM, VALUE_BLOCK, False)
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     if DLse is not None:
         delta -= tl.load(DLse + pair * queries + i, i < queries, 0.0)
-    store_vector(Delta + pair * pitch, i, delta, queries)
+    if SOFTMAX:
+        store_vector(Delta + pair * pitch, i, delta, env)
 
     dq = tl.zeros([OWN, DIM_BLOCK], tl.float32)
     for phase in tl.static_range(2):
@@ -195,9 +201,9 @@ def sum_over_queries(
         tokens, rows = place(start, tl.arange(0, QUERIES), 0)[0], place(start, tl.arange(0, QUERIES)[None, :], 0)
         q = load_rows(Q, q_strides, b, h, start, env, 0, QUERIES, DIM, DIM_BLOCK, FULL)
         dout = load_rows(DOut, dout_strides, b, h, start, env, 0, QUERIES, VALUE_DIM, VALUE_BLOCK, FULL)
-        shift, bits = load_normaliser(Stats, tokens, env[0], FULL)
+        shift, bits = load_normaliser(Stats, tokens, env, FULL)
         normaliser, i, j = (shift[None, :], bits[None, :]), rows[0], columns[0]
-        delta = load_vector(Delta, tokens, env[0])[None, :]
+        delta = load_vector(Delta, tokens, env)[None, :] if SOFTMAX else 0.0
         loaded = load_tiles(b, h, rows, columns, env)
         score = tl.dot(k, tl.trans(q), input_precision=PRECISION)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
@@ -220,16 +226,17 @@ def key_grad_kernel(
 ) -> None:  # fmt: skip
     """One program serves all the query heads that share its keys."""
     await_inputs()
-    pitch = pitch_of(env[0])
-    b, kv_head, first = locate(places_of(env, 1), heads // group, wave, OWN, False)
-    columns = place(first, tl.arange(0, OWN)[:, None], 1)
+    b, kv_head, first, Listings, env = locate(Listings, listing_strides, env, heads // group, wave, 1, OWN)
+    if JAGGED and env[1] == 0:
+        return
+    pitch, columns = pitch_of(env), place(first, tl.arange(0, OWN)[:, None], 1)
     k = load_rows(K, k_strides, b, kv_head, first, env, 1, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, env, 1, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
     dk, dv = tl.zeros([OWN, DIM_BLOCK], tl.float32), tl.zeros([OWN, VALUE_BLOCK], tl.float32)
     for member in range(group):
         h = kv_head * group + member
-        pair = (b * heads + h).to(tl.int64)
+        pair = pair_of(b, h, heads)
         plan = schedule(Listings, listing_strides, b, h, first, env, -high, -low, 1, OWN, OTHER)
         steps = steps_to_take(plan, Revisited, pair)
         random = dropout_keys(Seed, b * heads + h)

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
         FULL_GAIN,
         FULL_TAME,
         GATED,
+        JAGGED,
         MAPPED,
+        PADDING,
+        PADDING_COUNTS,
         PARTIAL_GAIN,
         PARTIAL_TAME,
         PRECISION,
@@ -42,8 +45,8 @@ if TYPE_CHECKING:
         gates,
         locate,
         masked_logits,
+        pair_of,
         pitch_of,
-        places_of,
         schedule,
         store_vector,
         tile_at,
@@ -100,6 +103,15 @@ def empty_rows(Sink: tl.tensor, pair: tl.tensor, i: tl.tensor, queries: tl.tenso
     return state
 
 
+@triton.jit
+def add_padding(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """Keys with one logit and no value. A row with no other key stays empty, and gives zeros as it is."""
+    counted = (count > 0) & (peak > -INF)
+    new_peak = tl.where(counted, tl.maximum(peak, PADDING), peak)
+    decay = tl.where(counted, tl.exp(peak - new_peak), 1.0)
+    return acc * decay[:, None], new_peak, total * decay + tl.where(counted, count * tl.exp(PADDING - new_peak), 0.0)
+
+
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def forward_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor,
@@ -108,9 +120,10 @@ def forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    queries = env[0]
-    b, h, first = locate(places_of(env, 0), heads, wave, OWN, True)
-    pair, kv_head = (b * heads + h).to(tl.int64), h // group
+    b, h, first, Listings, env = locate(Listings, listing_strides, env, heads, wave, 0, OWN)
+    queries, pair, kv_head = env[0], pair_of(b, h, heads), h // group
+    if JAGGED and queries == 0:
+        return
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     real = i < queries
     await_inputs()
@@ -141,6 +154,8 @@ def forward_kernel(
             b, h, kv_head, rows, env, random, OTHER, STAGES, False,
         )  # fmt: skip
 
+    if PADDING_COUNTS:
+        acc, peak, total = add_padding(acc, peak, total, env[-1])
     total = tl.where(total == 0, 1.0, total)
     peak = tl.where(peak == -INF, 0.0, peak)
     if ZERO_NAN_ROWS:
@@ -148,11 +163,12 @@ def forward_kernel(
         acc = tl.where(broken[:, None], 0.0, acc)
         peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
     store_rows(Out, out_strides, b, h, first, env, 0, acc * (1 / total)[:, None], VALUE_DIM)
-    pitch = pitch_of(queries)
+    pitch = pitch_of(env)
     Stats += pair * STATISTICS * pitch
-    store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), queries)
-    if Sink is not None or not (FULL_TAME and PARTIAL_TAME):
-        store_vector(Stats + ROW_MAX * pitch, i, peak, queries)
-        store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), queries)
+    if SOFTMAX:
+        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), env)
+        if Sink is not None or not (FULL_TAME and PARTIAL_TAME):
+            store_vector(Stats + ROW_MAX * pitch, i, peak, env)
+            store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), env)
     if REVISIT:
-        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, queries)
+        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, env)

@@ -5,6 +5,8 @@ from typing import TypeAlias
 import triton.language as tl
 
 SOFTMAX: bool
+COARSE: bool  # scores are rounded to bfloat16 in eager
+INTERPRETED: bool
 GATED: bool
 ZERO_NAN_ROWS: bool
 DROP_BELOW: int  # a weight is dropped if its 31 random bits are less than this
@@ -67,6 +69,25 @@ def add_learned_grads(
     loaded: tl.tuple,
     sums: tl.tuple,
 ) -> None: ...
+
+# For jagged sequences
+JAGGED: bool
+PADDING_COUNTS: bool
+PADDING: float  # see `Jagged.padding`
+TIGHT_QUERIES: bool
+TIGHT_KEYS: bool
+ENTRY: int  # the number of fields in `work_list.Entry`, which follow
+ENTRY_BATCH: int
+ENTRY_FIRST: int
+ENTRY_QUERY_START: int
+ENTRY_KEY_START: int
+ENTRY_QUERIES: int
+ENTRY_KEYS: int
+ENTRY_BROKEN: int
+
+def start_of(b: _T, env: tl.tuple, SIDE: int) -> _T: ...
+def judge_block(b: _T, first_i: _T, last_i: _T, first_j: _T, last_j: _T, env: tl.tuple) -> tl.tuple:
+    """Whether a block with these corners may be live, and whether it must be full."""
 
 # For the tile map
 BOUNDED: bool  # the bounds of the mask's terms decide, so no pair is read

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
 
 if TYPE_CHECKING:
-    from .generated import ALIGNMENT, RAGGED, WIDE, place
+    from .generated import ALIGNMENT, JAGGED, RAGGED, WIDE, place
 
 
 @triton.jit
@@ -27,6 +28,23 @@ def row_pointers(
 
 
 @triton.jit
+def origin(b: tl.tensor, env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    """What the first stride multiplies."""
+    return env[SIDE - 4] if JAGGED else b
+
+
+@triton.jit
+def corner(b: tl.tensor, h: tl.tensor, start: tl.tensor, env: tl.tuple, SIDE: tl.constexpr) -> tl.tuple:
+    """For a descriptor, which keeps a block within its sequence."""
+    if JAGGED:
+        outer, middle, row = to_ragged_indices(origin(b, env, SIDE), env[SIDE], start)
+        coordinates = outer, middle, h, row, 0
+    else:
+        coordinates = b, h, start, 0
+    return coordinates
+
+
+@triton.jit
 def aligned(stride: tl.tensor) -> tl.tensor:
     """The same stride, in a form from which the compiler sees that loads can be wide."""
     return stride // ALIGNMENT * ALIGNMENT
@@ -39,11 +57,11 @@ def load_rows(
 ) -> tl.tensor:  # fmt: skip
     """`X` went through `layout.readable`. Zeros stand in for what lies beyond it; `INSIDE` says that no row does."""
     if strides is None:
-        tile = X.load([b, h, start, 0]).reshape(ROWS, WIDTH)
+        tile = X.load(corner(b, h, start, env, SIDE)).reshape(ROWS, WIDTH)
     else:
         rows, columns = place(start, tl.arange(0, ROWS)[:, None], SIDE)[0], tl.arange(0, WIDTH)[None, :]
         steps = aligned(strides[0]), aligned(strides[1]), aligned(strides[2]), 1
-        pointers = row_pointers(X, steps, b, h, rows, columns)
+        pointers = row_pointers(X, steps, origin(b, env, SIDE), h, rows, columns)
         if (INSIDE or not RAGGED) and DIM == WIDTH:
             tile = tl.load(pointers)
         elif DIM == WIDTH:
@@ -58,10 +76,12 @@ def store_rows(
     X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, env: tl.tuple,
     SIDE: tl.constexpr, tile: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
+    if JAGGED:
+        tile += env[-2]
     if strides is None:
-        X.store([b, h, start, 0], tile.to(X.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
+        X.store(corner(b, h, start, env, SIDE), tile.to(X.dtype).reshape(X.block_shape))
     else:
         rows = place(start, tl.arange(0, tile.shape[0])[:, None], SIDE)[0]
         columns = tl.arange(0, tile.shape[1])[None, :]
-        inside = (rows < env[SIDE]) & (columns < DIM)
-        tl.store(row_pointers(X, strides, b, h, rows, columns), tile.to(X.dtype.element_ty), inside)
+        pointers = row_pointers(X, strides, origin(b, env, SIDE), h, rows, columns)
+        tl.store(pointers, tile.to(X.dtype.element_ty), (rows < env[SIDE]) & (columns < DIM))

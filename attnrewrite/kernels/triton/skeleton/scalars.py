@@ -1,7 +1,12 @@
 """Scalar functions that generated formulas call."""
 
+from typing import TYPE_CHECKING
+
 import triton
 import triton.language as tl
+
+if TYPE_CHECKING:
+    from .generated import COARSE, INTERPRETED
 
 
 @triton.jit
@@ -16,13 +21,23 @@ def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def precise_tanh(x: tl.tensor) -> tl.tensor:
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp(2 * x) + 1))
+def approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
-def hardware_tanh(x: tl.tensor) -> tl.tensor:
-    """Good to 2^-11, which is finer than bfloat16."""
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+def tanh(x: tl.tensor) -> tl.tensor:
+    if COARSE:  # good to 2^-11, which is finer than bfloat16
+        result = approximate("tanh.approx.f32 $0, $1;", x)
+    else:
+        square = x * x
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+        result = tl.where(square < 0.09, series, 1 - 2 / (tl.exp(2 * x) + 1))
+    return result
+
+
+@triton.jit
+def sigmoid_of_bits(bits: tl.tensor) -> tl.tensor:
+    """Takes `-x * log2(e)`. The hardware's reciprocal is good to one unit in the last place."""
+    total = 1 + tl.exp2(bits)
+    return 1 / total if INTERPRETED else approximate("rcp.approx.ftz.f32 $0, $1;", total)

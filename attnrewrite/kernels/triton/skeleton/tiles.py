@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         CELL,
         FULL_TILES,
         HEADER,
+        JAGGED,
         MAPPED,
         PITCH,
         REVISIT,
@@ -25,25 +26,35 @@ if TYPE_CHECKING:
         keep,
         logit,
     )
-    from .rows import head_of
+    from .rows import head_of, origin
+    from .work_list import take_entry
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def pitch_of(queries: tl.tensor) -> tl.tensor:
-    return tl.cdiv(queries, PITCH) * PITCH
+def pitch_of(env: tl.tuple) -> tl.tensor:
+    return env[-5] if JAGGED else tl.cdiv(env[0], PITCH) * PITCH
 
 
 @triton.jit
-def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, queries: tl.tensor) -> None:
-    tl.store(Vector + rows, tl.where(rows < queries, values, 0.0), rows < pitch_of(queries))
+def pair_of(b: tl.tensor, h: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """The number of a batch and head in tensors of statistics."""
+    return (h if JAGGED else b * heads + h).to(tl.int64)
 
 
 @triton.jit
-def load_vector(Vector: tl.tensor, rows: tl.tensor, queries: tl.tensor) -> tl.tensor:
-    return tl.load(Vector + rows, rows < pitch_of(queries), 0.0)
+def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, env: tl.tuple) -> None:
+    if JAGGED:
+        tl.store(Vector + origin(0, env, 0) + rows, values, rows < env[0])
+    else:
+        tl.store(Vector + rows, tl.where(rows < env[0], values, 0.0), rows < pitch_of(env))
+
+
+@triton.jit
+def load_vector(Vector: tl.tensor, rows: tl.tensor, env: tl.tuple) -> tl.tensor:
+    return tl.load(Vector + origin(0, env, 0) + rows, rows < (env[0] if JAGGED else pitch_of(env)), 0.0)
 
 
 @triton.jit
@@ -54,19 +65,22 @@ def places_of(env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(
-    length: tl.tensor, heads: tl.tensor, wave: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr
-) -> tl.tuple:
-    """This program's batch, head and first row.
+    Listings: tl.tensor, listing_strides: tl.tuple, env: tl.tuple, heads: tl.tensor, wave: tl.tensor,
+    SIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """This program's batch, head, first row, listings and `env`.
 
     Heads run in waves that fit in the L2 cache. Under a causal mask, a wave starts with its longest blocks.
     """
-    blocks = tl.cdiv(length, BLOCK)
-    first, place = tl.program_id(0) // (wave * blocks) * wave, tl.program_id(0) % (wave * blocks)
-    size = tl.minimum(wave, tl.num_programs(0) // blocks - first)
-    pair, block = first + place % size, place // size
-    if LAST_FIRST:
-        block = blocks - 1 - block
-    return pair // heads, pair % heads, block * BLOCK
+    if JAGGED:
+        found = take_entry(Listings, listing_strides[0], env, heads)
+    else:
+        blocks = tl.cdiv(places_of(env, SIDE), BLOCK)
+        first, place = tl.program_id(0) // (wave * blocks) * wave, tl.program_id(0) % (wave * blocks)
+        size = tl.minimum(wave, tl.num_programs(0) // blocks - first)
+        pair, block = first + place % size, place // size
+        found = pair // heads, pair % heads, (blocks - 1 - block if SIDE == 0 else block) * BLOCK, Listings, env
+    return found
 
 
 @triton.jit
@@ -85,7 +99,9 @@ def schedule(
     """
     own_length, other_length = env[SIDE], places_of(env, 1 - SIDE)
     if MAPPED:
-        listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
+        listing = Listings
+        if not JAGGED:
+            listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
         SPLIT: tl.constexpr = CELL // OTHER
         full, live = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT
         plan: tl.tuple = full, live, tl.cdiv(other_length, OTHER), listing + HEADER, tl.load(listing + HEADER) * SPLIT
