@@ -13,6 +13,7 @@ from torch._dynamo.backends import registry
 from . import inductor
 from .options import parse_options
 from .report import Report, publish, record
+from .retrace import retrace_if_it_helps
 from .rewriter import rewrite_graphs
 from .verify import verifying
 
@@ -31,6 +32,7 @@ def backend(
         compiler = chosen.compiler if callable(chosen.compiler) else registry.lookup_backend(chosen.compiler)
     wrap = verifying(graph, chosen) if chosen.verify else None
     sites = rewrite_graphs(graph, chosen)
+    retrace_if_it_helps(graph, sites)
     compiled = compiler(graph, example_inputs)
     publish(sites)  # only now: a compiler may make Dynamo start this graph over
     return wrap(compiled) if wrap else compiled

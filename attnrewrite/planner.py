@@ -9,6 +9,7 @@ from . import private
 from .kernels import PROVIDERS, Offer, Provider, Rank, Target
 from .options import Options
 from .spec import AttentionSpec, Operands, Original
+from .spec.evaluate import padded_extents
 
 # Below these, an SDPA call is over before a kernel of ours is launched.
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
@@ -34,7 +35,7 @@ def plan(
         elif spec.jagged and not provider.takes_jagged:
             others[name] = "it would need the sequences padded"
         elif isinstance(verdict := provider.assess(spec, operands, target), Offer):
-            offers[name] = _beside(original, verdict, operands, target)
+            offers[name] = _beside(original, verdict, spec, operands, target)
         else:
             others[name] = verdict.reason
     ranked = sorted(offers, key=lambda name: options.kernel.index(name) if options.kernel else offers[name].rank)
@@ -51,7 +52,7 @@ def plan(
     )
 
 
-def _beside(original: Original, offer: Offer, operands: Operands, target: Target) -> Offer:
+def _beside(original: Original, offer: Offer, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
     """Code that holds no score matrix gains only from a kernel that skips what is masked."""
     if original == "matrix" or offer.rank is Rank.NO_GAIN:
         return offer
@@ -59,7 +60,7 @@ def _beside(original: Original, offer: Offer, operands: Operands, target: Target
         return Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
     if original == "tiny windows" and target.device == "cpu":
         return Offer(Rank.NO_GAIN, "copying so few keys is cheaper than its blocks")
-    extents = [private.hint(n) for n in operands.extents]
+    extents = [private.hint(n) for n in padded_extents(spec, operands)]
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
     if original == "sdpa" and (math.prod(extents) < least or extents[2] < UPGRADE_QUERIES):
         return Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")

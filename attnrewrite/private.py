@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .spec.isolation import isolated
@@ -136,7 +138,17 @@ def denotes(value: Any, expression: Any) -> bool:
 
 def hint(value: Any) -> Any:
     """What a symbolic number is in the call being compiled, or None if it depends on data. Adds no guard."""
-    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    if value.node.hint is None and isinstance(value, torch.SymInt) and not free_unbacked_symbols(symbolic(value)):
+        return int(symbolic(value).xreplace(value.node.shape_env.backed_var_to_val))  # data no longer decides it
+    return value.node.hint
+
+
+def settle(size: Any, known: Any) -> None:
+    """Makes a size that depended on data equal another from now on."""
+    if hint(size) is None:
+        size.node.shape_env._set_replacement(symbolic(size), sympy.sympify(known), "attnrewrite")
 
 
 def is_static(value: Any) -> bool:

@@ -42,7 +42,7 @@ def make_operands(match: Match, values: Sequence[Any]) -> Operands:
     sink = None
     if wiring.sink:
         sink = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)(wiring.sink)[..., 0].expand(q.shape[:3])
-    used = [len({x.value for x in find(op, *wiring.spec.formulas)}) for op in ("load", "size")]
+    used = [len({x.value for x in find(op, *wiring.spec.all_formulas)}) for op in ("load", "size")]
     return Operands(q, k, v, sink, tensors[: used[0]], sizes[: used[1]])
 
 
@@ -91,16 +91,16 @@ class Replacer:
     def build(self, match: Match, provider: Provider) -> fx.Node:
         """Inserts the replacement ahead of the second product, and returns its result."""
         program, site = self.program, match.second
-        recipe = _Recipe(match.wiring, provider, target_of(program, match), wanted_order(program, site))
+        recipe = _Recipe(match.wiring, provider, target_of(program, match), wanted_order(program, match.end))
         inputs = inputs_of(program, match)
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
-        result, wanted = example(template.result), example(site)
+        result, wanted = example(template.result), example(match.end)
         if result.shape != wanted.shape or result.dtype != wanted.dtype:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
         inputs = [self._copy_if_edited(x, x, site) for x in inputs]
         own = set(inputs[:3])
         result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
-        return self._copy_if_edited(result, site, site)
+        return self._copy_if_edited(result, match.end, site)
 
     def _copy_if_edited(self, node: fx.Node, original: fx.Node, site: fx.Node) -> fx.Node:
         """Kernels keep their inputs and output for the backward pass, which the model may go on to change in place."""

@@ -16,7 +16,7 @@ from .capture import Mode, Program, calls, liveness
 from .capture.modes import sdpa_is_free
 from .capture.templates import signature
 from .options import Options
-from .patterns import Candidate, Match, Mismatch, find_candidates, match
+from .patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from .planner import Plan, plan
 from .replacement import Replacer, inputs_of, make_operands, target_of
 from .report import Site
@@ -28,8 +28,8 @@ Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
 
 def swap(program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]) -> None:
     for found, replacement in zip(matches, replacements, strict=True):
-        program.replace(found.second, replacement)
-    liveness.remove(program, redundant | {found.second for found in matches})
+        program.replace(found.end, replacement)
+    liveness.remove(program, redundant | {x for found in matches for x in (found.second, *found.tail)})
 
 
 def rewrite_graphs(module: fx.GraphModule, options: Options, commit: Commit = swap) -> list[Site]:
@@ -54,6 +54,8 @@ class _Rewriter:
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             candidates = find_candidates(program)
+            if candidates:
+                fix_selections(program, candidates[-1].second)
         except Exception as error:
             where = calls.source_line(module.graph.output_node().prev)
             return [Site(where, False, None, None, self._survive(error, f"the graph that ends at {where}"))]
@@ -101,18 +103,20 @@ class _Rewriter:
 
     def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
         """The products that share one score matrix are rewritten together or not at all."""
-        program, matches = replacer.program, list(group.values())
+        program = replacer.program
+        matches = [x.padded if x.padded and not self._plan(program, x).provider else x for x in group.values()]
         redundant = _redundant_nodes(program, matches)
         plans = [self._plan(program, found) for found in matches]
         declined = next((x for x in plans if x.provider is None), None)
         if not declined:
             built = [replacer.build(found, x.provider) for found, x in zip(matches, plans, strict=True) if x.provider]
             self.commit(program, matches, built, redundant)
-        for (candidate, found), chosen in zip(group.items(), plans, strict=True):
+        for candidate, found, chosen in zip(group, matches, plans, strict=True):
             chosen = declined or chosen
             kernel = chosen.provider.name if chosen.provider else None
             source, mask = calls.source_line(candidate.normaliser), describe(found.wiring.spec)
-            self.sites[candidate] = Site(source, not declined, kernel, mask, chosen.reason, dict(chosen.alternatives))
+            reason = "; ".join(filter(None, (chosen.reason, found.remark)))
+            self.sites[candidate] = Site(source, not declined, kernel, mask, reason, dict(chosen.alternatives))
 
     def _plan(self, program: Program, found: Match) -> Plan:
         values, mode = [program.value(x) for x in inputs_of(program, found)], program.modes[found.second]

@@ -68,10 +68,11 @@ def _compare_instead_of_swapping(
     program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]
 ) -> None:
     for found, replacement in zip(matches, replacements, strict=True):
-        steps = sorted(x for x in redundant | {found.second} if not found.second < x)
+        before = (x for x in redundant | {found.second} if not found.second < x)
+        steps = sorted((*before, *(x for x in found.tail if not found.end < x)))
         inputs = list(dict.fromkeys(x for step in steps for x in step.all_input_nodes if x not in steps))
         comparison = _comparison(steps, inputs, calls.source_line(found.second))
-        program.insert(comparison, (replacement, found.second, *inputs), {}, None, found.second.next)
+        program.insert(comparison, (replacement, found.end, *inputs), {}, None, found.end.next)
 
 
 def _comparison(steps: list[fx.Node], inputs: list[fx.Node], source: str) -> Callable[..., None]:

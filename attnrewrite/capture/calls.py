@@ -21,6 +21,7 @@ RESHAPERS |= {"swapdims_", "t_", "transpose_", "unsqueeze_", "register_hook", "r
 SIZE_READERS = {"size", "sym_size", "numel", "sym_numel", "stride", "sym_stride", "dim"}
 LIKE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
 LIKE_SECOND = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
+PADS = {"jagged_to_padded_dense", "jagged_2d_to_dense", "_jagged_to_padded_dense_forward"}  # of fbgemm and of torch
 SDPA = "scaled_dot_product_attention"
 
 
@@ -36,6 +37,17 @@ def name_of(node: fx.Node) -> str:
 
 def is_aten(node: fx.Node) -> bool:
     return isinstance(node.target, private.Operator) and node.target.namespace == "aten"
+
+
+def is_operator(node: fx.Node) -> bool:
+    return isinstance(node.target, private.Operator)
+
+
+def resolved(node: fx.Node) -> fx.Node:
+    """Makes a call of an operator that has just one overload name it."""
+    if isinstance(node.target, private.OperatorPacket) and node.target.overloads() == ["default"]:
+        node.target = node.target.default
+    return node
 
 
 def is_traceable(node: fx.Node) -> bool:

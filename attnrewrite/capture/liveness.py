@@ -57,11 +57,15 @@ def prune(program: Program, nodes: list[fx.Node]) -> None:
     """Erases those of the nodes that are unused and free of effects, and likewise their inputs."""
     while nodes:
         node = nodes.pop()
-        if program.is_erased(node) or node.users or not calls.is_aten(node) or calls.is_random(node):
+        if program.is_erased(node) or node.users or not _is_known(node) or calls.is_random(node):
             continue
         if isinstance(example(node), torch.Tensor) and not program.written_by(node):
             nodes += node.all_input_nodes
             program.erase(node)
+
+
+def _is_known(node: fx.Node) -> bool:
+    return calls.is_aten(node) or (calls.is_operator(node) and calls.name_of(node) in calls.PADS)
 
 
 def _hollow(program: Program, node: fx.Node) -> fx.Node:

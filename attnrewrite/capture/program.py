@@ -90,6 +90,8 @@ class Program:
         unpacked = isinstance(template.result, tuple | list)
         if unpacked and not all(calls.is_item_of_tuple(x) and isinstance(x.args[1], int) for x in node.users):
             return None
+        if unpacked and any(isinstance(x, tuple | list) for x in template.result):
+            return None
         copies = self.splice(template, node.all_input_nodes, node)
         results = [(x, template.result[x.args[1]]) for x in node.users] if unpacked else [(node, template.result)]
         for old, new in results:

@@ -1,7 +1,8 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
-from .candidates import Candidate, find_candidates
+from .candidates import Candidate, ends_amid_attention, find_candidates
 from .mismatch import Mismatch
+from .selection import fix_selections
 from .site import Match, Wiring, match
 
-__all__ = ["Candidate", "Match", "Mismatch", "Wiring", "find_candidates", "match"]
+__all__ = ["Candidate", "Match", "Mismatch", "Wiring", "ends_amid_attention", "find_candidates", "fix_selections", "match"]

@@ -15,6 +15,7 @@ ACTIVATIONS = {"sigmoid", "sigmoid_", "silu", "silu_", "relu", "relu_"}
 LAYERS = {"linear", "addmm", "layer_norm", "rms_norm", "group_norm", "embedding", "conv1d", "_grouped_mm"}
 LAYERS |= {calls.SDPA, "rsqrt"}
 MAX_SOURCES = 4
+MAX_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def find_candidates(program: Program) -> list[Candidate]:
             if trail and trail.normaliser:
                 if calls.name_of(trail.normaliser) in SOFTMAXES or not _has_parameter(program, node):
                     found.append(Candidate(trail.firsts, node, trail.normaliser))
-                continue
+                if calls.name_of(trail.normaliser) in SOFTMAXES:  # queries and keys may come from an activation
+                    continue
             trail = _Trail((node,))
         elif _is_sum_of_products(node, keeps_dim=True) and not (trail and trail.normaliser):  # or a softmax's divisor
             trail = _merge([_Trail((node,)), *filter(None, [trail])])
@@ -67,6 +69,16 @@ def find_candidates(program: Program) -> list[Candidate]:
             if node.args and (name.endswith("_") or name in ("setitem", "iadd")) and name not in ("and_", "or_"):
                 trails.update(dict.fromkeys(program.storage(node.all_input_nodes[0]).nodes, trail))
     return found
+
+
+def ends_amid_attention(graph: fx.Graph) -> bool:
+    """Whether a result of the graph may be scores or weights that still await their values."""
+    nodes = set(graph.output_node().all_input_nodes)
+    for _ in range(MAX_STEPS):
+        if any(calls.name_of(x) in PRODUCTS and getattr(calls.example(x), "ndim", 0) >= 3 for x in nodes):
+            return True
+        nodes = {y for x in nodes if calls.name_of(x) not in LAYERS for y in calls.data_inputs(x)}
+    return False
 
 
 def _merge(trails: list[_Trail]) -> _Trail | None:

@@ -16,7 +16,7 @@ from ..spec import linear
 from ..spec.expr import Expr, const
 from .coords import Coord, join
 from .digits import Index, broadcast, extent, flat, put, regroup
-from .pointwise import kind_of
+from .pointwise import convert, kind_of
 from .views import RESHAPES
 
 if TYPE_CHECKING:
@@ -80,6 +80,14 @@ def _select(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Exp
     return position and _at(lifter, node, a["input"], (*index[:dim], (), *index[dim:]), dim, position)
 
 
+def _diff(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+    dtype, dim = example(node).dtype, a["dim"]
+    if a["n"] != 1 or a["prepend"] is not None or a["append"] is not None or kind_of(dtype) != "int":
+        return None
+    later, earlier = (_at(lifter, node, a["input"], index, dim, al.add(join(index[dim]), const(n))) for n in (1, 0))
+    return convert(al.sub(later, earlier), None, dtype)
+
+
 def _flip(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
     for dim in a["dims"] if index else ():
         size = example(node).shape[dim]
@@ -111,6 +119,9 @@ def gather(lifter: Lifter, node: fx.Node, source: fx.Node, pickers: list[Any], i
 
 
 def in_range(position: Expr, size: Expr, extents: dict[Expr, Expr]) -> bool:
+    if position.op == "maximum" and position.args[1] is const(0) and position.args[0].op == "minimum":
+        if position.args[0].args[1] is al.sub(size, const(1)):
+            return True
     low, high = linear.bounds(position, {x: n.value for x, n in extents.items() if n.is_const})
     if size.is_const and 0 <= low <= high < size.value:
         return True
@@ -141,6 +152,7 @@ RULES: dict[str, Callable[[Lifter, fx.Node, Named, Index[Coord]], Expr | None]] 
     "narrow": _slice,
     "select": _select,
     "flip": _flip,
+    "diff": _diff,
     **dict.fromkeys(RESHAPES, _reshape),
     "index": lambda lifter, node, a, index: gather(lifter, node, a["input"], a["indices"], index),
     "embedding": _embedding,

@@ -170,24 +170,24 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
             continue
         source = getattr(calls.example(value), "dtype", None)
         if argument.startswith("?"):
-            converted = _convert(read(value), source, torch.bool)
+            converted = convert(read(value), source, torch.bool)
         elif dtype.is_floating_point and (name in ARITHMETIC or not (exact or read(value).is_const)):
             converted = al.to_kind(read(value), "float")
         else:
-            converted = _convert(read(value), source, dtype)
+            converted = convert(read(value), source, dtype)
         if converted is None:
             return None
         operands.append(converted)
     result = entry[1](*operands)
     if result and exact and name in ARITHMETIC:
-        return _convert(result, None, dtype) if dtype.is_floating_point or dtype == torch.int32 else result
+        return convert(result, None, dtype) if dtype.is_floating_point or dtype == torch.int32 else result
     return result and al.to_kind(result, kind_of(dtype))
 
 
 def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> Expr | None:
     values = [calls.example(x) for x in (left, right)]
     common = torch.result_type(*map(_plain, values))
-    a, b = (_convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
+    a, b = (convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
     return COMPARISONS[name](a, b) if a and b and _is_reproducible(a) and _is_reproducible(b) else None
 
 
@@ -204,7 +204,7 @@ def _is_reproducible(x: Expr) -> bool:
     return x.kind != "float" or x.op in ("const", "load", "to_float")
 
 
-def _convert(x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr | None:
+def convert(x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr | None:
     """What storing `x` in `target` leaves of it."""
     if source == target:
         return x

@@ -27,6 +27,7 @@ class Reading:
     captured: list[fx.Node]  # by the slots of the formulas
     sizes: Sizes
     original: Original = "matrix"
+    tail: tuple[fx.Node, ...] = ()  # later nodes that it includes; the last one gives its result
 
 
 def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> None:

@@ -56,10 +56,15 @@ class Roles:
         """Each axis of the weights as a formula of b, h, i and j."""
         coords: dict[Axis, Coord] = {}
         for variable, axes in self.positions.items():
-            parts = regroup(sizes.digits(variable, extent(axes)), [axis.size for axis in axes])
-            assert parts is not None
-            coords |= {axis: coord for axis, (coord,) in zip(axes, parts, strict=True)}
+            coords |= self.spread(sizes, variable, axes)
         return coords
+
+    @staticmethod
+    def spread(sizes: Sizes, position: Expr, axes: Axes) -> dict[Axis, Coord]:
+        """The digits of a position along these axes."""
+        parts = regroup(sizes.digits(position, extent(axes)), [axis.size for axis in axes])
+        assert parts is not None
+        return {axis: coord for axis, (coord,) in zip(axes, parts, strict=True)}
 
     @staticmethod
     def locate(index: Index[Axis], coords: Mapping[Axis, Coord]) -> Index[Coord]:

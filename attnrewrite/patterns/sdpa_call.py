@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,18 +24,24 @@ from .reading import Reading, check_site
 from .roles import Roles, sort_axes
 
 
-def read_sdpa(program: Program, node: fx.Node) -> Reading:
+def read_sdpa(program: Program, node: fx.Node) -> tuple[Reading, Callable[[Roles, Sizes], Reading]]:
+    """Also gives the way to read it for other roles."""
     if program.modes[node].sdpa_chosen:
         raise Mismatch(node, "runs under `sdpa_kernel`, whose choice of kernel stands")
     node = program.lower(node)
     if not calls.is_aten(node):
         raise Mismatch(node, "could not be traced to ATen operators", "tensor subclasses and torch.func prevent that")
-    named, dtype = calls.arguments(node), example(node).dtype
+    named = calls.arguments(node)
     check_site(program, node, [named[name] for name in ("query", "key", "value")])
     rate = fixed_number(example(named["dropout_p"]))
     if rate is None or rate >= 1 or not all(isinstance(named[name], bool) for name in ("is_causal", "enable_gqa")):
         raise Mismatch(node, "drops everything, or has arguments that change from call to call")
-    roles, sizes = _roles(program, node, named), Sizes()
+    read = partial(_read, program, node, float(rate))
+    return read(_roles(program, node, named), Sizes()), read
+
+
+def _read(program: Program, node: fx.Node, rate: float, roles: Roles, sizes: Sizes) -> Reading:
+    named, dtype = calls.arguments(node), example(node).dtype
     lifter, index = Lifter(program, node, sizes, roles.extents(sizes)), roles.locate(roles.weights, roles.coords(sizes))
     scale = 1 / math.sqrt(int(example(named["query"]).size(-1))) if named["scale"] is None else named["scale"]
     score = al.mul(SCORE, al.mul(const(roles.scale), al.to_kind(lifter.number(scale), "float")))
@@ -46,7 +54,7 @@ def read_sdpa(program: Program, node: fx.Node) -> Reading:
         score = al.add(score, al.round_to(mask, str(dtype).removeprefix("torch.")) if narrowed else mask)
     if named["is_causal"]:
         score = al.where(al.le(join(index[-1]), join(index[-2])), score, MINUS_INF)
-    spec = masks.normalise(AttentionSpec(score, dropout=float(rate)))
+    spec = masks.normalise(AttentionSpec(score, dropout=rate))
     return Reading(node, node, roles, spec, None, lifter.captured, sizes, "sdpa")
 
 

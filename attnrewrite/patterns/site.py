@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from .candidates import Candidate
 from .coords import Sizes
 from .digits import Axis, Index, extent, flat, leaves
 from .frozen import with_facts
+from .jagged import without_padding
 from .mismatch import Mismatch
 from .path import ScorePath
 from .products import Product, read_product
@@ -52,12 +55,21 @@ class Match:
     qkv: tuple[fx.Node, ...]
     tensors: tuple[fx.Node, ...]  # by the slots of the wiring's formulas
     sizes: tuple[Any, ...]  # sympy expressions, likewise
+    tail: tuple[fx.Node, ...] = ()  # see `Reading`
+    padded: Match | None = None  # the same attention with its padding, for a kernel that takes no jagged tokens
+    remark: str = ""
+
+    @property
+    def end(self) -> fx.Node:
+        """The node that the replacement stands for."""
+        return (self.second, *self.tail)[-1]
 
 
 def match(program: Program, candidate: Candidate) -> Match:
     """Raises `Mismatch` unless the candidate is provably an attention."""
     if candidate.is_sdpa:
-        return _wire(program, read_sdpa(program, candidate.second))
+        reading, read = read_sdpa(program, candidate.second)
+        return _unpadded(program, reading, read)
     second = read_product(program, candidate.second)
     check_site(program, second.node, second.operands)
     if second.bias is not None or program.written_by(second.node):
@@ -65,42 +77,62 @@ def match(program: Program, candidate: Candidate) -> Match:
     failures = []
     for first in candidate.firsts:
         try:
-            return _wire(program, _read(program, read_product(program, first), second))
+            return _match(program, read_product(program, first), second)
         except Mismatch as failure:
             failures.append(failure)
     raise failures[0]
 
 
-def _read(program: Program, first: Product, second: Product) -> Reading:
+def _match(program: Program, first: Product, second: Product) -> Match:
     check_site(program, first.node, first.operands)
     path = ScorePath(program, first.node)
     sides = [n for n, x in enumerate(second.operands) if path.source(x, second.reader)]
     if len(sides) != 1:
         raise Mismatch(second.node, "does not take the weights in exactly one operand")
-    roles, sizes = assign_roles(path, first, second, sides[0]), Sizes()
+    read = partial(_read, path, first, second, sides[0])
+    reading = read(assign_roles(path, first, second, sides[0]), Sizes())
+    if windows := without_windows(program, reading):
+        return _wire(program, windows)
+    return _unpadded(program, reading, read)
+
+
+def _unpadded(program: Program, reading: Reading, read: Callable[[Roles, Sizes], Reading]) -> Match:
+    padded = _wire(program, reading)
+    try:
+        jagged = without_padding(program, reading, read)
+    except Mismatch as mismatch:
+        return replace(padded, remark=f"the padding stays, as {mismatch}")
+    if jagged is None:
+        return padded
+    remark = "" if jagged.tail else "the queries stay padded, as no unpad of the result was recognised"
+    return replace(_wire(program, jagged), padded=padded, remark=remark)
+
+
+def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Roles, sizes: Sizes) -> Reading:
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
-    weight = lifter.lift(second.operands[sides[0]], second.reader, roles.locate(roles.weights, lifter.coords))
+    weight = lifter.lift(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, coarse=example(first.node).dtype == torch.bfloat16)
-    reading = Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
-    return without_windows(program, reading) or reading
+    return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
 
 
 def _wire(program: Program, reading: Reading) -> Match:
     roles, spec, sink, sizes = reading.roles, reading.spec, reading.sink, reading.sizes
     int(extent(roles.value_feature))  # kernels are built for one head size
     axes = leaves(sum(roles.positions.values(), ()) + roles.feature + roles.value_feature)
-    formulas, tensor_slots, size_slots = compact(*spec.formulas, sink or ZERO, *(sizes(axis.size) for axis in axes))
-    score, mask, gate, sink_formula, *axis_sizes = formulas
+    formulas, tensor_slots, size_slots = compact(*spec.all_formulas, sink or ZERO, *(sizes(x.size) for x in axes))
+    own = len(spec.all_formulas)
+    spec, (sink_formula, *axis_sizes) = spec.with_formulas(*formulas[:own]), formulas[own:]
     tensors = tuple(reading.captured[n] for n in tensor_slots)
     extents = [int(n) if private.is_static(n) else None for n in map(extent, roles.positions.values())]
-    lengths = (extents[2], extents[3]) if extents[2] and extents[3] else None
-    spec = with_facts(program, replace(spec, score=score, mask=mask, gate=gate, lengths=lengths), tensors, extents)
+    lengths = (extents[2], extents[3]) if extents[2] and extents[3] and not spec.jagged else None
+    spec = with_facts(program, replace(spec, lengths=lengths), tensors, extents)
     *inputs, result = _rearrangements(roles, axes)
-    dtypes = roles.dtype, example(reading.second).dtype
+    dtypes = roles.dtype, example((reading.second, *reading.tail)[-1]).dtype
     wiring = Wiring(spec, sink and sink_formula, *dtypes, tuple(axis_sizes), tuple(inputs), result, reading.original)
     qkv = tuple(x.node for x in (roles.q, roles.k, roles.v))
-    return Match(reading.first, reading.second, wiring, qkv, tensors, tuple(sizes.symbols[n] for n in size_slots))
+    symbols = tuple(sizes.symbols[n] for n in size_slots)
+    return Match(reading.first, reading.second, wiring, qkv, tensors, symbols, reading.tail)
 
 
 def _rearrangements(roles: Roles, axes: tuple[Axis, ...]) -> list[Rearrangement]:

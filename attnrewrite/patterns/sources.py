@@ -111,22 +111,22 @@ def _replicate(lifter: SourceLifter, node: fx.Node, a: dict[str, Any], index: In
     return lifter.lift(a["input"], node, index)
 
 
-def _index_select(lifter: SourceLifter, node: fx.Node, a: dict[str, Any], index: Index[Coord]) -> Expr | None:
+def _index_select(lifter: Lifter, node: fx.Node, a: dict[str, Any], index: Index[Coord]) -> Expr | None:
     return indexing.gather(lifter, node, a["input"], [None] * (a["dim"] % len(index)) + [a["index"]], index)
 
 
-def _gather(lifter: SourceLifter, node: fx.Node, a: dict[str, Any], index: Index[Coord]) -> Expr | None:
+def _gather(lifter: Lifter, node: fx.Node, a: dict[str, Any], index: Index[Coord]) -> Expr | None:
     shape, dim, position = example(a["input"]).shape, a["dim"] % len(index), lifter.lift(a["index"], node, index)
     others_whole = all(n == dim or same(size, example(node).size(n)) for n, size in enumerate(shape))
-    if not others_whole or not indexing.in_range(position, lifter.sizes(shape[dim]), {}):
+    if not others_whole or not indexing.in_range(position, lifter.sizes(shape[dim]), lifter.extents):
         return None
     return lifter.lift(a["input"], node, put(index, dim, lifter.sizes.digits(position, shape[dim])))
 
 
+GATHER_RULES = {"index_select": _index_select, "gather": _gather}
 RULES: dict[str, Callable[[SourceLifter, fx.Node, dict[str, Any], Index[Coord]], Expr | None]] = {
     "unfold": _unfold,
     "im2col": _im2col,
     "pad": _replicate,
-    "index_select": _index_select,
-    "gather": _gather,
+    **GATHER_RULES,
 }

@@ -15,6 +15,7 @@ from .algebra import (
     and_,
     apply,
     choices,
+    div,
     eq,
     lt,
     mul,
@@ -71,6 +72,9 @@ def _split_zero(x: Expr) -> tuple[Expr, Expr]:
     if x.op == "mul":
         (keep_a, a), (keep_b, b) = map(_split_zero, x.args)
         return and_(keep_a, keep_b), mul(a, b)
+    if x.op == "div" and not x.args[1].uses(SCORE):
+        keep, rest = _split_zero(x.args[0])
+        return keep, div(rest, x.args[1])
     if x.op == "sigmoid":
         keep, rest = _split_infinite(x.args[0])
         return keep, apply("sigmoid", rest)

@@ -16,6 +16,8 @@ CAUSAL = al.le(KEY, QUERY)
 def describe(spec: AttentionSpec) -> str:
     """Finite fills count as masked."""
     mask = live(spec)
+    if spec.jagged:
+        return " & ".join(filter(None, ("jagged", _intersection(mask, None))))
     if split_band(mask)[1] is not TRUE and (windows := recognise(mask, spec.lengths)):
         return _neighborhood(windows)
     return _intersection(mask, spec.lengths) or "none"
