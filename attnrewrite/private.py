@@ -148,7 +148,10 @@ def hint(value: Any) -> Any:
 def settle(size: Any, known: Any) -> None:
     """Makes a size that depended on data equal another from now on."""
     if hint(size) is None:
-        size.node.shape_env._set_replacement(symbolic(size), sympy.sympify(known), "attnrewrite")
+        env, symbol, value = size.node.shape_env, symbolic(size), sympy.sympify(known)
+        env.var_to_range[symbol] = env.bound_sympy(value)  # or it declines a value that it cannot bound
+        env.size_like.discard(symbol)
+        env._set_replacement(symbol, value, "attnrewrite")
 
 
 def is_static(value: Any) -> bool:

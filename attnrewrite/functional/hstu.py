@@ -157,4 +157,4 @@ def _attend(
     spec = _spec(float(alpha), float(dropout), q.dtype == torch.bfloat16, cached, causal, targets is not None, *parts)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     tensors = [offsets] if targets is None else [offsets, targets]
-    return attend(spec, Operands(q, k, v, None, tensors, list(settings)), True)[0][0].transpose(0, 1)
+    return attend(spec, Operands(q, k, v, None, tensors, list(settings)), True)[0].squeeze(0).transpose(0, 1)

@@ -5,4 +5,13 @@ from .mismatch import Mismatch
 from .selection import fix_selections
 from .site import Match, Wiring, match
 
-__all__ = ["Candidate", "Match", "Mismatch", "Wiring", "ends_amid_attention", "find_candidates", "fix_selections", "match"]
+__all__ = [
+    "Candidate",
+    "Match",
+    "Mismatch",
+    "Wiring",
+    "ends_amid_attention",
+    "find_candidates",
+    "fix_selections",
+    "match",
+]

@@ -74,7 +74,8 @@ def without_padding(program: Program, padded: Reading, read: Callable[[Roles, Si
     queries = _sequences(reading, q, _is_tight(unpad)) if q and unpad else Sequences.uniform(sizes(extent(roles.query)))
     spec = replace(spec, jagged=Jagged(queries, _sequences(reading, k, False), padding))
     stored = _as_stored(roles, q, k, v, unpad)
-    return replace(reading, roles=stored, spec=spec, tail=unpad.tail if unpad else ())
+    remark = "the queries stay padded, as their result is not simply unpadded" if moves[0] and not unpad else ""
+    return replace(reading, roles=stored, spec=spec, tail=unpad.tail if unpad else (), remark=remark)
 
 
 def _coords(sizes: Sizes, index: Index[Axis], places: Mapping[Axes, Expr]) -> Index[Coord]:

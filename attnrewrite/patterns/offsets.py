@@ -155,7 +155,9 @@ class OffsetLifter(Lifter):
             return None
         if _uncast(self.program, borders, node) is self.offsets.node and self._at(borders, node, self.b) is START:
             return al.add(self.b, ONE)
-        are_ends = same(example(borders).size(0), self.batch) and self._at(borders, node, self.b) is al.add(START, LENGTH)
+        are_ends = same(example(borders).size(0), self.batch) and self._at(borders, node, self.b) is al.add(
+            START, LENGTH
+        )
         return self.b if are_ends else None
 
     def _repeated(self, node: fx.Node, named: dict[str, Any], index: Index[Coord]) -> Expr | None:

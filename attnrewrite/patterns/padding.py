@@ -139,7 +139,9 @@ def _read_unpad(program: Program, node: fx.Node, padded: fx.Node, index: Index[A
     tail = (*(x for x in (node, *items) if x is not used[0]), used[0])
     if name in UNPADS:
         dense, offsets = _with_offsets(named, UNPADS[name])
-        return Move(node, used[0], index[:2], (), index[2:], offsets, tail=tail) if offsets and dense is padded else None
+        return (
+            Move(node, used[0], index[:2], (), index[2:], offsets, tail=tail) if offsets and dense is padded else None
+        )
     pickers = _pickers(node)
     if not pickers or named["input"] is not padded or any(example(x).ndim != 1 for x in pickers.values()):
         return None

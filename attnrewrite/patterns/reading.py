@@ -28,6 +28,7 @@ class Reading:
     sizes: Sizes
     original: Original = "matrix"
     tail: tuple[fx.Node, ...] = ()  # later nodes that it includes; the last one gives its result
+    remark: str = ""  # for the report
 
 
 def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> None:

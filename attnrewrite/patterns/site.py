@@ -104,8 +104,7 @@ def _unpadded(program: Program, reading: Reading, read: Callable[[Roles, Sizes],
         return replace(padded, remark=f"the padding stays, as {mismatch}")
     if jagged is None:
         return padded
-    remark = "" if jagged.tail else "the queries stay padded, as no unpad of the result was recognised"
-    return replace(_wire(program, jagged), padded=padded, remark=remark)
+    return replace(_wire(program, jagged), padded=padded)
 
 
 def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Roles, sizes: Sizes) -> Reading:
@@ -132,7 +131,7 @@ def _wire(program: Program, reading: Reading) -> Match:
     wiring = Wiring(spec, sink and sink_formula, *dtypes, tuple(axis_sizes), tuple(inputs), result, reading.original)
     qkv = tuple(x.node for x in (roles.q, roles.k, roles.v))
     symbols = tuple(sizes.symbols[n] for n in size_slots)
-    return Match(reading.first, reading.second, wiring, qkv, tensors, symbols, reading.tail)
+    return Match(reading.first, reading.second, wiring, qkv, tensors, symbols, reading.tail, remark=reading.remark)
 
 
 def _rearrangements(roles: Roles, axes: tuple[Axis, ...]) -> list[Rearrangement]:

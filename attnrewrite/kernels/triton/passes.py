@@ -65,6 +65,10 @@ def _is_lean(spec: AttentionSpec) -> bool:
     return bool(masks.plain_scale(spec)) and not spec.dropout and all(x.kind == "bool" for x in matrices)
 
 
+def uses_copy_engine(hopper: bool, extents: Sequence[int]) -> bool:
+    return hopper and math.prod(extents) >= MIN_SCORES_FOR_DESCRIPTORS
+
+
 class Prepared:
     """A pass with its kernel, tile, grid and fixed arguments. A tile that does not fit gives way to a smaller one."""
 
@@ -110,8 +114,7 @@ class Prepared:
         wave = cdiv(pairs, min(pairs, waves))
         band = band_limits(self.tiling.live, list(signature.sizes), queries, keys)
         masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
-        copy_engine = self.half and self.hopper and math.prod(self.extents) >= MIN_SCORES_FOR_DESCRIPTORS
-        copy_engine &= not self.tiling.walks
+        copy_engine = self.half and not self.tiling.walks and uses_copy_engine(self.hopper, self.extents)
         describers, jagged = [], bool(signature.spec.jagged)
         for name, layout in zip(MATRICES[signature.which], signature.matrices, strict=True):
             rows = tile.other if name in STREAMED[signature.which] else tile.own
