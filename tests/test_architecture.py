@@ -36,7 +36,8 @@ def test_layers(part):
 
 def test_the_public_names():
     assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record"]
-    assert attnrewrite.functional.__all__ == ["neighborhood_attention", "sparse_attention"]
+    calls = ["cached_hstu_attention", "hstu_attention", "neighborhood_attention", "sparse_attention"]
+    assert attnrewrite.functional.__all__ == calls
 
 
 def test_torch_alone_is_enough_and_no_import_is_needed(tmp_path):

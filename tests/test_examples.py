@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from attnrewrite import functional
-from benchmarks import attention
-from examples import demo, sliding_window_lm, video_window
+from benchmarks import attention, hstu
+from examples import demo, hstu_ranker, sliding_window_lm, video_window
 
 
 def test_demo(capsys):
@@ -21,6 +21,14 @@ def test_sliding_window_lm():
     )
     assert [(site.rewritten, site.mask) for site in report.sites] == [(True, "causal window of 16")] * 2
     assert losses[-1] < losses[0]
+
+
+def test_hstu_ranker():
+    """Guessing without the history has a loss of 0.69."""
+    report, losses = hstu_ranker.main(users=16, limit=48, options={"compiler": "eager", "force": True})
+    (site,) = report.sites
+    assert site.rewritten and "jagged" in site.mask
+    assert losses[-1] < 0.3
 
 
 def test_video_window():
@@ -47,6 +55,11 @@ def test_the_benchmark_runs_and_checks_answers(tmp_path):
     assert attention.main(["--length", "128", "--only", "dense", "--inference", "--json", str(tmp_path / "rows")]) == 0
     (row,) = json.loads((tmp_path / "rows").read_text())
     assert {"eager", "inductor", "flash", "attnrewrite"} <= set(row["ms"])
+
+
+def test_the_hstu_benchmark_runs_and_checks_answers(capsys):
+    hstu.compare(256, heavy_tailed=True, train=True, device="cpu")
+    assert "train  ours" in capsys.readouterr().out
 
 
 def test_the_readme(capsys):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..spec import Operands
 from ..spec import algebra as al
 from ..spec.evaluate import padded_extents
 from ..spec.expr import BATCH, KEY, QUERY, load
@@ -64,7 +65,7 @@ def backward(run: Callable[[Call, Tensor, Gradients], None], call: Call, grad: T
     for padded, queries, keys in _buckets(call):
         dq, dk, dv = (x.new_empty(x.shape) for x in padded.operands[:3])
         run(padded, queries.pad(grad), Gradients(dq, dk, dv, None, into.tensors))
-        for rows, result, whole in zip((queries, keys, keys), (dq, dk, dv), into, strict=False):
+        for rows, result, whole in zip((queries, keys, keys), (dq, dk, dv), into[:3], strict=True):
             rows.unpad(result, whole)
 
 
@@ -81,7 +82,7 @@ def _buckets(call: Call) -> Iterator[tuple[Call, _Rows, _Rows]]:
         ids = torch.tensor(members, device=q.device)
         queries, keys = (_Rows(x.starts[ids], x.lengths[ids]) for x in sides)
         captured = [*tensors, ids, queries.lengths, keys.lengths]
-        operands = call.operands._make((queries.pad(q), keys.pad(k), keys.pad(v), None, captured, sizes))
+        operands = Operands(queries.pad(q), keys.pad(k), keys.pad(v), None, captured, sizes)
         seed = None if call.seed is None else call.seed + n
         padding = None if spec.jagged.padding is None else Padding(spec.jagged.padding, limits[1] - keys.lengths)
         yield Call(together if len(ids) > 1 else alone, operands, [], seed, padding=padding), queries, keys

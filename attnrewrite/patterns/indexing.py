@@ -119,9 +119,9 @@ def gather(lifter: Lifter, node: fx.Node, source: fx.Node, pickers: list[Any], i
 
 
 def in_range(position: Expr, size: Expr, extents: dict[Expr, Expr]) -> bool:
-    if position.op == "maximum" and position.args[1] is const(0) and position.args[0].op == "minimum":
-        if position.args[0].args[1] is al.sub(size, const(1)):
-            return True
+    clamped = position.op == "maximum" and position.args[1] is const(0) and position.args[0].op == "minimum"
+    if clamped and position.args[0].args[1] is al.sub(size, const(1)):
+        return True
     low, high = linear.bounds(position, {x: n.value for x, n in extents.items() if n.is_const})
     if size.is_const and 0 <= low <= high < size.value:
         return True

@@ -56,7 +56,8 @@ def without_padding(program: Program, padded: Reading, read: Callable[[Roles, Si
     shared = leaves(roles.batch + roles.kv_head)
     if not set(batch) <= set(shared):
         return None
-    others = {name: leaves(getattr(roles, name)) for name in ("group", "query", "key", "feature", "value_feature")}
+    names = "group", "query", "key", "feature", "value_feature"
+    others: dict[str, Any] = {name: leaves(getattr(roles, name)) for name in names}
     roles = replace(roles, batch=batch, kv_head=tuple(axis for axis in shared if axis not in batch), **others)
     prove = partial(_prove_pad, program, site, sizes, batch)
     if not (k := prove(moves[1], roles.key, roles.k)) or not (v := prove(moves[2], roles.key, roles.v)):
@@ -181,11 +182,12 @@ def _logit_of_padding(reading: Reading, k: _Pad, v: _Pad, self_attention: bool) 
 
 def _without_length_tests(reading: Reading, pads: Mapping[Expr, _Pad]) -> AttentionSpec:
     """Drops the comparisons that have the same result for all real tokens."""
-    known = {}
+    known: dict[Expr, Expr] = {}
     for x in walk(*reading.spec.formulas):
         if x.kind == "bool" and x.op in ("le", "lt", "load") and find("load", x) and not x.uses(SCORE):
             results = (pad.lifter.within(pad.lifter.restate(x, reading.captured), axis) for axis, pad in pads.items())
-            known |= {x: result for result in results if result.is_const}
+            if (result := next((y for y in results if y.is_const), None)) is not None:
+                known[x] = result
     return masks.normalise(reading.spec.with_formulas(*(al.substitute(x, known) for x in reading.spec.formulas)))
 
 

@@ -23,7 +23,7 @@ from .lift import Lifter
 
 # Of sequence `b`. `CUT` is its length after padding has cut it off, and `TOKEN` one of its tokens among all.
 START, LENGTH, CUT, TOKEN = (digit(BATCH, n, MAX_TOKENS) for n in range(4))
-ONE = const(1)
+END, ONE = al.add(START, LENGTH), const(1)
 MAX_ANCESTORS = 48
 
 
@@ -125,12 +125,12 @@ class OffsetLifter(Lifter):
     def _known_part(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr | None:
         if len(index) != 1 or not _is_integers(example(node)):
             return None
-        node, offsets, end = _uncast(self.program, node, reader), self.offsets, al.add(START, LENGTH)
+        node, offsets = _uncast(self.program, node, reader), self.offsets
         if self.program.writers(node, *sorted((reader, self.site))):
             return None
         step = al.sub(join(index[0]), self.b)
-        parts = {(offsets.node, const(0)): START, (offsets.node, ONE): end}
-        return ({(offsets.ends, const(0)): end, (offsets.lengths, const(0)): LENGTH} | parts).get((node, step))
+        parts = {(offsets.node, const(0)): START, (offsets.node, ONE): END}
+        return ({(offsets.ends, const(0)): END, (offsets.lengths, const(0)): LENGTH} | parts).get((node, step))
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
         name, named = calls.name_of(node), calls.arguments(node)
@@ -155,9 +155,7 @@ class OffsetLifter(Lifter):
             return None
         if _uncast(self.program, borders, node) is self.offsets.node and self._at(borders, node, self.b) is START:
             return al.add(self.b, ONE)
-        are_ends = same(example(borders).size(0), self.batch) and self._at(borders, node, self.b) is al.add(
-            START, LENGTH
-        )
+        are_ends = same(example(borders).size(0), self.batch) and self._at(borders, node, self.b) is END
         return self.b if are_ends else None
 
     def _repeated(self, node: fx.Node, named: dict[str, Any], index: Index[Coord]) -> Expr | None:

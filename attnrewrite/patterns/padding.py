@@ -67,7 +67,7 @@ def find_pad(
     name, named = calls.name_of(node), calls.arguments(node)
     if name in calls.PADS:
         values, offsets = _with_offsets(named, ("values", "offsets"))
-        return offsets and Move(node, values, index[:2], (), index[2:], offsets, steps=steps)
+        return Move(node, values, index[:2], (), index[2:], offsets, steps=steps) if offsets else None
     if not calls.is_aten(node):
         return None
     if name in GATHERS and len(pickers := _pickers(node)) == 1:
@@ -139,9 +139,9 @@ def _read_unpad(program: Program, node: fx.Node, padded: fx.Node, index: Index[A
     tail = (*(x for x in (node, *items) if x is not used[0]), used[0])
     if name in UNPADS:
         dense, offsets = _with_offsets(named, UNPADS[name])
-        return (
-            Move(node, used[0], index[:2], (), index[2:], offsets, tail=tail) if offsets and dense is padded else None
-        )
+        if not offsets or dense is not padded:
+            return None
+        return Move(node, used[0], index[:2], (), index[2:], offsets, tail=tail)
     pickers = _pickers(node)
     if not pickers or named["input"] is not padded or any(example(x).ndim != 1 for x in pickers.values()):
         return None

@@ -40,7 +40,8 @@ def fix_selections(program: Program, before: fx.Node) -> None:
 
 def _row_mask(program: Program, node: fx.Node) -> fx.Node | None:
     """The mask of `x[mask]`, as `[batch, places]`."""
-    mask, *rest = node.args[1] if isinstance(node.args[1], tuple) and node.args[1] else (node.args[1],)
+    index: Any = node.args[1]
+    mask, *rest = index if isinstance(index, tuple) and index else (index,)
     if getattr(example(mask), "dtype", None) != torch.bool or any(x not in (slice(None), ...) for x in rest):
         return None
     if not all(private.is_plain(x) and has_known_shape(x) for x in map(example, (node.args[0], mask))):

@@ -37,9 +37,8 @@ def _save_unpad(ctx, inputs, output):
 
 def _define_stand_ins():
     library = torch.library.Library("fbgemm", "DEF")
-    library.define(
-        "jagged_to_padded_dense(Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0.) -> Tensor"
-    )
+    arguments = "Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0."
+    library.define(f"jagged_to_padded_dense({arguments}) -> Tensor")
     library.define("dense_to_jagged(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> (Tensor, Tensor[])")
     library.define("unpad(Tensor dense, Tensor offsets, SymInt total) -> Tensor")
     ops = torch.ops.fbgemm

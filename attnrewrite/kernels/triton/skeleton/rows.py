@@ -38,7 +38,7 @@ def corner(b: tl.tensor, h: tl.tensor, start: tl.tensor, env: tl.tuple, SIDE: tl
     """For a descriptor, which keeps a block within its sequence."""
     if JAGGED:
         outer, middle, row = to_ragged_indices(origin(b, env, SIDE), env[SIDE], start)
-        coordinates = outer, middle, h, row, 0
+        coordinates: tl.tuple = outer, middle, h, row, 0
     else:
         coordinates = b, h, start, 0
     return coordinates
