@@ -17,7 +17,8 @@ def describe(spec: AttentionSpec) -> str:
     """Finite fills count as masked."""
     mask = live(spec)
     if spec.jagged:
-        return " & ".join(filter(None, ("jagged", _intersection(mask, None))))
+        words = _intersection(mask, None)
+        return f"jagged & ({words})" if mask.op == "or" else f"jagged & {words}" if words else "jagged"
     if split_band(mask)[1] is not TRUE and (windows := recognise(mask, spec.lengths)):
         return _neighborhood(windows)
     return _intersection(mask, spec.lengths) or "none"

@@ -30,9 +30,11 @@ def _show(x: Expr, texts: dict[Expr, str]) -> str:
         parts = linear.terms(x.args[0])
         sides = ({t: sign * w for t, w in parts.items() if sign * w > 0} for sign in (1, -1))
         return " <= ".join(show(linear.total(side)) for side in sides)
+    if x.op == "add" and x.kind == "int" and [w < 0 for w in linear.terms(x.args[1]).values()] == [True]:
+        opposite = linear.total(linear.scale(linear.terms(x.args[1]), -1))
+        return f"{_operand(x.args[0], args[0], x)} - {_operand(opposite, show(opposite), x)}"
     if x.op in INFIX:
-        bare = [arg.op not in INFIX or (x.op == "add" and arg.op in ("add", "mul")) for arg in x.args]
-        return f" {INFIX[x.op]} ".join(t if plain else f"({t})" for t, plain in zip(args, bare, strict=True))
+        return f" {INFIX[x.op]} ".join(_operand(arg, texts[arg], x) for arg in x.args)
     match x.op:
         case "const":
             return f"{x.value:.4g}" if x.kind == "float" else str(x.value)
@@ -45,6 +47,10 @@ def _show(x: Expr, texts: dict[Expr, str]) -> str:
         case "round" | "to_float":
             return args[0] if x.args[0].op not in INFIX else f"({args[0]})"
     return f"{x.op}({', '.join(args)})"
+
+
+def _operand(x: Expr, text: str, of: Expr) -> str:
+    return text if x.op not in INFIX or (of.op == "add" and x.op in ("add", "mul")) else f"({text})"
 
 
 def encode(*roots: Expr) -> dict[str, Any]:
