@@ -49,6 +49,7 @@ if TYPE_CHECKING:
         store_vector,
         tile_at,
     )
+    from .work_list import take_entry
 
 
 @triton.jit
@@ -151,10 +152,13 @@ def query_grad_kernel(
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
     await_inputs()
-    b, h, first, Listings, env = locate(Listings, listing_strides, env, heads, wave, 0, OWN)
+    if JAGGED:
+        b, h, first, Listings, env = take_entry(Listings, listing_strides[0], env, heads)
+        if env[0] == 0:
+            return
+    else:
+        b, h, first = locate(env, heads, wave, 0, OWN)
     queries, pitch, pair, kv_head = env[0], pitch_of(env), pair_of(b, h, heads), h // group
-    if JAGGED and queries == 0:
-        return
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     Stats += pair * STATISTICS * pitch
     plan = schedule(Listings, listing_strides, b, h, first, env, low, high, 0, OWN, OTHER)
@@ -226,9 +230,12 @@ def key_grad_kernel(
 ) -> None:  # fmt: skip
     """One program serves all the query heads that share its keys."""
     await_inputs()
-    b, kv_head, first, Listings, env = locate(Listings, listing_strides, env, heads // group, wave, 1, OWN)
-    if JAGGED and env[1] == 0:
-        return
+    if JAGGED:
+        b, kv_head, first, Listings, env = take_entry(Listings, listing_strides[0], env, heads // group)
+        if env[1] == 0:
+            return
+    else:
+        b, kv_head, first = locate(env, heads // group, wave, 1, OWN)
     pitch, columns = pitch_of(env), place(first, tl.arange(0, OWN)[:, None], 1)
     k = load_rows(K, k_strides, b, kv_head, first, env, 1, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, env, 1, OWN, VALUE_DIM, VALUE_BLOCK, False)

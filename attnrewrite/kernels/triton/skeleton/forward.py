@@ -51,6 +51,7 @@ if TYPE_CHECKING:
         store_vector,
         tile_at,
     )
+    from .work_list import take_entry
 
 
 @triton.jit
@@ -120,10 +121,13 @@ def forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    b, h, first, Listings, env = locate(Listings, listing_strides, env, heads, wave, 0, OWN)
+    if JAGGED:
+        b, h, first, Listings, env = take_entry(Listings, listing_strides[0], env, heads)
+        if env[0] == 0:
+            return
+    else:
+        b, h, first = locate(env, heads, wave, 0, OWN)
     queries, pair, kv_head = env[0], pair_of(b, h, heads), h // group
-    if JAGGED and queries == 0:
-        return
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     real = i < queries
     await_inputs()

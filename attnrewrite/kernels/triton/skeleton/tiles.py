@@ -27,7 +27,6 @@ if TYPE_CHECKING:
         logit,
     )
     from .rows import head_of, origin
-    from .work_list import take_entry
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
@@ -64,23 +63,16 @@ def places_of(env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(
-    Listings: tl.tensor, listing_strides: tl.tuple, env: tl.tuple, heads: tl.tensor, wave: tl.tensor,
-    SIDE: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """This program's batch, head, first row, listings and `env`.
+def locate(env: tl.tuple, heads: tl.tensor, wave: tl.tensor, SIDE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's batch, head and first row, where there is no work list.
 
     Heads run in waves that fit in the L2 cache. Under a causal mask, a wave starts with its longest blocks.
     """
-    if JAGGED:
-        found = take_entry(Listings, listing_strides[0], env, heads)
-    else:
-        blocks = tl.cdiv(places_of(env, SIDE), BLOCK)
-        first, place = tl.program_id(0) // (wave * blocks) * wave, tl.program_id(0) % (wave * blocks)
-        size = tl.minimum(wave, tl.num_programs(0) // blocks - first)
-        pair, block = first + place % size, place // size
-        found = pair // heads, pair % heads, (blocks - 1 - block if SIDE == 0 else block) * BLOCK, Listings, env
-    return found
+    blocks = tl.cdiv(places_of(env, SIDE), BLOCK)
+    first, place = tl.program_id(0) // (wave * blocks) * wave, tl.program_id(0) % (wave * blocks)
+    size = tl.minimum(wave, tl.num_programs(0) // blocks - first)
+    pair, block = first + place % size, place // size
+    return pair // heads, pair % heads, (blocks - 1 - block if SIDE == 0 else block) * BLOCK
 
 
 @triton.jit
