@@ -90,7 +90,7 @@ class Prepared:
             wide=needs_wide_offsets(filter(None, (*signature.matrices, *signature.captured, *signature.remaining))),
             interpreted=is_interpreted(),
             learned=signature.learned,
-            early=self.hopper,
+            early=self.hopper and not is_interpreted(),
         )
         self.kernels = _kernels(variant)
         self.tiling, self.side = tiling_of(signature.spec), int(signature.which == "key_grad")

@@ -22,6 +22,7 @@ from attnrewrite.kernels import Offer, Rank
 from attnrewrite.kernels.triton import passes
 from attnrewrite.kernels.triton.tile_map import tile_map
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
+from tests.jagged import programs
 from tests.kernels import cases
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -49,6 +50,14 @@ def with_dropout(q, k, v, keep):
     return torch.nn.functional.dropout(scores(q, k).masked_fill(~keep | (j > i), -INF).softmax(-1), 0.1) @ v
 
 
+def jagged(dim):
+    def fn(q, k, v, offsets, targets):
+        return programs.hstu(2 * N, 0.1, q, k, v, offsets, spelling="gather", num_targets=targets)
+
+    tokens = [x.bfloat16() for x in programs.tokens(N, 4, dim, dim)]
+    return fn, [*tokens, programs.offsets_of([N - 99, 99]), torch.tensor([3, 5])]
+
+
 CAUSAL = cases.masked_by(lambda i, j: j <= i)
 KEEP = padding([N, 99], N)
 SLOPED = cases.CASES["learned_slopes"]()[0]
@@ -68,6 +77,7 @@ MODEL_SIZED = {
     "documents_128": lambda: model_sized(cases.CASES["documents"]()[0], 128, torch.arange(N) // 90),
     "image_64": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 64),
     "image_128": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 128),
+    "jagged_64": lambda: jagged(64),
     "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
 }

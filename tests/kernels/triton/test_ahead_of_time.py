@@ -10,6 +10,7 @@ from tests.helpers import needs_triton
 
 PRODUCTS = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}
 CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query", "head_sizes_20_7", "image_64", "csr_64"]
+CASES += ["jagged_64"]
 
 
 @needs_triton
@@ -21,7 +22,7 @@ def test_kernels_compile(arch):
     assert done.returncode == 0, done.stderr
     rows = {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
-    assert ("image_64", "bound_kernel") in rows
+    assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
     assert not any(row["mixes_layouts"] for row in rows.values())
     for kernel in ("forward_kernel", "query_grad_kernel", "key_grad_kernel"):
         assert all((case, kernel) in rows for case in CASES)
