@@ -40,7 +40,9 @@ def rival(limit: int, offsets: Tensor, targets: Tensor) -> dict[str, Attention]:
         return {}
     common = importlib.import_module("generative_recommenders.common")
     common.set_use_runtime_max_seq_len(True)  # tunes it for each length
-    kernel = importlib.import_module("generative_recommenders.ops.triton.triton_hstu_attention").triton_hstu_mha
+    module = importlib.import_module("generative_recommenders.ops.triton.triton_hstu_attention")
+    tuner, kernel = module._hstu_attn_bwd, module.triton_hstu_mha
+    tuner.configs = [x for x in tuner.configs if x.kwargs["UNROLL"] != 4]  # an illegal memory access on Triton 3.6
     return {"meta": lambda *qkv: kernel(limit, DIM**-0.5, *qkv, offsets, num_targets=targets, sort_by_length=True)}
 
 
