@@ -69,7 +69,8 @@ def test_each_way_to_apply_a_mask(masking, fill):
         (lambda i, j: j - 5 < i, "causal, offset 4"),
         (lambda i, j: (j <= i) & (j > i - 8), "causal window of 8"),
         (lambda i, j: ~((i - j).abs() > 3), "band -3 <= j - i <= 3"),
-        (lambda i, j: (i // 4 == j // 4) & (i >= j), "causal & formula: (i // 4) == (j // 4)"),
+        (lambda i, j: (i // 4 == j // 4) & (i >= j), "causal & chunks of 4"),
+        (lambda i, j: (i % 4 == j % 3) & (i >= j), "causal & formula: (i % 4) == (j % 3)"),
         (lambda i, j: i + j >= 0, "none"),
     ],
 )
