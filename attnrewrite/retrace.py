@@ -29,7 +29,7 @@ def retrace_if_it_helps(graph: fx.GraphModule, sites: Sequence[Site]) -> None:
         return
     if frame in _to_beat:
         if rewritten <= _to_beat[frame]:
-            _to_beat[frame] = -1
+            _to_beat[frame] = -1  # so that the third trace stands
             _capturing.close()
             _restart()
     elif _broke_at_boolean_index(graph) and ends_amid_attention(graph.graph):

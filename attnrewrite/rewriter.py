@@ -54,8 +54,7 @@ class _Rewriter:
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             candidates = find_candidates(program)
-            if candidates:
-                fix_selections(program, candidates[-1].second)
+            fix_selections(program, candidates)
         except Exception as error:
             where = calls.source_line(module.graph.output_node().prev)
             return [Site(where, False, None, None, self._survive(error, f"the graph that ends at {where}"))]

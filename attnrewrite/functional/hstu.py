@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from functools import lru_cache
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
-from ..spec.jagged import Jagged, Sequences
+from ..spec.jagged import MAX_TOKENS, Jagged, Sequences
 from .common import attend, check_dropout, check_heads, checked, shapes
 
 OFFSETS, TARGETS = load(0, "int", (BATCH,)), load(1, "int", (BATCH,))
 LIMIT, NEW, WINDOW, CONTEXT, RECENT = map(size, range(5))
+MEAN = al.div(al.ONE, al.to_kind(LIMIT, "float"))
 
 
 def hstu_attention(
@@ -45,14 +47,9 @@ def hstu_attention(
     if q.size(0) != k.size(0):
         raise ValueError(f"{shapes(q, k, v)} differ in their number of tokens")
     check_dropout("dropout_pr", dropout_pr)
-    if isinstance(attn_scale, Tensor) and (attn_scale.shape not in ((), q.shape[:1]) or attn_scale.device != q.device):
-        found = f"{tuple(attn_scale.shape)} on {attn_scale.device}"
-        raise ValueError(f"attn_scale must be a scalar or have the shape ({q.size(0)},), on {q.device}, not {found}")
-    out = _attend(q, k, v, seq_offsets, num_targets, alpha, bool(causal), dropout_pr if training else 0.0, settings)
-    if attn_scale is None:
-        return out
-    gain = attn_scale.float().view(-1, 1, 1) if isinstance(attn_scale, Tensor) else attn_scale
-    return (out * (gain * max_seq_len)).to(out.dtype)
+    gain = None if attn_scale is None else _checked_gain(attn_scale, q)
+    dropout = dropout_pr if training else 0.0
+    return _attend(q, k, v, seq_offsets, num_targets, gain, float(alpha), bool(causal), dropout, settings)
 
 
 def cached_hstu_attention(
@@ -72,7 +69,7 @@ def cached_hstu_attention(
     if q.size(0) % batch:
         raise ValueError(f"delta_q has {q.size(0)} queries, which the batch of {batch} sequences does not divide")
     settings = _checked_settings(max_seq_len, q.size(0) // batch, max_attn_len, contextual_seq_len, 0)
-    return _attend(q, k, v, seq_offsets, num_targets, alpha, True, 0.0, settings)
+    return _attend(q, k, v, seq_offsets, num_targets, None, float(alpha), True, 0.0, settings)
 
 
 def _checked_settings(*settings: int) -> tuple[int, ...]:
@@ -82,7 +79,22 @@ def _checked_settings(*settings: int) -> tuple[int, ...]:
             raise TypeError(f"{name} must be an integer, not {value!r}")
         if value < least:
             raise ValueError(f"{name} must be at least {least}, not {value}")
-    return settings
+    limit, new, window, context, recent = settings
+    if limit > MAX_TOKENS:
+        raise ValueError(f"max_seq_len must be at most {MAX_TOKENS}, not {limit}")
+    return limit, new, min(window, limit), min(context, MAX_TOKENS), min(recent, MAX_TOKENS)  # so that no sum overflows
+
+
+def _checked_gain(gain: Tensor | float, q: Tensor) -> Tensor:
+    """A number becomes a tensor, so that a new one builds no new kernel."""
+    if isinstance(gain, numbers.Real):
+        return q.new_ones((), dtype=torch.float32) * gain
+    if not isinstance(gain, Tensor):
+        raise TypeError(f"attn_scale must be a number or a tensor, not {type(gain).__name__}")
+    if gain.shape not in ((), q.shape[:1]) or gain.device != q.device:
+        found = f"{tuple(gain.shape)} on {gain.device}"
+        raise ValueError(f"attn_scale must be a scalar or have the shape ({q.size(0)},), on {q.device}, not {found}")
+    return gain.float()
 
 
 def _checked_tensors(
@@ -91,7 +103,7 @@ def _checked_tensors(
     for label, x in ((name, q), ("k", k), ("v", v)):
         if isinstance(x, Tensor) and x.ndim != 3:
             raise ValueError(f"{label} must be [tokens, heads, dim], not {tuple(x.shape)}")
-    if not isinstance(alpha, int | float) or not -math.inf < alpha < math.inf:
+    if not isinstance(alpha, numbers.Real) or not -math.inf < float(alpha) < math.inf:
         raise ValueError(f"alpha must be a finite number, not {alpha!r}")
     q, k, v, _ = checked(q, k, v, None, may_lack_tokens=True)
     check_heads(q.size(1), k.size(1))
@@ -127,15 +139,19 @@ def _mask(length: Expr, i: Expr, causal: bool, targets: bool, window: bool, cont
 
 
 @lru_cache(maxsize=256)
-def _spec(alpha: float, dropout: float, coarse: bool, cached: bool, *parts: bool) -> AttentionSpec:
+def _spec(alpha: float, dropout: float, gain: Expr, coarse: bool, cached: bool, *parts: bool) -> AttentionSpec:
     keys, x = Sequences(OFFSETS, LIMIT), al.mul(SCORE, const(alpha))
     length = al.sub(keys.end, keys.start)
     position = al.add(al.sub(length, NEW), QUERY) if cached else QUERY
     exists = al.and_(al.le(const(0), position), al.lt(position, LIMIT)) if cached else TRUE
-    score = al.mul(al.mul(x, al.apply("sigmoid", x)), al.div(al.ONE, al.to_kind(LIMIT, "float")))
+    score = al.mul(al.mul(x, al.apply("sigmoid", x)), gain)
     jagged = Jagged(Sequences.uniform(NEW) if cached else keys, keys)
     mask = al.and_(exists, _mask(length, position, *parts))
     return AttentionSpec(score, mask, softmax=False, dropout=dropout, coarse=coarse, jagged=jagged)
+
+
+def _padded(x: Tensor, offsets: Tensor, limit: int) -> Tensor:
+    return x[(offsets[:-1, None] + torch.arange(limit, device=x.device)).clamp(0, x.size(0) - 1)]
 
 
 @torch.compiler.allow_in_graph
@@ -145,6 +161,7 @@ def _attend(
     v: Tensor,
     offsets: Tensor,
     targets: Tensor | None,
+    gain: Tensor | None,
     alpha: float,
     causal: bool,
     dropout: float,
@@ -154,7 +171,11 @@ def _attend(
         return (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype).expand(*q.shape[:2], v.size(2)).contiguous()
     int(q.size(2)), int(v.size(2))  # kernels are built for one head size
     cached, *parts = (bool(n > 0) for n in settings[1:])
-    spec = _spec(float(alpha), float(dropout), q.dtype == torch.bfloat16, cached, causal, targets is not None, *parts)
+    tensors, factor = [offsets] if targets is None else [offsets, targets], MEAN
+    if gain is not None:  # within the kernel, since a float16 result may not hold the unscaled sums
+        factor = load(len(tensors), "float", (BATCH, QUERY) if gain.ndim else ())
+        tensors.append(_padded(gain, offsets, settings[0]) if gain.ndim else gain)
+    coarse = q.dtype == torch.bfloat16
+    spec = _spec(float(alpha), float(dropout), factor, coarse, cached, causal, targets is not None, *parts)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    tensors = [offsets] if targets is None else [offsets, targets]
     return attend(spec, Operands(q, k, v, None, tensors, list(settings)), True)[0].squeeze(0).transpose(0, 1)

@@ -28,6 +28,7 @@ from .reading import Reading
 from .roles import Axes, Roles
 
 VALUE = var("value", "float")  # an element as the pad gave it
+NO_UNPAD = "their result does not go straight into an unpad by the same offsets, with a known count of tokens"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ def without_padding(program: Program, padded: Reading, read: Callable[[Roles, Si
         return None
     if not k.shares_offsets(v):
         raise Mismatch(v.move.node, "pads the values by other offsets than the keys")
-    q = prove(moves[0], roles.query, roles.q) if moves[0] and unpad else None
+    try:
+        q, why = prove(moves[0], roles.query, roles.q) if moves[0] and unpad else None, NO_UNPAD
+    except Mismatch as mismatch:
+        q, why = None, str(mismatch)
     if not (q and unpad and _undoes(program, unpad, q, roles)):
         q = unpad = None
     reading = read(roles, sizes)
@@ -75,7 +79,7 @@ def without_padding(program: Program, padded: Reading, read: Callable[[Roles, Si
     queries = _sequences(reading, q, _is_tight(unpad)) if q and unpad else Sequences.uniform(sizes(extent(roles.query)))
     spec = replace(spec, jagged=Jagged(queries, _sequences(reading, k, False), padding))
     stored = _as_stored(roles, q, k, v, unpad)
-    remark = "the queries stay padded, as their result is not simply unpadded" if moves[0] and not unpad else ""
+    remark = f"the queries stay padded, as {why}" if moves[0] and not unpad else ""
     return replace(reading, roles=stored, spec=spec, tail=unpad.tail if unpad else (), remark=remark)
 
 
@@ -95,13 +99,17 @@ def _prove_pad(
     if move.offsets and tuple(map(leaves, move.places)) != (batch, position):
         return None
     locate = partial(_coords, sizes, places={batch: BATCH, position: KEY})
-    options = [read_offsets(program, move.offsets, move.node)] if move.offsets else []
-    for offsets in options or possible_offsets(program, move.indices[0], extent(batch)):
+    given = [read_offsets(program, move.offsets, move.node)] if move.offsets else []
+    options = given or list(possible_offsets(program, move.indices[0], extent(batch)))
+    for offsets in options:
         lifter = OffsetLifter(program, site, sizes, offsets, move.tokens, extent(position))
         rows = [lifter.within(lifter.lift(x, move.node, locate(move.places)), KEY) for x in move.indices]
         if all(row is al.add(START, KEY) for row in rows):
             break
     else:
+        if options:
+            advice = "index by `(offsets[:-1, None] + positions).clamp(max=x.size(0) - 1)`"
+            raise Mismatch(move.node, "is not known to put each token at its position", advice)
         return None
     for node in (move.jagged, offsets.node):
         check_readable(program, node, move.node, site)
@@ -167,16 +175,18 @@ def _logit_of_padding(reading: Reading, k: _Pad, v: _Pad, self_attention: bool) 
 
     if beyond(spec.mask) is FALSE or (v.zeroed and not spec.softmax):
         return None
+    # A finite fill hides them too, if each real query has an ordinary score that it cannot compete with.
     fills = masks.fills(spec)
     if self_attention and masks.is_void(fills.ceiling) and beyond(masks.live(spec)) is FALSE:
         ordinary = lifter.restate(al.and_(masks.live(spec), fills.clear), reading.captured)
         sees_a_key = any(lifter.within(al.substitute(ordinary, {KEY: x}), QUERY) is TRUE for x in (QUERY, const(0)))
         if sees_a_key and not find("load", fills.bright):
             return None
+    # Else they may all have one logit and no value, which adds a known amount to the softmax's divisor.
     logit = beyond(al.substitute(masks.logit(spec), {SCORE: al.ZERO}) if k.zeroed else masks.logit(spec))
     if spec.softmax and v.zeroed and logit.is_const and beyond(spec.mask) is TRUE:
         return al.round_to(logit, "float32").value
-    advice = "mask them with -inf by comparing their position with the lengths"
+    advice = "mask them with -inf by comparing their position with `offsets.diff()`"
     raise Mismatch(k.move.node, "adds keys that are not known to be masked", advice)
 
 

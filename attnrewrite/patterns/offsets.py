@@ -35,14 +35,14 @@ class Offsets:
 
 
 def read_offsets(program: Program, node: fx.Node, reader: fx.Node) -> Offsets:
-    node = _uncast(program, node, reader)
-    if program.writers(node):
-        return Offsets(node)
-    if calls.name_of(node) == "asynchronous_complete_cumsum":
-        return Offsets(node, None, _unedited(program, node.all_input_nodes[0], node))
-    ends = _unedited(program, tail, node) if (tail := _after_a_zero(program, node)) else None
+    node = _uncast(program, node)
+    edited = program.writers(node)
+    if not edited and calls.name_of(node) == "asynchronous_complete_cumsum":
+        return Offsets(node, None, _unedited(program, node.all_input_nodes[0]))
+    tail = _written_after_a_zero(program, node, reader) if edited else _after_a_zero(program, node)
+    ends = tail and _unedited(program, tail)
     summed = ends and calls.is_aten(ends) and calls.name_of(ends) == "cumsum"
-    return Offsets(node, ends, _unedited(program, ends.all_input_nodes[0], ends) if ends and summed else None)
+    return Offsets(node, ends, _unedited(program, ends.all_input_nodes[0]) if ends and summed else None)
 
 
 def possible_offsets(program: Program, index: fx.Node, batch: Any) -> Iterator[Offsets]:
@@ -73,18 +73,18 @@ def _is_integers(value: Any) -> bool:
     return private.is_plain(value) and value.dtype in (torch.int32, torch.int64)
 
 
-def _uncast(program: Program, node: fx.Node, reader: fx.Node) -> fx.Node:
+def _uncast(program: Program, node: fx.Node) -> fx.Node:
     node = program.lower(node)
     if calls.is_aten(node) and (pointwise.is_cast(node) or calls.name_of(node) == "contiguous"):
         source = calls.arguments(node)["input"]
         unedited = not program.writers(source, after=node) and not program.writers(node, after=node)
         if _is_integers(example(node)) and _is_integers(example(source)) and unedited:
-            return _uncast(program, source, node) if example(source).device == example(node).device else node
+            return _uncast(program, source) if example(source).device == example(node).device else node
     return node
 
 
-def _unedited(program: Program, node: fx.Node, reader: fx.Node) -> fx.Node | None:
-    node = _uncast(program, node, reader)
+def _unedited(program: Program, node: fx.Node) -> fx.Node | None:
+    node = _uncast(program, node)
     return node if _is_integers(example(node)) and not program.writers(node) else None
 
 
@@ -99,6 +99,22 @@ def _after_a_zero(program: Program, node: fx.Node) -> fx.Node | None:
         zero = Lifter(program, node, Sizes(), {}).lift(head, node, ((),)) if example(head).shape == (1,) else None
         return tail if zero is const(0) else None
     return None
+
+
+def _written_after_a_zero(program: Program, node: fx.Node, reader: fx.Node) -> fx.Node | None:
+    """The vector in `node = zeros(n + 1); node[1:] = vector`, if nothing else ever writes the node."""
+    writers = program.writers(node)
+    if calls.name_of(node) not in ("zeros", "new_zeros") or len(writers) != 1 or not writers[0] < reader:
+        return None
+    program.expand(writers[0])
+    writers = program.writers(node)
+    if len(writers) != 1 or writers[0].target is not torch.ops.aten.copy_.default:
+        return None
+    target, source = (calls.arguments(writers[0])[name] for name in ("input", "src"))
+    part, count = example(target), example(node).size(0) - 1
+    if not all(private.is_plain(x) and x.ndim == 1 and same(x.size(0), count) for x in (part, example(source))):
+        return None
+    return source if is_one(part.storage_offset()) and is_one(part.stride(0)) else None
 
 
 class OffsetLifter(Lifter):
@@ -125,7 +141,7 @@ class OffsetLifter(Lifter):
     def _known_part(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr | None:
         if len(index) != 1 or not _is_integers(example(node)):
             return None
-        node, offsets = _uncast(self.program, node, reader), self.offsets
+        node, offsets = _uncast(self.program, node), self.offsets
         if self.program.writers(node, *sorted((reader, self.site))):
             return None
         step = al.sub(join(index[0]), self.b)
@@ -153,7 +169,7 @@ class OffsetLifter(Lifter):
             return None
         if self.lift(named["input"], node, index) is not self.token:
             return None
-        if _uncast(self.program, borders, node) is self.offsets.node and self._at(borders, node, self.b) is START:
+        if _uncast(self.program, borders) is self.offsets.node and self._at(borders, node, self.b) is START:
             return al.add(self.b, ONE)
         are_ends = same(example(borders).size(0), self.batch) and self._at(borders, node, self.b) is END
         return self.b if are_ends else None
@@ -174,13 +190,13 @@ class OffsetLifter(Lifter):
     def restate(self, formula: Expr, captured: Sequence[fx.Node]) -> Expr:
         """A formula of another lifter, whose tensors these are."""
 
-        def again(load: Expr) -> Expr:
+        def again(n: int, load: Expr) -> Expr:
             node = captured[load.value]
             if not isinstance(example(node), torch.Tensor) or not self.program.current(node) < self.site:
-                return var(f"tensor{load.value}", load.kind)
+                return var(f"unknown{n}", load.kind)
             return self.lift(node, self.site, tuple(map(self.sizes.digits, load.args, example(node).shape)))
 
-        return al.substitute(formula, {x: again(x) for x in find("load", formula)})
+        return al.substitute(formula, {x: again(n, x) for n, x in enumerate(find("load", formula))})
 
     def within(self, formula: Expr, position: Expr) -> Expr:
         """The formula where the query or key is a token of the sequence."""

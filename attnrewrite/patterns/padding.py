@@ -131,12 +131,13 @@ def _result_index(node: fx.Node, index: Index[Axis]) -> Index[Axis] | None:
 def _read_unpad(program: Program, node: fx.Node, padded: fx.Node, index: Index[Axis]) -> Move | None:
     name, named = calls.name_of(node), calls.arguments(node)
     items = list(node.users) if isinstance(example(node), tuple | list) else []
-    used = [x for x in items if x.users] if items else [node]
+    used = [x for x in items if not _is_unread_item(x)] if items else [node]
     if len(used) != 1 or (items and not (calls.is_item_of_tuple(used[0]) and used[0].args[1] == 0)):
         return None
     if not has_known_shape(example(used[0])) or (program.needs_grad(padded) and not program.modes[node].grad):
         return None
-    tail = (*(x for x in (node, *items) if x is not used[0]), used[0])
+    unread = [y for x in items if x is not used[0] for y in (x, *x.users)]
+    tail = (node, *unread, used[0]) if items else (node,)
     if name in UNPADS:
         dense, offsets = _with_offsets(named, UNPADS[name])
         if not offsets or dense is not padded:
@@ -149,6 +150,11 @@ def _read_unpad(program: Program, node: fx.Node, padded: fx.Node, index: Index[A
     start = min(pickers) if max(pickers) - min(pickers) < len(pickers) else 0
     places = tuple(index[dim] for dim in pickers)
     return Move(node, node, places, others[:start], others[start:], None, tuple(pickers.values()), tail=tail)
+
+
+def _is_unread_item(node: fx.Node) -> bool:
+    """Within a checkpoint, Dynamo keeps the items of the list of offsets that fbgemm also returns."""
+    return calls.is_item_of_tuple(node) and all(calls.is_item_of_tuple(x) and not x.users for x in node.users)
 
 
 def _with_offsets(named: dict[str, Any], names: tuple[str, str]) -> tuple[fx.Node, fx.Node | None]:

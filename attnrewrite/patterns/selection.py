@@ -1,26 +1,29 @@
 """Gives a fixed shape to rows that a boolean mask picks, as cached attention picks the rows of its new queries.
 
-If the mask is a run of at most `width` places in each batch, and later code needs `batch * width` rows, every run is
-whole. The rows are then a gather, which needs no wait for the device and which `lift.py` can read.
+If the mask is a run of at most `width` places in each batch, and the scores need `batch * width` rows, every run must
+be whole. The rows are then a gather, which needs no wait for the device and which `lift.py` can read. It raises on a
+short run. So does eager, unless the rows that are left happen to broadcast against the scores.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import private
-from ..capture import Program, calls
+from ..capture import Program, calls, liveness
 from ..capture.calls import example
 from ..capture.sizes import size_node
 from ..spec import algebra as al
 from ..spec import linear
 from ..spec.expr import BATCH, QUERY, Expr, const
 from . import pointwise, views
+from .candidates import Candidate
 from .coords import Coord, Sizes
 from .digits import Index, broadcast, same
 from .lift import Lifter, has_known_shape
@@ -30,9 +33,15 @@ BROADCASTERS = {"mul", "add", "where", "masked_fill", "masked_fill_", "imul", "i
 COMPLAINT = "a boolean index selects too few rows: each sequence must hold its new queries, and fit the padded length"
 
 
-def fix_selections(program: Program, before: fx.Node) -> None:
-    for node in program.graph.find_nodes(op="call_function", target=operator.getitem):
-        if node < before and (mask := _row_mask(program, node)) and (count := _needed_rows(node)) is not None:
+def fix_selections(program: Program, candidates: list[Candidate]) -> None:
+    def is_score(node: fx.Node) -> bool:
+        around = [(first, x.second) for x in candidates for first in x.firsts if first < node < x.second]
+        return any(node in liveness.derived_from(program, first, [second])[0] for first, second in around)
+
+    for node in program.graph.find_nodes(op="call_function", target=operator.getitem) if candidates else ():
+        if node > candidates[-1].second or not (mask := _row_mask(program, node)):
+            continue
+        if (count := _needed_rows(node, is_score)) is not None:
             batch = example(mask).size(0)
             if same(count % batch, 0) and _is_run(program, mask, node, count // batch):
                 _gather_instead(program, node, mask, count // batch)
@@ -54,8 +63,8 @@ def _row_mask(program: Program, node: fx.Node) -> fx.Node | None:
     return mask if example(mask).ndim == 2 and not program.writers(mask, after=mask) else None
 
 
-def _needed_rows(selection: fx.Node) -> Any:
-    """The one count with which the rows can be reshaped, and broadcast against a tensor of known shape."""
+def _needed_rows(selection: fx.Node, is_score: Callable[[fx.Node], bool]) -> Any:
+    """The count with which the rows can be reshaped to a known shape, or to that of the scores that they meet."""
     node, shape = selection, example(selection).shape
     while not has_known_shape(example(node)):
         readers = [x for x in node.users if node in calls.data_inputs(x)]
@@ -64,7 +73,7 @@ def _needed_rows(selection: fx.Node) -> Any:
         if calls.name_of(readers[0]) in BROADCASTERS:
             others = [x for x in map(example, calls.data_inputs(readers[0])) if isinstance(x, Tensor)]
             widest = max(filter(has_known_shape, others), key=lambda x: x.ndim, default=None)
-            if widest is None or widest.ndim < example(node).ndim:
+            if widest is None or widest.ndim < example(node).ndim or not is_score(readers[0]):
                 return None
             pairs = zip(example(node).shape[::-1], widest.shape[::-1], strict=False)
             return math.prod(m if private.hint(n) is None else n for n, m in pairs) // math.prod(shape[1:])

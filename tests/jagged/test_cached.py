@@ -57,6 +57,15 @@ def test_a_selection_that_is_no_run_keeps_its_graph_break():
     assert len(graphs) == 2 and not torch._dynamo.config.capture_dynamic_output_shape_ops
 
 
+def test_a_selection_that_meets_no_scores_is_left_as_it_is():
+    def f(q, k, v, lengths):
+        at = torch.arange(5)
+        return q[(at >= lengths - 1) & (at < lengths)] * k[0, :1], (q @ k.mT).softmax(-1) @ v
+
+    rewritten = torch.compile(f, backend="attnrewrite", fullgraph=True, options={"compiler": "eager", "strict": True})
+    check_fused(f, *torch.randn(3, 1, 5, 8), torch.tensor([[0]]), rewritten=rewritten)
+
+
 def test_a_run_that_may_be_short_is_left_as_it_is():
     def f(q, k, v, lengths):
         at = torch.arange(5)

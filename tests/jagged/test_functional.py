@@ -28,11 +28,32 @@ def test_every_cached_mask(parts, kernel, device):
 
 
 @pytest.mark.parametrize("shape", [(), (40,)])
-def test_learned_scales(shape):
+def test_learned_scales(shape, kernel, device):
     def direct(*args):
         return hstu_attention(*args[:-1], attn_scale=args[-1], sort_by_length=True)
 
-    agree(p.hstu, direct, (*p.tokens(40), p.offsets_of([33, 7]), torch.rand(shape)), "cpu")
+    agree(p.hstu, direct, (*p.tokens(40), p.offsets_of([33, 7]), torch.rand(shape)), device)
+
+
+@pytest.mark.parametrize("scale", [1.0, torch.tensor(1.0), torch.ones(40)], ids=["number", "scalar", "tokens"])
+def test_a_scale_keeps_float16_in_range(scale, kernel, device):
+    def run(f, limit):
+        return lambda *args: 16 * f(limit, 0.3, *args, attn_scale=scale.to(device) if torch.is_tensor(scale) else scale)
+
+    args = *((x / 10).half().to(device) for x in p.tokens(40)), p.offsets_of([33, 7]).to(device)
+    check(
+        lambda *xs: run(p.hstu, 33)(*(x.float() for x in xs[:3]), xs[3]).to(xs[0].dtype),
+        *args,
+        rewritten=run(hstu_attention, 8192),
+    )
+
+
+@pytest.mark.parametrize("huge", [2**31 - 1, 2**63 - 1, 2**64])
+@pytest.mark.parametrize("name", ["max_attn_len", "contextual_seq_len", "min_full_attn_seq_len"])
+def test_huge_settings_do_not_overflow(name, huge):
+    args = 40, 0.3, *p.tokens(40), p.offsets_of([33, 7])
+    expected = p.hstu(*args, **{"max_attn_len": 3, name: 1000})
+    torch.testing.assert_close(hstu_attention(*args, **{"max_attn_len": 3, name: huge}), expected)
 
 
 def test_grouped_heads_and_strided_slices(kernel, device):
@@ -93,6 +114,8 @@ GOOD = {"max_seq_len": 8, "alpha": 0.3, "q": Q, "k": K, "v": V, "seq_offsets": p
         ({"seq_offsets": torch.tensor([0, 11])}, "from 0 to 11, but there are 10 tokens"),
         ({"num_targets": torch.tensor([1])}, "1 entries for 2 sequences"),
         ({"attn_scale": torch.ones(3)}, "attn_scale must be"),
+        ({"attn_scale": "1"}, "a number or a tensor"),
+        ({"max_seq_len": 2**31}, "at most"),
         ({"max_seq_len": 0}, "at least 1"),
         ({"max_attn_len": 1.5}, "must be an integer"),
         ({"dropout_pr": 1.0}, "less than 1"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
 from tests.helpers import INF, check, check_fused, compiled, results
@@ -64,9 +65,42 @@ def test_axes_of_one(spelling, lengths):
     check_unpadded(p.around(silu, LIMIT, *p.SPELLINGS[spelling]), *inputs(lengths))
 
 
+def written_offsets(lengths, place=slice(1, None), fill=torch.zeros):
+    offsets = fill(len(lengths) + 1, dtype=torch.int32)
+    offsets[place] = lengths.cumsum(0)
+    return offsets
+
+
+@pytest.mark.parametrize(
+    ("offsets_of", "jagged"),
+    [
+        (written_offsets, True),
+        (lambda n: written_offsets(n, fill=torch.ones), False),
+        (lambda n: written_offsets(n, slice(-1)).index_fill_(0, torch.tensor(3), 33), False),
+        (lambda n: written_offsets(n).clamp_(min=1), False),
+    ],
+)
+def test_offsets_that_are_written_into_zeros(offsets_of, jagged):
+    def f(q, k, v, lengths):
+        def weigh(scores, _):
+            return scores.masked_fill(lengths.view(-1, 1, 1, 1) <= torch.arange(LIMIT), -INF).softmax(-1)
+
+        return p.around(weigh, LIMIT, *p.SPELLINGS["fbgemm"])(q, k, v, offsets_of(lengths))
+
+    (check_unpadded if jagged else check_padded)(f, *p.tokens(33), torch.tensor([24, 2, 7]))
+
+
+@pytest.mark.parametrize("spelling", ["fbgemm", "gather"])
+def test_within_a_checkpoint(spelling):
+    fn = p.around(silu, LIMIT, *p.SPELLINGS[spelling])
+    site = check_fused(lambda *args: checkpoint(fn, *args, use_reentrant=False), *inputs(), wide=False)
+    assert site.mask == "jagged & causal" and "stay" not in site.reason
+
+
 @pytest.mark.parametrize(
     "starts_of",
     [
+        lambda n: written_offsets(n)[:-1],
         lambda n: F.pad(n.cumsum(0), (1, 0))[:-1],
         lambda n: torch.cat([n.new_zeros(1), n.cumsum(0)])[:-1],
         lambda n: n.cumsum(0) - n,
@@ -115,6 +149,16 @@ def test_a_padded_result_keeps_only_its_queries_padded():
     assert site.mask.startswith("jagged") and "queries stay padded" in site.reason
 
 
+def test_queries_that_change_after_the_pad_stay_padded_alone():
+    def f(q, k, v, offsets):
+        padded, k, v = (p.pad_by_fbgemm(x, offsets, LIMIT).transpose(1, 2) for x in (q, k, v))
+        out = F.silu(padded * torch.arange(LIMIT)[:, None].cos() @ k.mT) @ v
+        return p.unpad_by_fbgemm(out.transpose(1, 2), offsets, q.size(0))
+
+    site = check_fused(f, *inputs(), wide=False)
+    assert site.mask == "jagged" and "queries stay padded, as `mul`" in site.reason
+
+
 def test_a_kernel_without_jagged_tokens_gets_padded_ones():
     fn = p.around(lambda s, _: s.masked_fill(torch.ones(LIMIT, LIMIT).triu(1) > 0, -INF).softmax(-1), LIMIT)
     assert check_fused(fn, *inputs(), kernel="sdpa").mask == "causal"
@@ -139,8 +183,8 @@ def long_zeroing(x, offsets, limit):
 @pytest.mark.parametrize(
     ("pad", "because"),
     [
-        (shifted_pad, ""),
-        (early_clamp, ""),
+        (shifted_pad, "not known to put each token"),
+        (early_clamp, "not known to put each token"),
         (short_zeroing, "changes the padded tokens"),
         (long_zeroing, "not known to be masked"),
         (p.gather_only, "not known to be masked"),
