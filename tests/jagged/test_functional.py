@@ -44,7 +44,7 @@ def test_a_scale_keeps_float16_in_range(scale, kernel, device):
     check(
         lambda *xs: run(p.hstu, 33)(*(x.float() for x in xs[:3]), xs[3]).to(xs[0].dtype),
         *args,
-        rewritten=run(hstu_attention, 8192),
+        rewritten=run(hstu_attention, 2048),
     )
 
 
