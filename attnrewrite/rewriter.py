@@ -54,7 +54,8 @@ class _Rewriter:
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             candidates = find_candidates(program)
-            fix_selections(program, candidates)
+            if candidates:
+                fix_selections(program, candidates)
         except Exception as error:
             where = calls.source_line(module.graph.output_node().prev)
             return [Site(where, False, None, None, self._survive(error, f"the graph that ends at {where}"))]

@@ -40,8 +40,7 @@ def checked(
         raise ValueError(f"{shapes(query, key, value)} do not fit together")
     if scale is None:
         return query, key, value, 1 / math.sqrt(query.size(-1))
-    if not isinstance(scale, numbers.Real) or not -math.inf < float(scale) < math.inf:
-        raise ValueError(f"scale must be a finite number, not {scale!r}")
+    check_finite("scale", scale)
     return (query, key, value, float(scale)) if scale > 0 else (query * scale, key, value, 1.0)
 
 
@@ -52,6 +51,11 @@ def shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
 def check_heads(heads: int, kv_heads: int) -> None:
     if heads % kv_heads:
         raise ValueError(f"the {kv_heads} key heads do not divide the {heads} query heads")
+
+
+def check_finite(name: str, number: float) -> None:
+    if not isinstance(number, numbers.Real) or not -math.inf < float(number) < math.inf:
+        raise ValueError(f"{name} must be a finite number, not {number!r}")
 
 
 def check_dropout(name: str, rate: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from functools import lru_cache
 
@@ -13,7 +12,7 @@ from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
 from ..spec.jagged import MAX_TOKENS, Jagged, Sequences
-from .common import attend, check_dropout, check_heads, checked, shapes
+from .common import attend, check_dropout, check_finite, check_heads, checked, shapes
 
 OFFSETS, TARGETS = load(0, "int", (BATCH,)), load(1, "int", (BATCH,))
 LIMIT, NEW, WINDOW, CONTEXT, RECENT = map(size, range(5))
@@ -49,7 +48,7 @@ def hstu_attention(
     check_dropout("dropout_pr", dropout_pr)
     gain = None if attn_scale is None else _checked_gain(attn_scale, q)
     dropout = dropout_pr if training else 0.0
-    return _attend(q, k, v, seq_offsets, num_targets, gain, float(alpha), bool(causal), dropout, settings)
+    return _attend(q, k, v, seq_offsets, num_targets, gain, alpha, bool(causal), dropout, settings)
 
 
 def cached_hstu_attention(
@@ -69,7 +68,7 @@ def cached_hstu_attention(
     if q.size(0) % batch:
         raise ValueError(f"delta_q has {q.size(0)} queries, which the batch of {batch} sequences does not divide")
     settings = _checked_settings(max_seq_len, q.size(0) // batch, max_attn_len, contextual_seq_len, 0)
-    return _attend(q, k, v, seq_offsets, num_targets, None, float(alpha), True, 0.0, settings)
+    return _attend(q, k, v, seq_offsets, num_targets, None, alpha, True, 0.0, settings)
 
 
 def _checked_settings(*settings: int) -> tuple[int, ...]:
@@ -103,8 +102,7 @@ def _checked_tensors(
     for label, x in ((name, q), ("k", k), ("v", v)):
         if isinstance(x, Tensor) and x.ndim != 3:
             raise ValueError(f"{label} must be [tokens, heads, dim], not {tuple(x.shape)}")
-    if not isinstance(alpha, numbers.Real) or not -math.inf < float(alpha) < math.inf:
-        raise ValueError(f"alpha must be a finite number, not {alpha!r}")
+    check_finite("alpha", alpha)
     q, k, v, _ = checked(q, k, v, None, may_lack_tokens=True)
     check_heads(q.size(1), k.size(1))
     _check_integers("seq_offsets", offsets, q.device)

@@ -100,14 +100,14 @@ def _prove_pad(
         return None
     locate = partial(_coords, sizes, places={batch: BATCH, position: KEY})
     given = [read_offsets(program, move.offsets, move.node)] if move.offsets else []
-    options = given or list(possible_offsets(program, move.indices[0], extent(batch)))
-    for offsets in options:
+    offsets = None
+    for offsets in given or possible_offsets(program, move.indices[0], extent(batch)):
         lifter = OffsetLifter(program, site, sizes, offsets, move.tokens, extent(position))
         rows = [lifter.within(lifter.lift(x, move.node, locate(move.places)), KEY) for x in move.indices]
         if all(row is al.add(START, KEY) for row in rows):
             break
     else:
-        if options:
+        if offsets:
             advice = "index by `(offsets[:-1, None] + positions).clamp(max=x.size(0) - 1)`"
             raise Mismatch(move.node, "is not known to put each token at its position", advice)
         return None

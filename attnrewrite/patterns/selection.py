@@ -38,7 +38,7 @@ def fix_selections(program: Program, candidates: list[Candidate]) -> None:
         around = [(first, x.second) for x in candidates for first in x.firsts if first < node < x.second]
         return any(node in liveness.derived_from(program, first, [second])[0] for first, second in around)
 
-    for node in program.graph.find_nodes(op="call_function", target=operator.getitem) if candidates else ():
+    for node in program.graph.find_nodes(op="call_function", target=operator.getitem):
         if node > candidates[-1].second or not (mask := _row_mask(program, node)):
             continue
         if (count := _needed_rows(node, is_score)) is not None:
