@@ -6,13 +6,17 @@ NATTEN ?= natten==0.21.7
 RUN := $(VENV)/bin/python
 FIND_TORCH := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 
-.PHONY: demo test lint bench
+.PHONY: demo test conformance lint bench
 
 demo: $(VENV)/.torch
 	$(RUN) -m examples.demo
 
 test: $(VENV)/.tools
 	$(RUN) -m pytest -n 2 $(ARGS)
+
+conformance: $(VENV)/.tools
+	$(RUN) -m pytest -rs -m "gpu or hardware" tests/kernels/test_conformance.py tests/kernels/test_dropout.py \
+	    tests/functional/test_attention.py $(ARGS)
 
 lint: $(VENV)/.tools
 	$(RUN) -m ruff check .

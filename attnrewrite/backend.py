@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from .retrace import retrace_if_it_helps
 from .rewriter import rewrite_graphs
 from .verify import verifying
 
+log = logging.getLogger("attnrewrite")
+
 
 def backend(
     graph: fx.GraphModule,
@@ -26,6 +30,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = parse_options(options or {}, inductor.option_names)
+    asked_for_inductor = "compiler" in (options or {}) or chosen.inductor or mode not in (None, "default")
+    if chosen.compiler == "inductor" and not asked_for_inductor and not inductor.can_compile(graph):
+        log.info("Inductor needs triton-ascend on an NPU, so the rest of this graph goes to aot_eager")
+        chosen = replace(chosen, compiler="aot_eager")
     if chosen.compiler == "inductor":
         compiler = inductor.compiler(mode, chosen.inductor)
     else:

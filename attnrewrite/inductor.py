@@ -6,6 +6,8 @@ time that they run we spell that operator `prims.exp`. That touches this graph a
 
 from __future__ import annotations
 
+import importlib.metadata
+import os
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -15,6 +17,9 @@ import torch
 from torch import fx
 from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+from .capture.calls import example
+from .kernels import Target
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
 HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
@@ -53,6 +58,15 @@ class _Respell(CustomGraphPass):
 
 def option_names() -> list[str]:
     return list(config.get_config_copy())
+
+
+def can_compile(graph: fx.GraphModule) -> bool:
+    """On an NPU it needs Ascend's Triton, unless the user has picked another of torch_npu's code generators."""
+    devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, torch.Tensor)}
+    if all(Target.of(device).device != "npu" for device in devices):
+        return True
+    other_generator = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default"
+    return other_generator or any(True for _ in importlib.metadata.distributions(name="triton-ascend"))
 
 
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:

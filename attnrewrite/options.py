@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .kernels import PROVIDERS
+from .kernels import KERNELS, VARIANTS
 
 COMPILERS = ("inductor", "aot_eager", "eager")
+PIN = "ATTNREWRITE_KERNEL"
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Options:
     verify: bool = False
     frozen_masks: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)  # whatever is not ours
+    pinned_by: str = "the option `kernel`"
 
 
-NAMES = tuple(x.name for x in fields(Options) if x.name != "inductor")
+NAMES = tuple(x.name for x in fields(Options) if x.name not in ("inductor", "pinned_by"))
 
 
 def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterable[str]]) -> Options:
@@ -39,7 +42,9 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
                 f"{', '.join(NAMES)}, and Inductor's own, which torch._inductor.list_options() lists"
             )
     for name in ("kernel", "exclude"):
-        ours[name] = _kernel_names(name, ours.get(name))
+        ours[name] = _kernel_names(f"the option {name!r}", ours.get(name))
+    if not ours["kernel"] and (pinned := pinned_kernels()):
+        ours |= {"kernel": pinned, "pinned_by": PIN}
     for name in ("strict", "force", "verify", "frozen_masks"):
         if not isinstance(ours.get(name, False), bool):
             raise TypeError(f"the option {name!r} must be True or False, not {ours[name]!r}")
@@ -49,19 +54,21 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
             f"unknown compiler {options.compiler!r}; the valid ones are {', '.join(COMPILERS)}, or a callable"
         )
     if options.kernel and set(options.kernel) <= set(options.exclude):
-        raise ValueError(f"every kernel in the option 'kernel' is also in 'exclude': {', '.join(options.kernel)}")
+        raise ValueError(f"every kernel in {options.pinned_by} is also in 'exclude': {', '.join(options.kernel)}")
     if theirs and options.compiler != "inductor":
         raise ValueError(f"{', '.join(theirs)} is for Inductor, but the option 'compiler' names another compiler")
     return options
 
 
-def _kernel_names(option: str, value: Any) -> tuple[str, ...]:
+def pinned_kernels() -> tuple[str, ...]:
+    return _kernel_names(PIN, os.environ.get(PIN, "").lower().replace(",", " ").split())
+
+
+def _kernel_names(source: str, value: Any) -> tuple[str, ...]:
     names = () if value is None else (value,) if isinstance(value, str) else value
     if not isinstance(names, list | tuple | set | frozenset):
-        raise TypeError(f"the option {option!r} must be a kernel's name or a list of names, not {value!r}")
+        raise TypeError(f"{source} must be a kernel's name or a list of names, not {value!r}")
     for name in names:
-        if not isinstance(name, str) or name not in PROVIDERS:
-            raise ValueError(
-                f"unknown kernel {name!r} in the option {option!r}; the valid ones are {', '.join(PROVIDERS)}"
-            )
+        if not isinstance(name, str) or name not in KERNELS + VARIANTS:
+            raise ValueError(f"unknown kernel {name!r} in {source}; the valid ones are {', '.join(KERNELS + VARIANTS)}")
     return tuple(names)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from . import private
-from .kernels import PROVIDERS, Offer, Provider, Rank, Target
+from .kernels import KERNELS, PROVIDERS, Offer, Provider, Rank, Refusal, Target
 from .options import Options
 from .spec import AttentionSpec, Operands, Original
 from .spec.evaluate import padded_extents
@@ -19,49 +20,95 @@ UPGRADE_QUERIES = 64
 @dataclass(frozen=True)
 class Plan:
     provider: Provider | None  # None leaves the site alone
+    kernel: str | None  # the name that the provider was chosen by
     reason: str
     alternatives: dict[str, str]  # why each other kernel was not taken
 
 
+@dataclass(frozen=True)
+class _Request:
+    spec: AttentionSpec
+    operands: Operands
+    target: Target
+    options: Options
+    original: Original
+    with_lse: bool
+
+
 def plan(
-    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original = "matrix"
+    spec: AttentionSpec,
+    operands: Operands,
+    target: Target,
+    options: Options,
+    original: Original = "matrix",
+    with_lse: bool = False,
 ) -> Plan:
     """Kernels named in `options.kernel` are tried in that order; without it, the best rank wins."""
-    offers: dict[str, Offer] = {}
-    others: dict[str, str] = {}
-    for name, provider in PROVIDERS.items():
-        if name in options.exclude or (options.kernel and name not in options.kernel):
-            others[name] = "ruled out by the options"
-        elif spec.jagged and not provider.takes_jagged:
-            others[name] = "it would need the sequences padded"
-        elif isinstance(verdict := provider.assess(spec, operands, target), Offer):
-            offers[name] = _beside(original, verdict, spec, operands, target)
-        else:
-            others[name] = verdict.reason
-    ranked = sorted(offers, key=lambda name: options.kernel.index(name) if options.kernel else offers[name].rank)
+    request, others = _Request(spec, operands, target, options, original, with_lse), dict[str, str]()
+    found = {name: _best_variant(name, request, others) for name in options.kernel or KERNELS}
+    offers = {name: pair[1] for name, pair in found.items() if pair}
+    ranked = list(offers) if options.kernel else sorted(offers, key=lambda name: offers[name].rank)
+    ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in found}
     if not ranked:
-        return Plan(None, f"no kernel can run it ({_listing(others)})", others)
-    best, offer = ranked[0], offers[ranked[0]]
+        subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
+        return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out)
+    best = ranked[0]
+    provider, offer = found[best]  # type: ignore[misc]
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
         others |= {name: offers[name].reason for name in ranked}
-        return Plan(None, f"no gain expected ({_listing(others)}); the option `force` rewrites it anyway", others)
+        return Plan(None, None, f"no gain expected ({_listing(others)}); the option `force` rewrites it anyway", others)
     others |= {name: f"ranked after {best}: {offers[name].reason}" for name in ranked[1:]}
-    requested = "named in the option `kernel`" if options.kernel else "forced"
-    return Plan(
-        PROVIDERS[best], f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason, others
-    )
+    ruled_out.pop(provider.name, None)
+    requested = f"named in {options.pinned_by}" if options.kernel else "forced"
+    reason = f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason
+    return Plan(provider, best, reason, others | ruled_out)
 
 
-def _beside(original: Original, offer: Offer, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
+def _best_variant(name: str, request: _Request, others: dict[str, str]) -> tuple[Provider, Offer] | None:
+    """Adds to `others` why the name gives nothing, or else why its earlier variants do not."""
+    members = [x for x in PROVIDERS if name == x.variant or (name == x.name and not x.only_by_name)]
+    offers, refusals = list[tuple[Provider, Offer]](), dict[Provider, str]()
+    for provider in (x for x in members if x.runs_on(request.target.device)):
+        if isinstance(verdict := _assess(provider, request), Refusal):
+            refusals[provider] = verdict.reason
+        else:
+            offers.append((provider, verdict))
+            if verdict.rank is Rank.VENDOR:
+                break
+    if offers:
+        others |= {x.variant: why for x, why in refusals.items() if x.variant and x.variant != name}
+        return min(offers, key=lambda pair: pair[1].rank)
+    by_reason = defaultdict(list)
+    for provider, why in refusals.items():
+        by_reason[why].append(provider.variant)
+    named = len(by_reason) > 1 and name in KERNELS
+    reasons = [f"for {' and '.join(map(str, who))}, {why}" if named else why for why, who in by_reason.items()]
+    others[name] = "; ".join(reasons) or f"it has no kernel for {request.target.device}"
+    return None
+
+
+def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
+    if {provider.name, provider.variant} & set(request.options.exclude):
+        return Refusal("ruled out by the option `exclude`")
+    if request.spec.jagged and not provider.takes_jagged:
+        return Refusal("it would need the sequences padded")
+    if request.with_lse and not provider.gives_logsumexp:
+        return Refusal("it gives no logsumexp with a gradient")
+    verdict = provider.assess(request.spec, request.operands, request.target)
+    return _beside_the_original(verdict, request) if isinstance(verdict, Offer) else verdict
+
+
+def _beside_the_original(offer: Offer, request: _Request) -> Offer:
     """Code that holds no score matrix gains only from a kernel that skips what is masked."""
+    original, on_cpu = request.original, request.target.device == "cpu"
     if original == "matrix" or offer.rank is Rank.NO_GAIN:
         return offer
     if not offer.skips:
         return Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
-    if original == "tiny windows" and target.device == "cpu":
+    if original == "tiny windows" and on_cpu:
         return Offer(Rank.NO_GAIN, "copying so few keys is cheaper than its blocks")
-    extents = [private.hint(n) for n in padded_extents(spec, operands)]
-    least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
+    extents = [private.hint(n) for n in padded_extents(request.spec, request.operands)]
+    least = UPGRADE_SCORES_ON_CPU if on_cpu else UPGRADE_SCORES
     if original == "sdpa" and (math.prod(extents) < least or extents[2] < UPGRADE_QUERIES):
         return Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
     return offer

@@ -84,6 +84,13 @@ def add_global_guard(holds: Callable[[], bool], complaint: str) -> None:
         torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(attnrewrite_guard))
 
 
+@torch.compiler.assume_constant_result
+def may_break_graph() -> bool:
+    """While Dynamo traces."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
+
+
 def narrows_sdpa(node: fx.Node) -> bool:
     """For a call that sets SDPA's backends: whether it leaves one out, or ranks them."""
     backends: Any = node.args[0]

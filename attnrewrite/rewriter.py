@@ -15,7 +15,7 @@ from . import private
 from .capture import Mode, Program, calls, liveness
 from .capture.modes import sdpa_is_free
 from .capture.templates import signature
-from .options import Options
+from .options import PIN, Options
 from .patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from .planner import Plan, plan
 from .replacement import Replacer, inputs_of, make_operands, target_of
@@ -113,10 +113,11 @@ class _Rewriter:
             self.commit(program, matches, built, redundant)
         for candidate, found, chosen in zip(group, matches, plans, strict=True):
             chosen = declined or chosen
-            kernel = chosen.provider.name if chosen.provider else None
             source, mask = calls.source_line(candidate.normaliser), describe(found.wiring.spec)
             reason = "; ".join(filter(None, (chosen.reason, found.remark)))
-            self.sites[candidate] = Site(source, not declined, kernel, mask, reason, dict(chosen.alternatives))
+            self.sites[candidate] = Site(source, not declined, chosen.kernel, mask, reason, dict(chosen.alternatives))
+            if declined and self.options.pinned_by == PIN:
+                warnings.warn(f"attnrewrite left the attention at {source} alone: {reason}", stacklevel=1)
 
     def _plan(self, program: Program, found: Match) -> Plan:
         values, mode = [program.value(x) for x in inputs_of(program, found)], program.modes[found.second]

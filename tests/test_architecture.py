@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "capture": {"spec", "private"},
     "patterns": {"spec", "capture", "private"},
     "kernels": {"spec", "private"},
-    "functional": {"spec", "kernels", "planner", "options"},
+    "functional": {"spec", "kernels", "planner", "options", "private"},
 }
 
 
@@ -36,7 +36,7 @@ def test_layers(part):
 
 def test_the_public_names():
     assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record"]
-    calls = ["cached_hstu_attention", "hstu_attention", "neighborhood_attention", "sparse_attention"]
+    calls = ["attention", "cached_hstu_attention", "hstu_attention", "neighborhood_attention", "sparse_attention"]
     assert attnrewrite.functional.__all__ == calls
 
 

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import attnrewrite
-from attnrewrite.kernels import PROVIDERS
+from attnrewrite.kernels import KERNELS
 from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, padding, qkv, scores
 
 
@@ -28,7 +28,7 @@ def test_report_and_log(caplog):
         compiled(causal)(*qkv())
     (site,) = report.sites
     assert (site.source, site.rewritten, site.kernel, site.mask) == (SOFTMAX_LINE, True, "sdpa", "causal")
-    assert set(site.alternatives) == {"triton", "tiled", "natten", "flex", "csr"}
+    assert set(site.alternatives) == {"triton", "tiled", "natten", "flex", "csr", "flash_attn", "npu"}
     assert outer.sites == [site]
     assert [x.getMessage() for x in caplog.records if x.name == "attnrewrite"] == [str(site)]
     assert all(part in str(site) for part in (SOFTMAX_LINE, "sdpa", "causal", site.reason))
@@ -128,7 +128,7 @@ def test_inductors_attention_patterns_are_off_for_our_graphs_only():
     args = qkv()
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         counters.clear()
-        check_left_alone(plain, *args, compiler="inductor", exclude=list(PROVIDERS), because="no kernel", train=False)
+        check_left_alone(plain, *args, compiler="inductor", exclude=KERNELS, because="no kernel", train=False)
         assert counters["inductor"]["fuse_attention"] == 0
         torch.compile(plain)(*args)
         assert counters["inductor"]["fuse_attention"] == 1
@@ -176,3 +176,17 @@ def test_a_gpu_follows_a_mask_that_changes_between_calls(settings):
         q, k, v = (x.to("cuda", torch.float16) for x in qkv(2048, dim=64, heads=16))
         keep = padding([length, 2048 - length // 2], 2048).cuda()
         torch.testing.assert_close(rewritten(q, k, v, keep), f(q, k, v, keep), atol=2e-2, rtol=0)
+
+
+def test_the_environment_pins_a_kernel(monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "cudnn, MATH")
+    assert check_fused(causal, *qkv(), force=False).kernel == "math"
+    assert check_fused(causal, *qkv(), kernel="tiled").kernel == "tiled"
+    torch._dynamo.reset()
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "cudnn")
+    with pytest.warns(UserWarning, match="named in ATTNREWRITE_KERNEL can run it .cudnn: it has no kernel for cpu"):
+        check_left_alone(causal, *qkv(), because="no kernel for cpu")
+    torch._dynamo.reset()
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "fastest")
+    with pytest.raises(Exception, match="unknown kernel 'fastest' in ATTNREWRITE_KERNEL; the valid ones are sdpa"):
+        compiled(causal)(*qkv())

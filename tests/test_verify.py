@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from attnrewrite.kernels import PROVIDERS
+from attnrewrite.kernels import TILED
 from tests.helpers import check_fused, compiled, qkv, scores
 
 
@@ -20,10 +20,8 @@ def checkpointed(q, k, v):
 def test_a_wrong_kernel_is_caught_with_its_line(fn, dtype, monkeypatch):
     args = [x.to(dtype) for x in qkv()]
     check_fused(fn, *args, verify=True, kernel="tiled")
-    forward = PROVIDERS["tiled"].forward
-    monkeypatch.setattr(
-        PROVIDERS["tiled"], "forward", lambda call, out, stats: (forward(call, out, stats), out.mul_(1.1))
-    )
+    forward = TILED.forward
+    monkeypatch.setattr(TILED, "forward", lambda call, out, stats: (forward(call, out, stats), out.mul_(1.1)))
     torch._dynamo.reset()
     with pytest.raises(RuntimeError, match=f"test_verify.py:{plain.__code__.co_firstlineno + 1} differs"):
         compiled(fn, verify=True, kernel="tiled")(*args)

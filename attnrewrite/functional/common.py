@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import numbers
 
 import torch
 from torch import Tensor
 
-from ..kernels import PROVIDERS, Target
+from ..kernels import Provider, Target
 from ..kernels.fused import FusedProvider
-from ..options import Options
+from ..options import PIN, Options, pinned_kernels
 from ..planner import plan
 from ..spec import DTYPES, AttentionSpec, Operands
 
-WITHOUT_LOGSUMEXP = tuple(name for name, x in PROVIDERS.items() if not getattr(x, "gives_logsumexp", False))
+log = logging.getLogger("attnrewrite")
+STORES_THE_MASK = ("sdpa",)
 
 
 def checked(
@@ -63,17 +65,48 @@ def check_dropout(name: str, rate: float) -> None:
         raise ValueError(f"{name} must be at least 0 and less than 1, not {rate!r}")
 
 
-def choose(spec: AttentionSpec, operands: Operands, with_lse: bool = False) -> FusedProvider:
-    """SDPA would store a formula's whole mask, so it gets only one that is stored already."""
-    exclude = WITHOUT_LOGSUMEXP if with_lse else () if spec.frozen else ("sdpa",)
-    provider = plan(spec, operands, Target.of(operands.q.device), Options(force=True, exclude=exclude)).provider
-    assert isinstance(provider, FusedProvider)
-    return provider
+def check_count(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
-def attend(spec: AttentionSpec, operands: Operands, heads_last: bool, with_lse: bool = False) -> list[Tensor]:
+def check_integers(name: str, x: Tensor, device: torch.device) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, not {x.dtype if isinstance(x, Tensor) else type(x)}")
+    if x.ndim != 1 or x.device != device:
+        raise ValueError(f"{name} must have one dimension and be on {device}, not {tuple(x.shape)} on {x.device}")
+
+
+def check_offsets(name: str, x: Tensor, device: torch.device) -> None:
+    check_integers(name, x, device)
+    if x.size(0) < 2:
+        raise ValueError(f"{name} needs one entry more than there are sequences, but has {x.size(0)}")
+
+
+def without_tokens(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Zeros that stay in the graph of all three `[tokens, heads, dim]`."""
+    return (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype).expand(*q.shape[:2], v.size(2)).contiguous()
+
+
+def choose(spec: AttentionSpec, operands: Operands, with_lse: bool = False, exclude: tuple[str, ...] = ()) -> Provider:
+    """A pinned kernel is taken even if `exclude` names it."""
+    pinned = pinned_kernels()
+    options = Options(pinned, () if pinned else exclude, force=True, pinned_by=PIN)
+    chosen = plan(spec, operands, Target.of(operands.q.device), options, with_lse=with_lse)
+    if chosen.provider is None:
+        raise RuntimeError(f"attnrewrite: {chosen.reason}")
+    log.debug("a direct call goes to %s: %s", chosen.kernel, chosen.reason)
+    return chosen.provider
+
+
+def attend(
+    spec: AttentionSpec, operands: Operands, heads_last: bool, with_lse: bool = False, exclude: tuple[str, ...] = ()
+) -> list[Tensor]:
     """The output and, on request, the logsumexp."""
-    provider = choose(spec, operands, with_lse)
+    provider = choose(spec, operands, with_lse, exclude)
     if with_lse:
+        assert isinstance(provider, FusedProvider)
         return provider.run(spec, operands, heads_last, with_lse)[::2]
     return [provider.call(spec, operands, Target.of(operands.q.device), heads_last)]

@@ -12,7 +12,18 @@ from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
 from ..spec.jagged import MAX_TOKENS, Jagged, Sequences
-from .common import attend, check_dropout, check_finite, check_heads, checked, shapes
+from .common import (
+    attend,
+    check_count,
+    check_dropout,
+    check_finite,
+    check_heads,
+    check_integers,
+    check_offsets,
+    checked,
+    shapes,
+    without_tokens,
+)
 
 OFFSETS, TARGETS = load(0, "int", (BATCH,)), load(1, "int", (BATCH,))
 LIMIT, NEW, WINDOW, CONTEXT, RECENT = map(size, range(5))
@@ -74,10 +85,7 @@ def cached_hstu_attention(
 def _checked_settings(*settings: int) -> tuple[int, ...]:
     names = "max_seq_len", "the count of queries", "max_attn_len", "contextual_seq_len", "min_full_attn_seq_len"
     for name, value, least in zip(names, settings, (1, 0, 0, 0, 0), strict=True):
-        if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
-            raise TypeError(f"{name} must be an integer, not {value!r}")
-        if value < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}")
+        check_count(name, value, least)
     limit, new, window, context, recent = settings
     if limit > MAX_TOKENS:
         raise ValueError(f"max_seq_len must be at most {MAX_TOKENS}, not {limit}")
@@ -105,21 +113,12 @@ def _checked_tensors(
     check_finite("alpha", alpha)
     q, k, v, _ = checked(q, k, v, None, may_lack_tokens=True)
     check_heads(q.size(1), k.size(1))
-    _check_integers("seq_offsets", offsets, q.device)
-    if offsets.size(0) < 2:
-        raise ValueError(f"seq_offsets needs one entry more than there are sequences, but has {offsets.size(0)}")
+    check_offsets("seq_offsets", offsets, q.device)
     if targets is not None:
-        _check_integers("num_targets", targets, q.device)
+        check_integers("num_targets", targets, q.device)
         if targets.size(0) != offsets.size(0) - 1:
             raise ValueError(f"num_targets has {targets.size(0)} entries for {offsets.size(0) - 1} sequences")
     return q, k, v
-
-
-def _check_integers(name: str, x: Tensor, device: torch.device) -> None:
-    if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor, not {x.dtype if isinstance(x, Tensor) else type(x)}")
-    if x.ndim != 1 or x.device != device:
-        raise ValueError(f"{name} must have one dimension and be on {device}, not {tuple(x.shape)} on {x.device}")
 
 
 def _mask(length: Expr, i: Expr, causal: bool, targets: bool, window: bool, context: bool, recent: bool) -> Expr:
@@ -139,7 +138,7 @@ def _mask(length: Expr, i: Expr, causal: bool, targets: bool, window: bool, cont
 @lru_cache(maxsize=256)
 def _spec(alpha: float, dropout: float, gain: Expr, coarse: bool, cached: bool, *parts: bool) -> AttentionSpec:
     keys, x = Sequences(OFFSETS, LIMIT), al.mul(SCORE, const(alpha))
-    length = al.sub(keys.end, keys.start)
+    length = keys.length
     position = al.add(al.sub(length, NEW), QUERY) if cached else QUERY
     exists = al.and_(al.le(const(0), position), al.lt(position, LIMIT)) if cached else TRUE
     score = al.mul(al.mul(x, al.apply("sigmoid", x)), gain)
@@ -165,8 +164,8 @@ def _attend(
     dropout: float,
     settings: tuple[int, ...],
 ) -> Tensor:
-    if q.size(0) == 0 or k.size(0) == 0:  # zeros that stay in the graph of all three
-        return (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype).expand(*q.shape[:2], v.size(2)).contiguous()
+    if q.size(0) == 0 or k.size(0) == 0:
+        return without_tokens(q, k, v)
     int(q.size(2)), int(v.size(2))  # kernels are built for one head size
     cached, *parts = (bool(n > 0) for n in settings[1:])
     tensors, factor = [offsets] if targets is None else [offsets, targets], MEAN

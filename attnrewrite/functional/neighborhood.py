@@ -17,7 +17,7 @@ from ..spec import algebra as al
 from ..spec.expr import SCORE, const
 from ..spec.neighborhood import MAX_RANK, Window, mask_of
 from . import packing
-from .common import attend, check_heads, checked, shapes
+from .common import STORES_THE_MASK, attend, check_heads, checked, shapes
 
 PerAxis = int | Sequence[int]
 Settings = Sequence[Sequence[Any]]  # the fields of a `Window` for each axis
@@ -114,9 +114,8 @@ def _spec(windows: tuple[Window, ...], scale: float) -> AttentionSpec:
 def _attend_on_a_grid(q: Tensor, k: Tensor, v: Tensor, settings: Settings, scale: float, lse: bool) -> list[Tensor]:
     int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     flat = [x.flatten(1, -3).transpose(1, 2) for x in (q, k, v)]
-    results = attend(
-        _spec(_windows(settings), float(scale)), Operands(flat[0], flat[1], flat[2], None, [], []), True, lse
-    )
+    operands = Operands(flat[0], flat[1], flat[2], None, [], [])
+    results = attend(_spec(_windows(settings), float(scale)), operands, True, lse, STORES_THE_MASK)
     return [x.transpose(1, 2).unflatten(1, q.shape[1:-2]) for x in results]
 
 
@@ -127,5 +126,5 @@ def _attend_packed(
     layout = packing.pack(tuple(map(_windows, settings)), q.device)
     q, k, v = (x.index_select(0, layout.order).transpose(0, 1)[None] for x in (q, k, v))
     spec = AttentionSpec(al.mul(SCORE, const(scale)), packing.mask(len(settings[0])))
-    results = attend(spec, Operands(q, k, v, None, layout.vectors, []), True, lse)
+    results = attend(spec, Operands(q, k, v, None, layout.vectors, []), True, lse, STORES_THE_MASK)
     return [x[0].transpose(0, 1).index_select(0, layout.inverse) for x in results]

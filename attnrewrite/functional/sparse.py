@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels import PROVIDERS, Csr
+from ..kernels import CSR
 from ..kernels.provider import trains
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -59,11 +59,11 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> 
 
 def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tensor:
     index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, mask.shape, strict=True))
-    size, csr = math.prod(mask.shape), PROVIDERS["csr"]
+    size = math.prod(mask.shape)
     occupancy = len(mask.by_query.columns) / size if operands.q.is_cpu else mask.occupancy  # the CPU skips no tiles
     facts = {"lengths": mask.shape[2:], "frozen": mask.name, "occupancy": occupancy if size <= MAX_DENSE else 0.0}
     spec = replace(plain, mask=load(0, "bool", index), **facts)  # type: ignore[arg-type]
-    if isinstance(csr, Csr) and choose(spec, operands) is csr:
+    if choose(spec, operands) is CSR:
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
-        return csr.run(plain, operands, False, summaries=pairs)[0]
+        return CSR.run(plain, operands, False, summaries=pairs)[0]
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

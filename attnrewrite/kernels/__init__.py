@@ -1,13 +1,19 @@
 """From a spec to a call. Knows no model graph."""
 
 from .csr import Csr
+from .flash import FLASH_ATTN
 from .flex import Flex
 from .natten import Natten
+from .npu import Npu
 from .provider import Offer, Provider, Rank, Refusal, Target
-from .sdpa import Sdpa
-from .tiled import Tiled
+from .sdpa import SDPA
+from .tiled import TILED
 from .triton import Triton
 
-PROVIDERS: dict[str, Provider] = {x.name: x for x in (Sdpa(), Tiled(), Triton(), Csr(), Natten(), Flex())}
+CSR = Csr()
+# Of equal offers, the earlier one wins.
+PROVIDERS: tuple[Provider, ...] = (*SDPA, *FLASH_ATTN, Npu(), TILED, Triton(), CSR, Natten(), Flex())
+KERNELS = tuple(dict.fromkeys(x.name for x in PROVIDERS))
+VARIANTS = tuple(dict.fromkeys(x.variant for x in PROVIDERS if x.variant))
 
-__all__ = ["PROVIDERS", "Csr", "Offer", "Provider", "Rank", "Refusal", "Target"]
+__all__ = ["CSR", "KERNELS", "PROVIDERS", "TILED", "VARIANTS", "Offer", "Provider", "Rank", "Refusal", "Target"]

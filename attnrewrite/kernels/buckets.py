@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..spec import Operands
 from ..spec import algebra as al
-from ..spec.evaluate import padded_extents
+from ..spec.evaluate import offsets_of, padded_extents
 from ..spec.expr import BATCH, KEY, QUERY, load
 from ..spec.jagged import Sequences
 from .fused import Call, Gradients, Padding
@@ -53,10 +53,15 @@ class _Rows:
 
 def forward(run: Callable[[Call, Tensor], None], call: Call, out: Tensor) -> None:
     out.zero_()
+    if call.lse is not None:
+        call.lse.fill_(-torch.inf)
     for padded, queries, _ in _buckets(call):
         result = out.new_empty((*padded.operands.q.shape[:3], out.size(3)))
-        run(padded, result)
+        lse = None if call.lse is None else call.lse.new_empty(result.shape[:3])
+        run(padded._replace(lse=lse), result)
         queries.unpad(result, out)
+        if call.lse is not None and lse is not None:
+            queries.unpad(lse[..., None], call.lse[..., None])
 
 
 def backward(run: Callable[[Call, Tensor, Gradients], None], call: Call, grad: Tensor, into: Gradients) -> None:
@@ -64,7 +69,8 @@ def backward(run: Callable[[Call, Tensor, Gradients], None], call: Call, grad: T
         x.zero_()
     for padded, queries, keys in _buckets(call):
         dq, dk, dv = (x.new_empty(x.shape) for x in padded.operands[:3])
-        run(padded, queries.pad(grad), Gradients(dq, dk, dv, None, into.tensors))
+        lse_grad = None if call.lse_grad is None else queries.pad(call.lse_grad[..., None])[..., 0]
+        run(padded._replace(lse_grad=lse_grad), queries.pad(grad), Gradients(dq, dk, dv, None, into.tensors))
         for rows, result, whole in zip((queries, keys, keys), (dq, dk, dv), into[:3], strict=True):
             rows.unpad(result, whole)
 
@@ -72,8 +78,10 @@ def backward(run: Callable[[Call, Tensor, Gradients], None], call: Call, grad: T
 def _buckets(call: Call) -> Iterator[tuple[Call, _Rows, _Rows]]:
     spec, (q, k, v, _, tensors, sizes) = call.spec, call.operands
     assert spec.jagged
-    batch, heads, *limits = padded_extents(spec, call.operands)
-    sides = [_spans(*side, tensors, batch) for side in zip(spec.jagged.sides, (q, k), limits, strict=True)]
+    _, heads, *limits = padded_extents(spec, call.operands)
+    offsets = offsets_of(spec, call.operands)
+    check_offsets(call, offsets)
+    sides = [_Rows(x[:-1], x.diff().clamp(max=limit)) for x, limit in zip(offsets, limits, strict=True)]
     chosen, query_count, key_count = (load(len(tensors) + n, "int", (BATCH,)) for n in range(3))
     score, mask, gate = (al.substitute(x, {BATCH: chosen}) for x in spec.formulas)
     alone = replace(spec, score=score, mask=mask, gate=gate, jagged=None)
@@ -88,17 +96,21 @@ def _buckets(call: Call) -> Iterator[tuple[Call, _Rows, _Rows]]:
         yield Call(together if len(ids) > 1 else alone, operands, [], seed, padding=padding), queries, keys
 
 
-def _spans(side: Sequences, x: Tensor, limit: int, tensors: list[Tensor], batch: int) -> _Rows:
-    steps = torch.arange(batch + 1, device=x.device) * limit
-    offsets, tokens = steps if side.offsets is None else tensors[side.offsets].long(), x.size(2)
+def check_offsets(call: Call, offsets: list[Tensor]) -> None:
+    assert call.spec.jagged
+    limits = padded_extents(call.spec, call.operands)[2:]
+    for n, side in enumerate(call.spec.jagged.sides):
+        _check_side(side, offsets[n], call.operands.extents[2 + n], limits[n])
+
+
+def _check_side(side: Sequences, offsets: Tensor, tokens: int, limit: int) -> None:
     first, last, lengths = int(offsets[0]), int(offsets[-1]), offsets.diff()
     if (offsets[1:] < offsets[:-1]).any():
         raise ValueError(f"the offsets decrease after sequence {int((offsets[1:] < offsets[:-1]).int().argmax())}")
     if first < 0 or last > tokens or (side.tight and (first, last) != (0, tokens)):
         raise ValueError(f"the offsets run from {first} to {last}, but there are {tokens} tokens")
-    if side.tight and lengths.max() > limit:
-        raise ValueError(f"a sequence has {int(lengths.max())} tokens, but the padded length is {limit}")
-    return _Rows(offsets[:-1], lengths.clamp(max=limit))
+    if (side.tight or side.uncut) and lengths.max() > limit:
+        raise ValueError(f"a sequence has {int(lengths.max())} tokens, but the padded or maximum length is {limit}")
 
 
 def _group(queries: list[int], keys: list[int], heads: int) -> Iterator[list[int]]:

@@ -43,10 +43,18 @@ class Gradients(NamedTuple):
 class FusedProvider(Provider):
     statistics: int  # how many float32 numbers the forward pass leaves for each row
     row_multiple = 1  # their rows are padded to a multiple of this
-    gives_logsumexp = False  # whether it heeds `Call.lse` and `Call.lse_grad`
 
     def __init__(self) -> None:
-        _IMPLEMENTATIONS[self.name] = self
+        _IMPLEMENTATIONS[self.key] = self
+
+    @property
+    def key(self) -> str:
+        """What the operators know it by."""
+        return self.name
+
+    def new_statistics(self, q: Tensor) -> Tensor:
+        rows = (q.size(2) + self.row_multiple - 1) // self.row_multiple * self.row_multiple
+        return q.new_empty((*q.shape[:2], self.statistics, rows), dtype=torch.float32)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """Work that stays in the graph ahead of the kernel, where layers with the same mask share it."""
@@ -76,7 +84,7 @@ class FusedProvider(Provider):
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
-        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.name, heads_last, with_lse)
+        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.key, heads_last, with_lse)
 
 
 _ARGUMENTS = (
@@ -118,8 +126,7 @@ def _allocate_outputs(*arguments: Any) -> list[Tensor]:
     strides = (
         (queries * heads * dim, dim, heads * dim, 1) if heads_last else (heads * queries * dim, queries * dim, dim, 1)
     )
-    rows = (queries + provider.row_multiple - 1) // provider.row_multiple * provider.row_multiple
-    stats = q.new_empty((batch, heads, provider.statistics, rows), dtype=torch.float32)
+    stats = provider.new_statistics(q)
     lse = [stats.new_empty((batch, heads, queries))] if arguments[11] else []
     return [q.new_empty_strided((batch, heads, queries, dim), strides), stats, *lse]
 

@@ -44,8 +44,8 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 @isolated

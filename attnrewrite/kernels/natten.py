@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from types import ModuleType
 
 from torch import Tensor
 
 from ..spec import AttentionSpec, Operands, masks
-from ..spec.isolation import isolated
 from ..spec.neighborhood import recognise
+from . import packages
 from .fused import Call
 from .library import LibraryProvider
 from .provider import Offer, Rank, Refusal, Target, trains
@@ -20,10 +19,8 @@ SETTINGS = {"kernel_size": "size", "stride": "stride", "dilation": "dilation", "
 
 
 def _package() -> ModuleType | Refusal:
-    try:
-        natten = importlib.import_module("natten")
-    except Exception as error:  # a build for another torch fails in many ways
-        return Refusal(f"it needs the package natten ({error})")
+    if isinstance(natten := packages.load("natten", "natten"), Refusal):
+        return natten
     version = getattr(natten, "__version__", "of unknown version")
     if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST:
         return Refusal(f"it needs natten {'.'.join(map(str, OLDEST))} or later, not {version}")
@@ -33,6 +30,9 @@ def _package() -> ModuleType | Refusal:
 class Natten(LibraryProvider):
     name = "natten"
 
+    def runs_on(self, device: str) -> bool:
+        return device in ("cpu", "cuda")
+
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if masks.plain_scale(spec) is None or operands.sink is not None or spec.zero_nan_rows or spec.dropout:
             return Refusal("it takes a scaled softmax with a true mask, and no finite fill, bias, sink or dropout")
@@ -41,9 +41,7 @@ class Natten(LibraryProvider):
             return Refusal("the mask is no neighbourhood of fixed lengths that shifts inwards at the borders")
         if len(windows) == 1 and windows[0].size == windows[0].length:
             return Refusal("the window holds every key")
-        if target.device not in ("cpu", "cuda"):
-            return Refusal(f"it has no kernel for {target.device}")
-        if isinstance(natten := isolated(_package)(), Refusal):
+        if isinstance(natten := _package(), Refusal):
             return natten
         dim, value_dim = int(operands.q.size(3)), int(operands.v.size(3))
         if natten.HAS_LIBNATTEN and target.capability:
@@ -57,9 +55,9 @@ class Natten(LibraryProvider):
         return Offer(Rank.NO_GAIN, "without its CUDA library, NATTEN computes the whole score matrix")
 
     def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        natten, windows = _package(), recognise(call.spec.mask, call.spec.lengths)
-        if isinstance(natten, Refusal) or windows is None:
-            raise RuntimeError("this attention was compiled for NATTEN, which cannot run it here")
+        natten, windows = packages.require(_package(), self.name), recognise(call.spec.mask, call.spec.lengths)
+        if windows is None:
+            raise ValueError("the spec's mask is no neighbourhood that NATTEN can run")
         shape, *settings = ([getattr(x, name) for x in windows] for name in ("length", *SETTINGS.values()))
         on_grid = (x.transpose(1, 2).unflatten(1, shape).contiguous() for x in (q, k, v))
         options = {name: tuple(values) for name, values in zip(SETTINGS, settings, strict=True)}

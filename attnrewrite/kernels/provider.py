@@ -26,6 +26,10 @@ class Target:
         capability = torch.cuda.get_device_capability(device) if nvidia else None
         return Target(device.type, capability, torch.are_deterministic_algorithms_enabled(), checkpointed)
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability is not None and self.capability[0] == 9
+
 
 class Rank(IntEnum):
     """The planner takes the lowest."""
@@ -50,8 +54,15 @@ class Refusal:
 
 
 class Provider(ABC):
-    name: str
+    name: str  # of the kernel, in options and reports; several providers may share one
+    variant: str | None = None  # a narrower name, which options accept too
+    only_by_name = False  # whether it takes that narrower name to choose it
     takes_jagged = False  # if not, it is never asked about a jagged spec
+    gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
+
+    def runs_on(self, device: str) -> bool:
+        """If not, it is never asked."""
+        return True
 
     @abstractmethod
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:

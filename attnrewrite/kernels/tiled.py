@@ -59,6 +59,9 @@ class Tiled(FusedProvider):
         backward(call, grad, into)
 
 
+TILED = Tiled()
+
+
 @dataclass
 class _Rows:
     """One block, with its weights recomputed."""

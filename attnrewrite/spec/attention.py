@@ -61,7 +61,8 @@ class AttentionSpec:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
         if self.jagged:
-            plain["jagged"] = {"tight": [x.tight for x in self.jagged.sides], "padding": self.jagged.padding}
+            plain["jagged"] = {name: [getattr(x, name) for x in self.jagged.sides] for name in ("tight", "uncut")}
+            plain["jagged"]["padding"] = self.jagged.padding
         return json.dumps({"format": FORMAT, **plain, **text.encode(*self.all_formulas)}, separators=(",", ":"))
 
 
@@ -96,8 +97,8 @@ def parse(source: str) -> AttentionSpec:
         raise ValueError(f"not a valid attention spec: {error}") from error
 
 
-def _parse_jagged(formulas: list[Expr], tight: list[bool], padding: float | None) -> Jagged:
-    queries, keys = (Sequences(formulas[2 * n], formulas[2 * n + 1], bool(tight[n])) for n in (0, 1))
+def _parse_jagged(formulas: list[Expr], tight: list[bool], uncut: list[bool], padding: float | None) -> Jagged:
+    queries, keys = (Sequences(formulas[2 * n], formulas[2 * n + 1], bool(tight[n]), bool(uncut[n])) for n in (0, 1))
     return Jagged(queries, keys, padding if padding is None else float(padding))
 
 

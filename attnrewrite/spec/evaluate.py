@@ -55,6 +55,18 @@ def padded_extents(spec: AttentionSpec, operands: Operands) -> tuple[int, int, i
     return batch, operands.q.size(1), queries, keys
 
 
+def offsets_of(spec: AttentionSpec, operands: Operands) -> list[torch.Tensor]:
+    """Those of the queries and of the keys of a jagged spec, as int64."""
+    assert spec.jagged
+    batch, _, *limits = padded_extents(spec, operands)
+    return [
+        torch.arange(batch + 1, device=operands.q.device) * limit
+        if side.offsets is None
+        else operands.tensors[side.offsets].long()
+        for side, limit in zip(spec.jagged.sides, limits, strict=True)
+    ]
+
+
 def band_limits(mask: Expr, sizes: list[int], queries: int, keys: int) -> tuple[int, int]:
     """The least and greatest `j - i` that the mask's band admits."""
     band = split_band(mask)[0]

@@ -4,8 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from attnrewrite.functional import common, neighborhood_attention
-from attnrewrite.kernels import PROVIDERS
+from attnrewrite.functional import neighborhood_attention
 from tests.functional.oracle import draw, masked_attention, natten_call, natten_mask
 from tests.helpers import TRITON_DEVICE, assert_within_contract, needs_triton, results
 
@@ -30,7 +29,7 @@ def against_natten(seed, device, dtype=torch.float32, **shape):
 
 @pytest.fixture
 def on_triton(monkeypatch):
-    monkeypatch.setattr(common, "choose", lambda *_: PROVIDERS["triton"])
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "triton")
     monkeypatch.setattr("attnrewrite.kernels.triton.walk.WORTHWHILE", math.inf)  # boxes, on however small a grid
 
 

@@ -1,14 +1,12 @@
 import pytest
 
-from attnrewrite.functional import common
-from attnrewrite.kernels import PROVIDERS
 from tests.helpers import TRITON_DEVICE, needs_triton
 
 
 @pytest.fixture(params=["tiled", pytest.param("triton", marks=needs_triton)])
 def kernel(request, monkeypatch):
     """Direct calls take it too."""
-    monkeypatch.setattr(common, "choose", lambda *_: PROVIDERS[request.param])
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", request.param)
     return request.param
 
 

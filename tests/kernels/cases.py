@@ -46,6 +46,53 @@ def causal_from_the_last_key():
 
 
 @case
+def causal_with_more_keys():
+    return masked_by(lambda i, j: j <= i), small(40, 70)
+
+
+@case
+def causal_with_more_queries():
+    return masked_by(lambda i, j: j <= i), small(70, 20)
+
+
+@case
+def window_that_misses_the_first_and_last_queries():
+    return masked_by(lambda i, j: (j <= i - 10) & (j >= i - 30)), small(100, 60)
+
+
+@case
+def prefix():
+    return masked_by(lambda i, j, n: (j <= i) | ((i < n) & (j < n))), (
+        *small(70, batch=2),
+        padding([9, 40], 70).sum(-1, True),
+    )
+
+
+@case
+def grouped_heads_in_a_window():
+    def f(q, k, v):
+        attend = masked_by(lambda i, j: (j <= i + 30) & (j > i))
+        return attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
+
+    return f, small(40, 70, heads=4, kv_heads=2)
+
+
+def alibi(distance, keep):
+    def f(q, k, v):
+        i, j = grid(q, k)
+        slopes = 0.25 ** torch.arange(1, 3, device=q.device).view(-1, 1, 1)
+        s = scores(q, k) + slopes * distance(i, j)
+        return s.masked_fill(~keep(i, j), -INF).softmax(-1).to(v.dtype) @ v
+
+    return f, small(40, 70)
+
+
+CASES["causal_alibi"] = lambda: alibi(lambda i, j: j - i, lambda i, j: j <= i)
+CASES["two_sided_alibi"] = lambda: alibi(lambda i, j: -(i + 30 - j).abs(), lambda i, j: j >= i)
+CASES["alibi_from_the_first_key"] = lambda: alibi(lambda i, j: -(i - j).abs(), lambda i, j: j >= i)
+
+
+@case
 def window():
     return masked_by(lambda i, j: (i - j).abs() < 100), small(330, heads=1)
 

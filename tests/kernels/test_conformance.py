@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.doubles import device_for, kernels
 from tests.helpers import TRITON_DEVICE, check, check_fused, needs_triton, qkv
 from tests.kernels.cases import CASES, build, masked_by
 
@@ -42,6 +43,55 @@ def test_sdpa_refuses(name):
     fn, args = build(name)
     (site,) = check(fn, *args, kernel="sdpa")
     assert not site.rewritten and site.alternatives["sdpa"] in site.reason
+
+
+FAINT_FILLS = {name for name in CASES if name.startswith(("finite_fill", "filled_window"))}
+CLEANED = {"rows_without_keys", "nan_rows_cleaned"}
+ADDED_FILLS = {"lowest_float_added_to_empty_rows", "added_fill_as_data", "added_fill_that_scores_overcome"}
+ADDED_FILLS |= {"bias_on_top_of_the_lowest_float"}
+ANY_BIAS = CASES.keys() - BEYOND_SDPA - FAINT_FILLS
+BANDS = {"dense", "causal", "causal_from_the_last_key", "causal_with_more_keys", "causal_with_more_queries", "window"}
+BANDS |= {"window_that_misses_the_first_and_last_queries", "grouped_heads_in_a_window", "very_negative_logits"}
+BANDS |= {"heads_last_slices_of_one_tensor", "channels_first", *(name for name in CASES if "head_sizes" in name)}
+BUILT_IN = BANDS - {"causal_with_more_queries"}
+ALIGNED = ANY_BIAS - {"head_sizes_1_1", "head_sizes_20_7", "channels_first"}
+# What each must take in training, and what more in inference. Whatever else it takes must be right too.
+CLAIMS = {
+    "flash": (BUILT_IN, CLEANED),
+    "flash_attn_2": (BUILT_IN | {"cap", "causal_alibi", "two_sided_alibi"}, CLEANED),
+    "flash_attn_3": (BANDS | {"cap"}, CLEANED),
+    "flash_attn_4": (BANDS | {"cap"}, CLEANED),
+    "npu": (ANY_BIAS - CLEANED, CLEANED | ADDED_FILLS),
+    "math": (ANY_BIAS - CLEANED - ADDED_FILLS, CLEANED | ADDED_FILLS),
+    "sdpa": (ANY_BIAS - CLEANED - ADDED_FILLS, CLEANED | ADDED_FILLS),
+    "efficient": (ALIGNED - CLEANED - ADDED_FILLS, CLEANED | ADDED_FILLS),
+    "cudnn": ({"dense", "causal", "causal_with_more_keys", "window", "padding_as_data", "grouped_heads"}, CLEANED),
+}
+
+
+@kernels(["flash", "flash_attn_2", "flash_attn_3", "flash_attn_4", "npu", "math", "sdpa"], real=["efficient", "cudnn"])
+@pytest.mark.parametrize("name", CASES)
+def test_libraries(name, kernel, real, monkeypatch):
+    device, (trained, inferred) = device_for(kernel, real, monkeypatch), CLAIMS[kernel]
+    if not real and kernel in ("flash", "flash_attn_3", "flash_attn_4", "sdpa") and name not in BANDS | inferred:
+        pytest.skip("the code that decides this runs with another double")
+    if not real and kernel == "flash":
+        monkeypatch.setattr("attnrewrite.kernels.sdpa.gpu.Flash.runs_on", lambda self, device: False)
+    for train in [True, False] if real or name in inferred else [True]:
+        torch._dynamo.reset()
+        fn, args = build(name, HALF if train and kernel.startswith("flash") else BRAIN, device)
+        (site,) = check(fn, *args, kernel=kernel, train=train)
+        assert site.rewritten or name not in (trained if train else trained | inferred), site.reason
+        assert site.kernel == kernel if site.rewritten else site.alternatives[kernel] in site.reason
+
+
+@kernels(["flash_attn_2", "npu"], real=["flash", "flash_attn_3", "flash_attn_4", "efficient", "math"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_libraries_under_the_default_compiler(kernel, real, dynamic, monkeypatch):
+    fn, args = build("grouped_heads_in_a_window", BRAIN, device_for(kernel, real, monkeypatch))
+    rewritten = torch.compile(fn, backend="attnrewrite", dynamic=dynamic, options={"kernel": kernel, "strict": True})
+    assert check_fused(fn, *args, rewritten=rewritten).kernel == kernel
+    check(fn, *(x[:, :, 8:].contiguous() for x in args), rewritten=rewritten)
 
 
 @needs_triton

@@ -28,7 +28,7 @@ def test_opcheck(kernel):
     seed = None if simple else torch.tensor([7], device=device)
     arguments = (
         *operands,
-        PROVIDERS[kernel].summarise(spec, operands),
+        next(x for x in PROVIDERS if x.name == kernel).summarise(spec, operands),
         seed,
         spec.text,
         kernel,

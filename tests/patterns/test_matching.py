@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attnrewrite.kernels import PROVIDERS
+from attnrewrite.kernels import TILED
 from tests.helpers import INF, check, check_fused, check_left_alone, grid, padding, qkv, scores
 from tests.patterns import programs
 
@@ -82,9 +82,9 @@ def test_index_masks_become_formulas(keep, words):
 @pytest.fixture
 def calls(monkeypatch):
     """What reaches the tiled kernel at run time."""
-    seen, forward = [], PROVIDERS["tiled"].forward
+    seen, forward = [], TILED.forward
     monkeypatch.setattr(
-        PROVIDERS["tiled"], "forward", lambda call, out, stats: (seen.append((call, out)), forward(call, out, stats))
+        TILED, "forward", lambda call, out, stats: (seen.append((call, out)), forward(call, out, stats))
     )
     return seen
 

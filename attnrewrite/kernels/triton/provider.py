@@ -66,6 +66,7 @@ class Triton(FusedProvider):
         run.forward(call, out, stats)
         if call.lse is not None:
             torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : out.size(2)], math.log(2), out=call.lse)
+            call.lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         run.backward(call, out, stats, grad, into)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.evaluate import padded_extents
@@ -28,7 +29,7 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
     q, k, v, out, grad = map(readable, (*call.operands[:3], out, grad))
     stats, delta = stats.contiguous(), stats.new_empty((*stats.shape[:2], stats.size(3)))
     revisited = stats[:, :, Statistic.REVISITED, : q.size(2)].amax(-1) if tiling_of(call.spec).revisits else None
-    dlse = None if call.lse_grad is None else call.lse_grad.contiguous()
+    dlse = None if call.lse_grad is None else F.pad(call.lse_grad, (0, stats.size(3) - q.size(2))).contiguous()
     _run("query_grad", call, [q, k, v, out, grad, into.q], [stats, delta, dlse, revisited], into.tensors)
     _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited], {})
     if into.sink is not None and call.operands.sink is not None:

@@ -49,6 +49,7 @@ def source(spec: AttentionSpec, slots: Slots) -> tuple[dict[str, Any], list[str]
     }
     constants |= {f"ENTRY_{x.name}": x.value for x in Entry} | {"ENTRY": len(Entry), "SHORT_LINE": SHORT_LINE}
     constants |= {"TIGHT_QUERIES": spec.jagged.queries.tight, "TIGHT_KEYS": spec.jagged.keys.tight}
+    constants |= {"UNCUT_QUERIES": spec.jagged.queries.uncut, "UNCUT_KEYS": spec.jagged.keys.uncut}
     starts = []
     for side in spec.jagged.sides:
         emit = Printer(slots, False, {})

@@ -158,7 +158,7 @@ def query_grad_kernel(
             return
     else:
         b, h, first = locate(env, heads, wave, 0, OWN)
-    queries, pitch, pair, kv_head = env[0], pitch_of(env), pair_of(b, h, heads), h // group
+    pitch, pair, kv_head = pitch_of(env), pair_of(b, h, heads), h // group
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     Stats += pair * STATISTICS * pitch
     plan = schedule(Listings, listing_strides, b, h, first, env, low, high, 0, OWN, OTHER)
@@ -178,7 +178,7 @@ def query_grad_kernel(
         out = load_rows(Out, out_strides, b, h, first, env, 0, OWN, VALUE_DIM, VALUE_BLOCK, False)
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     if DLse is not None:
-        delta -= tl.load(DLse + pair * queries + i, i < queries, 0.0)
+        delta -= load_vector(DLse + pair * pitch, i, env)
     if SOFTMAX:
         store_vector(Delta + pair * pitch, i, delta, env)
 

@@ -161,7 +161,9 @@ def forward_kernel(
     if PADDING_COUNTS:
         acc, peak, total = add_padding(acc, peak, total, env[-1])
     total = tl.where(total == 0, 1.0, total)
-    peak = tl.where(peak == -INF, 0.0, peak)
+    peak = tl.where(peak == -INF, INF, peak)  # marks a row without keys, and gives it no weight in the backward pass
+    if JAGGED:
+        peak += env[-2]
     if ZERO_NAN_ROWS:
         broken = total != total
         acc = tl.where(broken[:, None], 0.0, acc)

@@ -76,6 +76,8 @@ PADDING_COUNTS: bool
 PADDING: float  # see `Jagged.padding`
 TIGHT_QUERIES: bool
 TIGHT_KEYS: bool
+UNCUT_QUERIES: bool
+UNCUT_KEYS: bool
 ENTRY: int  # the number of fields in `work_list.Entry`, which follow
 ENTRY_BATCH: int
 ENTRY_FIRST: int

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
         SHORT_LINE,
         TIGHT_KEYS,
         TIGHT_QUERIES,
+        UNCUT_KEYS,
+        UNCUT_QUERIES,
         judge_block,
         start_of,
     )
@@ -38,6 +40,8 @@ def span_of(b: tl.tensor, batch: tl.tensor, tokens: tl.tensor, env: tl.tuple, SI
     valid = (start >= 0) & (start <= end) & (end <= tokens)
     if TIGHT_QUERIES if SIDE == 0 else TIGHT_KEYS:
         valid &= (end - start <= env[SIDE]) & ((inside > 0) | (start == 0)) & ((inside < batch - 1) | (end == tokens))
+    if UNCUT_QUERIES if SIDE == 0 else UNCUT_KEYS:
+        valid &= end - start <= env[SIDE]
     length = tl.where(b == inside, tl.minimum(end - start, env[SIDE]), 0)
     return tl.where(b < 0, 0, tl.where(b < batch, start, tokens)).to(tl.int32), length.to(tl.int32), valid
 

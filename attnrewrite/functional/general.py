@@ -1,0 +1,197 @@
+"""Softmax attention with a causal mask, a window or any other, on a batch or on packed sequences."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..kernels import Target
+from ..spec import AttentionSpec, Operands
+from ..spec import algebra as al
+from ..spec.expr import BATCH, KEY, POSITION, QUERY, SCORE, TRUE, Expr, const, load, size
+from ..spec.jagged import Jagged, Sequences
+from ..spec.linear import MAX_EXTENT
+from . import mask_mods
+from .common import attend, check_count, check_dropout, check_heads, check_offsets, checked, shapes, without_tokens
+from .recording import MaskMod, Recorder, Recording
+
+Alignment = Literal["top_left", "bottom_right"]
+NPU_DEFAULT, NPU_ALIGNMENTS = "NPU_FA2_SPARSE_MODE", {"2": "top_left", "3": "bottom_right"}
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: Alignment | None = None,
+    mask_mod: MaskMod | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Tensors are `[batch, length, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
+
+    A query sees the keys that `causal`, `window` and `mask_mod(b, h, i, j)` all allow. The first two count from a
+    diagonal, which `align` runs through the bottom right corner (the default) or the top left one. The window is
+    `(left, right)`, inclusive, with None or -1 for no limit. A query without keys gives zeros.
+
+    The logsumexp is float32, has the output's shape without `dim`, and is -inf for a query without keys.
+    """
+    packed = cu_seqlens_q is not None
+    query, key, value, scale = checked(query, key, value, scale, may_lack_tokens=packed)
+    if query.ndim != (3 if packed else 4) or (not packed and query.size(0) != key.size(0)):
+        wanted = "[tokens, heads, dim] with" if packed else "[batch, length, heads, dim] of one batch size without"
+        raise ValueError(f"{shapes(query, key, value)} must be {wanted} cu_seqlens_q")
+    check_heads(query.size(-2), key.size(-2))
+    check_dropout("dropout_p", dropout_p)
+    offsets, lengths = _packing(query, key, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    extents = offsets[0].size(0) - 1 if packed else query.size(0), query.size(-2), *lengths
+    band = *_reach(causal, window), _alignment(align, query.device) == "bottom_right"
+    settings = band, scale, dropout_p, torch.compiler.is_compiling(), bool(return_lse)
+    results = _attend_with(mask_mod, query, key, value, offsets, extents, settings)
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def _reach(causal: bool, window: Any) -> tuple[int | None, int | None]:
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, not {causal!r}; `align` chooses its corner")
+    if window is not None and (not isinstance(window, tuple | list) or len(window) != 2):
+        raise TypeError(f"window must be a pair (left, right), not {window!r}")
+    limits = [-1 if n is None else n for n in window or (None, None)]
+    for limit in limits:
+        check_count("each side of window", limit, -1)
+    left, right = [None if n < 0 or n >= MAX_EXTENT else n for n in limits]
+    return left, 0 if causal else right
+
+
+def _alignment(align: str | None, device: torch.device) -> str:
+    if align is None:
+        return _default_alignment(device)
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align must be 'top_left' or 'bottom_right', not {align!r}")
+    return align
+
+
+@torch.compiler.assume_constant_result
+def _default_alignment(device: torch.device) -> str:
+    mode = os.environ.get(NPU_DEFAULT, "3") if Target.of(device).device == "npu" else "3"
+    if mode.strip() not in NPU_ALIGNMENTS:
+        raise ValueError(f"{NPU_DEFAULT} must be 2 (top left) or 3 (bottom right), not {mode!r}")
+    return NPU_ALIGNMENTS[mode.strip()]
+
+
+def _packing(
+    query: Tensor, key: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, max_q: int | None, max_k: int | None
+) -> tuple[list[Tensor], tuple[int, int]]:
+    """No offsets, those of both sides or those of each; and the lengths that no sequence exceeds."""
+    if cu_q is None:
+        if cu_k is not None or max_q is not None or max_k is not None:
+            raise ValueError("cu_seqlens_k, max_seqlen_q and max_seqlen_k need cu_seqlens_q")
+        return [], (query.size(1), key.size(1))
+    check_offsets("cu_seqlens_q", cu_q, query.device)
+    offsets = [cu_q] if cu_k is None or cu_k is cu_q else [cu_q, cu_k]
+    if len(offsets) == 1:
+        max_q, max_k = max_k if max_q is None else max_q, max_q if max_k is None else max_k
+        if cu_k is None and query.size(0) != key.size(0):
+            raise ValueError(f"there are {query.size(0)} queries and {key.size(0)} keys, so cu_seqlens_k is needed")
+    else:
+        check_offsets("cu_seqlens_k", offsets[1], query.device)
+        if cu_q.shape != offsets[1].shape:
+            raise ValueError(f"cu_seqlens_q has {cu_q.size(0)} entries, and cu_seqlens_k {offsets[1].size(0)}")
+    limits = []
+    for name, limit, x in (("max_seqlen_q", max_q, query), ("max_seqlen_k", max_k, key)):
+        check_count(name, 0 if limit is None else limit, 0)
+        limits.append(torch.sym_max(1, x.size(0) if limit is None else torch.sym_min(limit, x.size(0))))
+    return offsets, (limits[0], limits[1])
+
+
+def _attend_with(
+    mask_mod: MaskMod | None, q: Tensor, k: Tensor, v: Tensor, offsets: list[Tensor], extents: Any, settings: Any
+) -> list[Tensor]:
+    if mask_mod is None:
+        return _attend(q, k, v, offsets, extents, settings, None, None)
+    if not callable(mask_mod):
+        raise TypeError(f"mask_mod must be a function of (b, h, i, j), not {type(mask_mod).__name__}")
+    recorder = Recorder(q.device, mask_mods.NAMES)
+    recording = recorder.record(mask_mod)
+    if recorder.missed and torch.compiler.is_dynamo_compiling() and private.may_break_graph():
+        return _attend_uncompiled(mask_mod, q, k, v, offsets, extents, settings)
+    if recording is not None and mask_mods.has_formula(recording):
+        return _attend(q, k, v, offsets, extents, settings, tuple(recording), None)
+    return _attend(q, k, v, offsets, extents, settings, None, mask_mods.stored(mask_mod, extents, q.device))
+
+
+_attend_uncompiled = torch.compiler.disable(_attend_with)
+
+
+@lru_cache(maxsize=256)
+def _spec(
+    band: tuple[int | None, int | None, Expr], mask: Expr, scale: float, dropout: float, jagged: Jagged | None
+) -> tuple[AttentionSpec, list[int], list[int]]:
+    """Also the slots of the tensors and sizes that it uses."""
+    left, right, diagonal = band[0], band[1], al.add(QUERY, band[2])
+    after = TRUE if left is None else al.le(al.sub(diagonal, const(left)), KEY)
+    before = TRUE if right is None else al.le(KEY, al.add(diagonal, const(right)))
+    spec = AttentionSpec(al.mul(SCORE, const(scale)), al.and_(after, before, mask), dropout=dropout, jagged=jagged)
+    formulas, tensors, sizes = al.compact(*spec.all_formulas)
+    return spec.with_formulas(*formulas), tensors, sizes
+
+
+@torch.compiler.allow_in_graph
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: list[Tensor],
+    extents: Sequence[int],
+    settings: Any,
+    recorded: tuple[Any, ...] | None,
+    stored: Tensor | None,
+) -> list[Tensor]:
+    (left, right, from_the_end), scale, dropout, compiled, with_lse = settings
+    if offsets and (q.size(0) == 0 or k.size(0) == 0):
+        out = without_tokens(q, k, v)
+        return [out, out[..., 0].float() - torch.inf]
+    int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
+    mask, tensors, sizes = TRUE, list[Tensor](), list[int]()
+    if recorded:
+        recording = Recording(*recorded)
+        mask, sizes = mask_mods.formula_of(recording, extents, bool(offsets), compiled)
+        tensors = [x.detach().to(q.device) for x in recording.tensors]
+    elif stored is not None:
+        index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, stored.shape, strict=True))
+        mask, tensors = load(0, "bool", index), [stored]
+    queries, keys = extents[2:]
+    jagged, surplus = None, const(0)
+    if offsets:
+        starts = load(len(tensors), "int", (BATCH,)), load(len(tensors) + len(offsets) - 1, "int", (BATCH,))
+        sides = [Sequences(x, size(len(sizes) + n), uncut=True) for n, x in enumerate(starts)]
+        jagged = Jagged(sides[0], sides[1])
+        surplus = jagged.surplus if from_the_end else surplus
+    elif from_the_end and queries != keys:
+        surplus = al.sub(size(len(sizes) + 1), size(len(sizes)))
+    if from_the_end and not offsets and queries == 1:  # its diagonal is the last key
+        right = None
+    tensors, sizes = tensors + offsets, [*sizes, queries, keys]
+    band = left if left is None else int(left), right if right is None else int(right), surplus
+    spec, tensor_slots, size_slots = _spec(band, mask, float(scale), float(dropout), jagged)
+    if compiled and not offsets and private.is_static(queries) and private.is_static(keys):
+        spec = replace(spec, lengths=(int(queries), int(keys)))
+    q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))
+    operands = Operands(q, k, v, None, [tensors[n] for n in tensor_slots], [sizes[n] for n in size_slots])
+    results = [x.transpose(1, 2) for x in attend(spec, operands, True, with_lse)]
+    return [(x.squeeze(0) if offsets else x).contiguous() for x in results]

@@ -1,0 +1,83 @@
+"""Records what a `mask_mod` does to its indices, in a form that Dynamo can trace and that serves as a cache key.
+
+The indices are tensors without elements, so nothing is computed, and all that derives from them has none either.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+# ("step", n), where the first four are the indices; ("tensor", n); ("number", n) for an integer; or ("other", value)
+Reference = tuple[str, Any]
+Step = tuple[str, torch.dtype, tuple[Reference, ...], tuple[tuple[str, Reference], ...]]  # name, result, arguments
+CHOICES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
+
+
+class Recording(NamedTuple):
+    steps: tuple[Step, ...]
+    result: Reference
+    tensors: list[Tensor]
+    numbers: list[int]
+
+
+class Recorder(torch.overrides.TorchFunctionMode):
+    def __init__(self, device: torch.device, names: Sequence[str]) -> None:
+        """`names` are the functions that can be recorded."""
+        super().__init__()
+        self.values = [torch.empty(0, dtype=torch.int64, device=device) for _ in range(4)]
+        self.names = names
+        self.steps: list[Step] = []
+        self.tensors: list[Tensor] = []
+        self.numbers: list[int] = []
+        self.unknown = False  # it met another function
+        self.missed = False  # Dynamo ran one past this mode, as some versions do with Python's `abs`
+
+    def record(self, mask_mod: MaskMod) -> Recording | None:
+        with self:
+            result = mask_mod(*self.values)
+        if not self.unknown and (not isinstance(result, Tensor) or result.dtype != torch.bool):
+            found = result.dtype if isinstance(result, Tensor) else type(result).__name__
+            raise TypeError(f"mask_mod must return a boolean tensor, not {found}")
+        reference = self._refer(result)
+        complete = not self.unknown and not self.missed
+        return Recording(tuple(self.steps), reference, self.tensors, self.numbers) if complete else None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = f"{function.__name__}", kwargs or {}  # Dynamo has no methods for the name itself
+        flat = [y for x in args for y in (x if isinstance(x, tuple | list) else (x,))]
+        tensors = [x for x in (*flat, *kwargs.values()) if isinstance(x, Tensor)]
+        if name == "__get__" or all([x.numel() != 0 for x in tensors]):  # noqa: C419, for Dynamo
+            return function(*args, **kwargs)
+        if name in CHOICES:
+            raise TypeError("mask_mod gets tensors: use & | ~ and torch.where in place of and, or, not and if")
+        indexes, name = name == "__getitem__", name.strip("_")
+        self.unknown = self.unknown or name not in self.names or "out" in kwargs
+        for x in tensors[1 if indexes else 0 :]:
+            self.unknown = self.unknown or (x.numel() != 0 and x.ndim > 0)
+        if self.unknown:
+            return self.values[0].new_empty(0)
+        result = args[0].new_empty(0) if indexes else function(*args, **kwargs)
+        arguments, named = [self._refer(x) for x in flat], [(key, self._refer(x)) for key, x in kwargs.items()]
+        self.steps.append((name, result.dtype, tuple(arguments), tuple(named)))
+        self.values.append(result)
+        return result
+
+    def _refer(self, x: Any) -> Reference:
+        if isinstance(x, int | torch.SymInt) and not isinstance(x, bool):
+            self.numbers.append(x)  # type: ignore[arg-type]
+            return "number", len(self.numbers) - 1
+        if not isinstance(x, Tensor):
+            self.unknown = self.unknown or not (x is None or isinstance(x, bool | float | str | torch.dtype))
+            return "other", x
+        for kind, known in (("step", self.values), ("tensor", self.tensors)):
+            for n in reversed(range(len(known))):  # an in-place step gives a known tensor a new value
+                if known[n] is x:
+                    return kind, n
+        self.missed = self.missed or x.numel() == 0
+        self.tensors.append(x)
+        return "tensor", len(self.tensors) - 1

@@ -1,0 +1,202 @@
+"""What all versions of FlashAttention share: which specs they take, and the tensors around a call."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import private
+from ...spec import AttentionSpec, Operands
+from ...spec import algebra as al
+from ...spec.evaluate import Block, evaluate_size, offsets_of, padded_extents
+from ...spec.expr import TRUE
+from .. import foreign
+from ..bands import Window, is_band, packed_window, trim
+from ..foreign import ForeignProvider
+from ..forms import NO_CLEAN_GRADIENTS, Form, cleaned, form_of, softmax_form
+from ..fused import Call, Gradients
+from ..provider import Offer, Rank, Refusal, Target, learned_slots, trains
+from ..tiled import TILED
+from .alibi import read_alibi
+
+MAX_DIM = 256
+WHOLE = slice(None)
+
+
+class Settings(NamedTuple):
+    scale: float
+    window: Window
+    cap: float
+    dropout: float
+    slopes: Tensor | None  # float32 [batch, heads]
+    packed: dict[str, Any]  # `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`, or nothing
+
+
+class FlashAttention(ForeignProvider):
+    """Its summaries are the offsets of queries and keys with their poison, if it is packed, and then the slopes."""
+
+    name = "flash_attn"
+    statistics = 1
+    takes_jagged = True
+    title: str
+    features: frozenset[str]  # of "a cap", "ALiBi" and "dropout"
+    version: int
+
+    @abstractmethod
+    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        """What stands against this version on this machine."""
+
+    @abstractmethod
+    def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
+        """The output, the logsumexp and, with dropout, its state. Tensors are heads-last."""
+
+    @abstractmethod
+    def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
+        """From the output's gradient, q, k, v, the output and the logsumexp, the gradients of q, k and v."""
+
+    @property
+    def key(self) -> str:
+        return str(self.variant)
+
+    def runs_on(self, device: str) -> bool:
+        return device == "cuda"
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if operands.q.dtype == torch.float32 or (target.capability or (0, 0)) < (8, 0):
+            return Refusal("it needs half precision, and an NVIDIA GPU of compute capability 8.0 or more")
+        if isinstance(form := softmax_form(spec, operands, capped=True), Refusal):
+            return form
+        if form.fill > -math.inf or learned_slots(operands) or not (form.bias is al.ZERO or read_alibi(form.bias)):
+            return Refusal("it takes no finite fill, and no bias but ALiBi with fixed slopes, computed in float32")
+        if spec.zero_nan_rows and trains(operands):
+            return NO_CLEAN_GRADIENTS
+        used = {"a cap": form.cap, "ALiBi": form.bias is not al.ZERO, "dropout": spec.dropout}
+        if missing := [name for name, value in used.items() if value and name not in self.features]:
+            return Refusal(f"it lacks {' and '.join(missing)}")
+        if form.cap and spec.dropout:
+            return Refusal("it takes no cap together with dropout")
+        extents, sizes = ([private.hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
+        if isinstance(fit := self._fit(spec, form, sizes, *extents[2:]), Refusal):
+            return fit
+        if max(dims := self._dims(operands)) > MAX_DIM:
+            return Refusal(f"it takes head sizes of up to {MAX_DIM}")
+        return self.lacks(dims, trains(operands), target) or self._offer(spec, target)
+
+    def _offer(self, spec: AttentionSpec, target: Target) -> Offer:
+        skips = spec.mask is not TRUE or bool(spec.jagged)
+        if spec.dropout:
+            return Offer(Rank.GENERAL, f"{self.title} waits for the GPU to seed its dropout", skips)
+        if self.version == 2 and (9, 0) <= (target.capability or (0, 0)) < (12, 0):
+            return Offer(Rank.GENERAL, f"{self.title} does not use this GPU's matrix instructions", skips)
+        return Offer(Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
+
+    def _dims(self, operands: Operands) -> tuple[int, int]:
+        """The head sizes of keys and values, padded."""
+        dims = int(operands.q.size(3)), int(operands.v.size(3))
+        common = -(-max(dims) // foreign.ALIGNMENT) * foreign.ALIGNMENT
+        return dims if self.version > 2 and dims == (192, 128) else (common, common)
+
+    def _fit(
+        self, spec: AttentionSpec, form: Form, sizes: Sequence[int], queries: int, keys: int
+    ) -> tuple[slice, slice, Window] | Refusal:
+        """The queries and keys that take part, and their window."""
+        if spec.jagged:
+            if not spec.jagged.is_uncut or spec.jagged.padding is not None:
+                return Refusal("it neither cuts sequences off at a padded length, nor counts their padding")
+            window = packed_window(spec, sizes, queries, keys)
+            fit = None if window is None else (WHOLE, WHOLE, window)
+        else:
+            fit = trim(spec.mask, sizes, queries, keys) if is_band(spec.mask) else None
+        if fit is None:
+            return Refusal("the mask is no causal mask or window that it can align to the bottom right")
+        (left, right), (first, last, _), end = fit[2], fit[0].indices(queries), fit[1].indices(keys)[1]
+        if self.version == 2 and last - first > end and (left is not None if right is None else right >= end):
+            return Refusal("it misplaces a window that reaches further right than there are keys")  # its issue 895
+        if alibi := None if form.bias is al.ZERO else read_alibi(form.bias):
+            aligned = not spec.jagged or spec.jagged.surplus is al.const(0)
+            diagonal = 0 if spec.jagged else end - last
+            rises = alibi.centre is None and (right == 0 or last - first == 1)
+            if not rises and not (alibi.centre and aligned and evaluate_size(alibi.centre, sizes) == diagonal):
+                return Refusal("its ALiBi counts distances from the diagonal that ends in the bottom right corner")
+        return fit
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        return cleaned(spec, super().call(spec, operands, target, heads_last))
+
+    def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+        summaries, form = _safe_offsets(spec, operands) if spec.jagged else [], form_of(spec)
+        if form and form.bias is not al.ZERO and (alibi := read_alibi(form.bias)):
+            extents = *padded_extents(spec, operands)[:2], 1, 1
+            slopes = Block.whole(extents, operands.tensors, operands.sizes, operands.q.device)(alibi.slope)
+            summaries.append(slopes.expand(extents)[..., 0, 0].contiguous())
+        return summaries
+
+    def _prepare(self, call: Call) -> tuple[slice, slice, Settings] | None:
+        """None if dynamic lengths have made the mask one that it cannot take."""
+        spec, form, limits = call.spec, form_of(call.spec), padded_extents(call.spec, call.operands)[2:]
+        assert form is not None
+        if isinstance(fit := self._fit(spec, form, call.operands.sizes, *limits), Refusal):
+            return None
+        packed = {}
+        if spec.jagged:  # with a longest sequence of 1, the kernel would take every sequence to have one query
+            packed = {"cu_seqlens_q": call.summaries[0], "cu_seqlens_k": call.summaries[1]}
+            packed |= {"max_seqlen_q": max(limits[0], 2), "max_seqlen_k": limits[1]}  # type: ignore[dict-item]
+        slopes = None if form.bias is al.ZERO else call.summaries[-1].contiguous()
+        return fit[0], fit[1], Settings(form.scale, fit[2], form.cap, spec.dropout, slopes, packed)
+
+    def _inputs(self, call: Call, queries: slice, keys: slice, *like_out: Tensor) -> list[Tensor]:
+        (q, k, v), (dim, value_dim) = call.operands[:3], self._dims(call.operands)
+        parts = (q, queries, dim), (k, keys, dim), (v, keys, value_dim), *((x, queries, value_dim) for x in like_out)
+        return [foreign.take(*part).transpose(1, 2)[0 if call.spec.jagged else WHOLE] for part in parts]
+
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        if (prepared := self._prepare(call)) is None:
+            return TILED.forward(call, out, stats)
+        queries, keys, settings = prepared
+        q, k, v = self._inputs(call, queries, keys)
+        with foreign.seeded(call.seed):
+            result, lse, *state = self.run_forward(q, k, v, settings)
+        foreign.keep(stats, lse)
+        if settings.dropout:
+            foreign.state_of(stats)[:2] = state[0].view(torch.int64)
+        _deliver(call, 0, out, queries, result)
+
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        if (prepared := self._prepare(call)) is None:
+            return TILED.backward(call, out, stats, grad, into)
+        queries, keys, settings = prepared
+        q, k, v, out, grad = self._inputs(call, queries, keys, out, grad)
+        lse = foreign.kept(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
+        grads = self.run_backward((grad, q, k, v, out, lse), foreign.state_of(stats)[:2], settings)
+        for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
+            _deliver(call, side, target, keys if side else queries, result)
+
+
+def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+    """The kernels trust their offsets. Invalid ones become zeros, and turn the poison from 0 to NaN."""
+    assert spec.jagged
+    sides, valid = offsets_of(spec, operands), []
+    counts = operands.extents[2:], padded_extents(spec, operands)[2:]
+    for side, offsets, tokens, limit in zip(spec.jagged.sides, sides, *counts, strict=True):
+        lengths, spare = offsets.diff(), torch.stack([offsets[0], tokens - offsets[-1]])
+        valid += [(lengths >= 0) & (lengths <= limit), spare == 0 if side.tight else spare >= 0]
+    sound = torch.cat(valid).all()
+    return [*((x * sound).int() for x in sides), torch.where(sound, 0.0, math.nan).to(operands.q.dtype)]
+
+
+def _deliver(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
+    if call.spec.jagged:  # tokens of no sequence were never written
+        offsets, tokens = call.summaries[side], torch.arange(into.size(2), device=into.device)
+        inside = ((tokens >= offsets[0]) & (tokens < offsets[-1]))[:, None, None]
+        torch.where(inside, result[..., : into.size(3)], call.summaries[2], out=into[0].transpose(0, 1))
+        return
+    result = result.transpose(1, 2)
+    if (result.shape, result.stride(), result.storage_offset()) == (into.shape, into.stride(), 0):
+        into.set_(result)  # type: ignore[call-overload]
+    else:
+        foreign.put(into, part, result)

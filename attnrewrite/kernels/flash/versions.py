@@ -1,0 +1,153 @@
+"""The calls of each version. Their public functions hide the backward pass in autograd, so these go one level down."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import packages
+from ..provider import Refusal, Target
+from .provider import FlashAttention, Settings
+
+aten = torch.ops.aten
+WINDOW = "window_size_left", "window_size_right"
+
+
+def _window(settings: Settings, unbounded: int | None = -1) -> dict[str, Any]:
+    return {name: unbounded if n is None else n for name, n in zip(WINDOW, settings.window, strict=True)}
+
+
+def _buffers(saved: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {name: torch.empty_like(x) for name, x in zip(("dq", "dk", "dv"), saved[1:], strict=False)}
+
+
+def _overflows_shared_memory(dim: int, train: bool, target: Target) -> Refusal | None:
+    if train and dim > 192 and target.capability not in ((8, 0), (9, 0), (10, 0)):
+        return Refusal("on this GPU its backward pass takes head sizes of up to 192")
+    return None
+
+
+class Builtin(FlashAttention):
+    variant, title, version = "flash", "PyTorch's copy of FlashAttention 2", 2
+    features = frozenset({"dropout"})
+
+    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        if not torch.backends.cuda.is_flash_attention_available() or not torch.backends.cuda.flash_sdp_enabled():
+            return Refusal("this build of PyTorch lacks it, or it is switched off")
+        return _overflows_shared_memory(dims[0], train, target)
+
+    @staticmethod
+    def _shared(q: Tensor, k: Tensor, settings: Settings) -> tuple[Any, ...]:
+        lengths = tuple(settings.packed.values()) or (None, None, q.size(1), k.size(1))
+        return *lengths, settings.dropout, settings.window.is_causal
+
+    def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
+        shared = self._shared(q, k, settings)
+        return aten._flash_attention_forward(q, k, v, *shared, False, scale=settings.scale, **_window(settings))
+
+    def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
+        shared, state = self._shared(saved[1], saved[2], settings), state.view(torch.uint64)
+        options = {"scale": settings.scale, **_window(settings)}
+        return aten._flash_attention_backward(*saved, *shared, state, state.new_empty(()), **options)
+
+
+class _Package(FlashAttention):
+    module: str
+    package: str
+    calls: ClassVar[dict[str, tuple[str, ...]]]
+
+    def load(self) -> ModuleType | Refusal:
+        return packages.load(self.module, self.package, self.calls)
+
+    def missing(self) -> Refusal | None:
+        return found if isinstance(found := self.load(), Refusal) else None
+
+    @property
+    def interface(self) -> Any:
+        return packages.require(self.load(), self.key)
+
+
+class Version2(_Package):
+    variant, title, version = "flash_attn_2", "FlashAttention 2", 2
+    features = frozenset({"a cap", "ALiBi", "dropout"})
+    module, package = "flash_attn.flash_attn_interface", "flash-attn 2.7 or later"
+    calls: ClassVar = {f"_flash_attn{x}_{way}": WINDOW for x in ("", "_varlen") for way in ("forward", "backward")}
+
+    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        return _overflows_shared_memory(dims[0], train, target) or self.missing()
+
+    def _run(self, way: str, settings: Settings, *tensors: Tensor, **more: Any) -> Any:
+        options = {"softmax_scale": settings.scale, "causal": settings.window.is_causal, **_window(settings)}
+        options |= {"dropout_p": settings.dropout, "softcap": settings.cap, "alibi_slopes": settings.slopes}
+        function = getattr(self.interface, f"_flash_attn{'_varlen' if settings.packed else ''}_{way}")
+        return function(*tensors, **settings.packed, **options, **more)
+
+    def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
+        out, lse, _, state = self._run("forward", settings, q, k, v, return_softmax=False)
+        return out, lse, state
+
+    def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
+        grads, deterministic = list(_buffers(saved).values()), torch.are_deterministic_algorithms_enabled()
+        self._run("backward", settings, *saved, *grads, deterministic=deterministic, rng_state=state)
+        return grads
+
+
+class Version3(_Package):
+    variant, title, version = "flash_attn_3", "FlashAttention 3", 3
+    features = frozenset({"a cap"})
+    module, package = "flash_attn_interface", "flash-attn-3"
+    calls: ClassVar = {"_flash_attn_forward": WINDOW, "_flash_attn_backward": (*WINDOW, "is_causal")}
+
+    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        if not target.is_hopper:
+            return Refusal("it needs a Hopper GPU")
+        if train and target.deterministic and dims[0] > 192:
+            return Refusal("its deterministic backward pass takes head sizes of up to 192")
+        return self.missing()
+
+    @staticmethod
+    def _options(settings: Settings) -> dict[str, Any]:
+        return {"softmax_scale": settings.scale, "softcap": settings.cap, **_window(settings), **settings.packed}
+
+    def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
+        return self.interface._flash_attn_forward(q, k, v, causal=settings.window.is_causal, **self._options(settings))
+
+    def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
+        grads, options = _buffers(saved), self._options(settings)
+        options |= {
+            "is_causal": settings.window.is_causal,
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+        self.interface._flash_attn_backward(*saved, **grads, **options)
+        return list(grads.values())
+
+
+class Version4(_Package):
+    variant, title, version = "flash_attn_4", "FlashAttention 4", 4
+    features = frozenset({"a cap"})
+    module, package = "flash_attn.cute.interface", "flash-attn-4"
+    calls: ClassVar = {"_flash_attn_fwd": (*WINDOW, "return_lse"), "_flash_attn_bwd": (*WINDOW, "deterministic")}
+
+    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        if not target.capability or target.capability[0] not in (9, 10, 11):
+            return Refusal("it needs a Hopper GPU, or a Blackwell one for data centres")
+        if not target.is_hopper and dims[1] > 128:
+            return Refusal("on this GPU it takes head sizes of up to 128, or 192 with values of 128")
+        return self.missing()
+
+    @staticmethod
+    def _options(settings: Settings) -> dict[str, Any]:
+        options = {"softmax_scale": settings.scale, "causal": settings.window.is_causal, "softcap": settings.cap}
+        return options | _window(settings, None) | settings.packed
+
+    def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
+        return self.interface._flash_attn_fwd(q, k, v, return_lse=True, **self._options(settings))
+
+    def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
+        grad, q, k, v, out, lse = saved
+        options = self._options(settings) | {"deterministic": torch.are_deterministic_algorithms_enabled()}
+        return self.interface._flash_attn_bwd(q, k, v, out, grad, lse, **options)[:3]

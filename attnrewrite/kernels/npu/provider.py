@@ -1,0 +1,194 @@
+"""Which specs the NPU kernel takes, and its forward and backward call."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import private
+from ...spec import AttentionSpec, Operands, masks
+from ...spec import algebra as al
+from ...spec.evaluate import offsets_of, padded_extents
+from ...spec.expr import HEAD, TRUE, load
+from .. import biased, foreign, packages
+from ..bands import is_band
+from ..buckets import check_offsets
+from ..foreign import ForeignProvider, Part
+from ..forms import Form, cleaned, form_of, softmax_form
+from ..fused import Call, Gradients
+from ..provider import Offer, Rank, Refusal, Target, trains
+from ..tiled import TILED
+from . import sparsity
+from .sparsity import Sparsity
+
+MAX_DIM, MAX_HEADS, MAX_LENGTH = 768, 256, 2**20
+COPIES = 8  # of each row's maximum and sum
+
+
+def _package() -> ModuleType | Refusal:
+    return packages.load("torch_npu", "torch-npu", {"npu_fusion_attention": (), "npu_fusion_attention_grad": ()})
+
+
+def _is_sparse(spec: AttentionSpec, form: Form) -> bool:
+    """Whether a `sparse_mode` says it all."""
+    return form.is_plain and (is_band(spec.mask) or sparsity.read_prefix(spec.mask) is not None)
+
+
+def _fits(operands: Operands) -> bool:
+    batch, heads, queries, keys = map(private.hint, operands.extents)
+    dim = max(operands.q.size(3), operands.v.size(3))
+    return dim <= MAX_DIM and heads <= MAX_HEADS and max(batch, queries, keys) <= MAX_LENGTH
+
+
+class _Launch(NamedTuple):
+    sparsity: Sparsity
+    layout: str
+    gain: float = 1.0  # of the queries: the kernel would scale a bias too, so with one they are scaled beforehand
+    blind: Tensor | None = None  # see `biased.blind_rows`
+    empty: Tensor | None = None
+
+
+class Npu(ForeignProvider):
+    """Its summaries are on the host wherever the host needs them, so that all layers wait for the device once."""
+
+    name = "npu"
+    statistics = 2 * COPIES
+    takes_jagged = True
+
+    def runs_on(self, device: str) -> bool:
+        return device == "npu"
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if isinstance(form := softmax_form(spec, operands), Refusal):
+            return form
+        if refusal := biased.refusal(spec, form, operands):
+            return refusal
+        if not _fits(operands):
+            return Refusal(f"it takes up to {MAX_HEADS} heads of size {MAX_DIM}, and {MAX_LENGTH:,} tokens")
+        if spec.jagged:
+            extents, sizes = ([private.hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
+            plain = form.is_plain and spec.jagged.is_uncut and spec.jagged.padding is None
+            if not plain or not sparsity.takes_packed(spec, sizes, *extents[2:]):
+                return Refusal("it takes packed sequences whole, with no mask but a causal one or a window")
+            if extents[0] > sparsity.MAX_SEQUENCES:
+                return Refusal(f"it takes up to {sparsity.MAX_SEQUENCES} packed sequences")
+        if isinstance(package := _package(), Refusal):
+            return package
+        if spec.jagged or _is_sparse(spec, form):
+            skips = spec.mask is not TRUE or bool(spec.jagged)
+            return Offer(Rank.VENDOR, "npu_fusion_attention has a sparse mode for this mask", skips)
+        by_head = al.ZERO if biased.only_masks(form) else load(0, "float", (HEAD,))
+        if biased.is_too_large(al.add(biased.logit_without_score(spec), by_head), operands):
+            return Offer(Rank.NO_GAIN, "npu_fusion_attention would need the mask as a bias of over 2 GiB")
+        return Offer(Rank.GENERAL, "npu_fusion_attention takes the whole mask or bias")
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        return cleaned(spec, super().call(spec, operands, target, heads_last))
+
+    def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+        form = form_of(spec)
+        assert form is not None
+        if spec.jagged:
+            return [x.cpu() for x in offsets_of(spec, operands)]
+        if not _is_sparse(spec, form):
+            return _densify(spec, form, operands)
+        prefix = sparsity.read_prefix(spec.mask)
+        return [sparsity.prefix_lengths(prefix[1], operands)] if prefix else []
+
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        if (launch := _prepare(call)) is None:
+            return TILED.forward(call, out, stats)
+        arguments = _arguments(call, launch)
+        with foreign.seeded(call.seed):
+            result, peak, total, _, *state = packages.require(_package(), self.name).npu_fusion_attention(**arguments)
+        foreign.keep(stats, peak, total)
+        if call.spec.dropout:
+            foreign.state_of(stats)[:3] = torch.tensor(state)
+        _deliver(out, launch.sparsity.queries, result, launch.layout, launch.empty)
+
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        if (launch := _prepare(call)) is None:
+            return TILED.backward(call, out, stats, grad, into)
+        arguments, (queries, keys, _) = _arguments(call, launch), launch.sparsity
+        q, grad = arguments["query"], grad if launch.empty is None else grad.masked_fill(launch.empty, 0.0)
+        rows = q.transpose(1, 2).shape[:3] if launch.layout == "BSND" else q.shape[:-1]
+        arguments["softmax_max"], arguments["softmax_sum"] = foreign.kept(stats, (*rows, COPIES), 2)
+        arguments["dy"], arguments["attention_in"] = (_lay(x, queries, q.size(-1), launch.layout) for x in (grad, out))
+        arguments["scale_value"] = arguments.pop("scale")
+        if call.spec.dropout:
+            arguments |= zip(("seed", "offset", "numels"), foreign.state_of(stats)[:3].tolist(), strict=True)
+        dq, dk, dv, *_ = packages.require(_package(), self.name).npu_fusion_attention_grad(**arguments)
+        _deliver(into.q, queries, dq if launch.gain == 1 else dq * launch.gain, launch.layout, launch.blind)
+        _deliver(into.k, keys, dk, launch.layout, None)
+        _deliver(into.v, keys, dv, launch.layout, None)
+
+
+def _densify(spec: AttentionSpec, form: Form, operands: Operands) -> list[Tensor]:
+    """The peaks, the filled rows, whether gradients need `tiled`, the mask, and the bias if there is one."""
+    dense, (batch, heads, queries, _) = biased.densify(spec, form, operands), operands.extents
+    inexact = torch.zeros((), dtype=torch.bool, device="cpu")
+    if biased.may_add_fills(form) and trains(operands):
+        inexact = ((dense.peak <= masks.FAINT) & ~dense.empty).any().cpu()
+    hidden = dense.bias < 0 if biased.only_masks(form) else dense.bias <= biased.OUT_OF_REACH
+    hidden = hidden.expand(batch if biased.logit_without_score(spec).uses(HEAD) else -1, -1, queries, -1)
+    summaries = [dense.peak, dense.filled, inexact, hidden.contiguous()]
+    if not biased.only_masks(form):
+        bias = dense.bias.clamp(min=max(masks.VOID, torch.finfo(operands.q.dtype).min)).to(operands.q.dtype)
+        summaries.append(bias.expand(-1, heads, queries, -1).contiguous())
+    return summaries
+
+
+def _prepare(call: Call) -> _Launch | None:
+    """None leaves this call to `tiled`."""
+    spec, operands, form, summaries = call.spec, call.operands, form_of(call.spec), call.summaries
+    assert form is not None
+    if not _fits(operands):
+        return None
+    if spec.jagged:
+        check_offsets(call, summaries)
+        found = sparsity.of_packed(spec, operands, *summaries)
+        return found and _Launch(found, "TND")
+    layout = "BSND" if operands.q.stride(1) < operands.q.stride(2) else "BNSD"
+    if _is_sparse(spec, form):
+        prefix = sparsity.read_prefix(spec.mask)
+        found = (
+            sparsity.of_prefix(prefix[0], summaries[0], operands) if prefix else sparsity.of_band(spec.mask, operands)
+        )
+        if found:
+            return _Launch(found, layout)
+        summaries = _densify(spec, form, operands)
+    peak, filled, inexact, hidden, *bias = summaries
+    if inexact:
+        return None
+    found = sparsity.full(hidden)
+    if bias and form.keep is TRUE and is_band(spec.mask):
+        found = sparsity.of_band(spec.mask, operands) or found
+    if bias:
+        found.arguments["pse"] = bias[0][:, :, found.queries, found.keys].contiguous()
+    blind = biased.blind_rows(spec, form, peak, filled, *operands[:2])
+    return _Launch(found, layout, form.scale if bias else 1.0, blind, peak == -torch.inf)
+
+
+def _arguments(call: Call, launch: _Launch) -> dict[str, Any]:
+    (q, k, v), (queries, keys, mask), form = call.operands[:3], launch.sparsity, form_of(call.spec)
+    assert form is not None
+    q = q if launch.blind is None else q.masked_fill(launch.blind, 0.0)
+    q, dim = q if launch.gain == 1 else q * launch.gain, max(q.size(3), v.size(3))
+    parts = {"query": (q, queries), "key": (k, keys), "value": (v, keys)}
+    settings = {"head_num": q.size(1), "input_layout": launch.layout, "keep_prob": 1 - call.spec.dropout}
+    tensors = {name: _lay(*part, dim, launch.layout) for name, part in parts.items()}
+    return {**tensors, **settings, "scale": form.scale / launch.gain, **mask}
+
+
+def _lay(x: Tensor, part: Part, dim: int, layout: str) -> Tensor:
+    x = foreign.take(x, part, dim)
+    return (x if layout == "BNSD" else x.transpose(1, 2) if layout == "BSND" else x[0].transpose(0, 1)).contiguous()
+
+
+def _deliver(into: Tensor, part: Part, x: Tensor, layout: str, zeros: Tensor | None) -> None:
+    foreign.put(into, part, x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2))
+    if zeros is not None:
+        into.masked_fill_(zeros, 0.0)

@@ -1,0 +1,49 @@
+"""Imports an optional package, or says why that fails."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from ..spec.isolation import isolated
+from .provider import Refusal
+
+_failures: dict[str, Refusal] = {}  # a failed import is slow, and would be tried anew each time
+
+
+def load(module: str, package: str, calls: Mapping[str, Sequence[str]] | None = None) -> ModuleType | Refusal:
+    """`calls` names functions, and arguments that they must take."""
+    found = sys.modules.get(module) or _failures.get(module) or _import(module, package)
+    if isinstance(found, Refusal):
+        _failures[module] = found
+        return found
+    for name, arguments in (calls or {}).items():
+        if not hasattr(found, name) or (arguments and not _parameters(getattr(found, name)).issuperset(arguments)):
+            return Refusal(f"it needs another version of {package}, whose `{name}` is missing or differs")
+    return found
+
+
+def require(found: ModuleType | Refusal, kernel: str) -> ModuleType:
+    if isinstance(found, Refusal):
+        raise RuntimeError(f"this attention was rewritten for the kernel {kernel}, but {found.reason}")
+    return found
+
+
+@isolated
+def _import(module: str, package: str) -> ModuleType | Refusal:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # a build for another torch fails in many ways
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            return Refusal(f"it needs the package {package}")
+        return Refusal(f"importing {package} fails with {type(error).__name__}: {' '.join(str(error).split())}")
+
+
+@cache
+def _parameters(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(getattr(function, "_init_fn", function)).parameters)  # behind a custom operator

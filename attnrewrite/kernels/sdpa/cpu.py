@@ -1,0 +1,119 @@
+"""PyTorch's CPU flash kernel.
+
+It takes a mask only as an added bias, and keeps one logsumexp a row. That differs from eager in rows without an
+ordinary key, and where a masked key is NaN. The logsumexp shows such rows at no cost, and `tiled` redoes the call.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...spec import AttentionSpec, Operands, masks
+from ...spec import algebra as al
+from ...spec.evaluate import Block
+from ...spec.expr import TRUE, Expr, const
+from .. import tiled
+from ..biased import is_too_large
+from ..forms import form_of, softmax_form
+from ..fused import Call, FusedProvider, Gradients
+from ..provider import Offer, Rank, Refusal, Target, learned_slots
+from .stock import is_idle_checkpoint
+
+aten = torch.ops.aten
+LOWEST = const(torch.finfo(torch.float32).min)
+PRECISE_LOGSUMEXP = 1e3  # beyond this, its rounding shows in the gradients
+
+
+@dataclass(frozen=True)
+class _Form:
+    """`softmax(scale * q . k + bias)`, which is the spec in every row whose logsumexp exceeds `floor`."""
+
+    scale: float
+    causal: bool
+    bias: Expr
+    floor: float | None
+
+
+@lru_cache(maxsize=1024)
+def _form(spec: AttentionSpec) -> _Form:
+    form, (band, rest) = form_of(spec), masks.split_band(spec.mask)
+    assert form is not None
+    causal = band == masks.Band(high=const(0))
+    keep = al.and_(rest if causal else spec.mask, form.keep)
+    fill = max(form.fill, masks.FAINT if spec.fill_dtype else -math.inf)
+    if keep is TRUE and fill == -math.inf:
+        return _Form(form.scale, causal, form.bias, None)
+    bias = al.where(keep, al.apply("maximum", form.bias, LOWEST), LOWEST)
+    return _Form(form.scale, causal, bias, max(masks.VOID / 2, fill) + masks.UNDERFLOW)
+
+
+class CpuFlash(FusedProvider):
+    name, variant = "sdpa", "flash"
+    statistics = 1
+
+    def runs_on(self, device: str) -> bool:
+        return device == "cpu"
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if isinstance(refusal := softmax_form(spec, operands), Refusal):
+            return refusal
+        if spec.dropout or learned_slots(operands):
+            return Refusal("its CPU kernel has no dropout and no gradient for a bias")
+        if (form := _form(spec)).bias is al.ZERO:
+            return Offer(Rank.VENDOR, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
+        if is_too_large(form.bias, operands):
+            return Offer(Rank.NO_GAIN, "PyTorch's CPU flash kernel would need the mask as a bias of over 2 GiB")
+        return Offer(Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias")
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        form = _form(spec)
+        if form.bias is al.ZERO and not spec.zero_nan_rows and not is_idle_checkpoint(operands, target):
+            return _flash(operands, form, [])[0]
+        return super().call(spec, operands, target, heads_last)
+
+    def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
+        form = _form(spec)
+        bias = Block.whole(operands.extents, operands.tensors, operands.sizes, operands.q.device)(form.bias)
+        return [bias.expand(-1, -1, -1, operands.k.size(2)).contiguous()]
+
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        form = _form(call.spec)
+        result, lse = _flash(call.operands, form, call.summaries)
+        inexact = (call.spec.zero_nan_rows and lse.isnan().any()) or (form.floor and not (lse > form.floor).all())
+        stats[:, :, 0] = torch.inf if inexact else lse
+        if inexact:
+            tiled.forward(call, out)
+        else:
+            out.copy_(result)
+
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        form, lse = _form(call.spec), stats[:, :, 0]
+        if not (lse.abs() <= PRECISE_LOGSUMEXP).all():
+            return tiled.backward(call, grad, into)
+        padded = _padded(grad, *call.operands[:3], out)
+        options = {"attn_mask": call.summaries[0], "scale": form.scale}
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*padded, lse, 0.0, form.causal, **options)
+        for target, result in zip(into[:3], grads, strict=True):
+            target.copy_(result[..., : target.size(3)])
+
+
+def _flash(operands: Operands, form: _Form, bias: list[Tensor]) -> tuple[Tensor, Tensor]:
+    options = {"attn_mask": bias[0] if bias else None, "scale": form.scale}
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_padded(*operands[:3]), 0.0, form.causal, **options)
+    return out if out.size(3) == operands.v.size(3) else out[..., : operands.v.size(3)], lse
+
+
+def _padded(*tensors: Tensor) -> list[Tensor]:
+    """The CPU kernel wants one head size, and rows that lie together and apart from each other in memory."""
+    dim = max(x.size(3) for x in tensors)
+    tensors = tuple(F.pad(x, (0, dim - x.size(3))) if x.size(3) < dim else x for x in tensors)
+    return [
+        x if x.stride(3) == 1 and x.stride(2) >= dim else x.clone(memory_format=torch.contiguous_format)
+        for x in tensors
+    ]

@@ -1,0 +1,106 @@
+"""SDPA's kernels in plain operators, with no look at their results."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...spec import AttentionSpec, Operands
+from ...spec.expr import TRUE
+from .. import biased
+from ..bands import is_top_left_causal
+from ..forms import Form, cleaned, form_of, softmax_form
+from ..provider import Offer, Provider, Rank, Refusal, Target, trains
+
+IDLE_CHECKPOINT = Refusal("torch cannot compile its kernels inside a checkpoint that needs no gradient")
+
+
+def is_idle_checkpoint(operands: Operands, target: Target) -> bool:
+    """SDPA's operators are tagged as random, and torch 2.13 rejects those in a checkpoint of an inference graph."""
+    return target.checkpointed and not trains(operands)
+
+
+def needs_bias(spec: AttentionSpec, form: Form) -> bool:
+    return not form.is_plain or not (spec.mask is TRUE or is_top_left_causal(spec.mask))
+
+
+class Stock(Provider):
+    name = "sdpa"
+
+    @abstractmethod
+    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
+        """For a spec that SDPA can express."""
+
+    @abstractmethod
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+    ) -> Tensor: ...
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if isinstance(form := softmax_form(spec, operands), Refusal):
+            return form
+        if refusal := biased.refusal(spec, form, operands):
+            return refusal
+        if biased.may_add_fills(form) and trains(operands):
+            return Refusal("its gradients differ from eager's in a row that an added mask fills everywhere")
+        if is_idle_checkpoint(operands, target):
+            return IDLE_CHECKPOINT
+        if isinstance(offer := self.offer(spec, operands, target, needs_bias(spec, form)), Refusal):
+            return offer
+        if not needs_bias(spec, form):
+            return replace(offer, skips=spec.mask is not TRUE)
+        if biased.is_too_large(biased.logit_without_score(spec), operands):
+            return Offer(Rank.NO_GAIN, "it would need the mask as a bias of over 2 GiB")
+        return Offer(max(offer.rank, Rank.GENERAL), f"{offer.reason}, with the mask as a bias")
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        form, (q, k, v) = form_of(spec), operands[:3]
+        assert form is not None
+        if not needs_bias(spec, form):
+            return cleaned(spec, self.attend(q, k, v, None, spec.dropout, spec.mask is not TRUE, form.scale))
+        dense = biased.densify(spec, form, operands)
+        hidden, blind = dense.bias <= biased.OUT_OF_REACH, biased.blind_rows(spec, form, *dense[1:], q, k)
+        bias = dense.bias.masked_fill(hidden, -math.inf).to(q.dtype)
+        bias = F.pad(bias, (0, 16 - bias.size(3) % 16))[..., : k.size(2)]  # the kernels need aligned rows
+        # Adding -inf does not hide a key that is NaN. So such keys are zeroed, and spoil the rows that see them.
+        broken = ~k.detach().isfinite().all(-1, keepdim=True)
+        broken_by_head = broken[..., 0].repeat_interleave(q.size(1) // k.size(1), 1).to(q.dtype)
+        spoilt = (torch.einsum("bhij,bhj->bhi", (bias > -math.inf).to(q.dtype), broken_by_head)[..., None] > 0) & ~blind
+        q, k = q.masked_fill(blind, 0.0), k.masked_fill(broken, 0.0)
+        out = self.attend(q, k, v, bias, spec.dropout, False, form.scale)
+        return cleaned(spec, out.masked_fill(spoilt, math.nan).masked_fill(dense.empty, 0.0))
+
+
+class Public(Stock):
+    """For devices whose kernels only PyTorch knows, such as XPU and MPS."""
+
+    def runs_on(self, device: str) -> bool:
+        return device not in ("cpu", "cuda", "npu")
+
+    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer:
+        return Offer(Rank.VENDOR, f"PyTorch picks its kernel for {target.device}")
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+    ) -> Tensor:
+        grouped = bool(q.size(1) != k.size(1))
+        return F.scaled_dot_product_attention(q, k, v, bias, dropout, causal, scale=scale, enable_gqa=grouped)
+
+
+class Math(Stock):
+    variant = "math"
+    only_by_name = True
+
+    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer:
+        return Offer(Rank.NO_GAIN, "PyTorch's math kernel holds the whole score matrix")
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+    ) -> Tensor:
+        options = {"scale": scale, "enable_gqa": bool(q.size(1) != k.size(1))}
+        return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, bias, dropout, causal, **options)[0]
