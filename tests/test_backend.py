@@ -52,7 +52,7 @@ def test_explain_works_any_number_of_times():
             {"kernal": "sdpa"},
             "unknown option 'kernal'.*did you mean 'kernel'.*kernel, exclude, compiler, strict, force",
         ),
-        ({"kernel": "fast"}, "unknown kernel 'fast'.*sdpa, tiled, triton"),
+        ({"kernel": "fast"}, "unknown kernel 'fast'.*sdpa, flash_attn, npu"),
         ({"exclude": ["sdpa", 3]}, "unknown kernel 3"),
         ({"kernel": 3}, "name or a list"),
         ({"compiler": "gcc"}, "unknown compiler 'gcc'.*inductor, aot_eager, eager"),
@@ -75,7 +75,7 @@ def test_kernel_and_exclude():
 
 
 @pytest.mark.parametrize(
-    "stage", ["rewriter.find_candidates", "rewriter.match", "kernels.Sdpa.assess", "kernels.Sdpa.call"]
+    "stage", ["rewriter.find_candidates", "rewriter.match", "kernels.sdpa.CpuFlash.assess", "kernels.sdpa.CpuFlash.call"]
 )
 def test_an_internal_failure_leaves_the_site_alone(stage, monkeypatch):
     monkeypatch.setattr(f"attnrewrite.{stage}", lambda *args: 1 / 0)
