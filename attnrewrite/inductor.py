@@ -6,7 +6,6 @@ time that they run we spell that operator `prims.exp`. That touches this graph a
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -19,7 +18,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from .capture.calls import example
-from .kernels import Target
+from .kernels import Target, packages
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
 HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
@@ -66,7 +65,7 @@ def can_compile(graph: fx.GraphModule) -> bool:
     if all(Target.of(device).device != "npu" for device in devices):
         return True
     other_generator = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default"
-    return other_generator or any(True for _ in importlib.metadata.distributions(name="triton-ascend"))
+    return other_generator or packages.version("triton-ascend") > (0,)
 
 
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:

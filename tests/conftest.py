@@ -17,5 +17,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_start():
+    from attnrewrite.functional import dispatch
+
     torch._dynamo.reset()
+    dispatch.choices.clear()
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ HOPPER, AMPERE, ROCM = Target("cuda", (9, 0)), Target("cuda", (8, 0)), Target("c
 SCALED = al.mul(SCORE, const(0.125))
 DENSE, CAUSAL = AttentionSpec(SCALED), AttentionSpec(SCALED, al.le(KEY, QUERY))
 WINDOW = AttentionSpec(SCALED, al.and_(al.le(KEY, QUERY), al.le(QUERY, al.add(KEY, const(63)))))
+CHUNK = AttentionSpec(SCALED, al.le(KEY, al.add(QUERY, const(512))))
 BIASED = AttentionSpec(al.add(SCALED, load(0, "float", (QUERY, KEY))))
 
 
@@ -94,16 +95,18 @@ ALL = "flash_attn_2", "flash_attn_3", "flash_attn_4"
 @pytest.mark.parametrize(
     ("installed", "spec", "shape", "target", "variant"),
     [
-        (ALL, WINDOW, {}, HOPPER, "flash_attn_4"),
-        (ALL[:2], WINDOW, {}, HOPPER, "flash_attn_3"),
-        (ALL[:1], WINDOW, {}, HOPPER, None),
+        (ALL, CHUNK, {"length": 8192}, HOPPER, "flash_attn_4"),
+        (ALL[:2], CHUNK, {"length": 8192}, HOPPER, "flash_attn_3"),
+        (ALL[:1], CHUNK, {"length": 8192}, HOPPER, None),
+        (ALL, CHUNK, {}, HOPPER, None),
+        (ALL, WINDOW, {"length": 8192}, HOPPER, None),
         (ALL, DENSE, {}, HOPPER, "cudnn"),
         (ALL, WINDOW, {}, AMPERE, "flash_attn_2"),
         (ALL, WINDOW, {}, Target("cuda", (12, 0)), "flash_attn_2"),
         (ALL, WINDOW, {}, Target("cuda", (10, 0)), "flash_attn_4"),
         (ALL, WINDOW, {"dim": 256}, Target("cuda", (10, 0)), None),
         (ALL, WINDOW, {"dim": 256, "train": True}, Target("cuda", (8, 6)), None),
-        (ALL[:2], WINDOW, {"dim": 256, "train": True}, Target("cuda", (9, 0), deterministic=True), None),
+        (ALL[:2], CHUNK, {"length": 8192, "dim": 256, "train": True}, Target("cuda", (9, 0), deterministic=True), None),
         (ALL, WINDOW, {"dtype": torch.float32}, AMPERE, None),
         (ALL, replace(WINDOW, dropout=0.1), {}, AMPERE, None),
         ((), WINDOW, {}, AMPERE, "flash"),
@@ -130,6 +133,12 @@ def test_a_broken_package_is_skipped_with_its_reason(source, reason, tmp_path, m
     del sys.modules["flash_attn_interface"]
     chosen = plan(WINDOW, operands(), HOPPER, Options(kernel=("flash_attn",)))
     assert chosen.provider.variant == "flash_attn_2" and reason in chosen.alternatives["flash_attn_3"]
+
+
+def test_a_known_hang_is_avoided(monkeypatch):
+    pretend(monkeypatch, HOPPER, "flash_attn_4")
+    monkeypatch.setattr("attnrewrite.kernels.packages.version", {"quack-kernels": (0, 6, 3)}.get)
+    assert "can hang" in plan(WINDOW, operands(train=True), HOPPER, Options(kernel=("flash_attn_4",))).reason
 
 
 def test_variants_can_be_pinned_and_excluded():

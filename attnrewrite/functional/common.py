@@ -1,22 +1,14 @@
-"""The checks and the choice of kernel that direct calls share."""
+"""The checks that direct calls share."""
 
 from __future__ import annotations
 
-import logging
 import math
 import numbers
 
 import torch
 from torch import Tensor
 
-from ..kernels import Provider, Target
-from ..kernels.fused import FusedProvider
-from ..options import PIN, Options, pinned_kernels
-from ..planner import plan
-from ..spec import DTYPES, AttentionSpec, Operands
-
-log = logging.getLogger("attnrewrite")
-STORES_THE_MASK = ("sdpa",)
+from ..spec import DTYPES
 
 
 def checked(
@@ -88,25 +80,3 @@ def check_offsets(name: str, x: Tensor, device: torch.device) -> None:
 def without_tokens(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Zeros that stay in the graph of all three `[tokens, heads, dim]`."""
     return (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype).expand(*q.shape[:2], v.size(2)).contiguous()
-
-
-def choose(spec: AttentionSpec, operands: Operands, with_lse: bool = False, exclude: tuple[str, ...] = ()) -> Provider:
-    """A pinned kernel is taken even if `exclude` names it."""
-    pinned = pinned_kernels()
-    options = Options(pinned, () if pinned else exclude, force=True, pinned_by=PIN)
-    chosen = plan(spec, operands, Target.of(operands.q.device), options, with_lse=with_lse)
-    if chosen.provider is None:
-        raise RuntimeError(f"attnrewrite: {chosen.reason}")
-    log.debug("a direct call goes to %s: %s", chosen.kernel, chosen.reason)
-    return chosen.provider
-
-
-def attend(
-    spec: AttentionSpec, operands: Operands, heads_last: bool, with_lse: bool = False, exclude: tuple[str, ...] = ()
-) -> list[Tensor]:
-    """The output and, on request, the logsumexp."""
-    provider = choose(spec, operands, with_lse, exclude)
-    if with_lse:
-        assert isinstance(provider, FusedProvider)
-        return provider.run(spec, operands, heads_last, with_lse)[::2]
-    return [provider.call(spec, operands, Target.of(operands.q.device), heads_last)]

@@ -19,7 +19,8 @@ from ..spec.expr import BATCH, KEY, POSITION, QUERY, SCORE, TRUE, Expr, const, l
 from ..spec.jagged import Jagged, Sequences
 from ..spec.linear import MAX_EXTENT
 from . import mask_mods
-from .common import attend, check_count, check_dropout, check_heads, check_offsets, checked, shapes, without_tokens
+from .common import check_count, check_dropout, check_heads, check_offsets, checked, shapes, without_tokens
+from .dispatch import attend
 from .recording import MaskMod, Recorder, Recording
 
 Alignment = Literal["top_left", "bottom_right"]
@@ -140,10 +141,16 @@ _attend_uncompiled = torch.compiler.disable(_attend_with)
 
 @lru_cache(maxsize=256)
 def _spec(
-    band: tuple[int | None, int | None, Expr], mask: Expr, scale: float, dropout: float, jagged: Jagged | None
+    mask: Expr, slots: tuple[int, int], offsets: int, band: tuple[Any, ...], scale: float, dropout: float
 ) -> tuple[AttentionSpec, list[int], list[int]]:
-    """Also the slots of the tensors and sizes that it uses."""
-    left, right, diagonal = band[0], band[1], al.add(QUERY, band[2])
+    """Also the tensors and sizes that it uses. The offsets and lengths follow those of the mask, from `slots` on."""
+    (left, right, shifted), limits, jagged = band, (size(slots[1]), size(slots[1] + 1)), None
+    if offsets:
+        queries, keys = (
+            Sequences(load(slots[0] + n % offsets, "int", (BATCH,)), limits[n], uncut=True) for n in (0, 1)
+        )
+        jagged = Jagged(queries, keys)
+    diagonal = al.add(QUERY, jagged.surplus if jagged else al.sub(limits[1], limits[0])) if shifted else QUERY
     after = TRUE if left is None else al.le(al.sub(diagonal, const(left)), KEY)
     before = TRUE if right is None else al.le(KEY, al.add(diagonal, const(right)))
     spec = AttentionSpec(al.mul(SCORE, const(scale)), al.and_(after, before, mask), dropout=dropout, jagged=jagged)
@@ -176,19 +183,12 @@ def _attend(
         index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, stored.shape, strict=True))
         mask, tensors = load(0, "bool", index), [stored]
     queries, keys = extents[2:]
-    jagged, surplus = None, const(0)
-    if offsets:
-        starts = load(len(tensors), "int", (BATCH,)), load(len(tensors) + len(offsets) - 1, "int", (BATCH,))
-        sides = [Sequences(x, size(len(sizes) + n), uncut=True) for n, x in enumerate(starts)]
-        jagged = Jagged(sides[0], sides[1])
-        surplus = jagged.surplus if from_the_end else surplus
-    elif from_the_end and queries != keys:
-        surplus = al.sub(size(len(sizes) + 1), size(len(sizes)))
     if from_the_end and not offsets and queries == 1:  # its diagonal is the last key
         right = None
+    band = *(n if n is None else int(n) for n in (left, right)), from_the_end and bool(offsets or queries != keys)
+    slots = len(tensors), len(sizes)
+    spec, tensor_slots, size_slots = _spec(mask, slots, len(offsets), band, float(scale), float(dropout))
     tensors, sizes = tensors + offsets, [*sizes, queries, keys]
-    band = left if left is None else int(left), right if right is None else int(right), surplus
-    spec, tensor_slots, size_slots = _spec(band, mask, float(scale), float(dropout), jagged)
     if compiled and not offsets and private.is_static(queries) and private.is_static(keys):
         spec = replace(spec, lengths=(int(queries), int(keys)))
     q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))

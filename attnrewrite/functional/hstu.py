@@ -13,7 +13,6 @@ from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
 from ..spec.jagged import MAX_TOKENS, Jagged, Sequences
 from .common import (
-    attend,
     check_count,
     check_dropout,
     check_finite,
@@ -24,6 +23,7 @@ from .common import (
     shapes,
     without_tokens,
 )
+from .dispatch import attend
 
 OFFSETS, TARGETS = load(0, "int", (BATCH,)), load(1, "int", (BATCH,))
 LIMIT, NEW, WINDOW, CONTEXT, RECENT = map(size, range(5))

@@ -17,7 +17,8 @@ from ..spec import algebra as al
 from ..spec.expr import SCORE, const
 from ..spec.neighborhood import MAX_RANK, Window, mask_of
 from . import packing
-from .common import STORES_THE_MASK, attend, check_heads, checked, shapes
+from .common import check_heads, checked, shapes
+from .dispatch import STORES_THE_MASK, attend
 
 PerAxis = int | Sequence[int]
 Settings = Sequence[Sequence[Any]]  # the fields of a `Window` for each axis

@@ -13,7 +13,8 @@ from ..kernels.provider import trains
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import POSITION, SCORE, const, load
-from .common import attend, check_dropout, check_heads, checked, choose, shapes
+from .common import check_dropout, check_heads, checked, shapes
+from .dispatch import attend, choose
 from .sparse_masks import SparseMask
 
 MAX_DENSE = 2**31  # bytes of the dense mask that tiles need

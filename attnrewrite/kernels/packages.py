@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.metadata
 import inspect
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -26,6 +27,13 @@ def load(module: str, package: str, calls: Mapping[str, Sequence[str]] | None = 
         if not hasattr(found, name) or (arguments and not _parameters(getattr(found, name)).issuperset(arguments)):
             return Refusal(f"it needs another version of {package}, whose `{name}` is missing or differs")
     return found
+
+
+@cache
+def version(distribution: str) -> tuple[int, ...]:
+    """`(0,)` if it is not installed."""
+    found = next(iter(importlib.metadata.distributions(name=distribution)), None)
+    return tuple(map(int, re.findall(r"\d+", found.version)[:3])) if found else (0,)
 
 
 def require(found: ModuleType | Refusal, kernel: str) -> ModuleType:

@@ -1,7 +1,5 @@
 """The calls that plain code gives when it is planned for an NPU, as the double sees them."""
 
-import importlib.metadata
-
 import pytest
 import torch
 from torch import nn
@@ -46,7 +44,7 @@ def test_a_model_with_default_options(caplog, monkeypatch):
 
 def test_inductor_compiles_the_rest_where_it_has_a_backend(monkeypatch):
     used = []
-    monkeypatch.setattr(importlib.metadata, "distributions", lambda name=None: [name] * (name == "triton-ascend"))
+    monkeypatch.setattr("attnrewrite.kernels.packages.version", {"triton-ascend": (3, 2)}.get)
     monkeypatch.setattr("attnrewrite.inductor.compiler", lambda *_: lambda graph, _: used.append(graph) or graph)
     torch.compile(Layer(), backend="attnrewrite")(torch.randn(2, 20, 32))
     assert used and torch_npu.calls

@@ -25,6 +25,7 @@ from ..tiled import TILED
 from .alibi import read_alibi
 
 MAX_DIM = 256
+MANY_QUERIES, MANY_KEYS = 512, 4096
 WHOLE = slice(None)
 
 
@@ -85,14 +86,21 @@ class FlashAttention(ForeignProvider):
             return fit
         if max(dims := self._dims(operands)) > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        return self.lacks(dims, trains(operands), target) or self._offer(spec, target)
+        return self.lacks(dims, trains(operands), target) or self._offer(
+            spec, target, form.cap == 0 and fit[2].left is None, *extents[2:]
+        )
 
-    def _offer(self, spec: AttentionSpec, target: Target) -> Offer:
+    def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:
+        """`simple` is dense or causal. On Hopper, the ranks are measured with version 4."""
         skips = spec.mask is not TRUE or bool(spec.jagged)
         if spec.dropout:
             return Offer(Rank.GENERAL, f"{self.title} waits for the GPU to seed its dropout", skips)
         if self.version == 2 and (9, 0) <= (target.capability or (0, 0)) < (12, 0):
             return Offer(Rank.GENERAL, f"{self.title} does not use this GPU's matrix instructions", skips)
+        if target.is_hopper and not (simple and queries >= MANY_QUERIES and keys >= MANY_KEYS):
+            return Offer(
+                Rank.GENERAL, f"{self.title} wins on this GPU only with long, dense or causal sequences", skips
+            )
         return Offer(Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
 
     def _dims(self, operands: Operands) -> tuple[int, int]:
@@ -178,7 +186,7 @@ class FlashAttention(ForeignProvider):
 
 
 def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-    """The kernels trust their offsets. Invalid ones become zeros, and turn the poison from 0 to NaN."""
+    """The kernels trust their offsets. Invalid ones become zeros, and turn the poison from the bits of 0 to those of NaN."""
     assert spec.jagged
     sides, valid = offsets_of(spec, operands), []
     counts = operands.extents[2:], padded_extents(spec, operands)[2:]
@@ -186,17 +194,21 @@ def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         lengths, spare = offsets.diff(), torch.stack([offsets[0], tokens - offsets[-1]])
         valid += [(lengths >= 0) & (lengths <= limit), spare == 0 if side.tight else spare >= 0]
     sound = torch.cat(valid).all()
-    return [*((x * sound).int() for x in sides), torch.where(sound, 0.0, math.nan).to(operands.q.dtype)]
+    return [*((x * sound).int() for x in sides), sound.long() - 1]
 
 
 def _deliver(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
     if call.spec.jagged:  # tokens of no sequence were never written
         offsets, tokens = call.summaries[side], torch.arange(into.size(2), device=into.device)
-        inside = ((tokens >= offsets[0]) & (tokens < offsets[-1]))[:, None, None]
-        torch.where(inside, result[..., : into.size(3)], call.summaries[2], out=into[0].transpose(0, 1))
-        return
+        inside, words = (tokens >= offsets[0]) & (tokens < offsets[-1]), result.view(torch.int64)  # for wide stores
+        torch.where(inside[:, None, None], words, call.summaries[2], out=words)
+        result = result[None]
     result = result.transpose(1, 2)
-    if (result.shape, result.stride(), result.storage_offset()) == (into.shape, into.stride(), 0):
-        into.set_(result)  # type: ignore[call-overload]
+    if result.shape == into.shape and result.storage_offset() == 0 and _steps(result) == _steps(into):
+        into.set_(result.untyped_storage(), 0, into.shape, into.stride())
     else:
         foreign.put(into, part, result)
+
+
+def _steps(x: Tensor) -> list[int]:
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]

@@ -137,6 +137,8 @@ class Version4(_Package):
             return Refusal("it needs a Hopper GPU, or a Blackwell one for data centres")
         if not target.is_hopper and dims[1] > 128:
             return Refusal("on this GPU it takes head sizes of up to 128, or 192 with values of 128")
+        if train and (0,) < packages.version("quack-kernels") < (0, 6, 4):
+            return Refusal("its backward pass can hang with quack-kernels before 0.6.4")
         return self.missing()
 
     @staticmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,7 @@ class Triton(FusedProvider):
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         tensors = list(operands.tensors)
-        for load in find("load", *spec.formulas):
+        for load in _matrices(spec):
             tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
         return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
 
@@ -99,13 +100,16 @@ def _skipping(tiling: Tiling) -> str:
     return f"; skips tiles by a tile map{' that is made once' * tiling.kept}{boxes}"
 
 
+@lru_cache(maxsize=1024)
+def _matrices(spec: AttentionSpec) -> list[Expr]:
+    return [x for x in find("load", *spec.formulas) if QUERY in x.args and KEY in x.args]
+
+
 def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:
     """Copies a matrix-sized tensor whose rows of keys cannot be loaded in wide pieces: that takes twice as long.
 
     The copy is part of the graph, where layers share it and Inductor fuses it with what computes the tensor.
     """
-    if QUERY not in load.args or KEY not in load.args:
-        return tensor
     dim = load.args.index(KEY)
     strides = {n: tensor.stride(n) for n in range(tensor.ndim) if private.hint(tensor.size(n)) > 1}
     broadcast = any(private.hint(stride) == 0 for stride in strides.values())
