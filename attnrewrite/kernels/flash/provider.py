@@ -186,7 +186,7 @@ class FlashAttention(ForeignProvider):
 
 
 def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-    """The kernels trust their offsets. Invalid ones become zeros, and turn the poison from the bits of 0 to those of NaN."""
+    """The kernels trust their offsets. Invalid ones become zeros, and the poison the bits of NaN, not of 0."""
     assert spec.jagged
     sides, valid = offsets_of(spec, operands), []
     counts = operands.extents[2:], padded_extents(spec, operands)[2:]
