@@ -14,8 +14,8 @@ from torch._dynamo.backends import registry
 
 from . import inductor
 from .options import parse_options
-from .report import Report, publish, record
-from .retrace import retrace_if_it_helps
+from .report import Report, publish, record, reporting, start_logging
+from .retrace import retrace_if_it_helps, split_attentions
 from .rewriter import rewrite_graphs
 from .verify import verifying
 
@@ -30,6 +30,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = parse_options(options or {}, inductor.option_names)
+    start_logging()
     asked_for_inductor = "compiler" in (options or {}) or chosen.inductor or mode not in (None, "default")
     if chosen.compiler == "inductor" and not asked_for_inductor and not inductor.can_compile(graph):
         log.info("Inductor needs triton-ascend on an NPU, so the rest of this graph goes to aot_eager")
@@ -39,11 +40,12 @@ def backend(
     else:
         compiler = chosen.compiler if callable(chosen.compiler) else registry.lookup_backend(chosen.compiler)
     wrap = verifying(graph, chosen) if chosen.verify else None
-    sites = rewrite_graphs(graph, chosen)
-    retrace_if_it_helps(graph, sites)
+    findings = Report(warnings=split_attentions(graph))
+    findings.sites = rewrite_graphs(graph, chosen)
+    retrace_if_it_helps(graph, findings.sites)
     compiled = compiler(graph, example_inputs)
-    publish(sites)  # only now: a compiler may make Dynamo start this graph over
-    return wrap(compiled) if wrap else compiled
+    publish(findings)  # only now: a compiler may make Dynamo start this graph over
+    return reporting(wrap(compiled) if wrap else compiled, findings)
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -11,6 +11,7 @@ from typing import Any
 from .kernels import KERNELS, VARIANTS
 
 COMPILERS = ("inductor", "aot_eager", "eager")
+OFFLINE = ("kernel", "exclude", "force", "strict")
 PIN = "ATTNREWRITE_KERNEL"
 
 
@@ -30,7 +31,7 @@ class Options:
 NAMES = tuple(x.name for x in fields(Options) if x.name not in ("inductor", "pinned_by"))
 
 
-def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterable[str]]) -> Options:
+def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterable[str]], pins: bool = True) -> Options:
     ours = {name: value for name, value in given.items() if name in NAMES}
     theirs = {name: value for name, value in given.items() if name not in NAMES}
     known = set(inductor_names()) if theirs else set()
@@ -42,8 +43,8 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
                 f"{', '.join(NAMES)}, and Inductor's own, which torch._inductor.list_options() lists"
             )
     for name in ("kernel", "exclude"):
-        ours[name] = _kernel_names(f"the option {name!r}", ours.get(name))
-    if not ours["kernel"] and (pinned := pinned_kernels()):
+        ours[name] = kernel_names(f"the option {name!r}", ours.get(name))
+    if pins and not ours["kernel"] and (pinned := pinned_kernels()):
         ours |= {"kernel": pinned, "pinned_by": PIN}
     for name in ("strict", "force", "verify", "frozen_masks"):
         if not isinstance(ours.get(name, False), bool):
@@ -60,11 +61,18 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
     return options
 
 
+def parse_offline_options(given: Mapping[str, Any]) -> Options:
+    """The environment's pin counts where the program runs, and is not stored."""
+    if unknown := [name for name in given if name not in OFFLINE]:
+        raise ValueError(f"unknown option {unknown[0]!r}; for rewrite() the valid ones are {', '.join(OFFLINE)}")
+    return parse_options(given, tuple, pins=False)
+
+
 def pinned_kernels() -> tuple[str, ...]:
-    return _kernel_names(PIN, os.environ.get(PIN, "").lower().replace(",", " ").split())
+    return kernel_names(PIN, os.environ.get(PIN, "").lower().replace(",", " ").split())
 
 
-def _kernel_names(source: str, value: Any) -> tuple[str, ...]:
+def kernel_names(source: str, value: Any) -> tuple[str, ...]:
     names = () if value is None else (value,) if isinstance(value, str) else value
     if not isinstance(names, list | tuple | set | frozenset):
         raise TypeError(f"{source} must be a kernel's name or a list of names, not {value!r}")

@@ -23,6 +23,7 @@ class Plan:
     kernel: str | None  # the name that the provider was chosen by
     reason: str
     alternatives: dict[str, str]  # why each other kernel was not taken
+    advice: str | None = None  # for a site that is left alone
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,15 @@ def plan(
     ranked = list(offers) if options.kernel else sorted(offers, key=lambda name: offers[name].rank)
     ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in found}
     if not ranked:
+        advice = "name other kernels, or none" if options.kernel or options.exclude else None
         subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
-        return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out)
+        return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out, advice)
     best = ranked[0]
     provider, offer = found[best]  # type: ignore[misc]
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
         others |= {name: offers[name].reason for name in ranked}
-        return Plan(None, None, f"no gain expected ({_listing(others)}); the option `force` rewrites it anyway", others)
+        advice, willing = "the option `force` rewrites it anyway", {name: others[name] for name in ranked}
+        return Plan(None, None, f"no gain expected ({_listing(willing)}); {advice}", others, advice)
     others |= {name: f"ranked after {best}: {offers[name].reason}" for name in ranked[1:]}
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"

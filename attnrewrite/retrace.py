@@ -1,7 +1,7 @@
-"""Mends a graph break at a boolean index in the midst of an attention. All that depends on Dynamo's restarts is here.
+"""Graph breaks in the midst of an attention. All that depends on Dynamo's breaks and restarts is here.
 
-Dynamo traces the frame again, capturing shapes that depend on data as `fullgraph=True` would. If that brings no further
-attention to be rewritten, it traces a third time, as it did at first.
+One at a boolean index is mended: Dynamo traces the frame again, capturing shapes that depend on data as
+`fullgraph=True` would. If that brings no further attention to be rewritten, it traces a third time, as it did at first.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import CompileContext
+from torch._guards import CompileContext, TracingContext
 
-from .patterns import ends_amid_attention
+from .capture import calls
+from .patterns import ends_amid_attention, find_splits
 from .report import Site
 
 _capturing = contextlib.ExitStack()  # Dynamo compiles under a lock
@@ -38,6 +39,20 @@ def retrace_if_it_helps(graph: fx.GraphModule, sites: Sequence[Site]) -> None:
             torch._dynamo.callback_handler.register_end_callback(_stop_capturing)
         _capturing.enter_context(torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True))
         _restart()
+
+
+def split_attentions(graph: fx.GraphModule) -> list[str]:
+    """Warnings for the report."""
+    cause, tracing = getattr(graph, "compile_subgraph_reason", None), TracingContext.try_get()
+    resumed = bool(tracing) and any(x.co_name.startswith("torch_dynamo_resume_in") for x in tracing.traced_code)  # type: ignore[union-attr]
+    warnings = []
+    for node, at_the_end in find_splits(graph.graph, bool(cause and cause.graph_break), resumed):
+        where = "ahead of it"
+        if at_the_end and cause and cause.user_stack:
+            where = f"at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno} ({cause.reason.splitlines()[0]})"
+        advice = "move what causes it out from between the two products; fullgraph=True names the cause"
+        warnings.append(f"the attention at {calls.source_line(node)} is split by a graph break {where}; {advice}")
+    return list(dict.fromkeys(warnings))
 
 
 def _broke_at_boolean_index(graph: fx.GraphModule) -> bool:

@@ -13,17 +13,20 @@ from torch import fx
 
 from . import private
 from .capture import Mode, Program, calls, liveness
-from .capture.modes import sdpa_is_free
+from .capture.modes import body_of, sdpa_is_free
 from .capture.templates import signature
+from .kernels import Target
 from .options import PIN, Options
 from .patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from .planner import Plan, plan
 from .replacement import Replacer, inputs_of, make_operands, target_of
 from .report import Site
-from .spec.names import describe
+from .sites import planned, unmatched
+from .spec import AttentionSpec, Operands, Original, parse
 
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
 Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
+Planner = Callable[[AttentionSpec, Operands, Target, Options, Original], Plan]
 
 
 def swap(program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]) -> None:
@@ -32,9 +35,15 @@ def swap(program: Program, matches: list[Match], replacements: list[fx.Node], re
     liveness.remove(program, redundant | {x for found in matches for x in (found.second, *found.tail)})
 
 
-def rewrite_graphs(module: fx.GraphModule, options: Options, commit: Commit = swap) -> list[Site]:
-    """Rewrites a Dynamo graph in place, with the bodies of its higher-order operators."""
-    rewriter = _Rewriter(options, commit)
+def rewrite_graphs(
+    module: fx.GraphModule,
+    options: Options,
+    commit: Commit = swap,
+    planner: Planner = plan,
+    assume_gradients: bool = False,
+) -> list[Site]:
+    """Rewrites a graph with example values in place, and the bodies of its higher-order operators."""
+    rewriter = _Rewriter(options, commit, planner, assume_gradients)
     sites = rewriter.rewrite(module, Mode.current())
     if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
         private.add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
@@ -42,10 +51,10 @@ def rewrite_graphs(module: fx.GraphModule, options: Options, commit: Commit = sw
 
 
 class _Rewriter:
-    def __init__(self, options: Options, commit: Commit) -> None:
-        self.options, self.commit = options, commit
+    def __init__(self, options: Options, commit: Commit, planner: Planner, assume_gradients: bool) -> None:
+        self.options, self.commit, self.planner, self.assume_gradients = options, commit, planner, assume_gradients
         self.templates: dict[Hashable, Any] = {}
-        self.plans: dict[Hashable, Plan] = {}
+        self.plans: dict[Hashable, tuple[Plan, Operands]] = {}
         self.sites: dict[Candidate, Site] = {}
         self.visited: set[fx.GraphModule] = set()
 
@@ -53,12 +62,14 @@ class _Rewriter:
         self.visited.add(module)
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
+            if self.assume_gradients:
+                program.assume_gradients()
             candidates = find_candidates(program)
             if candidates:
                 fix_selections(program, candidates)
         except Exception as error:
-            where = calls.source_line(module.graph.output_node().prev)
-            return [Site(where, False, None, None, self._survive(error, f"the graph that ends at {where}"))]
+            last = module.graph.output_node().prev
+            return [unmatched(last, self._survive(error, f"the graph that ends at {calls.source_line(last)}"))]
         groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
         for candidate in candidates:
             with self._reporting([candidate]):
@@ -73,8 +84,7 @@ class _Rewriter:
             module.recompile()
         sites = [self.sites[x] for x in candidates if x in self.sites]
         for node in module.graph.find_nodes(op="get_attr"):
-            body = getattr(module, str(node.target), None)
-            if isinstance(body, fx.GraphModule) and body not in self.visited:
+            if (body := body_of(module, node)) and body not in self.visited:
                 caller = next(iter(node.users), node)
                 sites += self.rewrite(body, program.modes[caller].inside(caller))
         return sites
@@ -85,14 +95,15 @@ class _Rewriter:
         try:
             yield
         except Mismatch as mismatch:
-            reason = str(mismatch)
+            reason, advice = str(mismatch), mismatch.advice
             candidates = [x for x in candidates if x.looks_like_attention]
         except Exception as error:
             reason = self._survive(error, f"the attention at {calls.source_line(candidates[0].normaliser)}")
+            advice = None
         else:
             return
         for candidate in candidates:
-            self.sites[candidate] = Site(calls.source_line(candidate.normaliser), False, None, None, reason)
+            self.sites[candidate] = unmatched(candidate.normaliser, reason, advice, candidate.is_sdpa)
 
     def _survive(self, error: Exception, what: str) -> str:
         if self.options.strict:
@@ -104,29 +115,35 @@ class _Rewriter:
     def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
         """The products that share one score matrix are rewritten together or not at all."""
         program = replacer.program
-        matches = [x.padded if x.padded and not self._plan(program, x).provider else x for x in group.values()]
+        matches = [x.padded if x.padded and not self._plan(program, x)[0].provider else x for x in group.values()]
         redundant = _redundant_nodes(program, matches)
-        plans = [self._plan(program, found) for found in matches]
-        declined = next((x for x in plans if x.provider is None), None)
+        plans, operands = zip(*(self._plan(program, found) for found in matches), strict=True)
+        declined, sites = next((x for x in plans if x.provider is None), None), {}
+        for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=True):
+            size = calls.example(found.first).itemsize if found.wiring.original == "matrix" else 0
+            sites[candidate] = planned(
+                candidate.normaliser, found.wiring.spec, values, declined or chosen, size, found.remark
+            )
         if not declined:
             built = [replacer.build(found, x.provider) for found, x in zip(matches, plans, strict=True) if x.provider]
             self.commit(program, matches, built, redundant)
-        for candidate, found, chosen in zip(group, matches, plans, strict=True):
-            chosen = declined or chosen
-            source, mask = calls.source_line(candidate.normaliser), describe(found.wiring.spec)
-            reason = "; ".join(filter(None, (chosen.reason, found.remark)))
-            self.sites[candidate] = Site(source, not declined, chosen.kernel, mask, reason, dict(chosen.alternatives))
-            if declined and self.options.pinned_by == PIN:
-                warnings.warn(f"attnrewrite left the attention at {source} alone: {reason}", stacklevel=1)
+        elif self.options.pinned_by == PIN:
+            warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
+        self.sites |= sites
 
-    def _plan(self, program: Program, found: Match) -> Plan:
+    def _plan(self, program: Program, found: Match) -> tuple[Plan, Operands]:
         values, mode = [program.value(x) for x in inputs_of(program, found)], program.modes[found.second]
         key = (found.wiring, signature(values), mode)
         if key not in self.plans:
+            try:
+                parse(found.wiring.spec.text)
+            except ValueError as error:
+                raise Mismatch(found.second, f"has formulas that a kernel cannot take ({error})") from error
             target = target_of(program, found)
             with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
                 operands = make_operands(found, values)
-                self.plans[key] = plan(found.wiring.spec, operands, target, self.options, found.wiring.original)
+                chosen = self.planner(found.wiring.spec, operands, target, self.options, found.wiring.original)
+            self.plans[key] = chosen, operands
         return self.plans[key]
 
 

@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_start():
-    from attnrewrite.functional import dispatch
+    from attnrewrite import dispatch
 
     torch._dynamo.reset()
     dispatch.choices.clear()

@@ -116,8 +116,28 @@ def example(value: Any) -> Any:
     return value.meta.get("example_value", value.meta.get("val")) if isinstance(value, fx.Node) else value
 
 
+def _frame(node: fx.Node) -> tuple[str, ...]:
+    """File, line and text of the innermost frame that is not torch's own, wherever that was installed."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)[^\n]*(?:\n +(?!File ")(.*))?', node.meta.get("stack_trace") or "")
+    outside = [x for x in frames if not x[0].startswith(torch.__path__[0] + "/") and "-packages/torch/" not in x[0]]
+    return (outside or frames or [()])[-1]
+
+
 def source_line(node: fx.Node) -> str:
-    """`file:line` of the innermost frame that is not torch's own."""
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
-    return ":".join((outside or frames or [("unknown",)])[-1])
+    """`file:line`"""
+    return ":".join(_frame(node)[:2]) or "unknown"
+
+
+def source_text(node: fx.Node) -> str | None:
+    return "".join(_frame(node)[2:]).strip() or None
+
+
+def module_path(node: fx.Node) -> str | None:
+    """Of the innermost module that is more than a softmax. Dynamo's paths start at a local variable."""
+    paths = [path for path, kind in (node.meta.get("nn_module_stack") or {}).values() if not _is_step(kind)]
+    path = re.sub(r"^[LG]\['\w+'\]|\._modules|\._orig_mod|['\]]", "", paths[-1]) if paths else ""
+    return path.replace("[", ".").strip(".") or None
+
+
+def _is_step(kind: Any) -> bool:
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2] in ("Softmax", "SiLU", "ReLU", "Sigmoid")

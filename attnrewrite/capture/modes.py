@@ -34,6 +34,10 @@ class Mode:
 
     def inside(self, operator: fx.Node) -> Mode:
         """The mode in the body of a higher-order operator that runs in this one."""
+        if name_of(operator) == "wrap_with_set_grad_enabled":
+            return replace(self, grad=bool(operator.args[0]))
+        if name_of(operator) == "wrap_with_autocast":
+            return replace(self, autocasts=(*self.autocasts, tuple(operator.args[:4])))
         return replace(self, checkpointed=self.checkpointed or "checkpoint" in str(operator.target))
 
     @contextlib.contextmanager
@@ -42,6 +46,12 @@ class Mode:
             for arguments in self.autocasts:
                 stack.enter_context(torch.autocast(*arguments))
             yield
+
+
+def body_of(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
+    """The graph that a node names for a higher-order operator."""
+    body = getattr(module, str(node.target), None) if node.op == "get_attr" else None
+    return body if isinstance(body, fx.GraphModule) else None
 
 
 def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:

@@ -66,6 +66,18 @@ class Program:
     def needs_grad(self, node: fx.Node) -> bool:
         return self._needs_grad.get(node, getattr(example(node), "requires_grad", False))
 
+    def _inherits_gradient(self, node: fx.Node) -> bool:
+        tracked = (self.modes[node].grad and not calls.detaches(node)) or calls.name_of(node).endswith("_")
+        return _is_differentiable(example(node)) and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
+
+    def assume_gradients(self) -> None:
+        """For a stored program, any input of which may need a gradient later."""
+        for node in self.graph.nodes:
+            given = isinstance(example(node), torch.Tensor) and (
+                not node.op.startswith("call") or self.storage(node).written
+            )
+            self._needs_grad[node] = _is_differentiable(example(node)) if given else self._inherits_gradient(node)
+
     def current(self, node: fx.Node) -> fx.Node:
         """The node that stands for one that has been expanded or replaced."""
         while node in self._replaced:
@@ -195,9 +207,7 @@ class Program:
         self.modes[node] = self.modes[before]
         if private.is_plain(value):
             self._join(node, storage or Storage())
-        differentiable = not isinstance(value, torch.Tensor) or value.is_floating_point()
-        tracked = (self.modes[node].grad and not calls.detaches(node)) or calls.name_of(node).endswith("_")
-        self._needs_grad[node] = differentiable and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
+        self._needs_grad[node] = self._inherits_gradient(node)
         return node
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
@@ -281,6 +291,10 @@ class Program:
             )
             self.modes[self._views[writer, node]] = self.modes[writer]
         return self._views[writer, node]
+
+
+def _is_differentiable(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) or value.is_floating_point() or value.is_complex()
 
 
 def _is_static_and_contiguous(x: torch.Tensor) -> bool:

@@ -39,7 +39,7 @@ def signature(value: Any) -> Hashable:
 
 def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
     """Must run under `private.faking`. Traces on new tensors, so that no aliasing among `values` leaks in."""
-    fresh = [_stand_in(x) if isinstance(x, torch.Tensor) else x for x in values]
+    fresh = [stand_in(x) if isinstance(x, torch.Tensor) else x for x in values]
     module = private.trace(fn, fresh)
     _inline_constants(module)
     nodes = list(module.graph.nodes)
@@ -47,7 +47,7 @@ def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
     return Template(nodes[: len(values)], nodes[len(values) : -1], nodes[-1].args[0], written)
 
 
-def _stand_in(x: torch.Tensor) -> torch.Tensor:
+def stand_in(x: torch.Tensor) -> torch.Tensor:
     """Keeps the offset too: it tells two slices of one tensor apart, and shows a kernel their alignment."""
     with torch.inference_mode(False):
         fresh = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)

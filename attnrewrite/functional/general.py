@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import private
+from ..dispatch import attend
 from ..kernels import Target
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -20,7 +21,6 @@ from ..spec.jagged import Jagged, Sequences
 from ..spec.linear import MAX_EXTENT
 from . import mask_mods
 from .common import check_count, check_dropout, check_heads, check_offsets, checked, shapes, without_tokens
-from .dispatch import attend
 from .recording import MaskMod, Recorder, Recording
 
 Alignment = Literal["top_left", "bottom_right"]

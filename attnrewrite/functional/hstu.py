@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..dispatch import attend
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
@@ -23,7 +24,6 @@ from .common import (
     shapes,
     without_tokens,
 )
-from .dispatch import attend
 
 OFFSETS, TARGETS = load(0, "int", (BATCH,)), load(1, "int", (BATCH,))
 LIMIT, NEW, WINDOW, CONTEXT, RECENT = map(size, range(5))

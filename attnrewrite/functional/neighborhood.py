@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch import STORES_THE_MASK, attend
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import SCORE, const
 from ..spec.neighborhood import MAX_RANK, Window, mask_of
 from . import packing
 from .common import check_heads, checked, shapes
-from .dispatch import STORES_THE_MASK, attend
 
 PerAxis = int | Sequence[int]
 Settings = Sequence[Sequence[Any]]  # the fields of a `Window` for each axis

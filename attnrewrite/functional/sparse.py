@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..dispatch import attend, choose
 from ..kernels import CSR
 from ..kernels.provider import trains
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import POSITION, SCORE, const, load
 from .common import check_dropout, check_heads, checked, shapes
-from .dispatch import attend, choose
 from .sparse_masks import SparseMask
 
 MAX_DENSE = 2**31  # bytes of the dense mask that tiles need

@@ -113,22 +113,21 @@ def _unpack(arguments: Sequence[Any]) -> tuple[FusedProvider, Call]:
     return _provider(kernel), Call(parse(spec), Operands(*operands), summaries, seed)
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+def allocate_output(q: Tensor, k: Tensor, v: Tensor, heads_last: bool) -> Tensor:
     fits = q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3]
     if not fits or q.size(0) != k.size(0) or q.size(1) % k.size(1) or q.size(3) != k.size(3):
         raise ValueError(f"q, k and v do not fit together: {[(tuple(x.shape), x.dtype) for x in (q, k, v)]}")
-
-
-def _allocate_outputs(*arguments: Any) -> list[Tensor]:
-    (q, k, v), provider, heads_last = arguments[:3], _provider(arguments[9]), arguments[10]
-    _check_shapes(q, k, v)
     (batch, heads, queries, _), dim = q.shape, v.size(3)
     strides = (
         (queries * heads * dim, dim, heads * dim, 1) if heads_last else (heads * queries * dim, queries * dim, dim, 1)
     )
-    stats = provider.new_statistics(q)
-    lse = [stats.new_empty((batch, heads, queries))] if arguments[11] else []
-    return [q.new_empty_strided((batch, heads, queries, dim), strides), stats, *lse]
+    return q.new_empty_strided((batch, heads, queries, dim), strides)
+
+
+def _allocate_outputs(*arguments: Any) -> list[Tensor]:
+    (q, k, v), provider = arguments[:3], _provider(arguments[9])
+    out, stats = allocate_output(q, k, v, arguments[10]), provider.new_statistics(q)
+    return [out, stats, stats.new_empty(q.shape[:3])] if arguments[11] else [out, stats]
 
 
 def _attention(*arguments: Any) -> list[Tensor]:

@@ -19,6 +19,7 @@ class Target:
     capability: tuple[int, int] | None = None  # of an NVIDIA GPU
     deterministic: bool = False
     checkpointed: bool = False  # inside an activation checkpoint
+    assumed: bool = False  # it is not this machine's, so its torch is taken to bring Triton, flash and torch_npu
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:

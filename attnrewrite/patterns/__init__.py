@@ -4,6 +4,7 @@ from .candidates import Candidate, ends_amid_attention, find_candidates
 from .mismatch import Mismatch
 from .selection import fix_selections
 from .site import Match, Wiring, match
+from .splits import find_splits
 
 __all__ = [
     "Candidate",
@@ -12,6 +13,7 @@ __all__ = [
     "Wiring",
     "ends_amid_attention",
     "find_candidates",
+    "find_splits",
     "fix_selections",
     "match",
 ]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 from .. import private
+from .mismatch import Unproven
 
 
 class Digit(Protocol):
@@ -55,9 +56,12 @@ def extent(digits: Iterable[Digit]) -> Any:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality of sizes. Dynamic ones that merely agree in this call are guarded to stay so."""
+    """Equality of sizes. Dynamic ones that merely agree in this call are guarded to stay so, or else differ."""
     known = private.hint(a), private.hint(b)
-    return known[0] is not None and known[0] == known[1] and bool(a == b)
+    try:
+        return known[0] is not None and known[0] == known[1] and bool(a == b)
+    except Unproven:
+        return False
 
 
 def is_one(size: Any) -> bool:

@@ -13,3 +13,12 @@ class Mismatch(Exception):
     def __init__(self, node: fx.Node, problem: str, advice: str = "") -> None:
         blocker = f"`{calls.name_of(node)}` at {calls.source_line(node)} {problem}"
         super().__init__(f"{blocker}; {advice}" if advice else blocker)
+        self.advice = advice or None
+
+
+class Unproven(Mismatch):
+    """A stored program cannot be compiled anew for other shapes, so nothing may be assumed of its dynamic sizes."""
+
+    def __init__(self, condition: object) -> None:
+        self.advice = "export with that size fixed"
+        Exception.__init__(self, f"it would have to rely on the example's value of `{condition}`; {self.advice}")

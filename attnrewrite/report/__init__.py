@@ -1,6 +1,7 @@
 """What was rewritten, and why."""
 
-from .recording import publish, record
+from .environment import save, start_logging
+from .recording import publish, record, reporting
 from .records import Report, Site
 
-__all__ = ["Report", "Site", "publish", "record"]
+__all__ = ["Report", "Site", "publish", "record", "reporting", "save", "start_logging"]

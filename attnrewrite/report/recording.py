@@ -1,30 +1,52 @@
-"""Carries sites from the backend to the log and to every open `record()`."""
+"""Carries what the pass found in a graph to the log, to the report file, and to every open `record()`."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from .records import Report, Site
+from .environment import add_to_file, extend, log
+from .records import Report
 
-log = logging.getLogger("attnrewrite")
-_open: dict[int, Report] = {}
+_open: dict[int, tuple[Report, dict[int, Report]]] = {}  # with the findings that each has taken
 
 
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
-    """Collects the sites of every graph that is compiled meanwhile, in any thread."""
+    """Collects the sites of every graph that is rewritten or run meanwhile, in any thread. Each graph counts once."""
     report = Report()
-    _open[id(report)] = report
+    _open[id(report)] = report, {}
     try:
         yield report
     finally:
         del _open[id(report)]
 
 
-def publish(sites: list[Site]) -> None:
-    for site in sites:
+def publish(findings: Report) -> None:
+    for site in findings.sites:
         log.info("%s", site)
-    for report in list(_open.values()):
-        report.sites.extend(sites)
+    for warning in findings.warnings:
+        log.warning("%s", warning)
+    add_to_file(findings)
+    _hand_over(findings)
+
+
+def reporting(compiled: Callable[..., Any], findings: Report) -> Callable[..., Any]:
+    """For the calls that Dynamo serves from its cache."""
+    if not findings.sites and not findings.warnings:
+        return compiled
+
+    def run(*args: Any) -> Any:
+        if _open:
+            _hand_over(findings)
+        return compiled(*args)
+
+    return run
+
+
+def _hand_over(findings: Report) -> None:
+    for report, taken in list(_open.values()):
+        if id(findings) not in taken:
+            taken[id(findings)] = findings
+            extend(report, findings)

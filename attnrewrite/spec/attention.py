@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from . import text
 from .algebra import ONE
-from .expr import TRUE, Expr
+from .expr import BATCH, SCORE, TRUE, Expr, find, load
 from .jagged import Jagged, Sequences
 
 FORMAT = 1
+MAX_TEXT = 2**20
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FORMULAS = ("score", "mask", "gate")
 Original = Literal["matrix", "sdpa", "windows", "tiny windows"]  # how the replaced code holds its scores
@@ -68,38 +70,51 @@ class AttentionSpec:
 
 @lru_cache(maxsize=1024)
 def parse(source: str) -> AttentionSpec:
-    """The inverse of `AttentionSpec.text`."""
+    """The inverse of `AttentionSpec.text`. It raises nothing but `ValueError`."""
     try:
+        if len(source) > MAX_TEXT:
+            raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
         data = json.loads(source)
-        if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']!r}, and this release reads format {FORMAT}")
+        if type(data["format"]) is int and data["format"] > FORMAT:
+            raise ValueError(f"it has format {data['format']}, and this release reads {FORMAT}; upgrade attnrewrite")
+        for name, is_valid in _FIELDS.items():
+            if not is_valid(data[name]):
+                raise ValueError(f"{name} is {data[name]!r:.40}")
         score, mask, gate, *rest = text.decode(data)
-        dropout = float(data["dropout"])
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout is {dropout}")
-        if data["fill_dtype"] not in (None, "float16", "bfloat16"):
-            raise ValueError(f"fill_dtype is {data['fill_dtype']!r}")
-        return AttentionSpec(
-            score,
-            mask,
-            gate,
-            softmax=bool(data["softmax"]),
-            zero_nan_rows=bool(data["zero_nan_rows"]),
-            dropout=dropout,
-            coarse=bool(data["coarse"]),
-            fill_dtype=data["fill_dtype"],
-            lengths=data["lengths"] and (int(data["lengths"][0]), int(data["lengths"][1])),
-            frozen=data["frozen"] and str(data["frozen"]),
-            occupancy=data["occupancy"] and float(data["occupancy"]),
-            jagged=data["jagged"] and _parse_jagged(rest, **data["jagged"]),
-        )
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"not a valid attention spec: {error}") from error
+        if (score.kind, mask.kind, gate.kind) != ("float", "bool", "float") or mask.uses(SCORE) or gate.uses(SCORE):
+            raise ValueError("its formulas are not a score, a mask and a gate")
+        plain = {name: data[name] for name in _FIELDS if name != "format"}
+        plain["lengths"] = data["lengths"] and tuple(data["lengths"])
+        plain["jagged"] = None if data["jagged"] is None else _parse_jagged(rest, **data["jagged"])
+        return AttentionSpec(score, mask, gate, **plain)
+    except (KeyError, IndexError, RecursionError, TypeError, ValueError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"not a valid attention spec: {problem}") from error
+
+
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "format": lambda x: type(x) is int and x == FORMAT,
+    **dict.fromkeys(("softmax", "zero_nan_rows", "coarse"), lambda x: type(x) is bool),
+    "dropout": lambda x: type(x) in (int, float) and 0 <= x < 1,
+    "fill_dtype": lambda x: x in (None, "float16", "bfloat16"),
+    "lengths": lambda x: x is None or [type(n) is int and 0 < n < 2**63 for n in x] == [True, True],
+    "frozen": lambda x: x is None or type(x) is str,
+    "occupancy": lambda x: x is None or (type(x) is float and 0 <= x <= 1),
+}
 
 
 def _parse_jagged(formulas: list[Expr], tight: list[bool], uncut: list[bool], padding: float | None) -> Jagged:
     queries, keys = (Sequences(formulas[2 * n], formulas[2 * n + 1], bool(tight[n]), bool(uncut[n])) for n in (0, 1))
-    return Jagged(queries, keys, padding if padding is None else float(padding))
+    for side in (queries, keys):
+        sized = side.limit.kind == "int" and not side.limit.variables and not find("load", side.limit)
+        if not sized or side.start not in (
+            load(side.offsets or 0, "int", (BATCH,)),
+            Sequences.uniform(side.limit).start,
+        ):
+            raise ValueError("its sequences have neither offsets nor one length")
+    if (queries.offsets is None and keys.offsets is None) or not (padding is None or type(padding) is float):
+        raise ValueError("its sequences are not jagged, or their padding is no number")
+    return Jagged(queries, keys, padding)
 
 
 class Operands(NamedTuple):

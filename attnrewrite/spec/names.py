@@ -1,12 +1,12 @@
-"""A mask in a few words, for the report."""
+"""A spec in a few words, for the report."""
 
 from __future__ import annotations
 
 from . import algebra as al
 from . import linear
 from .attention import AttentionSpec
-from .expr import KEY, QUERY, TRUE, Expr, const, find
-from .masks import Band, live, split_band
+from .expr import KEY, QUERY, SCORE, TRUE, Expr, const, find, var
+from .masks import Band, fills, live, split_band
 from .neighborhood import Window, recognise
 from .text import show
 
@@ -22,6 +22,15 @@ def describe(spec: AttentionSpec) -> str:
     if split_band(mask)[1] is not TRUE and (windows := recognise(mask, spec.lengths)):
         return _neighborhood(windows)
     return _intersection(mask, spec.lengths) or "none"
+
+
+def formula(spec: AttentionSpec, sink: bool) -> str:
+    """The result, without the mask."""
+    logits = show(al.substitute(fills(spec).bright, {SCORE: var("(q . k)", "float")}))
+    weights = f"softmax({logits}{', sink' * sink})" if spec.softmax else f"({logits})"
+    weights = f"nan_to_num({weights})" if spec.zero_nan_rows else weights
+    weights = weights if spec.gate is al.ONE else f"({weights} * {show(spec.gate)})"
+    return f"{f'dropout({weights}, {spec.dropout:g})' if spec.dropout else weights} @ v"
 
 
 def _neighborhood(windows: tuple[Window, ...]) -> str:

@@ -6,12 +6,27 @@ import math
 from typing import Any
 
 from . import linear
-from .algebra import BUILDERS, FOLDS
 from .expr import POSITION, SCORE, Expr, const, walk
 
 INFIX = {"add": "+", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<=", "eq": "=="}
 INFIX |= {"and": "&", "or": "|"}
-UNARY = {"abs", "exp", "log", "sqrt", "tanh", "sigmoid", "to_float", "to_int", "not", "round"}
+KINDS, NUMBERS = ("bool", "int", "float"), ("int", "float")
+# For each operator, the kinds that its result and its operands may have.
+SIGNATURES: dict[str, list[tuple[str, ...]]] = {
+    **{op: [(x, x, x) for x in NUMBERS] for op in ("add", "mul", "maximum", "minimum", "clamp_min")},
+    **{op: [("bool", x, x) for x in NUMBERS] for op in ("lt", "le", "eq")},
+    **{op: [("float", "float")] for op in ("exp", "log", "sqrt", "tanh", "sigmoid")},
+    **{
+        op: [(x, x, x)]
+        for op, x in {"div": "float", "floordiv": "int", "mod": "int", "and": "bool", "or": "bool"}.items()
+    },
+    "abs": [(x, x) for x in NUMBERS],
+    "not": [("bool", "bool")],
+    "where": [(x, "bool", x, x) for x in KINDS],
+    "to_float": [("float", "int")],
+    "to_int": [("int", x) for x in NUMBERS],
+}
+MAX_NODES, MAX_DEPTH, MAX_EXPANSION, MAX_INTEGER = 10_000, 200, 1_000_000, 2**128
 MAX_TEXT = 240
 
 
@@ -66,24 +81,41 @@ def encode(*roots: Expr) -> dict[str, Any]:
 
 def decode(data: dict[str, Any]) -> list[Expr]:
     """Admits known operators and plain values only: the data may come from a file, and ends in generated code."""
+    if len(data["nodes"]) > MAX_NODES:
+        raise ValueError(f"it has more than {MAX_NODES:,} expressions")
     nodes: list[Expr] = []
+    depths, sizes = list[int](), list[int]()
     for op, kind, value, rows in data["nodes"]:
-        if op == "const" and kind == "float":
+        if op == "const" and kind == "float" and value in ("inf", "-inf", "nan"):
             value = float(value)
-        if kind not in ("bool", "int", "float") or not _is_valid(op, kind, value, len(rows)):
-            raise ValueError(f"unknown expression {op!r} of kind {kind!r} with value {value!r}")
-        nodes.append(Expr(op, kind, tuple(nodes[n] for n in rows), value))
-    return [nodes[n] for n in data["roots"]]
+        args = _pick(nodes, rows)
+        if not _is_valid(op, kind, value, [x.kind for x in args]):
+            raise ValueError(f"unknown expression {op!r:.40} of kind {kind!r:.40} with value {value!r:.40}")
+        depths.append(1 + max((depths[n] for n in rows), default=0))
+        sizes.append(1 + sum(sizes[n] for n in rows))
+        if depths[-1] > MAX_DEPTH or sizes[-1] > MAX_EXPANSION:
+            raise ValueError(f"a formula nests deeper than {MAX_DEPTH}, or expands to over {MAX_EXPANSION:,} terms")
+        nodes.append(Expr(op, kind, args, value))
+    return list(_pick(nodes, data["roots"]))
 
 
-def _is_valid(op: str, kind: str, value: Any, arity: int) -> bool:
+def _pick(nodes: list[Expr], rows: list[int]) -> tuple[Expr, ...]:
+    if not all(type(n) is int and 0 <= n < len(nodes) for n in rows):
+        raise ValueError("an expression refers to one that does not precede it")
+    return tuple(nodes[n] for n in rows)
+
+
+def _is_valid(op: str, kind: str, value: Any, kinds: list[str]) -> bool:
     match op:
         case "const":
-            return type(value).__name__ == kind and not arity
+            fits = kind != "int" or (type(value) is int and abs(value) < MAX_INTEGER)
+            return kind in KINDS and type(value).__name__ == kind and fits and not kinds
         case "var":
-            return any((x.value, x.kind) == (value, kind) for x in (SCORE, *POSITION)) and not arity
-        case "size" | "load":
-            return type(value) is int and value >= 0
+            return any((x.value, x.kind) == (value, kind) for x in (SCORE, *POSITION)) and not kinds
+        case "size":
+            return type(value) is int and value >= 0 and kind == "int" and not kinds
+        case "load":
+            return type(value) is int and value >= 0 and kind in KINDS and set(kinds) <= {"int"}
         case "round":
-            return value in ("float16", "bfloat16") and arity == 1
-    return op in FOLDS | BUILDERS and value is None and arity == (1 if op in UNARY else 3 if op == "where" else 2)
+            return value in ("float16", "bfloat16") and kinds == [kind] == ["float"]
+    return value is None and (kind, *kinds) in SIGNATURES.get(op, ())

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 
 from .. import packages
 from ..provider import Refusal, Target
@@ -36,7 +37,7 @@ class Builtin(FlashAttention):
     features = frozenset({"dropout"})
 
     def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
-        if not torch.backends.cuda.is_flash_attention_available() or not torch.backends.cuda.flash_sdp_enabled():
+        if not target.assumed and not (cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()):
             return Refusal("this build of PyTorch lacks it, or it is switched off")
         return _overflows_shared_memory(dims[0], train, target)
 

@@ -75,7 +75,7 @@ class Npu(ForeignProvider):
                 return Refusal("it takes packed sequences whole, with no mask but a causal one or a window")
             if extents[0] > sparsity.MAX_SEQUENCES:
                 return Refusal(f"it takes up to {sparsity.MAX_SEQUENCES} packed sequences")
-        if isinstance(package := _package(), Refusal):
+        if not target.assumed and isinstance(package := _package(), Refusal):
             return package
         if spec.jagged or _is_sparse(spec, form):
             skips = spec.mask is not TRUE or bool(spec.jagged)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
@@ -36,6 +37,13 @@ class _OnGpu(Stock):
             return Refusal("its float32 gradients on a GPU are far less precise than eager's when logits are large")
         if isinstance(offer := self.rank(operands, target, with_bias), Refusal):
             return offer
+        if target.assumed:
+            wide = q.dtype == torch.float32 or max(map(private.hint, (q.size(3), v.size(3)))) > 256
+            return (
+                Refusal("it takes half precision and head sizes of up to 256")
+                if wide and self.variant != "efficient"
+                else offer
+            )
         if self.variant == "efficient":  # it gets the heads repeated
             k, v = (x[:, :1].expand(-1, q.size(1), -1, -1) for x in (k, v))
         causal = not with_bias and spec.mask is not TRUE
@@ -55,7 +63,10 @@ def _has_tiny_tiles(operands: Operands, target: Target) -> bool:
 
 
 def _expanded(bias: Tensor | None, q: Tensor) -> Tensor | None:
-    return None if bias is None else bias.expand(*q.shape[:3], -1)
+    """With the aligned rows that the kernels need."""
+    if bias is None:
+        return None
+    return F.pad(bias, (0, 16 - bias.size(3) % 16))[..., : bias.size(3)].expand(*q.shape[:3], -1)
 
 
 class Cudnn(_OnGpu):

@@ -66,7 +66,6 @@ class Stock(Provider):
         dense = biased.densify(spec, form, operands)
         hidden, blind = dense.bias <= biased.OUT_OF_REACH, biased.blind_rows(spec, form, *dense[1:], q, k)
         bias = dense.bias.masked_fill(hidden, -math.inf).to(q.dtype)
-        bias = F.pad(bias, (0, 16 - bias.size(3) % 16))[..., : k.size(2)]  # the kernels need aligned rows
         # Adding -inf does not hide a key that is NaN. So such keys are zeroed, and spoil the rows that see them.
         broken = ~k.detach().isfinite().all(-1, keepdim=True)
         broken_by_head = broken[..., 0].repeat_interleave(q.size(1) // k.size(1), 1).to(q.dtype)

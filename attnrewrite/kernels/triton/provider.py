@@ -43,7 +43,7 @@ class Triton(FusedProvider):
         if target.deterministic and learned_slots(operands):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
         skipping = "; skips the padding, longest sequences first" if spec.jagged else _skipping(tiling_of(spec))
-        if is_interpreted():
+        if not target.assumed and is_interpreted():
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not run.uses_tf32():
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
@@ -79,7 +79,7 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
     if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         return Refusal("it needs a GPU")
     try:
-        interpreted = is_interpreted()
+        interpreted = not target.assumed and is_interpreted()
     except (ImportError, AttributeError) as error:
         return Refusal(f"it needs Triton 3.6 or later ({error})")
     if interpreted and operands.q.dtype == torch.bfloat16:

@@ -1,0 +1,10 @@
+"""The public names. Importing them registers the backend and our operators with torch."""
+
+from . import functional
+from .backend import explain, register
+from .offline import rewrite
+from .report import Report, Site, record
+
+__all__ = ["Report", "Site", "explain", "functional", "record", "rewrite"]
+
+register()

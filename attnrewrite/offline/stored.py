@@ -1,0 +1,71 @@
+"""The one operator of ours that a rewritten file holds. Its schema is a stored format, and must not change.
+
+It names no kernel. That is chosen where it runs, for the device, the shapes and the gradients of each call.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import attend
+from ..kernels import Offer, Provider, Target
+from ..kernels.fused import LIBRARY, allocate_output
+from ..options import kernel_names
+from ..spec import AttentionSpec, Operands, parse
+from ..spec.expr import find
+
+LIBRARY.define(
+    "stored_attention(Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor[] tensors, SymInt[] sizes, str spec, "
+    "str kernel, str exclude, bool heads_last) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+OPERATOR = torch.ops.attnrewrite.stored_attention.default
+_outline_only = ContextVar("outline_only", default=False)
+
+
+@lru_cache(maxsize=1024)
+def _checked(text: str, ranks: tuple[int, ...], sizes: int) -> AttentionSpec:
+    spec = parse(text)
+    loads_fit = all(ranks[x.value :][:1] == (len(x.args),) for x in find("load", *spec.all_formulas))
+    if not loads_fit or any(x.value >= sizes for x in find("size", *spec.all_formulas)):
+        raise ValueError(f"the attention spec does not fit its {len(ranks)} tensors and {sizes} sizes")
+    return spec
+
+
+def _run(*arguments: Any) -> Tensor:
+    operands, (text, kernel, exclude, heads_last) = Operands(*arguments[:6]), arguments[6:]
+    spec = _checked(text, tuple(x.ndim for x in operands.tensors), len(operands.sizes))
+    outline = allocate_output(*operands[:3], heads_last)
+    if _outline_only.get():
+        return outline
+    if operands.q.numel() == 0 or operands.k.numel() == 0:
+        return outline.zero_()
+    names = kernel_names("the file", exclude.split()), kernel_names("the file", kernel.split())
+    with torch.autocast(outline.device.type, enabled=False):
+        (out,) = attend(spec, operands, heads_last, False, *names)
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_last else out.contiguous()
+
+
+LIBRARY.impl("stored_attention", _run, "CompositeImplicitAutograd")
+
+
+@dataclass(frozen=True)
+class Stored(Provider):
+    kernel: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
+        raise NotImplementedError("it stands in for the planner's choice")
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        token = _outline_only.set(True)  # planning now would be for this machine
+        try:
+            return OPERATOR(*operands, spec.text, " ".join(self.kernel), " ".join(self.exclude), heads_last)
+        finally:
+            _outline_only.reset(token)
