@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .spec.isolation import isolated
 
+F = TypeVar("F", bound=Callable[..., Any])
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -92,6 +93,15 @@ def may_break_graph() -> bool:
     """While Dynamo traces."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
+
+
+def eager_unless_inlined(fn: F) -> F:
+    """If Dynamo cannot trace all of it within its caller, it compiles no part of it."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        fn.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    )
+    return fn
 
 
 def narrows_sdpa(node: fx.Node) -> bool:

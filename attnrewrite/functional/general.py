@@ -116,10 +116,11 @@ def _packing(
     limits = []
     for name, limit, x in (("max_seqlen_q", max_q, query), ("max_seqlen_k", max_k, key)):
         check_count(name, 0 if limit is None else limit, 0)
-        limits.append(torch.sym_max(1, x.size(0) if limit is None else torch.sym_min(limit, x.size(0))))
+        limits.append(max(1, x.size(0) if limit is None else min(limit, x.size(0))))
     return offsets, (limits[0], limits[1])
 
 
+@private.eager_unless_inlined
 def _attend_with(
     mask_mod: MaskMod | None, q: Tensor, k: Tensor, v: Tensor, offsets: list[Tensor], extents: Any, settings: Any
 ) -> list[Tensor]:
@@ -133,7 +134,7 @@ def _attend_with(
         return _attend_uncompiled(mask_mod, q, k, v, offsets, extents, settings)
     if recording is not None and mask_mods.has_formula(recording):
         return _attend(q, k, v, offsets, extents, settings, tuple(recording), None)
-    return _attend(q, k, v, offsets, extents, settings, None, mask_mods.stored(mask_mod, extents, q.device))
+    return _attend(q, k, v, offsets, extents, settings, None, mask_mods.stored(mask_mod, extents, offsets, q.device))
 
 
 _attend_uncompiled = torch.compiler.disable(_attend_with)
@@ -151,8 +152,8 @@ def _spec(
         )
         jagged = Jagged(queries, keys)
     diagonal = al.add(QUERY, jagged.surplus if jagged else al.sub(limits[1], limits[0])) if shifted else QUERY
-    after = TRUE if left is None else al.le(al.sub(diagonal, const(left)), KEY)
-    before = TRUE if right is None else al.le(KEY, al.add(diagonal, const(right)))
+    after = TRUE if left is None else al.le(al.sub(diagonal, left), KEY)
+    before = TRUE if right is None else al.le(KEY, al.add(diagonal, right))
     spec = AttentionSpec(al.mul(SCORE, const(scale)), al.and_(after, before, mask), dropout=dropout, jagged=jagged)
     formulas, tensors, sizes = al.compact(*spec.all_formulas)
     return spec.with_formulas(*formulas), tensors, sizes
@@ -185,10 +186,14 @@ def _attend(
     queries, keys = extents[2:]
     if from_the_end and not offsets and queries == 1:  # its diagonal is the last key
         right = None
-    band = *(n if n is None else int(n) for n in (left, right)), from_the_end and bool(offsets or queries != keys)
+    reach = [
+        size(len(sizes) + 2 + n) if isinstance(x, torch.SymInt) else x if x is None else const(x)
+        for n, x in enumerate((left, right))
+    ]
+    band = *reach, from_the_end and bool(offsets or queries != keys)
     slots = len(tensors), len(sizes)
     spec, tensor_slots, size_slots = _spec(mask, slots, len(offsets), band, float(scale), float(dropout))
-    tensors, sizes = tensors + offsets, [*sizes, queries, keys]
+    tensors, sizes = tensors + offsets, [*sizes, queries, keys, left, right]
     if compiled and not offsets and private.is_static(queries) and private.is_static(keys):
         spec = replace(spec, lengths=(int(queries), int(keys)))
     q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))

@@ -15,7 +15,8 @@ from ..spec.expr import BATCH, HEAD, POSITION, Expr, Kind, const, find, load, si
 from .recording import MaskMod, Recording, Reference, Step
 
 Outline = tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each tensor
-AXES = "sequences or batches", "heads", "queries", "keys"
+MAX_FACTOR = 2**38  # times an index, it fits in 64 bits
+AXES = dict(zip(POSITION, ("sequences or batches", "heads", "queries", "keys"), strict=True))
 
 
 class _Unknown(Exception):
@@ -75,6 +76,7 @@ COMPARISONS = _spelled(
     }
 )
 CASTS, CONSTANTS = ("to", "bool", "int", "long"), {"new_ones": 1, "ones_like": 1, "new_zeros": 0, "zeros_like": 0}
+NEVER_OVERFLOW = ("floordiv", "floor_divide", "div", "mod", "remainder", "minimum", "maximum", "clamp", "clip")
 NAMES = (*ON_INTEGERS, *ON_BOOLEANS, *COMPARISONS, *CASTS, *CONSTANTS, "where", "getitem")
 
 
@@ -110,32 +112,39 @@ def _step(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, Any])
         return al.to_kind(x.formula, kind) if isinstance(x, _Value) else x
 
     if name in CASTS:
-        return _Value(operand(args[0]), dtype)
+        narrows = kind == "int" and args[0].dtype.itemsize > dtype.itemsize
+        return _Value(_wrapped(operand(args[0]), dtype) if narrows else operand(args[0]), dtype)
     if name == "where" and len(args) == 3:
         return _Value(al.where(args[0].formula, *map(operand, args[1:])), dtype)
     rule = (ON_BOOLEANS if kind == "bool" else ON_INTEGERS).get(name)
-    if rule is None or not named.keys() <= {"min", "max", "rounding_mode"}:
+    if rule is None:
         raise _Unknown
-    return _Value(rule(*map(operand, args), **{key: operand(x) for key, x in named.items()}), dtype)
+    result = rule(*map(operand, args), **{key: operand(x) for key, x in named.items()})
+    return _Value(_wrapped(result, dtype) if kind == "int" and name not in NEVER_OVERFLOW else result, dtype)
 
 
 def _comparable(*sides: _Value) -> list[Expr]:
     floats = {x.dtype for x in sides if x.dtype and x.dtype.is_floating_point}
     if all(x.formula.kind != "float" for x in sides):
-        return [_wrapped(x, other) for x, other in zip(sides, sides[::-1], strict=True)]
+        return [_beside(x, other) for x, other in zip(sides, sides[::-1], strict=True)]
     if len(floats) > 1 or torch.float64 in floats:
         raise _Unknown
     dtype = str(floats.pop() if floats else torch.float32).removeprefix("torch.")
     return [al.round_to(al.to_kind(x.formula, "float"), dtype) for x in sides]
 
 
-def _wrapped(x: _Value, other: _Value) -> Expr:
+def _beside(x: _Value, other: _Value) -> Expr:
     """PyTorch compares a tensor with a number in the tensor's dtype."""
     formula = al.to_kind(x.formula, "int")
-    if x.dtype or other.dtype is None or other.dtype == torch.bool or other.dtype.itemsize >= 4:
-        return formula
-    lowest = const(torch.iinfo(other.dtype).min)
-    return al.add(al.mod(al.sub(formula, lowest), const(256**other.dtype.itemsize)), lowest)
+    return formula if x.dtype or other.dtype in (None, torch.bool) else _wrapped(formula, other.dtype)
+
+
+def _wrapped(x: Expr, dtype: Any) -> Expr:
+    """What an integer dtype keeps of it."""
+    limits, (low, high) = torch.iinfo(dtype), linear.magnitudes(x)
+    if limits.bits == 64 or limits.min <= low <= high <= limits.max:
+        return x
+    return al.add(al.mod(al.sub(x, const(limits.min)), const(2**limits.bits)), const(limits.min))
 
 
 @lru_cache(maxsize=256)
@@ -146,7 +155,7 @@ def _formula(steps: tuple[Step, ...], result: Reference, outline: Outline, numbe
     def read(reference: Reference) -> Any:
         kind, item = reference
         if kind == "other":
-            return _Value(const(item), None) if isinstance(item, bool | float) else item
+            return _Value(const(item), None) if isinstance(item, bool) else item
         return _Value(numbers[item], None) if kind == "number" else (values if kind == "step" else tensors)[item]
 
     try:
@@ -162,13 +171,16 @@ def _outline(recording: Recording) -> Outline:
 
 
 def has_formula(recording: Recording) -> bool:
-    signs = tuple([1 if n > 0 else 0 for n in recording.numbers])
+    signs = tuple([0.0 if isinstance(n, float | torch.SymFloat) else 1 if n > 0 else 0 for n in recording.numbers])
+    huge = [n for n in recording.numbers if isinstance(n, int) and not -MAX_FACTOR < n < MAX_FACTOR]
+    if huge and [step for step in recording.steps if "mul" in step[0]]:
+        return False
     return _has_formula(recording.steps, recording.result, _outline(recording), signs)
 
 
 @torch.compiler.assume_constant_result
-def _has_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, signs: tuple[int, ...]) -> bool:
-    return _formula(steps, result, outline, tuple(size(n) if x else const(0) for n, x in enumerate(signs))) is not None
+def _has_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, signs: tuple[float, ...]) -> bool:
+    return _formula(steps, result, outline, tuple(size(n) if x else const(x) for n, x in enumerate(signs))) is not None
 
 
 @lru_cache(maxsize=256)
@@ -184,6 +196,9 @@ def formula_of(recording: Recording, extents: Sequence[int], packed: bool, compi
     sizes, numbers = [n for x in recording.tensors for n in x.shape], []
     first = _first_numbers(recording.steps)
     for n, number in enumerate(recording.numbers):
+        if isinstance(number, float | torch.SymFloat):
+            numbers.append(const(float(number)))
+            continue
         varies = isinstance(number, torch.SymInt) or (not compiled and first.setdefault(n, number) != number)
         varies = varies and 0 < number <= linear.MAX_EXTENT
         numbers.append(size(len(sizes)) if varies else const(int(number)))
@@ -195,9 +210,8 @@ def formula_of(recording: Recording, extents: Sequence[int], packed: bool, compi
         shape = recording.tensors[slot].shape
         if -1 < index.value < shape[dim] if index.is_const else extents[POSITION.index(index)] <= shape[dim]:
             fitting.add((slot, dim, index))
-        elif not index.is_const and (not packed or index in (BATCH, HEAD)):
-            axis = POSITION.index(index)
-            count = f"{extents[axis]} {AXES[axis]}"
+        elif not -shape[dim] <= index.value < 0 if index.is_const else not packed or index in (BATCH, HEAD):
+            count = index.value if index.is_const else f"{extents[POSITION.index(index)]} {AXES[index]}"
             raise ValueError(f"mask_mod indexes dimension {dim} of a tensor of shape {tuple(shape)} by {count}")
     return _within_bounds(formula, frozenset(fitting), tuple(x.ndim for x in recording.tensors)), sizes
 
@@ -228,8 +242,22 @@ def _within_bounds(formula: Expr, fitting: frozenset[tuple[int, int, Expr]], ran
     return al.transform(formula, rule)
 
 
-def stored(mask_mod: MaskMod, extents: Sequence[int], device: torch.device) -> Tensor:
+def _within_sequences(mask_mod: MaskMod, offsets: list[Tensor]) -> MaskMod:
+    """Never asks about a token that does not exist."""
+    queries, keys = offsets[0].diff(), offsets[-1].diff()
+    scores = queries.minimum(keys)
+    stand_ins = torch.where(scores > 0, torch.arange(len(scores), device=scores.device), scores.argmax())
+
+    def clamped(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        b = stand_ins[b]
+        return mask_mod(b, h, i.minimum(queries[b] - 1), j.minimum(keys[b] - 1))
+
+    return clamped
+
+
+def stored(mask_mod: MaskMod, extents: Sequence[int], offsets: list[Tensor], device: torch.device) -> Tensor:
     """Its value for every pair, with size 1 along the axes that it does not depend on."""
+    mask_mod = _within_sequences(mask_mod, offsets) if offsets else mask_mod
     for axis in reversed(range(4)):
         mask_mod = torch.vmap(mask_mod, tuple([0 if n == axis else None for n in range(4)]))
     mask = mask_mod(*[torch.arange(n, device=device) for n in extents])

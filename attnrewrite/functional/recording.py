@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-# ("step", n), where the first four are the indices; ("tensor", n); ("number", n) for an integer; or ("other", value)
+# ("step", n), where the first four are the indices; ("tensor", n); ("number", n); or ("other", value)
 Reference = tuple[str, Any]
 Step = tuple[str, torch.dtype, tuple[Reference, ...], tuple[tuple[str, Reference], ...]]  # name, result, arguments
+KEYWORDS = ("min", "max", "rounding_mode", "dtype")
 CHOICES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 
 
@@ -22,7 +23,11 @@ class Recording(NamedTuple):
     steps: tuple[Step, ...]
     result: Reference
     tensors: list[Tensor]
-    numbers: list[int]
+    numbers: list[int | float]
+
+
+class _Unknown(Exception):
+    """A function that cannot be recorded."""
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
@@ -33,19 +38,20 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.names = names
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []
-        self.numbers: list[int] = []
-        self.unknown = False  # it met another function
-        self.missed = False  # Dynamo ran one past this mode, as some versions do with Python's `abs`
+        self.numbers: list[int | float] = []
+        self.missed = False  # Dynamo ran a function past this mode, as some versions do with Python's `abs`
 
     def record(self, mask_mod: MaskMod) -> Recording | None:
-        with self:
-            result = mask_mod(*self.values)
-        if not self.unknown and (not isinstance(result, Tensor) or result.dtype != torch.bool):
+        try:
+            with self:
+                result = mask_mod(*self.values)
+        except _Unknown:
+            return None
+        if not isinstance(result, Tensor) or result.dtype != torch.bool:
             found = result.dtype if isinstance(result, Tensor) else type(result).__name__
             raise TypeError(f"mask_mod must return a boolean tensor, not {found}")
         reference = self._refer(result)
-        complete = not self.unknown and not self.missed
-        return Recording(tuple(self.steps), reference, self.tensors, self.numbers) if complete else None
+        return None if self.missed else Recording(tuple(self.steps), reference, self.tensors, self.numbers)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = f"{function.__name__}", kwargs or {}  # Dynamo has no methods for the name itself
@@ -56,24 +62,25 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if name in CHOICES:
             raise TypeError("mask_mod gets tensors: use & | ~ and torch.where in place of and, or, not and if")
         indexes, name = name == "__getitem__", name.strip("_")
-        self.unknown = self.unknown or name not in self.names or "out" in kwargs
-        for x in tensors[1 if indexes else 0 :]:
-            self.unknown = self.unknown or (x.numel() != 0 and x.ndim > 0)
-        if self.unknown:
-            return self.values[0].new_empty(0)
-        result = args[0].new_empty(0) if indexes else function(*args, **kwargs)
+        whole = [x for x in tensors[1 if indexes else 0 :] if x.numel() != 0 and x.ndim > 0]
+        if name not in self.names or whole or [key for key in kwargs if key not in KEYWORDS]:
+            raise _Unknown
+        if name == "where" and function is not torch.where:  # the method's condition comes second
+            flat = [*flat[1:2], *flat[:1], *flat[2:]]
         arguments, named = [self._refer(x) for x in flat], [(key, self._refer(x)) for key, x in kwargs.items()]
+        result = args[0].new_empty(0) if indexes else function(*args, **kwargs)
         self.steps.append((name, result.dtype, tuple(arguments), tuple(named)))
         self.values.append(result)
         return result
 
     def _refer(self, x: Any) -> Reference:
-        if isinstance(x, int | torch.SymInt) and not isinstance(x, bool):
+        if x is None or isinstance(x, bool | str | torch.dtype):
+            return "other", x
+        if isinstance(x, int | float | torch.SymInt | torch.SymFloat):
             self.numbers.append(x)  # type: ignore[arg-type]
             return "number", len(self.numbers) - 1
         if not isinstance(x, Tensor):
-            self.unknown = self.unknown or not (x is None or isinstance(x, bool | float | str | torch.dtype))
-            return "other", x
+            raise _Unknown
         for kind, known in (("step", self.values), ("tensor", self.tensors)):
             for n in reversed(range(len(known))):  # an in-place step gives a known tensor a new value
                 if known[n] is x:

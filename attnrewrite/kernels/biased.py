@@ -40,8 +40,9 @@ class Dense(NamedTuple):
 def refusal(spec: AttentionSpec, form: Form, operands: Operands) -> Refusal | None:
     if learned_slots(operands):
         return Refusal("it has no gradient for a bias")
-    if form.fill > max(2 * OUT_OF_REACH * 0.99, torch.finfo(operands.q.dtype).min):  # -1e9 passes in every dtype
-        return Refusal(f"it cannot tell a fill of {form.fill:g} from a score; fill with -inf or the lowest float")
+    far = max(2 * OUT_OF_REACH * 0.99, torch.finfo(operands.q.dtype).min)  # -1e9 passes in every dtype
+    if form.fill > (masks.VOID if may_add_fills(form) else far):  # an added mask could take scores down to the fill
+        return Refusal(f"it cannot tell a fill of {form.fill:g} from a score; fill with -inf")
     return NO_CLEAN_GRADIENTS if spec.zero_nan_rows and trains(operands) else None
 
 

@@ -172,6 +172,11 @@ def mask_mods_on(device):
         "chunks": lambda b, h, i, j: torch.where(i < 9, j % 2 == 0, (i // 16).clamp(min=1, max=3) >= j // 16),
         "negative index, floats": lambda b, h, i, j: table[h, j - i] > 0.3,
         "combined": and_masks(in_place, or_masks(lambda b, h, i, j: 60 - i > j, lambda b, h, i, j: h == 1)),
+        "where as a method": lambda b, h, i, j: (j <= i).where(i < 3, j > 4) ^ (i.where(i < 9, j * 0 + 5) >= j),
+        "hash in 32 bits": lambda b, h, i, j: (i.int() * 1103515245 + j.int() * 12345) % 7 < 3,
+        "stored: hash in 64 bits": lambda b, h, i, j: (i * 6364136223846793005 + j * 1442695040888963407) % 7 < 3,
+        "stored: keywords": lambda b, h, i, j: torch.lt(other=i, input=j),
+        "stored: rows of a table": lambda b, h, i, j: (table.T[i] - table.T[j]).abs().max(-1).values < 2,
         "nothing": lambda b, h, i, j: i < 0,
         "stored: sine": lambda b, h, i, j: (i * 3 + j).float().sin() > 0,
         "stored: division by data": lambda b, h, i, j: i // (ends[b] // 8) >= j // 9,
@@ -200,6 +205,29 @@ def test_a_step_that_dynamo_hides_costs_a_graph_break_and_no_stored_mask(monkeyp
     compare(tensors([2, 70]), partial(torch.compile, backend="aot_eager"), mask_mod=mask_mods_on("cpu")["builtin abs"])
 
 
+def test_a_graph_break_in_a_mask_mod():
+    reach = torch.tensor(3)
+
+    def mask_mod(b, h, i, j):
+        distance = i - j
+        torch._dynamo.graph_break()
+        return (distance >= 0) & (distance < int(reach))
+
+    compare(tensors([2, 9]), partial(torch.compile, backend="aot_eager"), mask_mod=mask_mod)
+
+
+def test_numbers_that_change_between_compiled_calls():
+    def layer(q, k, v, level, left, ends, fn=attention):
+        packed = fn(q[0], k[0], v[0], cu_seqlens_q=ends, window=(left, 0))
+        return fn(q, k, v, mask_mod=lambda b, h, i, j: table[j] < level) + packed
+
+    table, args = torch.rand(20), tensors([2, 20])
+    rewritten = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for left in range(2, 13):
+        settings = [0.5, 0.7][left % 2], left, offsets([15, 5])
+        torch.testing.assert_close(rewritten(*args, *settings), layer(*args, *settings, fn=plain))
+
+
 def test_mask_mod_reads_its_closure_in_every_call():
     args, ids, specs = tensors([2, 30]), torch.arange(30) // 7, set()
     for reach in range(3, 8):
@@ -213,6 +241,8 @@ def test_chained_indices_and_padded_places():
     ids, ends = torch.arange(50) // 7, offsets([40, 10], dtype=torch.int64)
     packed = {"cu_seqlens_q": ends, "max_seqlen_q": 40}
     compare(tensors([50]), mask_mod=lambda b, h, i, j: ids[ends[b] + i] == ids[ends[b] + j], **packed)
+    packed["cu_seqlens_q"] = ends = offsets([40, 10, 0], dtype=torch.int64)
+    compare(tensors([50]), mask_mod=lambda b, h, i, j: ids[ends[b] + i] ^ ids[ends[b] + j] == 0, **packed)
     args, keep = tensors([2, 9]), torch.rand(2, 9, 9) < 0.6
     got = attention(*args, mask_mod=lambda b, h, i, j: keep[b][i][j])
     torch.testing.assert_close(got, plain(*args, mask_mod=lambda b, h, i, j: keep[b, i, j]))
@@ -270,6 +300,7 @@ ENDS = offsets([4, 5])
         ([[2, 9]], {"mask_mod": lambda b, h, i, j: i - j}, "boolean tensor, not torch.int64"),
         ([[2, 9]], {"mask_mod": lambda b, h, i, j: i > 2 and j < 4}, "in place of and"),
         ([[2, 9]], {"mask_mod": lambda b, h, i, j: ENDS[j] > 0}, r"shape \(3,\) by 9 keys"),
+        ([[2, 9]], {"mask_mod": lambda b, h, i, j: torch.ones(2, 9)[5, j] > 0}, r"shape \(2, 9\) by 5"),
     ],
 )
 def test_bad_arguments(tokens, options, message):

@@ -8,7 +8,7 @@ import attnrewrite
 from attnrewrite import functional
 from attnrewrite.kernels import Target
 from tests.doubles import pretend, torch_npu
-from tests.helpers import INF, check, check_fused, grid, padding, qkv
+from tests.helpers import INF, check, check_fused, check_left_alone, grid, padding, qkv
 from tests.kernels.cases import added, build, left_padded, masked_by, small
 
 
@@ -121,3 +121,11 @@ def test_other_values_are_an_error_on_an_npu_alone(monkeypatch):
         functional.attention(*qkv(), causal=True)
     pretend(monkeypatch, Target("cpu"))
     assert functional.attention(*qkv(), causal=True).isfinite().all()
+
+
+def test_a_floor_that_an_added_mask_reaches_is_refused():
+    def f(q, k, v, mask):
+        return ((q @ k.mT).float() + mask).clamp(min=-65504.0).softmax(-1).half() @ v
+
+    args = *(x.half() for x in qkv(6)), torch.where(padding([6, 0], 6), 0.0, -65504.0)
+    check_left_alone(f, *args, kernel="npu", train=False, wide=False, because="cannot tell a fill of -65504")
