@@ -52,12 +52,17 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Calls the model once, without Inductor, and reports what `torch.compile` would rewrite for these inputs."""
     if not callable(model):
         raise TypeError(f"explain() takes a module or a function, not {type(model).__name__}")
+    return explain_with({}, model, args, kwargs)
 
+
+def explain_with(
+    options: Mapping[str, Any], model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Report:
     def call() -> Any:
         return model(*args, **kwargs)
 
     def fresh_backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return backend(graph, example_inputs, options={"compiler": "eager"})
+        return backend(graph, example_inputs, options={**options, "compiler": "eager"})
 
     # Dynamo caches by code object and backend. New ones get a new compilation, and use up none of the model's.
     fresh_call = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)

@@ -1,12 +1,13 @@
 """Time, memory and error, measured alike on the CPU and on a GPU."""
 
-import itertools
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
+
+from attnrewrite.memory import peak_bytes
 
 Step = Callable[[], object]
 
@@ -36,16 +37,7 @@ def median_times(steps: Mapping[str, Step], device: str) -> dict[str, float]:
 
 
 def peak_mib(step: Step, device: str) -> float:
-    """The most memory that the step holds at once, beyond what was allocated before it."""
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = sorted((x for x in profile.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns())
-    return max(itertools.accumulate(x.nbytes() for x in events), default=0) / 2**20
+    return peak_bytes(step, torch.device(device)) / 2**20
 
 
 def relative_error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:

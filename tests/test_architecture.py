@@ -10,11 +10,12 @@ import attnrewrite
 ROOT = Path(attnrewrite.__file__).parent
 MAY_IMPORT = {
     "spec": set(),
-    "report": set(),
+    "report": {"files"},
     "capture": {"spec", "private"},
     "patterns": {"spec", "capture", "private"},
     "kernels": {"spec", "private"},
-    "functional": {"spec", "kernels", "planner", "options", "private"},
+    "functional": {"spec", "kernels", "dispatch", "private"},
+    "archive": {"spec", "files"},
 }
 
 
@@ -35,7 +36,7 @@ def test_layers(part):
 
 
 def test_the_public_names():
-    assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record"]
+    assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record", "rewrite"]
     calls = ["attention", "cached_hstu_attention", "hstu_attention", "neighborhood_attention", "sparse_attention"]
     assert attnrewrite.functional.__all__ == calls
 
@@ -47,7 +48,7 @@ def test_torch_alone_is_enough_and_no_import_is_needed(tmp_path):
         pytest.skip("the package is not installed")
     script = """
 import logging, sys
-sys.modules["triton"] = None
+sys.modules.update(triton=None, click=None, rich=None)
 import torch
 logging.basicConfig()
 logging.getLogger("attnrewrite").setLevel("INFO")

@@ -173,7 +173,7 @@ def _outline(recording: Recording) -> Outline:
 def has_formula(recording: Recording) -> bool:
     signs = tuple([0.0 if isinstance(n, float | torch.SymFloat) else 1 if n > 0 else 0 for n in recording.numbers])
     huge = [n for n in recording.numbers if isinstance(n, int) and not -MAX_FACTOR < n < MAX_FACTOR]
-    if huge and [step for step in recording.steps if "mul" in step[0]]:
+    if huge and "mul" in [step[0][-3:] for step in recording.steps]:
         return False
     return _has_formula(recording.steps, recording.result, _outline(recording), signs)
 

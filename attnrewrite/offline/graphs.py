@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from ..patterns.mismatch import Unproven
 from ..report import Report, Site
 from ..rewriter import rewrite_graphs, swap
 from ..spec import Operands, parse
+from . import internals
 from .planning import Planner
 from .spelling import respell
 from .stored import OPERATOR
@@ -41,7 +41,7 @@ def rewrite_copy(
     earlier = [_describe(x, like, planner) for graph in graphs_of(module) for x in graph.nodes if x.target is OPERATOR]
     respell(module, constants)
     add_examples(module, like, parameters)
-    with private.refusing_guards(like, Unproven), torch.enable_grad():
+    with internals.refusing_guards(like, Unproven), torch.enable_grad():
         found = rewrite_graphs(module, options, _swap_keeping_names, planner, assume_gradients=True)
     if not any(site.rewritten for site in found):
         return copy_of(original), Report(earlier + found)
@@ -56,8 +56,7 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """Its graphs are new, and its tensors are the original's."""
     tensors = [*module.parameters(), *module.buffers()]
     tensors += [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # of torch, about its own tree specs
+    with internals.copying_trees():
         twin = copy.deepcopy(module, {id(x): x for x in tensors})
     for new, old in zip(graphs_of(twin), graphs_of(module), strict=True):
         for ours, theirs in zip(new.nodes, old.nodes, strict=True):
@@ -77,6 +76,6 @@ def _describe(node: fx.Node, like: torch.Tensor, planner: Planner) -> Site:
     arguments = fx.map_arg(tuple(calls.arguments(node).values()), calls.example)
     operands, spec = Operands(*arguments[:6]), parse(arguments[6])
     options = Options(tuple(arguments[7].split()), tuple(arguments[8].split()), force=True)
-    with private.faking(like), private.ignoring_guards(like):
+    with private.faking(like), internals.ignoring_guards(like):
         chosen = Planner(planner.target, False)(spec, operands, Target.of(operands.q.device), options, "matrix")
     return sites.planned(node, spec, operands, chosen, operands.q.itemsize, "it was rewritten before")

@@ -16,6 +16,7 @@ from .. import private
 from ..capture import calls
 from ..options import Options, parse_offline_options
 from ..report import Report, publish, start_logging
+from . import internals
 from .graphs import copy_of, rewrite_copy
 from .planning import TARGETS, Planner
 
@@ -64,7 +65,7 @@ def _rewrite_exported(program: ExportedProgram, planner: Planner, options: Optio
     constants = {x: program.constants[name] for x, name in literals.items()}
     module, findings = rewrite_copy(program.graph_module, planner, options, signature.inputs_to_parameters, constants)
     specs = {name: copy.deepcopy(getattr(signature, name)) for name in ("input_specs", "output_specs")}
-    return private.with_graph(program, module, dataclasses.replace(signature, **specs)), findings
+    return internals.with_graph(program, module, dataclasses.replace(signature, **specs)), findings
 
 
 def _is_aten(module: fx.GraphModule) -> bool:
@@ -76,8 +77,8 @@ def _is_aten(module: fx.GraphModule) -> bool:
 
 def _rewrite_aten(original: fx.GraphModule, planner: Planner, options: Options) -> tuple[fx.GraphModule, Report]:
     module = copy_of(original)
-    stored = {x: private.attribute(module, x) for x in module.graph.find_nodes(op="get_attr")}
-    private.unify_fake_values(module, {x: value for x, value in stored.items() if isinstance(value, Tensor)})
+    stored = {x: internals.attribute(module, x) for x in module.graph.find_nodes(op="get_attr")}
+    internals.unify_fake_values(module, {x: value for x, value in stored.items() if isinstance(value, Tensor)})
     parameters = [x.name for x, value in stored.items() if isinstance(value, torch.nn.Parameter)]
     literals = {x.name: value for x, value in stored.items() if "_tensor_constant" in x.name and _is_literal(x)}
     module, findings = rewrite_copy(module, planner, options, parameters, literals)

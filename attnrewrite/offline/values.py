@@ -16,12 +16,13 @@ from .. import private
 from ..capture import calls
 from ..capture.modes import Mode, body_of
 from ..capture.templates import stand_in
+from . import internals
 from .stored import OPERATOR
 
 
 def add_examples(module: fx.GraphModule, like: Tensor, parameters: Collection[str]) -> None:
     """`like` is a fake tensor of the graph. `parameters` names nodes."""
-    with private.faking(like), private.ignoring_guards(like), torch.inference_mode(False), torch.no_grad():
+    with private.faking(like), internals.ignoring_guards(like), torch.inference_mode(False), torch.no_grad():
         _run(module, None, parameters)
 
 
@@ -55,8 +56,8 @@ def _may_alias(node: fx.Node) -> bool:
     """A composite operator may return an input and not declare it, as `dropout` does in evaluation."""
     gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(node.meta.get("val")))
     operator: Any = node.target
-    undeclared = gives_tensors and private.is_composite(operator) and not node.meta.get("unbacked_bindings")
-    return private.declares_aliases(operator) or undeclared
+    undeclared = gives_tensors and internals.is_composite(operator) and not node.meta.get("unbacked_bindings")
+    return internals.declares_aliases(operator) or undeclared
 
 
 def keep_examples_as_values(module: fx.GraphModule) -> None:

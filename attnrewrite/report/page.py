@@ -45,7 +45,7 @@ def _add_group(body: Element, members: list[Site]) -> None:
     count = f"{len(members)} x " if len(members) > 1 else ""
     title = _add(facts, "h2", f"{count}{label(members) or 'attention'}: ")
     _add(title, "span", f"rewritten to {site.kernel}" if site.rewritten else "left alone")
-    shape = site.shape and "batch {}, {} heads, {} queries, {} keys".format(*site.shape)
+    shape = "batch {}, {} heads, {} queries, {} keys".format(*site.shape) if site.shape else None
     rows = {"source": site.source, "code": site.code, "formula": site.formula, "mask": site.mask, "shape": shape}
     rows["scores avoided"] = f"{bytes_in_words(site.bytes_avoided)} in each" if site.bytes_avoided else None
     rows |= {"why": site.reason.removesuffix(f"; {site.advice}"), "what to change": site.advice}

@@ -26,7 +26,7 @@ def table(report: Report) -> Group:
         grid.add_column(heading, overflow="fold", min_width=None if heading else COLUMNS, no_wrap=not heading)
     for members in groups(report):
         site = members[0]
-        where = plain(f"{len(members)} x {label(members)}".removesuffix(" x "), "bold")
+        where = plain(f"{len(members)} x {label(members) or 'attention'}", "bold")
         mask = "\n".join(filter(None, (site.mask, density_in_words(site) and f"{density_in_words(site)} kept")))
         grid.add_row(
             where + plain(f"\n{PurePath(site.source).name}", "not bold"), _shaded(site), plain(mask), _outcome(members)

@@ -40,7 +40,7 @@ def picture_of(mask: Expr, queries: int, keys: int, sizes: tuple[int, ...]) -> P
 
 
 def _samples(length: int, other: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Positions, their cells and their weights. They are drawn anew for each pair, as a stride could miss a dilation."""
+    """Positions, their cells and their weights. Each pair is drawn anew, as a stride could miss a dilation."""
     count, width = min(length, SIDE * SAMPLES), min(other, SIDE * SAMPLES)
     starts = torch.arange(count + 1)[:, None] * length // count
     steps = starts.diff(dim=0)

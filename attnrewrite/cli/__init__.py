@@ -1,0 +1,158 @@
+"""The command line. Its arguments are read without torch; `commands.py` does the work."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..archive.container import BadFile, check_head
+
+FILE = click.Path(path_type=Path, readable=False)
+
+
+class Failure(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__("".join(x if x.isprintable() else " " for x in message))
+
+
+def _commands(*inputs: Path) -> ModuleType:
+    for path in inputs:
+        try:
+            check_head(path)
+        except BadFile as error:
+            raise Failure(f"{path} {error}") from error
+    import attnrewrite
+
+    from .. import api
+    from . import commands
+
+    vars(attnrewrite).update({name: getattr(api, name) for name in api.__all__})  # for a factory that imports us
+    return commands
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
+    """Before the work, which can take minutes."""
+    taken = [x.resolve() for x in inputs]
+    for path in (x for x in outputs if x and str(x) != "-"):
+        if path.resolve() in taken or path.is_dir():
+            raise Failure(
+                f"cannot write {path}: it is {'a folder' if path.is_dir() else 'named twice'}; choose another name"
+            )
+        taken.append(path.resolve())
+        try:
+            if path.is_file() or not path.exists():
+                tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise Failure(
+                f"cannot write {path}: {error.strerror}; name a folder that exists and is writable"
+            ) from error
+
+
+def _planning(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option(
+            "--target",
+            type=click.Choice(["cuda", "cpu", "npu"]),
+            help="The device to plan for. It need not be here. [default: the program's]",
+        ),
+        click.option(
+            "--portable", is_flag=True, help="Use only PyTorch's own operators, so that the file needs no attnrewrite."
+        ),
+        click.option("--force", is_flag=True, help="Also rewrite where no gain is expected at the example's size."),
+        click.option("--kernel", multiple=True, metavar="NAME", help="Use this kernel; repeat it to rank several."),
+        click.option("--exclude", multiple=True, metavar="NAME", help="Never use this kernel."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+_trust = click.option("--trust", is_flag=True, help="Load a file even if it could run code.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="attnrewrite")
+def main() -> None:
+    """Fuses plain attention code in exported PyTorch programs, and says what it did.
+
+    The exit status is 1 if a check fails, and 2 for bad input.
+    """
+
+
+@main.command()
+@click.argument("source", type=FILE)
+@click.option("-o", "--output", type=FILE, required=True, help="The .pt2 file to write.")
+@click.option("--report", type=FILE, help="Also write the report, as .json, .html or .txt.")
+@_planning
+@_trust
+def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **planning: Any) -> None:
+    """Rewrite the attention in a .pt2 file."""
+    if "-" in (str(output), str(report)):
+        raise Failure("rewrite writes files, and not to '-'; name a file")
+    _check_outputs([output, report], [] if source.resolve() == output.resolve() else [source])
+    _commands(source).rewrite(source, output, report, trust, planning)
+
+
+@main.command()
+@click.argument("source", metavar="FILE.pt2|MODULE:FACTORY")
+@click.option(
+    "--json", "as_json", type=FILE, is_flag=False, flag_value="-", help="Write JSON to this file, or print it."
+)
+@click.option("--html", type=FILE, help="Write one self-contained page.")
+@click.option("--fail-on-missed", is_flag=True, help="Exit with 1 if an attention keeps its scores, or none is found.")
+@_planning
+@_trust
+def explain(
+    source: str, as_json: Path | None, html: Path | None, fail_on_missed: bool, trust: bool, **planning: Any
+) -> None:
+    """Report what would be rewritten, and why.
+
+    A factory is a function that returns (model, args) or (model, args, kwargs). The model is called once under
+    torch.compile.
+    """
+    module, _, factory = source.partition(":")
+    is_factory = not os.path.exists(source) and all(x.isidentifier() for x in f"{module}.{factory}".split("."))
+    _check_outputs([as_json, html], [Path(source)])
+    commands = _commands() if is_factory else _commands(Path(source))
+    report = (
+        commands.explain_factory(module, factory, planning)
+        if is_factory
+        else commands.explain_file(Path(source), trust, planning)
+    )
+    commands.present(report, as_json, html)
+    if fail_on_missed and (report.warnings or not report.sites or any(site.missed for site in report.sites)):
+        raise SystemExit(1)
+
+
+@main.command()
+@click.argument("original", type=FILE)
+@click.argument("rewritten", type=FILE)
+@click.option("--device", help="Move both there first, such as cuda.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="Of the relative error. [default: 1e-3; 1e-2 in float16; 2e-2 in bfloat16]",
+)
+@_trust
+def verify(original: Path, rewritten: Path, device: str | None, tolerance: float | None, trust: bool) -> None:
+    """Compare two files in error, time and memory.
+
+    Both run on the example inputs that ORIGINAL holds.
+    """
+    if not _commands(original, rewritten).verify(original, rewritten, device, tolerance, trust):
+        raise SystemExit(1)
+
+
+@main.command()
+def doctor() -> None:
+    """List devices and kernels, and how to get missing ones."""
+    _commands().doctor()

@@ -1,0 +1,134 @@
+"""What each command does."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from torch.export import ExportedProgram
+
+from .. import offline
+from ..archive import programs
+from ..archive.container import BadFile, first_line
+from ..backend import explain_with
+from ..files import write_text
+from ..options import parse_offline_options
+from ..report import Report, record, save, start_logging
+from ..report.table import plain
+from . import Failure, comparison, diagnosis
+
+
+@contextlib.contextmanager
+def _step(doing: str, complaint: str) -> Iterator[None]:
+    """Shows progress on a terminal, and turns any error into one line."""
+    console = Console(stderr=True)
+    try:
+        with console.status(plain(doing)) if console.is_terminal else contextlib.nullcontext():
+            yield
+    except BadFile as error:
+        raise Failure(f"{complaint} {error}") from error
+    except Exception as error:
+        if os.environ.get("ATTNREWRITE_LOG", "").lower() == "debug":
+            raise
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {first_line(error)}"
+        raise Failure(f"{complaint} failed while {doing} ({cause}); ATTNREWRITE_LOG=debug shows where") from error
+
+
+def _options(planning: dict[str, Any]) -> dict[str, Any]:
+    options = {name: planning[name] for name in ("kernel", "exclude", "force")}
+    if planning["portable"] and (options["kernel"] or options["exclude"]):
+        raise Failure("a portable file has no choice of kernels; leave out --kernel and --exclude")
+    try:
+        start_logging()
+        parse_offline_options(options)
+    except ValueError as error:
+        raise Failure(str(error)) from error
+    return options
+
+
+def _load(path: Path, trust: bool) -> programs.Archive:
+    with _step("loading", str(path)):
+        return programs.load(path, trust)
+
+
+def _rewrite(path: Path, trust: bool, planning: dict[str, Any]) -> tuple[programs.Archive, Report]:
+    options, archive = _options(planning), _load(path, trust)
+    with _step("rewriting", str(path)), record() as report:
+        program = offline.rewrite(
+            archive.program, target=planning["target"], portable=planning["portable"], options=options
+        )
+    return replace(archive, program=program), report
+
+
+def rewrite(source: Path, output: Path, report_file: Path | None, trust: bool, planning: dict[str, Any]) -> None:
+    archive, report = _rewrite(source, trust, planning)
+    with _step("writing", str(output)):
+        programs.save(archive, output)
+    if report_file:
+        with _step("writing", str(report_file)):
+            save(report, report_file)
+    Console().print(report, plain(f"wrote {output}"))
+
+
+def explain_file(source: Path, trust: bool, planning: dict[str, Any]) -> Report:
+    return _rewrite(source, trust, planning)[1]
+
+
+def explain_factory(module: str, factory: str, planning: dict[str, Any]) -> Report:
+    name, options = f"{module}:{factory}", _options(planning)
+    if planning["target"] or planning["portable"]:
+        raise Failure("--target and --portable are for .pt2 files; a factory's model is planned for its own device")
+    sys.path.insert(0, os.getcwd())
+    with contextlib.redirect_stdout(sys.stderr):  # which may carry JSON
+        with _step("importing", name):
+            make = reduce(getattr, factory.split("."), importlib.import_module(module))
+        with _step("making the model", name):
+            made = make()  # type: ignore[operator]
+        if not isinstance(made, tuple | list) or len(made) not in (2, 3) or not callable(made[0]):
+            raise Failure(f"{name} must return (model, args) or (model, args, kwargs), not {type(made).__name__}")
+        model, inputs, *more = made
+        if isinstance(inputs, Mapping) and not more:
+            inputs, more = (), [inputs]
+        with _step("running the model", name):
+            return explain_with(
+                options, model, inputs if isinstance(inputs, tuple | list) else (inputs,), *more or [{}]
+            )
+
+
+def present(report: Report, as_json: Path | None, html: Path | None) -> None:
+    for path, form in ((as_json, report.to_json), (html, report.to_html)):
+        if str(path) == "-":
+            click.echo(form())
+        elif path:
+            with _step("writing", str(path)):
+                write_text(path, form())
+    if "-" not in (str(as_json), str(html)):
+        Console().print(report)
+
+
+def verify(original: Path, rewritten: Path, device: str | None, tolerance: float | None, trust: bool) -> bool:
+    loaded: list[ExportedProgram] = [_load(path, trust).program for path in (original, rewritten)]
+    if not (inputs := loaded[0].example_inputs):
+        raise Failure(f"{original} holds no example inputs; export it again, and leave them in")
+    runs = []
+    for path, program in zip((original, rewritten), loaded, strict=True):
+        with _step(f"running on {device}" if device else "running", str(path)):
+            runs.append(comparison.measure(program, inputs, device))
+    table, agree = comparison.compare(runs[0], runs[1], tolerance)
+    Console().print(table)
+    return agree
+
+
+def doctor() -> None:
+    with _step("trying the kernels", "doctor"):
+        findings = diagnosis.diagnose()
+    Console().print(findings)
