@@ -5,14 +5,22 @@ from pathlib import Path
 import pytest
 import torch
 
+import attnrewrite
 from attnrewrite import functional
 from benchmarks import attention, hstu
-from examples import demo, hstu_ranker, sliding_window_lm, video_window
+from examples import demo, hstu_ranker, mixed_model, sliding_window_lm, video_window
 
 
 def test_demo(capsys):
     demo.main(length=512)
     assert "2 of 2 attention sites rewritten" in capsys.readouterr().out
+
+
+def test_mixed_model(monkeypatch):
+    monkeypatch.setattr(mixed_model, "LENGTH", 2048)
+    model, inputs = mixed_model.make()
+    sites = attnrewrite.explain(model, *inputs).sites
+    assert [site.kernel for site in sites] == ["tiled", "sdpa"] * 3 + [None] and sites[-1].module == "pool"
 
 
 def test_sliding_window_lm():

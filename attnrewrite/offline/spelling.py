@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -29,6 +29,7 @@ def respell(module: fx.GraphModule, constants: Mapping[str, Any]) -> None:
             _join_dropout(node)
         elif name == "where" and len(node.args) == 3:
             _join_safe_softmax(node)
+            _join_nan_to_num(node)
         elif node.op == "call_function" and calls.name_of(node).startswith("wrap_with_"):
             wrapped, *operands = [x for x in node.args if isinstance(x, fx.Node)]
             if body := body_of(module, wrapped):
@@ -59,29 +60,63 @@ def _join_dropout(node: fx.Node) -> None:
 
 def _join_safe_softmax(node: fx.Node) -> None:
     """`where(~(~(x == -inf)).any(dim, keepdim=True), full_like(y, 0), y)` for `y = softmax(x, dim)`, as in SDPA."""
-    steps = [node.args[0]]
+    steps: list[Any] = [node.args[0]]
     for name in ("logical_not", "any", "logical_not", "eq"):
         if not _is(steps[-1], name):
             return
-        steps.append(steps[-1].args[0])  # type: ignore[union-attr]
-    _, zeros, softmax = node.args
-    if not _is(zeros, "full_like") or not _is(softmax, "_softmax"):
+        steps.append(steps[-1].args[0])
+    zeros, softmax = cast(Any, node.args[1:])
+    if not _is(zeros, "full_like") or not _is(softmax, "_softmax") or not set(softmax.users) <= {node, zeros}:
         return
-    some, equal, filled, named = map(calls.arguments, (steps[1], steps[3], zeros, softmax))  # type: ignore[arg-type]
+    some, equal, filled, named = map(calls.arguments, (steps[1], steps[3], zeros, softmax))
     rows = some.get("dim") == named["dim"] and some.get("keepdim") and not named["half_to_float"]
     masked = steps[4] is named["input"] and equal["other"] == -math.inf and filled["fill_value"] == 0
-    parts: list[Any] = [zeros, *steps[:4], softmax]
-    alone = all(len(x.users) == 1 for x in parts[:-1]) and set(parts[-1].users) <= {node, zeros}
-    unwritten = not any(_writes(x) for x in node.graph.nodes if min(parts) < x < node) if rows and masked else False
-    if alone and unwritten and calls.example(node).dtype == calls.example(softmax).dtype:
-        _become(node, aten._safe_softmax.default, named["input"], named["dim"])
-        for part in parts:
-            node.graph.erase_node(part)
+    if rows and masked and _can_join(node, [zeros, *steps[:4]], softmax):
+        _join(node, [zeros, *steps[:4], softmax], aten._safe_softmax.default, named["input"], named["dim"])
+
+
+def _join_nan_to_num(node: fx.Node) -> None:
+    """Three `where`s on one tensor, which replace its NaN, its -inf and its inf."""
+    current: Any = node
+    parts, numbers, sources = [], [], set()
+    for test, other in (("eq", math.inf), ("eq", -math.inf), ("isnan", None)):
+        if not _is(current, "where") or len(current.args) != 3:
+            return
+        condition, number, rest = current.args
+        if (
+            not _is(condition, test)
+            or not _is(number, "scalar_tensor")
+            or calls.arguments(condition).get("other") != other
+        ):
+            return
+        parts += [current, condition, number]
+        numbers.append(number.args[0])
+        sources.add(condition.args[0])
+        current = rest
+    if sources == {current} and all(isinstance(x, float) for x in numbers) and _can_join(node, parts[1:], current):
+        _join(node, parts[1:], aten.nan_to_num.default, current, numbers[2], numbers[0], numbers[1])
+
+
+def _can_join(node: fx.Node, parts: list[fx.Node], source: fx.Node) -> bool:
+    step, written = min(source, *parts), False
+    while (step := step.next) is not node:
+        written = written or _may_write(step)
+    return (
+        not written
+        and all(len(x.users) == 1 for x in parts)
+        and calls.example(node).dtype == calls.example(source).dtype
+    )
+
+
+def _join(node: fx.Node, parts: list[fx.Node], target: Any, *args: Any) -> None:
+    _become(node, target, *args)
+    for part in sorted(parts, reverse=True):
+        node.graph.erase_node(part)
 
 
 def _is(node: Any, name: str) -> bool:
     return isinstance(node, fx.Node) and calls.is_aten(node) and calls.name_of(node) == name
 
 
-def _writes(node: fx.Node) -> bool:
+def _may_write(node: fx.Node) -> bool:
     return not calls.is_aten(node) or calls.name_of(node).endswith("_") or "out" in node.kwargs

@@ -64,6 +64,14 @@ def same(a: Any, b: Any) -> bool:
         return False
 
 
+def head_size(size: Any) -> Any:
+    """Kernels are built for one. A stored program gets its kernel at the call, and may leave it open."""
+    try:
+        return int(size)
+    except Unproven:
+        return size
+
+
 def is_one(size: Any) -> bool:
     return same(size, 1)
 

@@ -12,7 +12,7 @@ from torch import fx
 from ..capture.calls import example
 from ..spec.expr import POSITION, Expr
 from .coords import Coord, Sizes
-from .digits import Axis, Index, extent, flat, leaves, regroup
+from .digits import Axis, Index, extent, flat, head_size, leaves, regroup
 from .mismatch import Mismatch
 from .operands import Operand, peel
 from .path import ScorePath
@@ -82,7 +82,7 @@ def assign_roles(path: ScorePath, first: Product, second: Product, side: int) ->
         raise Mismatch(site, "has a single key, which leaves nothing to fuse")
     scores = path.follow(second.operands[side], second.reader, weights)
 
-    features = {label: (Axis(int(size)),) for label, size in first.sizes().items() if label not in first.result}
+    features = {label: (Axis(head_size(size)),) for label, size in first.sizes().items() if label not in first.result}
     digits = features | dict(zip(first.result, scores, strict=True))
     pair = [Operand(x, first.operand_index(n, digits), example(first.node).dtype) for n, x in enumerate(first.operands)]
     q, k = sorted(pair, key=lambda x: len(set(leaves(keys)) & set(x.axes)))

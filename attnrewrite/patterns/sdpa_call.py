@@ -16,7 +16,7 @@ from ..spec import AttentionSpec, masks
 from ..spec import algebra as al
 from ..spec.expr import MINUS_INF, SCORE, const
 from .coords import Sizes, join
-from .digits import Axis, Index, broadcast, is_one, leaves, put, regroup, same
+from .digits import Axis, Index, broadcast, head_size, is_one, leaves, put, regroup, same
 from .lift import Lifter, fixed_number
 from .mismatch import Mismatch
 from .operands import Operand, peel
@@ -63,7 +63,7 @@ def _roles(program: Program, node: fx.Node, named: dict[str, Any]) -> Roles:
         return () if is_one(size) else (Axis(size),)
 
     (*outer, query, value_feature), key_shape = map(axis, example(node).shape), example(named["key"]).shape
-    key, feature = axis(key_shape[-2]), axis(int(key_shape[-1]))
+    key, feature = axis(key_shape[-2]), axis(head_size(key_shape[-1]))
     if not key:
         raise Mismatch(node, "has a single key, which leaves nothing to skip")
 

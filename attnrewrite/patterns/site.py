@@ -19,7 +19,7 @@ from ..spec.expr import Expr
 from ..spec.layout import Grouping, Rearrangement
 from .candidates import Candidate
 from .coords import Sizes
-from .digits import Axis, Index, extent, flat, leaves
+from .digits import Axis, Index, extent, flat, head_size, leaves
 from .frozen import with_facts
 from .jagged import without_padding
 from .mismatch import Mismatch
@@ -117,7 +117,7 @@ def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Ro
 
 def _wire(program: Program, reading: Reading) -> Match:
     roles, spec, sink, sizes = reading.roles, reading.spec, reading.sink, reading.sizes
-    int(extent(roles.value_feature))  # kernels are built for one head size
+    head_size(extent(roles.value_feature))
     axes = leaves(sum(roles.positions.values(), ()) + roles.feature + roles.value_feature)
     formulas, tensor_slots, size_slots = compact(*spec.all_formulas, sink or ZERO, *(sizes(x.size) for x in axes))
     own = len(spec.all_formulas)

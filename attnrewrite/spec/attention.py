@@ -76,7 +76,9 @@ def parse(source: str) -> AttentionSpec:
             raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
         data = json.loads(source)
         if type(data["format"]) is int and data["format"] > FORMAT:
-            raise ValueError(f"it has format {data['format']}, and this release reads {FORMAT}; upgrade attnrewrite")
+            raise ValueError(
+                f"it has format {data['format']!s:.9}, and this release reads {FORMAT}; upgrade attnrewrite"
+            )
         for name, is_valid in _FIELDS.items():
             if not is_valid(data[name]):
                 raise ValueError(f"{name} is {data[name]!r:.40}")
@@ -89,7 +91,7 @@ def parse(source: str) -> AttentionSpec:
         return AttentionSpec(score, mask, gate, **plain)
     except (KeyError, IndexError, RecursionError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"not a valid attention spec: {problem}") from error
+        raise ValueError(f"not a valid attention spec: {problem!s:.200}") from error
 
 
 _FIELDS: dict[str, Callable[[Any], bool]] = {

@@ -16,6 +16,8 @@ from tests.helpers import INF, check, grid, qkv, scores
 from tests.kernels.cases import CASES, build, masked_by
 from tests.offline.models import Model, Wrapped, export, inputs
 
+DETACHED = ("added_fill_as_data", "bias_on_top_of_the_lowest_float")  # decomposition drops their `detach`
+
 
 def rewritten(program, *args, count=1, portable=False, target=None, **options):
     with attnrewrite.record() as report:
@@ -107,7 +109,7 @@ def test_a_stopped_gradient_stays_stopped_whatever_the_example_needs(stop):
         return (scores(q, k) + fixed + bias).softmax(-1) @ v
 
     args = *qkv(), torch.randn(24, 24)
-    check(fn, *args, rewritten=rewritten(reloaded(torch.export.export(Wrapped(fn), args)))[0].module())
+    check(fn, *args, rewritten=rewritten(torch.export.export(Wrapped(fn), args))[0].module())
 
 
 def test_attention_inside_autocast_and_cond():
@@ -116,7 +118,9 @@ def test_attention_inside_autocast_and_cond():
     def fn(q, k, v):
         with torch.autocast("cpu"):
             out = attend(q, k, v)
-        return out.float() + torch.cond(q.sum() > 0, attend, lambda q, k, v: v * 2, (q, k, v))
+        return out.float() + torch.cond(
+            q.sum() > 0, lambda q, k, v: (q @ k.transpose(2, 3) / 4).softmax(-1) @ v, lambda q, k, v: v * 2, (q, k, v)
+        )
 
     result, _ = rewritten(reloaded(torch.export.export(Wrapped(fn), qkv())), count=2)
     for sign in (1, -1):
@@ -132,8 +136,15 @@ def test_nothing_is_assumed_of_dynamic_sizes():
     sizes = {2: Dim("queries")}, {2: (keys := Dim("keys"))}, {2: keys}
     program = torch.export.export(Wrapped(fn), qkv(16), dynamic_shapes=(sizes,))  # all equal the head size
     check(fn, *qkv(5, 9), rewritten=rewritten(program)[0].module())
-    wide = ({3: Dim.DYNAMIC},) * 3
-    _, (site,) = rewritten(torch.export.export(Wrapped(fn), qkv(), dynamic_shapes=(wide,)), count=0)
+    wide = (({3: Dim.DYNAMIC},) * 3,)
+    check(
+        fn, *qkv(dim=5), rewritten=rewritten(torch.export.export(Wrapped(fn), qkv(), dynamic_shapes=wide))[0].module()
+    )
+
+    def scaled_by_its_size(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(24, 24).tril() > 0)
+
+    _, (site,) = rewritten(torch.export.export(Wrapped(scaled_by_its_size), qkv(), dynamic_shapes=wide), count=0)
     assert site.advice == "export with that size fixed"
 
 
@@ -147,12 +158,10 @@ def test_a_graph_from_make_fx(mode):
         return s.softmax(-1) @ v
 
     args = qkv(batch=3)
-    for x in args:
-        torch._dynamo.mark_static(x, 3)
     graph = make_fx(fn, tracing_mode=mode)(*args)
     before, (result, (site,)) = graph.code, rewritten(graph)
     assert graph.code == before and site.mask == "causal" and attnrewrite.rewrite(result).code == result.code
-    check(fn, *(qkv(31, batch=5) if mode == "symbolic" else args), rewritten=result)
+    check(fn, *(qkv(31, dim=8, batch=5) if mode == "symbolic" else args), rewritten=result)
     if mode == "real":
         with pytest.raises(RuntimeError, match="mismatch"):
             result(*qkv(12, batch=6))
@@ -192,7 +201,7 @@ def test_a_named_kernel_is_stored_and_the_environments_is_not(monkeypatch):
 def test_the_result_compiles():
     model = Model()
     module = torch.compile(rewritten(export(model), count=2)[0].module(), backend="aot_eager", fullgraph=True)
-    check(model, *inputs(), rewritten=module, wide=False)
+    check(model, *inputs(), rewritten=module.__call__, wide=False)
 
 
 @pytest.mark.parametrize(
