@@ -15,6 +15,7 @@ from .spec.evaluate import padded_extents
 # Below these, an SDPA call is over before a kernel of ours is launched.
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
+NO_KERNEL = "it has no kernel for"
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ def plan(
     provider, offer = found[best]  # type: ignore[misc]
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
         others |= {name: offers[name].reason for name in ranked}
-        advice, willing = "the option `force` rewrites it anyway", {name: others[name] for name in ranked}
-        return Plan(None, None, f"no gain expected ({_listing(willing)}); {advice}", others, advice)
+        advice = "the option `force` rewrites it anyway"
+        for_this_device = {name: why for name, why in others.items() if not why.startswith(NO_KERNEL)}
+        return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {advice}", others, advice)
     others |= {name: f"ranked after {best}: {offers[name].reason}" for name in ranked[1:]}
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"
@@ -86,7 +88,7 @@ def _best_variant(name: str, request: _Request, others: dict[str, str]) -> tuple
         by_reason[why].append(provider.variant)
     named = len(by_reason) > 1 and name in KERNELS
     reasons = [f"for {' and '.join(map(str, who))}, {why}" if named else why for why, who in by_reason.items()]
-    others[name] = "; ".join(reasons) or f"it has no kernel for {request.target.device}"
+    others[name] = "; ".join(reasons) or f"{NO_KERNEL} {request.target.device}"
     return None
 
 

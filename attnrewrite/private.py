@@ -30,6 +30,7 @@ EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
 MAKE_DUAL = "_make_dual"  # by name: some versions wrap it
+VMAP_STEPS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
 SET_SDPA_BACKENDS = "_sdpa_kernel"
 _faking = ContextVar("faking", default=False)
 

@@ -39,6 +39,7 @@ OPERATOR = re.compile(
     r"|torch\.ops\.attnrewrite\.stored_attention\.default"
     r"|torch\.ops\.higher_order\.(cond|map_impl|while_loop|scan|associative_scan|flex_attention|invoke_subgraph"
     r"|wrap_with_autocast|wrap_with_set_grad_enabled|auto_functionalized|auto_functionalized_v2|out_dtype)"
+    r"|torch\._functorch\.predispatch\.(_(add|remove)_batch_dim|_vmap_(in|de)crement_nesting|lazy_load_decompositions)"
     r"|_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|lt|le|gt|ge|and_|or_|[lr]shift)"
     r"|math\.(ceil|floor|trunc|sqrt)|torch\._?sym_\w+",
     re.ASCII,

@@ -27,6 +27,7 @@ class Mode:
     checkpointed: bool = False
     autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
     sdpa_chosen: bool = False  # by the user, with `sdpa_kernel`
+    vmaps: int = 0  # that are open. The example values of a loaded program do not show them
 
     @staticmethod
     def current() -> Mode:
@@ -71,6 +72,8 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
             mode = replace(mode, autocasts=mode.autocasts[:-1])
         elif name_of(node) == private.SET_SDPA_BACKENDS:
             mode = replace(mode, sdpa_chosen=private.narrows_sdpa(node))
+        elif name_of(node) in private.VMAP_STEPS:
+            mode = replace(mode, vmaps=mode.vmaps + private.VMAP_STEPS[name_of(node)])
         elif name_of(node) == private.MAKE_DUAL:
             mode = replace(mode, forward_ad=True)
     return modes

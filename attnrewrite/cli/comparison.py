@@ -20,11 +20,13 @@ from ..report.records import bytes_in_words
 from ..report.table import plain
 from ..verify import FLOORS
 
+FINEST = 1e-9  # the tolerance in float64
 RUNS, SECONDS = 9, 5.0  # timing stops at either
 
 
 class Run(NamedTuple):
     outputs: list[Any]
+    state: list[Any]  # the inputs and buffers after one call
     seconds: float
     peak: int
     tolerance: float  # for the coarsest dtype that it computes in
@@ -37,7 +39,8 @@ def measure(program: ExportedProgram, inputs: Any, device: str | None) -> Run:
         program, inputs = move_to_device_pass(program, device), tree_map_only(Tensor, lambda x: x.to(device), inputs)
     module, (args, kwargs) = program.module(), tree_map_only(Tensor, Tensor.clone, inputs)
     torch.manual_seed(0)
-    outputs = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), tree_leaves(module(*args, **kwargs)))
+    results = module(*args, **kwargs), (args, kwargs, [x for _, x in sorted(module.named_buffers())])
+    outputs, state = (tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), tree_leaves(part)) for part in results)
     values = [x for node in program.graph.nodes for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
     place = next((x.device for x in values if x.device.type != "cpu"), torch.device("cpu"))
 
@@ -51,8 +54,8 @@ def measure(program: ExportedProgram, inputs: Any, device: str | None) -> Run:
     times = [step()]
     while len(times) < RUNS and sum(times) < SECONDS:
         times.append(step())
-    tolerance = max((FLOORS.get(x.dtype, 0.0) for x in values), default=0.0)
-    return Run(outputs, statistics.median(times), peak_bytes(step, place), tolerance)
+    tolerance = max([FINEST, *(FLOORS.get(x.dtype, 0.0) for x in values)])
+    return Run(outputs, state, statistics.median(times), peak_bytes(step, place), tolerance)
 
 
 def _error(want: Any, got: Any) -> tuple[float, float]:
@@ -79,6 +82,11 @@ def compare(original: Run, rewritten: Run, tolerance: float | None) -> tuple[Gro
             str(n), plain(shape), plain(f"{relative:.1e}", "" if relative <= tolerance else "red"), f"{largest:.1e}"
         )
         agree &= relative <= tolerance
+    if original.state:
+        pairs = zip(original.state, rewritten.state, strict=False)
+        relative, largest = max((_error(*pair) for pair in pairs), key=lambda x: (math.isnan(x[0]), x), default=(0, 0))
+        errors.add_row("inputs, buffers", "", f"{relative:.1e}", f"{largest:.1e}")
+        agree &= relative <= tolerance and len(original.state) == len(rewritten.state)
     costs = Table("", "original", "rewritten", "gain", box=None, pad_edge=False)
     times = (f"{1e3 * x.seconds:.2f} ms" for x in (original, rewritten))
     costs.add_row("time", *times, f"{original.seconds / rewritten.seconds:.2f}x")
@@ -88,4 +96,9 @@ def compare(original: Run, rewritten: Run, tolerance: float | None) -> tuple[Gro
     if not agree:
         hint = "Are they the same model, exported in evaluation mode? Dropout draws differently once fused."
         verdict = plain(f"The outputs differ in number, or by more than {tolerance:g}. {hint}", "red")
+    if all(isinstance(x, Tensor) and x.numel() and x.isnan().all() for x in original.outputs):
+        verdict, agree = (
+            plain("The original gives only NaN, which shows nothing. Export it with other inputs.", "red"),
+            False,
+        )
     return Group(errors, "", costs, "", verdict), agree

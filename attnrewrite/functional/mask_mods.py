@@ -61,23 +61,13 @@ ON_BOOLEANS = _spelled(
     {
         "and rand iand bitwise_and logical_and mul": al.and_,
         "or ror ior bitwise_or logical_or add": al.or_,
-        "xor rxor ixor bitwise_xor logical_xor": lambda a, b: al.not_(al.eq(a, b)),
+        "xor rxor ixor bitwise_xor logical_xor": al.ne,
         "invert bitwise_not logical_not": al.not_,
-    }
-)
-COMPARISONS = _spelled(
-    {
-        "lt": al.lt,
-        "le": al.le,
-        "gt": lambda a, b: al.lt(b, a),
-        "ge": lambda a, b: al.le(b, a),
-        "eq": al.eq,
-        "ne": lambda a, b: al.not_(al.eq(a, b)),
     }
 )
 CASTS, CONSTANTS = ("to", "bool", "int", "long"), {"new_ones": 1, "ones_like": 1, "new_zeros": 0, "zeros_like": 0}
 NEVER_OVERFLOW = ("floordiv", "floor_divide", "div", "mod", "remainder", "minimum", "maximum", "clamp", "clip")
-NAMES = (*ON_INTEGERS, *ON_BOOLEANS, *COMPARISONS, *CASTS, *CONSTANTS, "where", "getitem")
+NAMES = (*ON_INTEGERS, *ON_BOOLEANS, *al.COMPARISONS, *CASTS, *CONSTANTS, "where", "getitem")
 
 
 class _Value(NamedTuple):
@@ -100,8 +90,8 @@ def _step(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, Any])
             raise _Unknown
         element = load(source.formula.value, kind, (*source.formula.args, *(x.formula for x in index)))
         return _Value(element, dtype, source.missing - len(index))
-    if name in COMPARISONS and kind == "bool":
-        return _Value(COMPARISONS[name](*_comparable(*values)), dtype)
+    if name in al.COMPARISONS and kind == "bool":
+        return _Value(al.COMPARISONS[name](*_comparable(*values)), dtype)
     if name in CONSTANTS and len(values) == 1:
         return _Value(al.to_kind(const(CONSTANTS[name]), kind), dtype)
     floats = any(x.formula.kind == "float" for x in values)

@@ -38,7 +38,9 @@ def rewrite_copy(
     values = tree_leaves([x.meta.get("val") for x in module.graph.nodes])
     if (like := next(filter(private.is_plain, values), None)) is None:
         return module, Report()
-    earlier = [_describe(x, like, planner) for graph in graphs_of(module) for x in graph.nodes if x.target is OPERATOR]
+    earlier = [
+        _describe(x, like, planner, options) for graph in graphs_of(module) for x in graph.nodes if x.target is OPERATOR
+    ]
     respell(module, constants)
     add_examples(module, like, parameters)
     with internals.refusing_guards(like, Unproven), torch.enable_grad():
@@ -71,11 +73,15 @@ def _swap_keeping_names(program: Program, matches: list[Match], new: list[fx.Nod
         node.name = found.end.name
 
 
-def _describe(node: fx.Node, like: torch.Tensor, planner: Planner) -> Site:
+def _describe(node: fx.Node, like: torch.Tensor, planner: Planner, wanted: Options) -> Site:
     """A site that was rewritten before."""
     arguments = fx.map_arg(tuple(calls.arguments(node).values()), calls.example)
     operands, spec = Operands(*arguments[:6]), parse(arguments[6])
     options = Options(tuple(arguments[7].split()), tuple(arguments[8].split()), force=True)
+    if planner.portable or wanted.kernel not in ((), options.kernel) or wanted.exclude not in ((), options.exclude):
+        raise ValueError(
+            "it was rewritten before, so it cannot become portable or change kernels; start from the original"
+        )
     with private.faking(like), internals.ignoring_guards(like):
         chosen = Planner(planner.target, False)(spec, operands, Target.of(operands.q.device), options, "matrix")
     return sites.planned(node, spec, operands, chosen, operands.q.itemsize, "it was rewritten before")

@@ -20,6 +20,7 @@ from . import internals
 from .graphs import copy_of, rewrite_copy
 from .planning import TARGETS, Planner
 
+aten = torch.ops.aten
 AnyProgram = TypeVar("AnyProgram", ExportedProgram, fx.GraphModule)
 
 
@@ -83,7 +84,7 @@ def _rewrite_aten(original: fx.GraphModule, planner: Planner, options: Options) 
     literals = {x.name: value for x, value in stored.items() if "_tensor_constant" in x.name and _is_literal(x)}
     module, findings = rewrite_copy(module, planner, options, parameters, literals)
     if any(site.rewritten for site in findings.sites):
-        _check_fixed_shapes(module)
+        _check_shapes(module)
     return module, findings
 
 
@@ -91,16 +92,25 @@ def _is_literal(node: fx.Node) -> bool:
     return all(calls.name_of(x) == "lift_fresh_copy" for x in node.users)
 
 
-def _check_fixed_shapes(module: fx.GraphModule) -> None:
-    """The original may happen to run on other shapes than it was traced for. The rewritten graph must not."""
-    check = torch.ops.aten._assert_tensor_metadata.default
-    inputs = module.graph.find_nodes(op="placeholder")
-    for node in () if hasattr(module, "_guards_fn") else inputs:
-        value = node.meta.get("val")
-        fixed = isinstance(value, Tensor) and all(map(private.is_static, value.shape))
-        if fixed and node.users and not any(x.target is check for x in node.users):
-            with module.graph.inserting_after(inputs[-1]):
-                module.graph.call_function(check, (node, list(map(int, value.shape))), {"dtype": value.dtype})
+def _check_shapes(module: fx.GraphModule) -> None:
+    """The original may happen to run where a fixed size differs, or two equal ones do. The rewritten graph must not."""
+    graph, known = module.graph, dict[Any, fx.Node]()
+    inputs = [x for x in graph.find_nodes(op="placeholder") if x.users and isinstance(x.meta.get("val"), Tensor)]
+    if hasattr(module, "_guards_fn") or any(x.meta.get("checks_shapes") for x in graph.nodes):
+        return
+
+    def size(node: fx.Node, dim: int, value: Any) -> Any:
+        if private.is_static(value):
+            return int(value)
+        if private.symbolic(value) not in known:
+            known[private.symbolic(value)] = graph.call_function(aten.sym_size.int, (node, dim))
+            known[private.symbolic(value)].meta["val"] = value
+        return known[private.symbolic(value)]
+
+    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        for node in inputs:
+            sizes = [size(node, dim, value) for dim, value in enumerate(node.meta["val"].shape)]
+            graph.call_function(aten._assert_tensor_metadata.default, (node, sizes)).meta["checks_shapes"] = True
     module.recompile()
 
 

@@ -41,11 +41,14 @@ def _checked(text: str, ranks: tuple[int, ...], sizes: int) -> AttentionSpec:
 def _run(*arguments: Any) -> Tensor:
     operands, (text, kernel, exclude, heads_last) = Operands(*arguments[:6]), arguments[6:]
     spec = _checked(text, tuple(x.ndim for x in operands.tensors), len(operands.sizes))
+    if len({x.dtype for x in operands[:3]}) > 1 and torch.is_autocast_enabled(operands.q.device.type):
+        dtype = torch.get_autocast_dtype(operands.q.device.type)  # the caller's, which the program does not know of
+        operands = operands._replace(q=operands.q.to(dtype), k=operands.k.to(dtype), v=operands.v.to(dtype))
     outline = allocate_output(*operands[:3], heads_last)
     if _outline_only.get():
         return outline
     if operands.q.numel() == 0 or operands.k.numel() == 0:
-        return outline.zero_()
+        return outline.zero_().add_(sum(x[:0].sum() for x in operands[:3]))  # which keeps it in their graph
     names = kernel_names("the file", exclude.split()), kernel_names("the file", kernel.split())
     with torch.autocast(outline.device.type, enabled=False):
         (out,) = attend(spec, operands, heads_last, False, *names)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import private
 from ..capture import calls
-from ..capture.modes import Mode, body_of
+from ..capture.modes import Mode, body_of, modes_of
 from ..capture.templates import stand_in
 from . import internals
 from .stored import OPERATOR
@@ -28,11 +28,12 @@ def add_examples(module: fx.GraphModule, like: Tensor, parameters: Collection[st
 
 def _run(module: fx.GraphModule, inputs: Sequence[Any] | None, parameters: Collection[str] = ()) -> Any:
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs or (), strict=False))
-    for node in module.graph.nodes:
+    for node, mode in modes_of(module.graph, Mode(False, False)).items():
         if node.op == "output":
             return fx.map_arg(node.args[0], values.__getitem__)
         if node not in values:
-            values[node] = _value(module, node, values)
+            with mode.autocasting():
+                values[node] = _value(module, node, values)
         if node.name in parameters and isinstance(values[node], Tensor):
             values[node] = torch.nn.Parameter(values[node], requires_grad=False)
         node.meta["example_value"] = values[node]

@@ -115,16 +115,8 @@ CONSTANTS |= dict.fromkeys(("ones", "ones_like", "new_ones"), 1)
 LOGIC: dict[str, tuple[str, Rule]] = {
     "logical_and": ("?input ?other", al.and_),
     "logical_or": ("?input ?other", al.or_),
-    "logical_xor": ("?input ?other", lambda a, b: al.not_(al.eq(a, b))),
+    "logical_xor": ("?input ?other", al.ne),
     "logical_not": ("?input", al.not_),
-}
-COMPARISONS: dict[str, Rule] = {
-    "lt": al.lt,
-    "le": al.le,
-    "gt": lambda a, b: al.lt(b, a),
-    "ge": lambda a, b: al.le(b, a),
-    "eq": al.eq,
-    "ne": lambda a, b: al.not_(al.eq(a, b)),
 }
 SYNONYMS = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp"}
 SYNONYMS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"}
@@ -155,7 +147,7 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
         return None
     if name in CONSTANTS:
         return al.to_kind(const(CONSTANTS[name]), kind_of(dtype))
-    if name in COMPARISONS:
+    if name in al.COMPARISONS:
         return _compare(name, named["input"], named["other"], read) if dtype == torch.bool else None
     if dtype == torch.bool:
         name = BITWISE.get(name, name)
@@ -188,7 +180,7 @@ def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> E
     values = [calls.example(x) for x in (left, right)]
     common = torch.result_type(*map(_plain, values))
     a, b = (convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
-    return COMPARISONS[name](a, b) if a and b and _is_reproducible(a) and _is_reproducible(b) else None
+    return al.COMPARISONS[name](a, b) if a and b and _is_reproducible(a) and _is_reproducible(b) else None
 
 
 def _plain(number: Any) -> Any:

@@ -36,5 +36,7 @@ def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> 
         raise Mismatch(node, f"runs in {example(node).dtype}", "kernels take float32, float16 and bfloat16")
     if not all(has_known_shape(example(x)) for x in operands):
         raise Mismatch(node, "has an operand that is empty, or whose shape depends on data")
+    if program.modes[node].vmaps:
+        raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", "use a batch dimension instead")
     if program.modes[node].forward_ad:
         raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")

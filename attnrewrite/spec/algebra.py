@@ -155,6 +155,14 @@ def _compare(op: str, a: Expr, b: Expr) -> Expr:
     return apply(op, a, b)
 
 
+def ne(a: Expr, b: Expr) -> Expr:
+    return not_(eq(a, b))
+
+
+COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {"lt": lt, "le": le, "eq": eq, "ne": ne}
+COMPARISONS |= {"gt": lambda a, b: lt(b, a), "ge": lambda a, b: le(b, a)}
+
+
 def not_(x: Expr) -> Expr:
     match x.op:
         case "const":

@@ -25,11 +25,12 @@ def decoder(q, k, v, keep):
 def test_lengths_change_without_recompiling(kernel):
     if kernel == "triton" and torch.cuda.is_available():
         pytest.skip("needs the interpreter")
-    fn, sites = compiled(decoder, dynamic=True, kernel=kernel, compiler="aot_eager"), []
-    for batch, n, m in (3, 9, 20), (5, 30, 33), (2, 7, 140), (4, 11, 11):
-        args = *qkv(n, m, kv_heads=2, heads=4, batch=batch + 3), padding([m, 5] + [1] * (batch + 1), m)
-        sites += check(decoder, *args, rewritten=fn)
-    assert [site.kernel for site in sites] == [kernel]
+    fn = compiled(decoder, dynamic=True, kernel=kernel, compiler="aot_eager")
+    with attnrewrite.record() as report:
+        for batch, n, m in (3, 9, 20), (5, 30, 33), (2, 7, 140), (4, 11, 11):
+            args = *qkv(n, m, kv_heads=2, heads=4, batch=batch + 3), padding([m, 5] + [1] * (batch + 1), m)
+            check(decoder, *args, rewritten=fn)
+    assert [site.kernel for site in report.sites] == [kernel]
 
 
 def test_numbers_that_change_between_calls():

@@ -267,5 +267,5 @@ def test_a_gather_that_cannot_hold_a_sequence_raises_as_eager_does():
     fn, args = p.around(silu, LIMIT), inputs([5, 30])
     with pytest.raises(IndexError):
         fn(*args)
-    with pytest.raises(ValueError, match="30 tokens, but the padded length is 24"):
+    with pytest.raises(ValueError, match="30 tokens, but the padded or maximum length is 24"):
         results(compiled(fn), args, False)

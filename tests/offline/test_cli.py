@@ -123,6 +123,24 @@ def test_fail_on_missed_for_a_file(fn, run):
     run("explain", "model.pt2", "--fail-on-missed", status=1)
 
 
+def test_verify_sees_edited_inputs_and_needs_numbers(run):
+    for name, fn in {
+        "a": lambda x: x.mul_(2) * 0,
+        "b": lambda x: x.mul_(3) * 0,
+        "nan": lambda x: x * torch.nan,
+    }.items():
+        torch.export.save(torch.export.export(Wrapped(fn), (torch.ones(3),)), f"{name}.pt2")
+    run("verify", "a.pt2", "a.pt2")
+    run("verify", "a.pt2", "b.pt2", status=1)
+    assert "only NaN" in run("verify", "nan.pt2", "a.pt2", status=1).output
+
+
+def test_vmap_needs_no_trust_and_is_left_alone(run):
+    fn = torch.vmap(lambda x: (x @ x.mT).softmax(-1) @ x)
+    torch.export.save(torch.export.export(Wrapped(fn), (torch.randn(2, 3, 6, 4),)), "model.pt2")
+    assert "under torch.func.vmap" in json.loads(run("explain", "model.pt2", "--json").stdout)["sites"][0]["reason"]
+
+
 def test_doctor(run):
     lines = {x.split()[0]: x for x in run("doctor").output.splitlines() if x.strip()}
     assert torch.__version__ in lines["torch"] and "cpu" in lines["tiled"] and "pip install torch-npu" in lines["npu"]

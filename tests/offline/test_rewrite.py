@@ -162,9 +162,40 @@ def test_a_graph_from_make_fx(mode):
     before, (result, (site,)) = graph.code, rewritten(graph)
     assert graph.code == before and site.mask == "causal" and attnrewrite.rewrite(result).code == result.code
     check(fn, *(qkv(31, dim=8, batch=5) if mode == "symbolic" else args), rewritten=result)
-    if mode == "real":
-        with pytest.raises(RuntimeError, match="mismatch"):
-            result(*qkv(12, batch=6))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        result(*qkv(12, 13, batch=6))
+
+
+def test_a_size_of_1_in_a_trace_is_checked():
+    fn, keep = masked_by(lambda i, j, keep: keep), torch.rand(2, 1, 24, 24) < 0.9
+    result, _ = rewritten(make_fx(fn, tracing_mode="symbolic")(*qkv(), keep[:, :, :1].clone()))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        result(*qkv(), keep)
+
+
+def test_autocast_in_a_trace_and_around_the_result():
+    def fn(q, k, v):
+        with torch.autocast("cpu"):
+            return scores(q, k).softmax(-1) @ v
+
+    args = qkv()
+    torch.testing.assert_close(rewritten(make_fx(fn, pre_dispatch=True)(*args))[0](*args), fn(*args), atol=0.05, rtol=0)
+    program = torch.export.export(Wrapped(lambda q, k, v: scores(q @ torch.eye(16), k).softmax(-1) @ v), args)
+    fused = rewritten(program)[0].module()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(fused(*args), program.module()(*args), atol=0.05, rtol=0)
+
+
+def test_an_empty_batch_has_gradients():
+    x, keep = inputs(0)
+    rewritten(export(), count=2)[0].module()(x.requires_grad_(), keep).sum().backward()
+    assert x.grad.shape == x.shape
+
+
+@pytest.mark.parametrize("change", [{"portable": True}, {"options": {"kernel": "tiled"}}])
+def test_a_rewritten_program_keeps_its_form(change):
+    with pytest.raises(ValueError, match="start from the original"):
+        attnrewrite.rewrite(attnrewrite.rewrite(export()), **change)
 
 
 def test_a_graph_from_symbolic_trace():
