@@ -82,7 +82,9 @@ def _in_text(text: str, key: str) -> str | None:
     if key in ("target", "as_operator"):
         return None if OPERATOR.fullmatch(text) else "a call that is not one of PyTorch's plain operators"
     if key in ("in_spec", "out_spec"):
-        return None if _is_plain_tree(json.loads(text)[1]) else "inputs or outputs whose structure names code"
+        tree = json.loads(text)[1]
+        plain = _is_plain_tree(tree) and (key == "out_spec" or _has_plain_keywords(tree))
+        return None if plain else "inputs or outputs whose structure names code"
     if key == "path_name":
         return None if re.fullmatch(r"(weight|tensor)_\d+", text) else "a pickled object"
     return None if (IDENTIFIER if key in IDENTIFIERS else TEXT).fullmatch(text) else "a name or text that is not plain"
@@ -144,6 +146,14 @@ def _is_plain_tree(spec: dict[str, Any]) -> bool:
     if isinstance(context, str) and context[:1] in '[{"':
         context = json.loads(context)
     return _is_plain(context) and all(map(_is_plain_tree, spec["children_spec"]))
+
+
+def _has_plain_keywords(inputs: dict[str, Any]) -> bool:
+    """They become the parameters of `forward`, without quotes."""
+    _, keywords = inputs["children_spec"]
+    names = json.loads(keywords["context"])
+    is_dict = keywords["type"] == "builtins.dict" and isinstance(names, list)
+    return is_dict and all(isinstance(x, str) and x.isidentifier() for x in names)
 
 
 def _is_plain(context: Any) -> bool:

@@ -44,17 +44,16 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
     """Before the work, which can take minutes."""
     taken = [x.resolve() for x in inputs]
     for path in (x for x in outputs if x and str(x) != "-"):
-        if path.resolve() in taken or path.is_dir():
-            raise Failure(
-                f"cannot write {path}: it is {'a folder' if path.is_dir() else 'named twice'}; choose another name"
-            )
-        taken.append(path.resolve())
         try:
+            if path.resolve() in taken or path.is_dir():
+                problem = "a folder" if path.is_dir() else "named twice"
+                raise Failure(f"cannot write {path}: it is {problem}; choose another name")
+            taken.append(path.resolve())
             if path.is_file() or not path.exists():
                 tempfile.TemporaryFile(dir=path.resolve().parent).close()
         except OSError as error:
             raise Failure(
-                f"cannot write {path}: {error.strerror}; name a folder that exists and is writable"
+                f"cannot write {path}: {error.strerror}; choose a name in a folder that exists and is writable"
             ) from error
 
 
@@ -104,7 +103,7 @@ def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **plan
 
 
 @main.command()
-@click.argument("source", metavar="FILE.pt2|MODULE:FACTORY")
+@click.argument("source", metavar="FILE.pt2|MODULE:FACTORY", required=False)
 @click.option(
     "--json", "as_json", type=FILE, is_flag=False, flag_value="-", help="Write JSON to this file, or print it."
 )
@@ -113,13 +112,17 @@ def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **plan
 @_planning
 @_trust
 def explain(
-    source: str, as_json: Path | None, html: Path | None, fail_on_missed: bool, trust: bool, **planning: Any
+    source: str | None, as_json: Path | None, html: Path | None, fail_on_missed: bool, trust: bool, **planning: Any
 ) -> None:
     """Report what would be rewritten, and why.
 
     A factory is a function that returns (model, args) or (model, args, kwargs). The model is called once under
     torch.compile.
     """
+    if source is None:
+        if str(as_json) in ("None", "-"):
+            raise click.UsageError("Name a .pt2 file or a module:factory.")
+        source, as_json = str(as_json), Path("-")  # as in `explain --json model.pt2`
     module, _, factory = source.partition(":")
     is_factory = not os.path.exists(source) and all(x.isidentifier() for x in f"{module}.{factory}".split("."))
     _check_outputs([as_json, html], [Path(source)])

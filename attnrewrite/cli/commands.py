@@ -36,7 +36,7 @@ def _step(doing: str, complaint: str) -> Iterator[None]:
             yield
     except BadFile as error:
         raise Failure(f"{complaint} {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a factory that exits must not look like success
         if os.environ.get("ATTNREWRITE_LOG", "").lower() == "debug":
             raise
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {first_line(error)}"

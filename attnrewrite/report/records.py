@@ -58,6 +58,8 @@ class Report:
                 raise ValueError(
                     f"its format is {data['format']}, and this release reads {FORMAT}; upgrade attnrewrite"
                 )
+            if data["format"] != FORMAT or not isinstance(data["warnings"], list):
+                raise ValueError("it is in no format that attnrewrite has written")
             warnings = [x for x in data["warnings"] if x != NOTHING_FOUND]
             return Report([Site(**{k: _frozen(v) for k, v in site.items()}) for site in data["sites"]], warnings)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:

@@ -151,6 +151,9 @@ ATTACKS = {
     "keyword": edit(MODEL, lambda x: graph(x)["nodes"][0]["inputs"][0].update(name="a=print(1), b")),
     "argument": edit(MODEL, lambda x: signature(x).update(forward_arg_names=["x", "keep=print(1)"])),
     "constant input": edit(MODEL, lambda x: graph(x)["inputs"].append({"as_string": f"' + {PAYLOAD} + '"})),
+    "name of a keyword input": edit(
+        MODEL, lambda x: signature(x).update(in_spec=signature(x)["in_spec"].replace('"[]"', r'"[\"k,z:print(1)\"]"'))
+    ),
     "enum": with_output([{"__enum__": True, "fqn": "this:s", "name": "a"}]),
     "default factory": with_output({"default_factory_module": "this"}),
 }

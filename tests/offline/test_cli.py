@@ -42,7 +42,7 @@ def test_rewrite_verify_and_explain(saved, run):
     assert all(
         part in run("verify", source, "out.pt2").output for part in ("time", "peak memory", "agree within 0.001")
     )
-    again = json.loads(run("explain", "out.pt2", "--json", "--fail-on-missed").stdout)
+    again = json.loads(run("explain", "--json", "out.pt2", "--fail-on-missed").stdout)
     assert [x["reason"].endswith("it was rewritten before") for x in again["sites"]] == [True, True]
     torch.export.save(export(Model()), "other.pt2")
     assert "differ" in run("verify", source, "other.pt2", status=1).output
@@ -149,6 +149,8 @@ def test_doctor(run):
 def test_bad_arguments(saved, refused):
     source = saved[1]
     refused("rewrite", source, "-o", "no/out.pt2", because="cannot write no/out.pt2")
+    refused("rewrite", source, "-o", "x" * 300, because="too long")
+    refused("explain", "sys:exit", because="SystemExit")
     refused("rewrite", source, "-o", ".", because="it is a folder")
     refused("rewrite", source, "-o", "out.pt2", "--report", source, because="named twice")
     refused("rewrite", source, "-o", "out.pt2", "--kernel", "fast", because="unknown kernel 'fast'")
