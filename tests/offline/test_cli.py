@@ -44,6 +44,7 @@ def test_rewrite_verify_and_explain(saved, run):
     )
     again = json.loads(run("explain", "--json", "out.pt2", "--fail-on-missed").stdout)
     assert [x["reason"].endswith("it was rewritten before") for x in again["sites"]] == [True, True]
+    torch.manual_seed(1234)
     torch.export.save(export(Model()), "other.pt2")
     assert "differ" in run("verify", source, "other.pt2", status=1).output
 
@@ -135,6 +136,7 @@ def test_verify_sees_edited_inputs_and_needs_numbers(run):
     assert "only NaN" in run("verify", "nan.pt2", "a.pt2", status=1).output
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot save such a program")
 def test_vmap_needs_no_trust_and_is_left_alone(run):
     fn = torch.vmap(lambda x: (x @ x.mT).softmax(-1) @ x)
     torch.export.save(torch.export.export(Wrapped(fn), (torch.randn(2, 3, 6, 4),)), "model.pt2")
