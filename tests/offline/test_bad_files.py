@@ -76,7 +76,7 @@ def test_torchscript_and_damage(saved, refused):
     Path("bad.pt2").write_bytes(whole.replace(weight, weight[::-1]))
     refused("explain", "bad.pt2", because="Bad CRC")
     Path("bad.pt2").write_bytes(whole + whole)
-    refused("explain", "bad.pt2", because="data ahead of its first")
+    refused("explain", "bad.pt2", because="truncated or damaged")  # some builds of Python refuse it before we do
     refused("explain", write(entries_of(saved[1]) | {"data/weights/weight_0": b""}), because="has no data for")
 
 
