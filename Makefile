@@ -12,7 +12,7 @@ demo: $(VENV)/.torch
 	$(RUN) -m examples.demo
 
 test: $(VENV)/.tools
-	$(RUN) -m pytest -n 2 $(ARGS)
+	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
 
 conformance: $(VENV)/.tools
 	$(RUN) -m pytest -rs tests/kernels/test_conformance.py tests/kernels/test_dropout.py \
