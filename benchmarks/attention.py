@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import attnrewrite
-from benchmarks.measure import median_times, relative_error
+from benchmarks.measure import host_milliseconds, median_times, relative_error
 from benchmarks.workloads import WORKLOADS, Attention, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # against eager in the same dtype
@@ -46,10 +46,12 @@ def compare(work: Workload, train: bool, options: dict[str, Any]) -> dict[str, A
                 steps[name] = partial(step, fn, inputs, upstream)
             else:
                 out_of_the_race[name] = f"WRONG by {error:.1e}"
-    times = median_times(steps, inputs[0].device.type)
+    device = inputs[0].device.type
+    times = median_times(steps, device)
+    host = times if device == "cpu" else {name: host_milliseconds(run, device) for name, run in steps.items()}
     rival = min(time for name, time in times.items() if name != "attnrewrite")
     speedup = rival / times["attnrewrite"] if "attnrewrite" in times else 0.0
-    return {"kernel": report.sites[0].kernel, "speedup": speedup, "ms": times, "out": out_of_the_race}
+    return {"kernel": report.sites[0].kernel, "speedup": speedup, "ms": times, "host_ms": host, "out": out_of_the_race}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -71,14 +73,14 @@ def main(argv: list[str] | None = None) -> int:
     for name in args.only:
         torch.manual_seed(0)
         work = WORKLOADS[name](args.device, length)
-        for mode in ["infer"] if args.inference else ["infer", "train"]:
+        for mode in ["infer"] if args.inference or not work.trains else ["infer", "train"]:
             rows.append(row := {"workload": name, "mode": mode} | compare(work, mode == "train", options))
             cells = [f"{who} {ms:.3f}" for who, ms in row["ms"].items()] + [
                 f"{who} ({why})" for who, why in row["out"].items()
             ]
             print(f"{name:17} {mode} {row['speedup']:5.2f}x {row['kernel'] or 'none':7} {'  '.join(cells)}", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=2))
+            if args.json:
+                args.json.write_text(json.dumps(rows, indent=2))
     if not all(row["speedup"] for row in rows):
         print("attnrewrite gave a wrong answer")
         return 1

@@ -12,14 +12,14 @@ from attnrewrite.memory import peak_bytes
 Step = Callable[[], object]
 
 
-def milliseconds(step: Step, device: str) -> float:
+def milliseconds(step: Step, device: str, lead_ms: float = 5) -> float:
     if device == "cpu":
         start = time.perf_counter()
         step()
         return 1e3 * (time.perf_counter() - start)
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.zeros(2**28, dtype=torch.int8, device=device)  # pushes the inputs out of the L2 cache
-    torch.cuda._sleep(10**7)  # lets the host run ahead, as it does inside a model
+    torch.cuda._sleep(int(2e6 * lead_ms))  # lets the host run ahead, as it does inside a model
     begin.record()
     step()
     end.record()
@@ -27,12 +27,22 @@ def milliseconds(step: Step, device: str) -> float:
     return begin.elapsed_time(end)
 
 
-def median_times(steps: Mapping[str, Step], device: str) -> dict[str, float]:
+def host_milliseconds(step: Step, device: str) -> float:
+    """How long a call takes to return, with the device idle at its start."""
+    times = []
+    for _ in range(5):
+        times.append(milliseconds(step, "cpu"))
+        if device == "cuda":
+            torch.cuda.synchronize()
+    return statistics.median(times)
+
+
+def median_times(steps: Mapping[str, Step], device: str, lead_ms: float = 5, rounds: int = 0) -> dict[str, float]:
     """The steps take turns in a shuffled order, so that a drifting clock favours none."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for round_ in range(7 if device == "cpu" else 25):
+    for round_ in range(rounds or (7 if device == "cpu" else 25)):
         for name in random.Random(round_).sample(list(steps), len(steps)):
-            samples[name].append(milliseconds(steps[name], device))
+            samples[name].append(milliseconds(steps[name], device, lead_ms))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

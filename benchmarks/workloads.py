@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[..., Tensor]  # of q, k, v and any learned tensors
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Workload:
     inputs: tuple[Tensor, ...]
     plain: Attention
     experts: dict[str, Attention]
+    trains: bool = True
 
 
 def inputs(device: str, batch: int, heads: int, length: int, dim: int, kv_heads: int = 0) -> tuple[Tensor, ...]:
@@ -42,20 +43,23 @@ def distance(q: Tensor) -> Tensor:
 
 
 def sdpa(device: str, **options: Any) -> dict[str, Attention]:
+    """With `attn_mask=None`, each call brings its own mask."""
+    has_mask, fixed = "attn_mask" in options, options.pop("attn_mask", None)
+
     def using(backend: SDPBackend) -> Attention:
-        def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = fixed) -> Tensor:
             with sdpa_kernel(backend):
-                return F.scaled_dot_product_attention(q, k, v, **options)
+                return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
         return call
 
-    names = ["flash"] if device == "cpu" else ["cudnn", "efficient" if "attn_mask" in options else "flash"]
+    names = ["flash"] if device == "cpu" else ["cudnn", "efficient" if has_mask else "flash"]
     return {name: using(getattr(SDPBackend, f"{name.upper()}_ATTENTION")) for name in names}
 
 
-def flex(q: Tensor, keep: Callable[..., Tensor], **options: Any) -> dict[str, Attention]:
+def flex(q: Tensor, keep: Callable[..., Tensor], keys: int = 0, **options: Any) -> dict[str, Attention]:
     """Its block mask is built here, outside the timed region."""
-    blocks = create_block_mask(keep, q.size(0), None, q.size(2), q.size(2), device=q.device)
+    blocks = create_block_mask(keep, q.size(0), None, q.size(2), keys or q.size(2), device=q.device)
     return {"flex": torch.compile(lambda q, k, v: flex_attention(q, k, v, block_mask=blocks, **options), dynamic=False)}
 
 
@@ -193,5 +197,62 @@ def block_sparse(device: str, length: int) -> Workload:
     return work
 
 
+def sinks(device: str, length: int) -> Workload:
+    """A window of 128, in which a learned logit for each head takes a share of the weight."""
+    qkv = inputs(device, 1, 32, length, 64, kv_heads=4)
+
+    def keep(i: Tensor, j: Tensor) -> Tensor:
+        return (j <= i) & (j > i - 128)
+
+    def plain(q: Tensor, k: Tensor, v: Tensor, sink: Tensor) -> Tensor:
+        near = scores(q, k.repeat_interleave(8, 1)).masked_fill(~keep(*positions(q)), -math.inf)
+        weights = torch.cat([near, sink[:, None, None].expand(*q.shape[:3], 1)], -1).softmax(-1)
+        return weights[..., :length] @ v.repeat_interleave(8, 1)
+
+    def rescaled(q: Tensor, k: Tensor, v: Tensor, sink: Tensor) -> Tensor:
+        out, aux = flex_attention(q, k, v, block_mask=blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return (out * (aux.lse - sink[:, None]).sigmoid().unsqueeze(-1)).type_as(out)
+
+    blocks = create_block_mask(lambda b, h, i, j: keep(i, j), None, None, length, length, device=device)
+    return Workload((*qkv, qkv[0].new_empty(32).normal_()), plain, {"flex": torch.compile(rescaled, dynamic=False)})
+
+
+def biased(qkv: tuple[Tensor, ...]) -> Workload:
+    """The batch shares a learned bias for every head, query and key."""
+    _, heads, length, _ = qkv[0].shape
+    bias = qkv[0].new_empty(1, heads, length, length).normal_()
+    experts = sdpa(bias.device.type, attn_mask=None)
+    return Workload((*qkv, bias), lambda q, k, v, bias: (scores(q, k) + bias).softmax(-1) @ v, experts)
+
+
+def learned_bias(device: str, length: int) -> Workload:
+    def with_flex(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        return flex_attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[0, h, i, j])
+
+    work = biased(inputs(device, 16, 12, length // 4, 64))
+    work.experts["flex"] = torch.compile(with_flex, dynamic=False)
+    return work
+
+
+def image_windows(device: str, length: int) -> Workload:
+    """`length` windows of 7 x 7 patches."""
+    return biased(inputs(device, length, 4, 49, 32))
+
+
+def decode(device: str, length: int) -> Workload:
+    """One query for each sequence, whose static cache is between an eighth full and full."""
+    q, (_, k, v) = inputs(device, 16, 32, 1, 128)[0], inputs(device, 16, 8, 2 * length, 128)
+    filled = torch.linspace(length // 4, 2 * length, 16, device=device).long()
+    keep = torch.arange(2 * length, device=device) < filled.view(16, 1, 1, 1)
+
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        weights = scores(q, k.repeat_interleave(4, 1)).masked_fill(~keep, -math.inf).softmax(-1)
+        return weights @ v.repeat_interleave(4, 1)
+
+    cached_flex = flex(q, lambda b, h, i, j: j < filled[b], keys=2 * length, enable_gqa=True)
+    return Workload((q, k, v), plain, sdpa(device, attn_mask=keep, enable_gqa=True) | cached_flex, trains=False)
+
+
 WORKLOADS = {x.__name__: x for x in (dense, causal, causal_buffer, padded_gqa, sliding_window, softcap, alibi)}
 WORKLOADS |= {x.__name__: x for x in (documents, block_causal_sdpa, neighborhood_2d, neighborhood_3d, block_sparse)}
+WORKLOADS |= {x.__name__: x for x in (sinks, learned_bias, image_windows, decode)}
