@@ -17,6 +17,7 @@ from .options import parse_options
 from .report import Report, publish, record, reporting, start_logging
 from .retrace import retrace_if_it_helps, split_attentions
 from .rewriter import rewrite_graphs
+from .tuning import plan_by_timing
 from .verify import verifying
 
 log = logging.getLogger("attnrewrite")
@@ -35,13 +36,14 @@ def backend(
     if chosen.compiler == "inductor" and not asked_for_inductor and not inductor.can_compile(graph):
         log.info("Inductor needs triton-ascend on an NPU, so the rest of this graph goes to aot_eager")
         chosen = replace(chosen, compiler="aot_eager")
+    chosen = replace(chosen, tunes=inductor.autotunes(mode, chosen.inductor))
     if chosen.compiler == "inductor":
         compiler = inductor.compiler(mode, chosen.inductor)
     else:
         compiler = chosen.compiler if callable(chosen.compiler) else registry.lookup_backend(chosen.compiler)
     wrap = verifying(graph, chosen) if chosen.verify else None
     findings = Report(warnings=split_attentions(graph))
-    findings.sites = rewrite_graphs(graph, chosen)
+    findings.sites = rewrite_graphs(graph, chosen, planner=plan_by_timing)
     retrace_if_it_helps(graph, findings.sites)
     compiled = compiler(graph, example_inputs)
     publish(findings)  # only now: a compiler may make Dynamo start this graph over

@@ -59,6 +59,11 @@ def option_names() -> list[str]:
     return list(config.get_config_copy())
 
 
+def autotunes(mode: str | None, options: Mapping[str, Any]) -> bool:
+    given = {name.replace("-", "_"): x for name, x in options.items()}
+    return bool(given.get("max_autotune", config.max_autotune or str(mode).startswith("max-autotune")))
+
+
 def can_compile(graph: fx.GraphModule) -> bool:
     """On an NPU it needs Ascend's Triton, unless the user has picked another of torch_npu's code generators."""
     devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, torch.Tensor)}

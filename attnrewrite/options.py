@@ -24,11 +24,12 @@ class Options:
     force: bool = False
     verify: bool = False
     frozen_masks: bool = False
+    tunes: bool = False  # follows from the mode, or from Inductor's option `max_autotune`
     inductor: Mapping[str, Any] = field(default_factory=dict)  # whatever is not ours
     pinned_by: str = "the option `kernel`"
 
 
-NAMES = tuple(x.name for x in fields(Options) if x.name not in ("inductor", "pinned_by"))
+NAMES = tuple(x.name for x in fields(Options) if x.name not in ("tunes", "inductor", "pinned_by"))
 
 
 def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterable[str]], pins: bool = True) -> Options:

@@ -1,4 +1,4 @@
-"""The private torch APIs that graph capture needs, in one place, because they move between versions."""
+"""The private torch APIs that graph capture and launches need, in one place, because they move between versions."""
 
 from __future__ import annotations
 
@@ -202,3 +202,33 @@ def like_user_code() -> Iterator[None]:
 
 def is_faking() -> bool:
     return _faking.get()
+
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def launch_state() -> tuple[Any, ...]:
+    """What a launch depends on beside its arguments. The public way to the stream takes longer than a launch."""
+    if not torch.cuda.is_initialized():
+        return ()
+    gpu = torch._C._cuda_getDevice()
+    return gpu, torch._C._cuda_getCurrentRawStream(gpu), torch.backends.cuda.matmul.fp32_precision
+
+
+def is_capturing_graph() -> bool:
+    return torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def try_ahead_of_dispatch(op: Operator, shortcut: Callable[..., Any]) -> None:
+    """Compiled code calls the shortcut first, unless the dispatcher has work to do. None from it means no result.
+
+    This changes the operator's hash, so it must follow the definition at once.
+    """
+    dispatch, c = op._op, torch._C
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        busy = kwargs or c.is_grad_enabled() or c._len_torch_dispatch_stack() or c._len_torch_function_stack()
+        busy = busy or c._are_functorch_transforms_active() or c._autograd._profiler_enabled()
+        return (not busy and shortcut(*args)) or dispatch(*args, **kwargs)
+
+    op._op = call

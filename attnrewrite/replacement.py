@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -28,8 +28,10 @@ def inputs_of(program: Program, match: Match) -> list[fx.Node]:
     return [*map(program.current, (*match.qkv, *match.tensors)), *sizes]
 
 
-def target_of(program: Program, match: Match) -> Target:
-    return Target.of(example(match.second).device, program.modes[match.second].checkpointed)
+def target_of(program: Program, match: Match, tunes: bool) -> Target:
+    """Timing is off in deterministic mode, as another tile would round otherwise."""
+    target = Target.of(example(match.second).device, program.modes[match.second].checkpointed)
+    return replace(target, tunes=tunes and target.capability is not None and not target.deterministic)
 
 
 def make_operands(match: Match, values: Sequence[Any]) -> Operands:
@@ -88,10 +90,10 @@ class Replacer:
         self.program = program
         self._shared: dict[Hashable, fx.Node] = {}
 
-    def build(self, match: Match, provider: Provider) -> fx.Node:
+    def build(self, match: Match, provider: Provider, target: Target) -> fx.Node:
         """Inserts the replacement ahead of the second product, and returns its result."""
         program, site = self.program, match.second
-        recipe = _Recipe(match.wiring, provider, target_of(program, match), wanted_order(program, match.end))
+        recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end))
         inputs = inputs_of(program, match)
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
         result, wanted = example(template.result), example(match.end)

@@ -125,7 +125,11 @@ class _Rewriter:
                 candidate.normaliser, found.wiring.spec, values, declined or chosen, size, found.remark
             )
         if not declined:
-            built = [replacer.build(found, x.provider) for found, x in zip(matches, plans, strict=True) if x.provider]
+            built = [
+                replacer.build(found, x.provider, target_of(program, found, self.options.tunes))
+                for found, x in zip(matches, plans, strict=True)
+                if x.provider
+            ]
             self.commit(program, matches, built, redundant)
         elif self.options.pinned_by == PIN:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
@@ -139,7 +143,7 @@ class _Rewriter:
                 parse(found.wiring.spec.text)
             except ValueError as error:
                 raise Mismatch(found.second, f"has formulas that a kernel cannot take ({error})") from error
-            target = target_of(program, found)
+            target = target_of(program, found, self.options.tunes)
             with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
                 operands = make_operands(found, values)
                 chosen = self.planner(found.wiring.spec, operands, target, self.options, found.wiring.original)

@@ -18,7 +18,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def fresh_start():
     from attnrewrite import dispatch
+    from attnrewrite.kernels import replay
 
     torch._dynamo.reset()
     dispatch.choices.clear()
+    replay.scripts.clear()
     torch.manual_seed(0)

@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "report": {"files"},
     "capture": {"spec", "private"},
     "patterns": {"spec", "capture", "private"},
-    "kernels": {"spec", "private"},
+    "kernels": {"spec", "private", "files"},
     "functional": {"spec", "kernels", "dispatch", "private"},
     "archive": {"spec", "files"},
 }

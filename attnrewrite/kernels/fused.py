@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..spec import AttentionSpec, Operands, parse
+from . import replay
 from .provider import Provider, Target
 
 _IMPLEMENTATIONS: dict[str, FusedProvider] = {}
@@ -30,6 +31,7 @@ class Call(NamedTuple):
     lse: Tensor | None = None  # float32 [batch, heads, queries], for the forward pass to fill
     lse_grad: Tensor | None = None
     padding: Padding | None = None  # only from `buckets.py`
+    tunes: bool = False  # see `Target.tunes`
 
 
 class Gradients(NamedTuple):
@@ -43,6 +45,7 @@ class Gradients(NamedTuple):
 class FusedProvider(Provider):
     statistics: int  # how many float32 numbers the forward pass leaves for each row
     row_multiple = 1  # their rows are padded to a multiple of this
+    replays = False  # whether its passes meet the terms of `replay.py`
 
     def __init__(self) -> None:
         _IMPLEMENTATIONS[self.key] = self
@@ -106,6 +109,10 @@ def _provider(kernel: str) -> FusedProvider:
     if kernel not in _IMPLEMENTATIONS:
         raise ValueError(f"unknown kernel {kernel!r}; the valid ones are {', '.join(_IMPLEMENTATIONS)}")
     return _IMPLEMENTATIONS[kernel]
+
+
+def _replays(*arguments: Any) -> bool:
+    return _provider(arguments[9]).replays and arguments[0].is_cuda
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[FusedProvider, Call]:
@@ -181,8 +188,8 @@ def _refuse_second_order(ctx: Any, *grads: Any) -> None:
     raise RuntimeError("attnrewrite's fused attention has no double backward; run this part without torch.compile")
 
 
-LIBRARY.impl("attention", _attention, "CompositeExplicitAutograd")
-LIBRARY.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
+replay.implement(LIBRARY, "attention", _attention, _replays)
+replay.implement(LIBRARY, "attention_backward", _attention_backward, _replays)
 torch.library.register_fake("attnrewrite::attention", _allocate_outputs, lib=LIBRARY)
 torch.library.register_fake(
     "attnrewrite::attention_backward",

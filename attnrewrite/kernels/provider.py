@@ -20,6 +20,7 @@ class Target:
     deterministic: bool = False
     checkpointed: bool = False  # inside an activation checkpoint
     assumed: bool = False  # it is not this machine's, so its torch is taken to bring Triton, flash and torch_npu
+    tunes: bool = False  # whether candidates are timed on it
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from attnrewrite import functional
 from attnrewrite.kernels import tiled
-from attnrewrite.kernels.triton import passes, work_list
+from attnrewrite.kernels.triton import choice, passes, problem, work_list
 from attnrewrite.kernels.triton.layout import describer
 from tests.helpers import INF, TRITON_DEVICE, check, check_fused, compiled, needs_triton, results
 from tests.jagged import programs as p
@@ -102,11 +102,11 @@ def test_dropout_draws_alike_in_both_passes_and_apart_for_each_sequence(kernel, 
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 class TestTriton:
     def test_the_copy_engine_keeps_blocks_within_their_sequence(self, kernel, device):
-        if device == "cuda" and not passes.is_hopper(torch.device(device)):
+        if device == "cuda" and not problem.is_hopper(torch.device(device)):
             pytest.skip("needs the copy engine")
         passes.prepare.cache_clear()
         with (
-            mock.patch.object(passes, "uses_copy_engine", return_value=True),
+            mock.patch.object(choice, "uses_copy_engine", return_value=True),
             mock.patch.object(passes, "describer", side_effect=describer) as spy,
         ):
             fn = lambda *args: p.hstu(100, 0.3, *args)  # noqa: E731

@@ -9,6 +9,9 @@ from functools import lru_cache
 from pathlib import Path
 from types import CodeType, SimpleNamespace
 
+from .. import packages
+
+GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 log = logging.getLogger("attnrewrite")
 SKELETON = Path(__file__).with_name("skeleton")
 
@@ -31,6 +34,11 @@ def build(generated: str, *skeleton: str) -> SimpleNamespace:
     for code in (*map(_skeleton, skeleton), compile(generated, filename, "exec", dont_inherit=True)):
         exec(code, namespace)
     return SimpleNamespace(**namespace, DIGEST=digest)
+
+
+def has_gluon() -> bool:
+    """Its rules for barriers may change with any release, so only those that ran on a GPU count."""
+    return not is_interpreted() and packages.version("triton")[:2] in GLUON_RELEASES
 
 
 def is_interpreted() -> bool:

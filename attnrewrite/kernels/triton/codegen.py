@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
-from ...spec.derivative import LOGIT_GRAD, gradients
-from ...spec.expr import KEY, QUERY, SCORE, Expr, const, find
+from ...spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
+from ...spec.expr import BATCH, KEY, QUERY, SCORE, Expr, const, find
 from . import work_list
 from .layout import ALIGNMENT, PITCH, Statistic, widths
-from .printer import Printer, Slots, bounds_check
-from .shapes import HEADER
+from .printer import LOAD_CASTS, Printer, Slots, bounds_check
+from .shapes import CELL, HEADER
 from .source import branch, define, digit_names, dropout_constants, module
 from .tiling import tiling_of
 from .walk import in_digits
@@ -34,6 +34,9 @@ class Variant:
     interpreted: bool = False
     learned: tuple[int, ...] = ()
     early: bool = False
+    cell: int = CELL
+    gluon: bool = False
+    staged: Expr | None = None  # a load whose tiles the copy engine brings
 
 
 def attention_source(variant: Variant) -> str:
@@ -60,12 +63,16 @@ def attention_source(variant: Variant) -> str:
         "EARLY": variant.early,
         "PRECISION": _precision(variant),
         "MAPPED": tiling.mapped,
+        "SORTED": tiling.kept and not spec.jagged,
         "WIDE": variant.wide,
         "FULL_TILES": tiling.banded,
         "REVISIT": tiling.revisits,
         "UNDERFLOW": masks.UNDERFLOW,
         "EXACT_DELTA": _needs_exact_delta(variant),
+        "POOLED": _is_pooled(variant),
     }
+    for name, length in zip(("EVEN_QUERIES", "EVEN_KEYS"), spec.lengths or (1, 1), strict=True):
+        constants[name] = length % (2 * CELL) == 0 and not spec.jagged and not tiling.walks
     logits = []
     for kind, score in scores.items():
         tame = variant.half and spec.softmax and masks.is_scale_or_cap(score)
@@ -74,7 +81,13 @@ def attention_source(variant: Variant) -> str:
         logits.append(rest)
 
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
-    loaded = [*digits, *(x for x in find("load", *formulas) if x.uses(QUERY) and x.uses(KEY))]
+    early = _token_conditions(spec.mask) if variant.gluon else []
+    loaded = [*digits, *early, *matrix_loads(*formulas)]
+    brought = {x: f"columns[2][{n}]" for n, x in enumerate(early)}
+    constants["SHARED_TILES"] = not any(x.uses(BATCH) for x in loaded)
+    if staged := variant.staged:
+        brought[staged] = f"(columns[1]{LOAD_CASTS[staged.kind]})"
+    constants |= {"STAGED": bool(staged), "STAGED_IF_FULL": staged in find("load", scores["FULL"], spec.gate)}
 
     def printer(given: dict[Expr, str] | None = None) -> Printer:
         given = {x: f"loaded[{n}]" for n, x in enumerate(loaded)} if given is None else given
@@ -93,7 +106,7 @@ def attention_source(variant: Variant) -> str:
     grad_gain = constants["GRAD_GAIN"] = _slope_at_zero(scores["FULL"])
     score_grads = [_divided(x, grad_gain) for x in score_grads]
     functions = [
-        _load_tiles(loaded, printer(digits)),
+        _load_tiles(loaded, printer(digits | brought)),
         function(f"keep({PLACE})", spec.mask),
         function(f"gate({PLACE})", spec.gate),
         function(f"logit(score, {PLACE}, FULL: tl.constexpr)", *logits),
@@ -101,7 +114,20 @@ def attention_source(variant: Variant) -> str:
         function("ceiling(score)", tiling.fills.ceiling),
         _learned_grads(variant, printer()),
     ]
-    return module(constants, tiling.walks, functions + jagged_functions)
+    if variant.gluon:
+        functions.append(_tuple_of("token_conditions", early, printer({})))
+    if staged:
+        functions.append(_tuple_of("staged_corner", staged.args, printer({}), "tl.cast({}, tl.int32)"))
+    return module(constants, tiling.walks, functions + jagged_functions, variant.cell)
+
+
+def matrix_loads(*formulas: Expr) -> list[Expr]:
+    return [x for x in find("load", *formulas) if x.uses(QUERY) and x.uses(KEY)]
+
+
+def _token_conditions(mask: Expr) -> list[Expr]:
+    """The parts of a mask that compare what is loaded for each token, such as the ids of documents."""
+    return [x for x in al.operands("and", mask) if find("load", x) and x.uses(QUERY, KEY) and not matrix_loads(x)]
 
 
 def _precision(variant: Variant) -> str:
@@ -111,11 +137,20 @@ def _precision(variant: Variant) -> str:
     return "ieee" if variant.interpreted else "bf16x6"
 
 
+def _learned_shares(variant: Variant, gate: Expr) -> dict[Expr, Expr]:
+    grads = gradients(variant.spec.score, gate, variant.learned)
+    return {leaf: x for leaf, x in grads.items() if leaf is not SCORE and x is not al.ZERO}
+
+
+def _is_pooled(variant: Variant) -> bool:
+    """Whether the learned gradients follow from the sum of the logits' gradients over the batch."""
+    shares = _learned_shares(variant, variant.spec.gate)
+    return bool(shares) and not any(leaf.uses(BATCH) or x.uses(BATCH, SCORE, GATE_GRAD) for leaf, x in shares.items())
+
+
 def _needs_exact_delta(variant: Variant) -> bool:
     """A row's logit gradients sum to zero. A learned scale, or a value that a row shares, feels any remainder."""
-    grads = gradients(variant.spec.score, al.ONE, variant.learned)
-    learned = {leaf: x for leaf, x in grads.items() if leaf is not SCORE and x is not al.ZERO}
-    sensitive = any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in learned.items())
+    sensitive = any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in _learned_shares(variant, al.ONE).items())
     return sensitive and variant.half and variant.spec.softmax
 
 
@@ -138,12 +173,15 @@ def _load_tiles(loads: Sequence[Expr], emit: Printer) -> str:
     return define("load_tiles(b, h, rows, columns, env)", lines)
 
 
+def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{}") -> str:
+    results = "".join(f"{form.format(emit(x))}, " for x in formulas)
+    return define(f"{name}(b, h, i, j, env)", [*emit.lines, f"return {results or 0}"])
+
+
 def _learned_grads(variant: Variant, emit: Printer) -> str:
     """Each tile sums over the axes that a load does not use, and adds the rest atomically."""
     starts = Slots(tuple(variant.slots.ranks[n] for n in variant.learned)).starts
-    for leaf, formula in gradients(variant.spec.score, variant.spec.gate, variant.learned).items():
-        if leaf is SCORE or formula is al.ZERO:
-            continue
+    for leaf, formula in _learned_shares(variant, variant.spec.gate).items():
         leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
         share = f"tl.where(kept, {emit(formula)}, 0.0)"
         if leaf.uses(QUERY) != leaf.uses(KEY):

@@ -13,7 +13,7 @@ from ...spec import masks
 from ...spec.pairs import Pairs
 from ..fused import Call, Gradients
 from .build import build
-from .device import Launch
+from .launch import Launch
 from .layout import ALIGNMENT, Layout, layout_of, needs_wide_offsets, readable
 from .shapes import CSR_BYTES, Pass
 from .source import dropout_constants, module

@@ -85,24 +85,38 @@ def readable(x: Tensor) -> Tensor:
     return copy.expand(*x.shape[:3], -1)
 
 
-def describer(layout: Layout, rows: int, width: int, jagged: bool) -> Callable[[Tensor], Any] | None:
-    """Describes tensors of this layout to the copy engine (TMA). None if it cannot move them."""
+def is_describable(layout: Layout) -> bool:
+    """Whether the copy engine (TMA) can move its tiles."""
+    *outer, last = layout.strides_with(16)
+    aligned = all(n > 0 and n * layout.dtype.itemsize % 16 == 0 for n in outer)
+    return aligned and last == 1 and not layout.misalignment
+
+
+def describer(layout: Layout, rows: int, width: int, jagged: bool, gluon: bool) -> Callable[[Tensor], Any]:
+    """Describes tensors of this layout to the copy engine."""
     from triton.tools.ragged_tma import create_ragged_descriptor
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    strides = layout.strides if jagged else layout.strides_with(ALIGNMENT)
-    if not layout.is_aligned or not all(strides):
-        return None
+    dtype = torch.uint8 if layout.dtype == torch.bool else layout.dtype
     if jagged:
-        stand_in = torch.empty_strided(layout.shape[1:], layout.strides[1:], dtype=layout.dtype, device="meta")
-        checked = vars(create_ragged_descriptor(stand_in, [1, rows, width], ragged_dim=1))
+        stand_in = torch.empty_strided(layout.shape[1:], layout.strides[1:], dtype=dtype, device="meta")
+        model = create_ragged_descriptor(stand_in, [1, rows, width], ragged_dim=1)
     else:
-        stand_in = torch.empty(0, dtype=layout.dtype, device="meta")
-        checked = vars(TensorDescriptor(stand_in, layout.shape, strides, [1, 1, rows, width]))
+        block = [*[1] * (len(layout.shape) - 2), rows, width]
+        model = TensorDescriptor(
+            torch.empty(0, dtype=dtype, device="meta"), layout.shape, layout.strides_with(16), block
+        )
+    if gluon:
+        from triton.experimental.gluon.language import NVMMASharedLayout
+        from triton.experimental.gluon.nvidia import hopper
+
+        shared = NVMMASharedLayout(min(128, width * dtype.itemsize), 8 * dtype.itemsize, len(model.shape))
+        model = hopper.TensorDescriptor(model.base, model.shape, model.strides, model.block_shape, shared)
+    kind, checked, as_bytes = type(model), vars(model), dtype != layout.dtype
 
     def describe(x: Tensor) -> Any:
-        descriptor = object.__new__(TensorDescriptor)  # skips the checks, which take longer than the launch
-        vars(descriptor).update(checked, base=x)
+        descriptor = object.__new__(kind)  # skips the checks, which take longer than the launch
+        vars(descriptor).update(checked, base=x.view(dtype) if as_bytes else x)
         return descriptor
 
     return describe

@@ -141,7 +141,7 @@ def _fits_int32(x: Expr) -> bool:
 
 def _literal(x: Expr) -> str:
     if x.kind == "bool":
-        return f"tl.full([1, 1], {int(x.value)}, tl.int1)"
+        return f"truth({int(x.value)})"
     if x.kind == "int":
         return f"({x.value})" if x.value < 0 else str(x.value)
     value = al.round_to(x, "float32").value  # Triton gives float64 to a literal outside the normal range

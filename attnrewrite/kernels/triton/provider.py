@@ -20,6 +20,7 @@ from ..fused import Call, FusedProvider, Gradients
 from ..provider import Offer, Rank, Refusal, Target, learned_slots
 from . import run
 from .build import is_interpreted
+from .choice import wants_coarse_map
 from .layout import PITCH, Statistic
 from .tile_map import tile_map
 from .tiling import Tiling, tiling_of
@@ -35,6 +36,16 @@ class Triton(FusedProvider):
     row_multiple = PITCH
     gives_logsumexp = True
     takes_jagged = True
+    replays = True
+
+    def __init__(self, tunes: bool = False) -> None:
+        self.tunes = tunes
+        self._tuning = self if tunes else Triton(tunes=True)
+        super().__init__()
+
+    @property
+    def key(self) -> str:
+        return self.name + ", tuned" * self.tunes
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if refusal := missing_support(spec, operands, target):
@@ -53,24 +64,26 @@ class Triton(FusedProvider):
         tensors = list(operands.tensors)
         for load in _matrices(spec):
             tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
-        return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
+        return (self._tuning if target.tunes else self).run(spec, operands._replace(tensors=tensors), heads_last)[0]
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-        """The two listings of the tile map, then the longest key's norm, each only where it is needed."""
+        """The listings of the tile map, then the longest key's norm, each only where it is needed."""
         tiling = tiling_of(spec)
-        summaries = tile_map(spec, operands) if tiling.mapped and not tiling.kept and not spec.jagged else []
+        summaries = []
+        if tiling.mapped and not tiling.kept and not spec.jagged:
+            summaries = tile_map(spec, operands, wants_coarse_map(spec, operands))
         if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        run.forward(call, out, stats)
+        run.forward(call._replace(tunes=self.tunes), out, stats)
         if call.lse is not None:
             torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : out.size(2)], math.log(2), out=call.lse)
             call.lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        run.backward(call, out, stats, grad, into)
+        run.backward(call._replace(tunes=self.tunes), out, stats, grad, into)
 
 
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:

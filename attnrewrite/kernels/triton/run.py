@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,66 +11,83 @@ from torch import Tensor
 
 from ...spec.evaluate import padded_extents
 from ..fused import Call, Gradients
+from . import choice
 from .layout import Statistic, layout_of, readable
-from .passes import MATRICES, OVER_KEYS, Signature, prepare
+from .passes import prepare
 from .printer import Slots
+from .problem import MATRICES, OVER_KEYS, Problem
 from .shapes import Pass
 from .tile_map import kept_tile_map
 from .tiling import tiling_of
 
+Vector = Tensor | tuple[Any, ...] | None  # a tuple is a tensor and its strides
+
 
 def forward(call: Call, out: Tensor, stats: Tensor) -> None:
-    sink = None if call.operands.sink is None else call.operands.sink.contiguous()
     key_norm = call.summaries[-1].contiguous() if tiling_of(call.spec).needs_key_norm else None
-    _run("forward", call, [*map(readable, call.operands[:3]), out], [stats, sink, key_norm], {})
+    _run("forward", call, [*map(readable, call.operands[:3]), out], [stats, _sink(call), key_norm])
 
 
 def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-    q, k, v, out, grad = map(readable, (*call.operands[:3], out, grad))
-    stats, delta = stats.contiguous(), stats.new_empty((*stats.shape[:2], stats.size(3)))
-    revisited = stats[:, :, Statistic.REVISITED, : q.size(2)].amax(-1) if tiling_of(call.spec).revisits else None
+    q, k, v, grad = map(readable, (*call.operands[:3], grad))
+    stats, sink = stats.contiguous(), [_sink(call), into.sink]
     dlse = None if call.lse_grad is None else F.pad(call.lse_grad, (0, stats.size(3) - q.size(2))).contiguous()
-    _run("query_grad", call, [q, k, v, out, grad, into.q], [stats, delta, dlse, revisited], into.tensors)
-    _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited], {})
-    if into.sink is not None and call.operands.sink is not None:
-        stats, delta = stats[..., : q.size(2)], delta[..., : q.size(2)]
-        logarithm = call.operands.sink - stats[:, :, Statistic.MAX] - stats[:, :, Statistic.LOG2_SUM] * math.log(2)
-        torch.mul(logarithm.exp(), -delta, out=into.sink)
+    if choice.is_one_tile(call.spec, call.operands):
+        _run("backward", call, [q, k, v, grad, *into[:3]], [stats, dlse, *sink], into.tensors)
+        return
+    delta = stats.new_empty((*stats.shape[:2], stats.size(3)))
+    revisited = stats[:, :, Statistic.REVISITED, : q.size(2)].amax(-1) if tiling_of(call.spec).revisits else None
+    matrices, vectors = [q, k, v, readable(out), grad, into.q], [stats, delta, dlse, revisited, *sink]
+    _run("query_grad", call, matrices, vectors, into.tensors)
+    _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited])
 
 
 def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _listings(which: Pass, call: Call) -> Tensor | None:
+def _sink(call: Call) -> Vector:
+    return None if call.operands.sink is None else Slots.pack([call.operands.sink])
+
+
+def _listings(call: Call) -> list[Tensor]:
     tiling = tiling_of(call.spec)
     if not tiling.mapped or call.spec.jagged:
-        return None
-    return (kept_tile_map(call.spec, call.operands) if tiling.kept else call.summaries)[which == "key_grad"]
+        return []
+    if tiling.kept:
+        return kept_tile_map(call.spec, call.operands, choice.wants_coarse_map(call.spec, call.operands))
+    return call.summaries[: len(call.summaries) - tiling.needs_key_norm]
 
 
 def _run(
-    which: Pass, call: Call, matrices: Sequence[Tensor], vectors: Sequence[Tensor | None], sums: Mapping[int, Tensor]
+    which: Pass,
+    call: Call,
+    matrices: Sequence[Tensor],
+    vectors: Sequence[Vector],
+    sums: Mapping[int, Tensor] | None = None,
 ) -> None:
     q, _, v, _, captured, sizes = call.operands
-    listings, layouts = _listings(which, call), list(map(layout_of, matrices))
-    remaining = [None if x is None else layout_of(x) for x in (*vectors, *sums.values(), call.seed)]
-    if call.spec.jagged:  # the signature leaves out the number of tokens
+    listings, layouts = _listings(call), list(map(layout_of, matrices))
+    tensors = [x[0] if isinstance(x, tuple) else x for x in (*vectors, *(sums or {}).values(), call.seed)]
+    remaining = [None if x is None else layout_of(x) for x in tensors]
+    if call.spec.jagged:  # the problem leaves out the number of tokens
         batch, _, *limits = padded_extents(call.spec, call.operands)
         layouts = [x.padded(batch, limits[name in OVER_KEYS]) for name, x in zip(MATRICES[which], layouts, strict=True)]
         remaining[: len(vectors)] = [x and x._replace(shape=(), strides=()) for x in remaining[: len(vectors)]]
-    signature = Signature(
+    problem = Problem(
         which,
         call.spec,
         (q.size(3), v.size(3)),
         tuple(sizes),
-        tuple(sums),
+        tuple(sums or ()),
         q.dtype == torch.float32 and uses_tf32(),
         q.device,
         tuple(layouts),
         tuple(map(layout_of, captured)),
-        None if listings is None else layout_of(listings),
+        tuple(map(layout_of, listings)),
         tuple(remaining),
+        choice.is_one_tile(call.spec, call.operands),
     )
-    learned = [Slots.pack(list(sums.values())) or None] if which == "query_grad" else []
-    prepare(signature)(matrices, captured, listings, *vectors, *learned, call.seed)
+    learned = [] if sums is None else [Slots.pack(list(sums.values())) or None]
+    arguments = matrices, captured, listings, *vectors, *learned, call.seed
+    prepare(problem, call.tunes)(arguments, list(sums.values()) if sums else [])

@@ -27,8 +27,8 @@ def _indent(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def module(constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str]) -> str:
-    constants = {**constants, "CELL": CELL, "SPATIAL": walks is not None}
+def module(constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str], cell: int = CELL) -> str:
+    constants = {**constants, "CELL": cell, "SPATIAL": walks is not None}
     constants["RAGGED"] = walks is None or any(walk.is_ragged for walk in walks)
     if walks:
         places = branch("SIDE == 0", *map(_place, walks))

@@ -18,10 +18,11 @@ from torch import Tensor
 from ...spec import AttentionSpec
 from ...spec.intervals import bounds_by_corners
 from ...spec.jagged import MAX_TOKENS
-from .device import Launch, cdiv
+from .device import cdiv
+from .launch import Launch
 from .layout import PITCH
 from .printer import Printer, Slots
-from .shapes import CELL, HEADER, SHORT_LINE
+from .shapes import HEADER, SHORT_LINE
 from .source import branch, define
 from .tiling import tiling_of
 
@@ -70,7 +71,7 @@ class WorkList:
         self, kernels: SimpleNamespace, extents: Sequence[int], side: int, rows: int, device: torch.device
     ) -> None:
         self.batch, self.limit, self.side, self.rows = extents[0], extents[2 + side], side, rows
-        self.room = len(Entry) + HEADER + cdiv(extents[3 - side], CELL) + 1
+        self.room = len(Entry) + HEADER + cdiv(extents[3 - side], kernels.CELL.value) + 1
         shares = max(1, min(cdiv(self.limit, rows), PROGRAMS // self.batch))
         self._fixed = self.batch, shares, self.room, side, rows, kernels.DIGEST
         self._launch = Launch(kernels.work_list_kernel, device, (self.batch + 1) * shares, num_warps=1)

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import defaultdict
 from unittest import mock
 
@@ -19,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from attnrewrite.kernels import Offer, Rank
-from attnrewrite.kernels.triton import passes
+from attnrewrite.kernels.triton import choice
 from attnrewrite.kernels.triton.tile_map import tile_map
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
@@ -29,8 +30,8 @@ SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 N = 512
 
 
-def model_sized(fn, dim, *rest, dtype=torch.bfloat16, **shape):
-    args = (*qkv(N, dim=dim, **shape), *rest)
+def model_sized(fn, dim, *rest, dtype=torch.bfloat16, n=N, **shape):
+    args = (*qkv(n, dim=dim, **shape), *rest)
     return fn, [x.to(dtype) if x.is_floating_point() else x for x in args]
 
 
@@ -72,12 +73,21 @@ MODEL_SIZED = {
     "padded_128": lambda: model_sized(padded_groups, 128, torch.zeros(2, 1, N, N), kv_heads=2),
     "cap_128": lambda: model_sized(cases.CASES["cap"]()[0], 128),
     "slopes_128": lambda: model_sized(lambda q, k, v, s: SLOPED(q, k, v, s.detach()), 128, torch.ones(4)),
-    "bias_64": lambda: model_sized(cases.added, 64, torch.zeros(1, 4, N, N)),
+    "bias_64": lambda: model_sized(cases.added, 64, torch.zeros(1, 4, N, N), batch=4),
+    "windows_32": lambda: model_sized(cases.added, 32, torch.zeros(1, 4, 49, 49), n=49),
+    "decode_128": lambda: model_sized(padded_groups, 128, torch.zeros(2, 1, 1, 4 * N), n=1, m=4 * N, kv_heads=2),
     "dropout_64": lambda: model_sized(with_dropout, 64, KEEP),
     "documents_128": lambda: model_sized(cases.CASES["documents"]()[0], 128, torch.arange(N) // 90),
     "image_64": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 64),
     "image_128": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 128),
     "jagged_64": lambda: jagged(64),
+    "everything_64": lambda: model_sized(
+        lambda q, k, v, gate, sink, keep: everything(q, k, v, 0, gate.detach(), sink, keep),
+        40,
+        torch.ones(N),
+        torch.ones(4),
+        KEEP,
+    ),
     "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
 }
@@ -125,6 +135,7 @@ def resources(kernel):
 
 
 def main(arch, names):
+    warnings.filterwarnings("error", "attnrewrite")
     triton.runtime.driver.set_active(Driver(arch))
 
     def compile_only(self, *args, grid, warmup, **kwargs):
@@ -138,9 +149,11 @@ def main(arch, names):
     run = triton.JITFunction.run
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(passes, "is_hopper", return_value=arch == 90),
+        mock.patch.object(choice, "is_hopper", return_value=arch == 90),
+        mock.patch("attnrewrite.kernels.triton.problem.is_hopper", return_value=arch == 90),
+        mock.patch.object(choice, "coarse_work", return_value=1.0),
         mock.patch("attnrewrite.kernels.triton.tile_map.is_hopper", return_value=arch == 90),
-        mock.patch.object(passes, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
+        mock.patch.object(choice, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
         mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.csr._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.run.kept_tile_map", tile_map),  # which trusts no unwritten count

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import passes
+from attnrewrite.kernels.triton import choice, problem
 from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, qkv
 
 DIMS = [1, 7, 8, 16, 20, 24, 32, 40, 48, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256]
@@ -28,13 +28,13 @@ MASKS = [
 ]
 
 
-def check_mix(seed, dtype, lengths, monkeypatch, masks=MASKS, dims=DIMS, kernel="triton"):
+def check_mix(seed, dtype, lengths, monkeypatch, masks=MASKS, dims=DIMS, kernel="triton", thresholds=(0, INF)):
     draw = random.Random(seed)
     n, m, dim, group = draw.choice(lengths), draw.choice(lengths), draw.choice(dims), draw.choice([1, 2])
     mask, layout, value_dim = draw.choice(masks), draw.choice(LAYOUTS), draw.choice([dim, dim, draw.choice(dims)])
-    monkeypatch.setattr(passes, "MIN_SCORES_FOR_DESCRIPTORS", draw.choice([0, INF]))
+    monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", draw.choice(thresholds))
     if TRITON_DEVICE == "cpu":
-        monkeypatch.setattr(passes, "is_hopper", lambda device: True)
+        monkeypatch.setattr(problem, "is_hopper", lambda device: True)
 
     def f(q, k, v, keep, bias):
         q, k, v = layout(q), *(layout(x).repeat_interleave(group, 1) for x in (k, v))

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import passes
-from attnrewrite.kernels.triton.device import Launch
+from attnrewrite.kernels.triton import choice, grids, passes
+from attnrewrite.kernels.triton.launch import Launch
 from attnrewrite.kernels.triton.layout import readable
 from attnrewrite.kernels.triton.tile_map import tile_map
 from attnrewrite.spec import AttentionSpec, Operands
@@ -57,7 +57,7 @@ def test_the_tile_map_lists_cells_by_kind(pitch):
 
 
 def test_waves_cover_every_head_once(monkeypatch):
-    monkeypatch.setattr(passes, "WAVE_BYTES", 20_000)  # waves of three, three and one
+    monkeypatch.setattr(grids, "WAVE_BYTES", 20_000)  # waves of three, three and one
     q, k, v = (x.to(TRITON_DEVICE) for x in qkv(65, heads=7, batch=1))
     check_fused(masked_by(lambda i, j: j <= i), q, k, v, kernel="triton")
 
@@ -85,11 +85,11 @@ def test_a_tile_too_large_for_the_device_gives_way_to_a_smaller_one(monkeypatch)
     refused = []
 
     class Cramped(Launch):
-        def __call__(self, *arguments):
+        def __call__(self, *arguments, programs):
             if arguments[-4] > 32:
                 refused.append(self._kernel)
                 raise OutOfResources(2, 1, "shared memory")
-            super().__call__(*arguments)
+            super().__call__(*arguments, programs=programs)
 
     monkeypatch.setattr(passes, "Launch", Cramped)
     fn, args = build("padding_as_data", torch.float16, TRITON_DEVICE)
@@ -129,7 +129,7 @@ def test_only_a_launchs_first_call_goes_through_the_dispatch():
 
 @pytest.mark.gpu
 def test_a_prepared_launch_runs_in_a_new_thread(monkeypatch):
-    monkeypatch.setattr(passes, "MIN_SCORES_FOR_DESCRIPTORS", 0)
+    monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0)
     fn, args = build("causal", torch.float16, "cuda")
     rewritten = compiled(fn, kernel="triton")
     want = rewritten(*args)

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         score_grad,
     )
     from .rows import load_rows, store_rows
+    from .softmax import load_sink
     from .tiles import (
         INF,
         LOG2E,
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
         masked_logits,
         pair_of,
         pitch_of,
+        real_keys,
+        real_queries,
         schedule,
         store_vector,
         tile_at,
@@ -56,7 +59,7 @@ if TYPE_CHECKING:
 def load_normaliser(Stats: tl.tensor, i: tl.tensor, env: tl.tuple, FULL: tl.constexpr) -> tl.tuple:
     """What `tile_grads` needs of each row: a shift in natural units, and one in bits."""
     if not SOFTMAX:
-        bits = tl.zeros(i.shape, tl.float32)
+        bits = (i * 0).to(tl.float32)
         shift = bits
     elif FULL_TAME if FULL else PARTIAL_TAME:
         bits = load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(env), i, env)
@@ -73,7 +76,7 @@ def tile_grads(
     b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, loaded: tl.tuple,
     random: tl.tuple, sums: tl.tuple, FULL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The weights as they met the values, and the gradient of the scores. Works on a transposed tile too."""
+    """The weights as they met the values, and the gradients of scores and logits. Works on a transposed tile too."""
     x, kept = masked_logits(score, inside, b, h, i, j, env, loaded, FULL)
     shift, bits = normaliser
     if not SOFTMAX:
@@ -97,8 +100,18 @@ def tile_grads(
         add_learned_grads(score, dlogit, dgate, kept & (i < env[0]), b, h, i, j, env, loaded, sums)
     dscore = score_grad(score, dlogit, b, h, i, j, env, loaded, FULL)
     if not FULL:
-        dscore = tl.where(kept, dscore, 0.0)
-    return used, dscore
+        dscore, dlogit = tl.where(kept, dscore, 0.0), tl.where(kept, dlogit, 0.0)
+    return used, dscore, dlogit
+
+
+@triton.jit
+def store_sink_grad(
+    DSink: tl.tensor, Sink: tl.tuple, Stats: tl.tensor, delta: tl.tensor,
+    b: tl.tensor, h: tl.tensor, pair: tl.tensor, i: tl.tensor, env: tl.tuple,
+) -> None:  # fmt: skip
+    excess = load_sink(Sink, b, h, i, env) - load_vector(Stats + ROW_MAX * pitch_of(env), i, env)
+    weight = tl.exp2(excess * LOG2E - load_vector(Stats + ROW_LOG2_SUM * pitch_of(env), i, env))
+    tl.store(DSink + pair * env[0] + i, -weight * delta, i < env[0])
 
 
 @triton.jit
@@ -130,8 +143,8 @@ def sum_over_keys(
         loaded = load_tiles(b, h, rows, columns, env)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
-        used, dscore = tile_grads(
-            score, dused, normaliser, delta, j < env[1], b, h, i, j, env, loaded, random, sums, FULL
+        used, dscore, _ = tile_grads(
+            score, dused, normaliser, delta, real_keys(j, env), b, h, i, j, env, loaded, random, sums, FULL
         )
         if len(acc.shape) == 1:
             acc += tl.sum(used * dused, 1)
@@ -143,8 +156,8 @@ def sum_over_keys(
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def query_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQ: tl.tensor,
-    Stats: tl.tensor, Delta: tl.tensor, DLse: tl.tensor, Revisited: tl.tensor, sums: tl.tuple,
-    Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
+    Stats: tl.tensor, Delta: tl.tensor, DLse: tl.tensor, Revisited: tl.tensor, Sink: tl.tuple, DSink: tl.tensor,
+    sums: tl.tuple, Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     out_strides: tl.tuple, dout_strides: tl.tuple, dq_strides: tl.tuple, listing_strides: tl.tuple,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
@@ -153,11 +166,11 @@ def query_grad_kernel(
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
     await_inputs()
     if JAGGED:
-        b, h, first, Listings, env = take_entry(Listings, listing_strides[0], env, heads)
+        b, h, first, Listings, env = take_entry(Listings, listing_strides[0], env, heads, tl.program_id(0))
         if env[0] == 0:
             return
     else:
-        b, h, first = locate(env, heads, wave, 0, OWN)
+        b, h, first = locate(env, heads, wave, tl.program_id(0), tl.num_programs(0), 0, OWN)
     pitch, pair, kv_head = pitch_of(env), pair_of(b, h, heads), h // group
     i, rows = place(first, tl.arange(0, OWN), 0)[0], place(first, tl.arange(0, OWN)[:, None], 0)
     Stats += pair * STATISTICS * pitch
@@ -181,6 +194,8 @@ def query_grad_kernel(
         delta -= load_vector(DLse + pair * pitch, i, env)
     if SOFTMAX:
         store_vector(Delta + pair * pitch, i, delta, env)
+    if Sink is not None:
+        store_sink_grad(DSink, Sink, Stats, delta, b, h, pair, i, env)
 
     dq = tl.zeros([OWN, DIM_BLOCK], tl.float32)
     for phase in tl.static_range(2):
@@ -211,8 +226,8 @@ def sum_over_queries(
         loaded = load_tiles(b, h, rows, columns, env)
         score = tl.dot(k, tl.trans(q), input_precision=PRECISION)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
-        used, dscore = tile_grads(
-            score, dused, normaliser, delta, i < env[0], b, h, i, j, env, loaded, random, None, FULL
+        used, dscore, _ = tile_grads(
+            score, dused, normaliser, delta, real_queries(i, env), b, h, i, j, env, loaded, random, None, FULL
         )
         dv = tl.dot(used.to(dout.dtype), dout, dv, input_precision=PRECISION)
         dk = tl.dot(dscore.to(q.dtype), q, dk, input_precision=PRECISION)
@@ -231,11 +246,13 @@ def key_grad_kernel(
     """One program serves all the query heads that share its keys."""
     await_inputs()
     if JAGGED:
-        b, kv_head, first, Listings, env = take_entry(Listings, listing_strides[0], env, heads // group)
+        b, kv_head, first, Listings, env = take_entry(
+            Listings, listing_strides[0], env, heads // group, tl.program_id(0)
+        )
         if env[1] == 0:
             return
     else:
-        b, kv_head, first = locate(env, heads // group, wave, 1, OWN)
+        b, kv_head, first = locate(env, heads // group, wave, tl.program_id(0), tl.num_programs(0), 1, OWN)
     pitch, columns = pitch_of(env), place(first, tl.arange(0, OWN)[:, None], 1)
     k = load_rows(K, k_strides, b, kv_head, first, env, 1, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, env, 1, OWN, VALUE_DIM, VALUE_BLOCK, False)

@@ -29,6 +29,9 @@ SPATIAL: bool  # tokens are visited in boxes; see `walk.py`
 RAGGED: bool  # some places in a tile may hold no token
 PRECISION: str
 MAPPED: bool  # tiles come from a tile map
+SORTED: bool  # see `tile_map._sorted`
+EVEN_QUERIES: bool  # no tile reaches past their end
+EVEN_KEYS: bool
 WIDE: bool  # offsets need 64 bits
 FULL_TILES: bool  # without a tile map: the band is the whole mask
 REVISIT: bool  # skipped tiles hold finite fills, which count in a row that has nothing better
@@ -38,6 +41,8 @@ PARTIAL_GAIN: float
 FULL_TAME: bool  # logits are small enough to be scaled before their maximum is subtracted
 PARTIAL_TAME: bool
 EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
+POOLED: bool  # the learned gradients follow from the logits' gradients summed over the batch
+SHARED_TILES: bool  # `loaded` is the same for the whole batch
 GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
 _T: TypeAlias = tl.tensor
@@ -69,6 +74,14 @@ def add_learned_grads(
     loaded: tl.tuple,
     sums: tl.tuple,
 ) -> None: ...
+
+# For the Hopper kernels, where `columns` is `j`, the staged tile and the token conditions
+STAGED: bool  # the copy engine brings the tiles of a mask or bias
+STAGED_IF_FULL: bool  # full tiles need them too
+
+def staged_corner(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> tl.tuple: ...
+def token_conditions(b: _T, h: _T, i: _T, j: _T, env: tl.tuple) -> tl.tuple:
+    """The parts of the mask that compare what is loaded for each token."""
 
 # For jagged sequences
 JAGGED: bool

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
 
 
 @triton.jit
+def truth(VALUE: tl.constexpr) -> tl.tensor:
+    return tl.full([1, 1], VALUE, tl.int1)
+
+
+@triton.jit
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = a % b
     return tl.where(rest < 0, rest + b, rest)

@@ -13,6 +13,8 @@ import triton.language as tl
 if TYPE_CHECKING:
     from .generated import (
         CELL,
+        EVEN_KEYS,
+        EVEN_QUERIES,
         FULL_TILES,
         HEADER,
         JAGGED,
@@ -63,14 +65,17 @@ def places_of(env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(env: tl.tuple, heads: tl.tensor, wave: tl.tensor, SIDE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """This program's batch, head and first row, where there is no work list.
+def locate(
+    env: tl.tuple, heads: tl.tensor, wave: tl.tensor, item: tl.tensor, items: tl.tensor,
+    SIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The batch, head and first row of one of `items` blocks, where there is no work list.
 
     Heads run in waves that fit in the L2 cache. Under a causal mask, a wave starts with its longest blocks.
     """
     blocks = tl.cdiv(places_of(env, SIDE), BLOCK)
-    first, place = tl.program_id(0) // (wave * blocks) * wave, tl.program_id(0) % (wave * blocks)
-    size = tl.minimum(wave, tl.num_programs(0) // blocks - first)
+    first, place = item // (wave * blocks) * wave, item % (wave * blocks)
+    size = tl.minimum(wave, items // blocks - first)
     pair, block = first + place % size, place // size
     return pair // heads, pair % heads, (blocks - 1 - block if SIDE == 0 else block) * BLOCK
 
@@ -93,7 +98,7 @@ def schedule(
     if MAPPED:
         listing = Listings
         if not JAGGED:
-            listing = head_of(Listings, listing_strides, b, h) + (first // CELL).to(tl.int64) * listing_strides[2]
+            listing = head_of(Listings, listing_strides, b, h) + tl.cast(first // CELL, tl.int64) * listing_strides[2]
         SPLIT: tl.constexpr = CELL // OTHER
         full, live = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT
         plan: tl.tuple = full, live, tl.cdiv(other_length, OTHER), listing + HEADER, tl.load(listing + HEADER) * SPLIT
@@ -140,6 +145,16 @@ def tile_at(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.const
 
 
 @triton.jit
+def real_queries(i: tl.tensor, env: tl.tuple) -> tl.tensor:
+    return (i < env[0]) | EVEN_QUERIES
+
+
+@triton.jit
+def real_keys(j: tl.tensor, env: tl.tuple) -> tl.tensor:
+    return (j < env[1]) | EVEN_KEYS
+
+
+@triton.jit
 def masked_logits(
     score: tl.tensor, inside: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple,
     loaded: tl.tuple, FULL: tl.constexpr,
@@ -150,7 +165,7 @@ def masked_logits(
     """
     x = logit(score, b, h, i, j, env, loaded, FULL)
     if FULL:
-        kept = tl.full(inside.shape, 1, tl.int1)
+        kept = inside | ~inside
     else:
         kept = inside & keep(b, h, i, j, env, loaded)
         x = tl.where(kept, x, -INF if SOFTMAX else 0.0)

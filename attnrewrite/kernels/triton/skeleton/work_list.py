@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from .early import admit_next_kernel, await_inputs
+    from .early import admit_next_kernel
     from .generated import (
         CELL,
         ENTRY,
@@ -140,16 +140,15 @@ def work_list_kernel(
 
 
 @triton.jit
-def take_entry(Table: tl.tensor, room: tl.tensor, env: tl.tuple, heads: tl.tensor) -> tl.tuple:
-    """This program's batch, head, first row and listing, and the `env` of its sequence.
+def take_entry(Table: tl.tensor, room: tl.tensor, env: tl.tuple, heads: tl.tensor, item: tl.tensor) -> tl.tuple:
+    """An item's batch, head, first row and listing, and the `env` of its sequence.
 
     That `env` starts with the sequence's lengths. It ends with the pitch of the statistics, the two starts, what to add
     to results, and the count of keys that padding would add.
     """
-    await_inputs()
-    Entry = Table + (tl.program_id(0) // heads).to(tl.int64) * room
+    Entry = Table + (item // heads).to(tl.int64) * room
     queries, keys = tl.load(Entry + ENTRY_QUERIES), tl.load(Entry + ENTRY_KEYS)
     starts = tl.load(Entry + ENTRY_QUERY_START), tl.load(Entry + ENTRY_KEY_START)
     poison = tl.where(tl.load(Entry + ENTRY_BROKEN) > 0, float("nan"), 0.0)
     env = (queries, keys) + env[2:] + starts + (poison, env[1] - keys)  # noqa: RUF005, as Triton cannot unpack
-    return tl.load(Entry + ENTRY_BATCH), tl.program_id(0) % heads, tl.load(Entry + ENTRY_FIRST), Entry + ENTRY, env
+    return tl.load(Entry + ENTRY_BATCH), item % heads, tl.load(Entry + ENTRY_FIRST), Entry + ENTRY, env

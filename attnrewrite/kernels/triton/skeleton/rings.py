@@ -1,0 +1,141 @@
+"""What the Hopper kernels are made of, in Gluon: layouts, and rings of shared memory.
+
+A ring is its buffers, a barrier for each that says it is full, and one that says it is empty. Both sides count uses.
+"""
+
+from typing import TYPE_CHECKING
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+
+if TYPE_CHECKING:
+    from .generated import JAGGED
+
+ROWS = gl.constexpr(64)  # of one warpgroup
+synchronise = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gluon.jit
+def truth(VALUE: gl.constexpr) -> gl.tensor:
+    return gl.full([1, 1], VALUE, gl.int1)
+
+
+@gluon.constexpr_function
+def product_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(width: int) -> gl.DotOperandLayout:
+    """For the left side of a product of this width."""
+    return gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16]), 2)
+
+
+@gluon.jit
+def by_row_of(vector: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout))
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(tile.to(DTYPE), operand_layout(WIDTH), assert_trivial=True)
+
+
+@gluon.jit
+def tokens_from(start: gl.tensor, AXIS: gl.constexpr, OTHER: gl.constexpr) -> gl.tensor:
+    """Down (0) or across (1) a tile of scores."""
+    return start + gl.arange(0, OTHER if AXIS else ROWS, gl.SliceLayout(1 - AXIS, product_layout(OTHER)))
+
+
+@gluon.jit
+def start_scores(own: gl.tensor, other: gl.shared_memory_descriptor) -> gl.tensor:
+    OTHER: gl.constexpr = other.shape[0]
+    blank = gl.zeros([ROWS, OTHER], gl.float32, product_layout(OTHER))
+    return warpgroup_mma(own, other.permute((1, 0)), blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for n in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(n), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def new_buffers(X: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(X.layout.swizzle_byte_width, X.layout.element_bitwidth)
+    return gl.allocate_shared_memory(X.dtype, [COUNT, X.block_shape[-2], X.block_shape[-1]], LAYOUT)
+
+
+@gluon.jit
+def new_ring(X: gl.tensor, COUNT: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
+    return new_buffers(X, COUNT), new_barriers(COUNT, 1), new_barriers(COUNT, READERS)
+
+
+@gluon.jit
+def slot_of(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
+    return (gl.cast(use, gl.uint32) % ring[0].shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def lap_of(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
+    return (gl.cast(use, gl.uint32) // ring[0].shape[0] % 2).to(gl.int32)
+
+
+@gluon.jit
+def claim(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
+    mbarrier.wait(ring[2].index(slot_of(ring, use)), lap_of(ring, use) ^ 1)
+    return slot_of(ring, use)
+
+
+@gluon.jit
+def fill(ring: gl.tuple, use: gl.tensor, X: gl.tensor, coordinates: gl.tuple) -> None:
+    slot = claim(ring, use)
+    mbarrier.expect(ring[1].index(slot), X.block_type.nbytes)
+    tma.async_copy_global_to_shared(X, coordinates, ring[1].index(slot), as_block(ring[0].index(slot), X))
+
+
+@gluon.jit
+def as_block(buffer: gl.shared_memory_descriptor, X: gl.tensor) -> gl.shared_memory_descriptor:
+    return buffer._reinterpret(X.dtype, X.block_shape, X.layout)
+
+
+@gluon.jit
+def take(ring: gl.tuple, use: gl.tensor) -> gl.shared_memory_descriptor:
+    mbarrier.wait(ring[1].index(slot_of(ring, use)), lap_of(ring, use))
+    return ring[0].index(slot_of(ring, use))
+
+
+@gluon.jit
+def release(ring: gl.tuple, use: gl.tensor) -> None:
+    synchronise()  # one thread arrives for all
+    mbarrier.arrive(ring[2].index(slot_of(ring, use)))
+
+
+@gluon.jit
+def read_number(cell: gl.shared_memory_descriptor) -> gl.tensor:
+    number = gl.max(cell.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+    SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"  # shows ptxas that all lanes agree
+    return gl.inline_asm_elementwise(SHUFFLE, "=r,r", [number], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def write_number(cell: gl.shared_memory_descriptor, number: gl.tensor) -> None:
+    cell.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+    synchronise()
+
+
+@gluon.jit
+def store_tile(
+    X: gl.tensor, coordinates: gl.tuple, buffer: gl.shared_memory_descriptor, tile: gl.tensor, env: gl.tuple,
+    PENDING: gl.constexpr,
+) -> None:  # fmt: skip
+    """`PENDING` other stores have begun since the last one from this buffer."""
+    tma.store_wait(PENDING)
+    synchronise()
+    buffer.store((tile + env[-2] if JAGGED else tile).to(X.dtype))
+    fence_async_shared()
+    synchronise()
+    tma.async_copy_shared_to_global(X, coordinates, as_block(buffer, X))

@@ -1,0 +1,128 @@
+"""The online softmax that every forward kernel shares. Nothing here makes a tensor, so Gluon can call it too."""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from .dropout import dropout_factors
+    from .generated import (
+        DROP_BELOW,
+        FULL_GAIN,
+        FULL_TAME,
+        GATED,
+        JAGGED,
+        PADDING,
+        PADDING_COUNTS,
+        PARTIAL_GAIN,
+        PARTIAL_TAME,
+        ROW_LOG2_SUM,
+        ROW_LOG2_TOTAL,
+        ROW_MAX,
+        ROW_REVISITED,
+        SOFTMAX,
+        STATISTICS,
+        UNDERFLOW,
+        ZERO_NAN_ROWS,
+        ceiling,
+    )
+    from .tiles import INF, LOG2E, gates, masked_logits, pitch_of, real_keys, store_vector
+
+
+@triton.jit
+def load_sink(Sink: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, env: tl.tuple) -> tl.tensor:
+    """`Sink` is a pointer and its strides."""
+    offsets = tl.cast(b, tl.int64) * Sink[1] + tl.cast(h, tl.int64) * Sink[2] + i.to(tl.int64) * Sink[3]
+    return tl.load(Sink[0] + offsets, i < env[0], 0.0)
+
+
+@triton.jit
+def empty_rows(Sink: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, env: tl.tuple) -> tl.tuple:
+    """The maximum and the sum before any key."""
+    zeros = (i * 0).to(tl.float32)
+    if Sink is not None:  # noqa: SIM108, as Triton would trace both sides
+        state = load_sink(Sink, b, h, i, env), zeros + 1
+    else:
+        state = zeros - INF, zeros
+    return state
+
+
+@triton.jit
+def weigh(
+    score: tl.tensor, peak: tl.tensor, total: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor,
+    env: tl.tuple, loaded: tl.tuple, random: tl.tuple, FULL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One tile's weights, the factor for what earlier tiles gave, and the new maximum and sum."""
+    GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
+    x, kept = masked_logits(score, real_keys(j, env), b, h, i, j, env, loaded, FULL)
+    if SOFTMAX:
+        new_peak = tl.maximum(peak, tl.max(x, 1) * GAIN)
+        shift = tl.where(new_peak == -INF, 0.0, new_peak)
+        if FULL_TAME if FULL else PARTIAL_TAME:
+            weights = tl.exp2(x * (GAIN * LOG2E) - (shift * LOG2E)[:, None])
+        else:
+            weights = tl.exp2((x - shift[:, None]) * LOG2E)
+        decay = tl.exp2((peak - shift) * LOG2E)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    else:
+        weights, decay = x, total
+    if GATED:
+        weights *= gates(kept, b, h, i, j, env, loaded)
+    if DROP_BELOW > 0:
+        weights *= dropout_factors(random, i, j)
+    return weights, decay, peak, total
+
+
+@triton.jit
+def decayed(acc: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    return acc * decay[:, None] if SOFTMAX else acc
+
+
+@triton.jit
+def score_bound(q: tl.tensor, KeyNorm: tl.tensor, kv_pair: tl.tensor) -> tl.tensor:
+    """By Cauchy-Schwarz. The margin covers rounding."""
+    wide = q.to(tl.float32)
+    return tl.sqrt(tl.sum(wide * wide, 1)) * tl.load(KeyNorm + kv_pair) * 1.01
+
+
+@triton.jit
+def needs_skipped_tiles(peak: tl.tensor, bound: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
+
+
+@triton.jit
+def add_padding(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """Keys with one logit and no value. A row with no other key stays empty, and gives zeros as it is."""
+    counted = (count > 0) & (peak > -INF)
+    new_peak = tl.where(counted, tl.maximum(peak, PADDING), peak)
+    decay = tl.where(counted, tl.exp(peak - new_peak), 1.0)
+    return acc * decay[:, None], new_peak, total * decay + tl.where(counted, count * tl.exp(PADDING - new_peak), 0.0)
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, revisited: tl.tensor, Stats: tl.tensor, Sink: tl.tuple,
+    pair: tl.tensor, i: tl.tensor, env: tl.tuple,
+) -> tl.tensor:  # fmt: skip
+    """Stores the statistics of the rows, and gives their output."""
+    if PADDING_COUNTS:
+        acc, peak, total = add_padding(acc, peak, total, env[-1])
+    total = tl.where(total == 0, 1.0, total)
+    peak = tl.where(peak == -INF, INF, peak)  # marks a row without keys, and gives it no weight in the backward pass
+    if JAGGED:
+        peak += env[-2]
+    if ZERO_NAN_ROWS:
+        broken = total != total
+        acc = tl.where(broken[:, None], 0.0, acc)
+        peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
+    pitch = pitch_of(env)
+    Stats += pair * STATISTICS * pitch
+    if SOFTMAX:
+        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), env)
+        if Sink is not None or not (FULL_TAME and PARTIAL_TAME):
+            store_vector(Stats + ROW_MAX * pitch, i, peak, env)
+            store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), env)
+    if revisited is not None:
+        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, env)
+    return decayed(acc, 1 / total)

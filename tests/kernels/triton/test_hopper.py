@@ -1,0 +1,106 @@
+"""The Hopper kernels, made to take small sites, and with so few programs that each draws many blocks."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from attnrewrite import functional
+from attnrewrite.kernels.triton import choice, passes
+from attnrewrite.kernels.triton.device import is_hopper
+from tests.helpers import INF, check_fused, grid, qkv, scores
+from tests.jagged import programs
+from tests.kernels import cases
+from tests.kernels.triton.test_shapes import check_mix
+
+pytestmark = pytest.mark.gpu
+SMALL = ("head_sizes", "one_query", "channels_first", "heads_last", "image", "dilated")
+LONG_ENOUGH = [name for name in cases.CASES if not any(word in name for word in SMALL)]
+WIDTHS = pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=["64", "128"])
+
+
+@pytest.fixture(autouse=True)
+def schemes(monkeypatch):
+    """The passes that ran, with their schemes."""
+    if not is_hopper(torch.device("cuda", 0)):
+        pytest.skip("needs a Hopper GPU")
+    ran, call = {}, passes.Launcher.__call__
+
+    def spy(self, *arguments):
+        call(self, *arguments)
+        ran[self.problem.which] = self.tile.scheme
+
+    monkeypatch.setattr(passes.Launcher, "__call__", spy)
+    monkeypatch.setattr(passes, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0)
+    monkeypatch.setattr(choice, "MAX_COARSE_WORK", INF)
+    return ran
+
+
+@pytest.mark.filterwarnings("error:attnrewrite")
+@pytest.mark.parametrize("name", LONG_ENOUGH)
+def test_cases(name, monkeypatch):
+    dim, dtype = [(64, torch.float16), (128, torch.bfloat16)][LONG_ENOUGH.index(name) % 2]
+    monkeypatch.setattr(cases, "qkv", partial(qkv, dim=dim))
+    fn, args = cases.build(name, dtype, "cuda")
+    check_fused(fn, *args, kernel="triton")
+
+
+@pytest.mark.filterwarnings("error:attnrewrite")
+@pytest.mark.parametrize("seed", range(24))
+def test_mixes(seed, monkeypatch):
+    monkeypatch.setattr(choice, "MAX_COARSE_WORK", [0, INF, INF][seed % 3])
+    dtype = [torch.bfloat16, torch.float16][seed % 2]
+    check_mix(seed, dtype, [65, 130, 256, 333, 1024], monkeypatch, dims=[40, 64, 80, 128], thresholds=[0])
+
+
+@WIDTHS
+def test_left_padding_starts_over_with_all_tiles(dim, dtype, schemes):
+    def f(q, k, v, mask):
+        return cases.added(q * (16 / dim) ** 0.5, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask.detach())
+
+    mask = cases.left_padded(torch.finfo(dtype).min, 656)
+    check_fused(f, *(x.to("cuda", dtype) for x in (*qkv(656, dim=dim, kv_heads=2), mask)), kernel="triton")
+    assert schemes == dict.fromkeys(["forward", "query_grad", "key_grad"], "hopper")
+
+
+@WIDTHS
+def test_jagged_sequences(dim, dtype, schemes):
+    def f(q, k, v, offsets, targets):
+        return programs.hstu(400, 0.1, q, k, v, offsets, num_targets=targets)
+
+    tokens = [x.to("cuda", dtype) for x in programs.tokens(900, 2, dim, dim)]
+    offsets, targets = programs.offsets_of([400, 0, 129, 1, 300]).cuda(), torch.tensor([3, 0, 5, 1, 9], device="cuda")
+    check_fused(f, *tokens, offsets, targets, kernel="triton")
+    assert schemes["forward"] == schemes["query_grad"] == "hopper"
+
+
+@WIDTHS
+def test_dropout_draws_as_the_portable_kernels_do(dim, dtype, schemes, monkeypatch):
+    def results():
+        torch.manual_seed(1)
+        out, lse = functional.attention(*inputs, causal=True, dropout_p=0.3, return_lse=True)
+        return out, lse, *torch.autograd.grad(out.float().square().sum() + lse.sum(), inputs)
+
+    inputs = [x.transpose(1, 2).to("cuda", dtype).requires_grad_() for x in qkv(300, dim=dim)]
+    got = results()
+    assert schemes["forward"] == "hopper"
+    monkeypatch.setattr(choice, "has_gluon", lambda: False)
+    passes.prepare.cache_clear()
+    for ours, portable in zip(got, results(), strict=True):
+        assert (ours - portable).float().norm() < 0.01 * portable.float().norm()
+    assert schemes["forward"] == "plain"
+
+
+def test_a_kernel_that_fails_to_compile_gives_way(schemes, monkeypatch):
+    def f(q, k, v):
+        i, j = grid(q, k)
+        return scores(q, k).masked_fill(j > i, -INF).softmax(-1) @ v
+
+    build = passes._kernels
+    monkeypatch.setattr(
+        passes, "_kernels", lambda variant, skeleton: 1 / 0 if variant.gluon else build(variant, skeleton)
+    )
+    with pytest.warns(UserWarning, match="Hopper kernel fails .ZeroDivisionError"):
+        check_fused(f, *(x.to("cuda", torch.float16) for x in qkv(130, dim=64)), kernel="triton", train=False)
+    assert schemes == {"forward": "plain"}

@@ -1,0 +1,75 @@
+"""The kernels for few queries and for sites of one tile."""
+
+import pytest
+import torch
+
+from attnrewrite.kernels.triton import grids, passes
+from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, padding, qkv, scores
+from tests.kernels.cases import added, masked_by
+
+pytestmark = needs_triton
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    found, call = {}, passes.Launcher.__call__
+    monkeypatch.setattr(passes.Launcher, "__call__", lambda x, *a: found.update({x.problem.which: x}) or call(x, *a))
+    return found
+
+
+def on_device(*tensors):
+    return [x.to(TRITON_DEVICE, torch.float16 if x.is_floating_point() else x.dtype) for x in tensors]
+
+
+def with_sink(q, k, v, keep, sink):
+    s = scores(q, k).masked_fill(~keep, -INF)
+    return torch.cat([s, sink.view(1, -1, 1, 1).expand(*s.shape[:3], 1)], -1).softmax(-1)[..., :-1] @ v
+
+
+def sloped(q, k, v, keep, slopes):
+    i, j = grid(q, k)
+    s = scores(q, k) + slopes.detach().view(-1, 1, 1) * (j - i) / 99
+    return s.masked_fill(~keep, -INF).softmax(-1) @ v
+
+
+DECODERS = {
+    "sink": with_sink,
+    "slopes": sloped,
+    "fill_in_an_empty_cache": lambda q, k, v, keep, _: added(q, k, v, (~(keep & ~keep[..., -1:])).to(q.dtype) * -3e4),
+    "window": lambda q, k, v, *_: masked_by(lambda i, j: (j > i + 70) & (j <= i + 290))(q, k, v),
+    "silu": lambda q, k, v, keep, _: (torch.nn.functional.silu(scores(q, k)) * keep / 16) @ v,
+}
+
+
+@pytest.mark.parametrize(("name", "queries"), list(zip(DECODERS, [1, 3, 1, 5, 20], strict=True)))
+def test_few_queries_share_a_block_and_split_their_keys(name, queries, launched, monkeypatch):
+    def f(q, k, v, *rest):
+        return DECODERS[name](q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1), *rest)
+
+    monkeypatch.setattr(grids, "MIN_CHUNK", 1)
+    args = *qkv(queries, 330, heads=6, kv_heads=2), padding([330, 70], 330), torch.randn(6)
+    check_fused(f, *on_device(*args), kernel="triton")
+    pack, _, chunks = launched["forward"].grid.numbers
+    assert launched["forward"].tile.scheme == "split" and pack == 3 and chunks > 2
+
+
+def table_and_shift(q, k, v, table, shifts):
+    i, j = grid(q, k)
+    return added(q, k, v, table[:, i - j + 19] + shifts.detach())
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (added, [(2, 20, 20)]),
+        (added, [(7, 1, 20, 20)]),
+        (table_and_shift, [(2, 39), (7, 1, 20, 20)]),
+        (lambda q, k, v, scale: (scores(q, k) * scale).softmax(-1) @ v, [(2, 1, 1)]),
+        (lambda q, k, v, sink: with_sink(q, k, v, torch.ge(*grid(q, k)), sink), [(2,)]),
+    ],
+    ids=["shared_bias", "bias_of_each_window", "table_and_shift", "scale", "sink"],
+)
+def test_tiny_windows_share_a_program(fn, shapes, launched, monkeypatch):
+    monkeypatch.setattr(grids, "multiprocessors", lambda device: 0)
+    check_fused(fn, *on_device(*qkv(20, heads=2, batch=7), *map(torch.randn, shapes)), kernel="triton")
+    assert {which: x.grid.programs for which, x in launched.items()} == {"forward": 2, "backward": 2}
