@@ -64,7 +64,7 @@ def test_other_shapes_and_aliases_are_not_taken_for_the_recorded_ones():
 def test_replays_follow_their_inputs_on_any_stream_and_thread(name, monkeypatch):
     def step():
         leaves = [x.requires_grad_() for x in args if x.is_floating_point()]
-        got, want = ([out := f(*args), *torch.autograd.grad(out, leaves, out.detach())] for f in (rewritten, fn))
+        got, want = ([out := f(*args), *torch.autograd.grad(out, leaves, out.detach() / 2)] for f in (rewritten, fn))
         torch.testing.assert_close(got, want, atol=0.05, rtol=0.02)
 
     monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import CodeType, SimpleNamespace
 
 from .. import packages
+from .audit import disassembler
 
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 log = logging.getLogger("attnrewrite")
@@ -38,7 +39,7 @@ def build(generated: str, *skeleton: str) -> SimpleNamespace:
 
 def has_gluon() -> bool:
     """Its rules for barriers may change with any release, so only those that ran on a GPU count."""
-    return not is_interpreted() and packages.version("triton")[:2] in GLUON_RELEASES
+    return not is_interpreted() and packages.version("triton")[:2] in GLUON_RELEASES and bool(disassembler())
 
 
 def is_interpreted() -> bool:

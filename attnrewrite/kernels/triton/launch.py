@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import replay
+from . import audit
+from .build import is_interpreted
+from .device import is_hopper
 
 
 class Launch:
@@ -24,6 +27,7 @@ class Launch:
     def __init__(self, kernel: Any, device: torch.device, programs: int, **options: int) -> None:
         self._kernel, self._programs, self._options = kernel, programs, options
         self._gpu = device.index if device.type == "cuda" else -1
+        self._audits = is_hopper(device) and not is_interpreted()
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any, programs: int = 0) -> None:
@@ -33,6 +37,8 @@ class Launch:
             if self._compiled is not None:
                 self._compiled[grid](*arguments)
             else:
+                if self._audits:
+                    audit.check(self._kernel.warmup(*arguments, grid=grid, **self._options))
                 self._compiled = self._kernel[grid](*arguments, **self._options)
         replay.note(lambda: _Launched(self._compiled, self._gpu, grid, arguments))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -14,6 +15,7 @@ from torch import Tensor
 from .. import timings
 from ..kept import is_capturing
 from . import choice
+from .audit import Miscompiled
 from .build import build, is_interpreted
 from .codegen import Variant, attention_source
 from .device import counters, multiprocessors
@@ -25,6 +27,7 @@ from .problem import AS_WIDE_AS_VALUES, MATRICES, OVER_KEYS, Problem
 from .shapes import CELL, Tile
 from .work_list import WorkList
 
+log = logging.getLogger("attnrewrite")
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 COMMON = "scalars", "early", "rows", "tiles", "dropout", "softmax", "forward", "backward", "listing", "work_list"
 
@@ -155,7 +158,8 @@ class Prepared:
             launcher = Launcher(self.problem, tile)
             launcher(*arguments)
             return launcher
-        except OutOfResources as error:
+        except (OutOfResources, Miscompiled) as error:
+            log.info("the tile %s gives way: %s", tile, error)
             if (instead := choice.fallback(self.problem, tile)) is None:
                 raise RuntimeError(
                     "no tile of attnrewrite's Triton kernel fits this GPU; pass options={'exclude': 'triton'}"

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections import defaultdict
 from unittest import mock
 
 import torch
@@ -20,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from attnrewrite.kernels import Offer, Rank
-from attnrewrite.kernels.triton import choice
+from attnrewrite.kernels.triton import audit, choice
 from attnrewrite.kernels.triton.tile_map import tile_map
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
@@ -65,6 +64,7 @@ SLOPED = cases.CASES["learned_slopes"]()[0]
 MODEL_SIZED = {
     "causal_64": lambda: model_sized(CAUSAL, 64),
     "causal_128": lambda: model_sized(CAUSAL, 128),
+    "dense_128": lambda: model_sized(lambda q, k, v: scores(q, k).softmax(-1) @ v, 128, n=N + 8),
     "causal_256": lambda: model_sized(CAUSAL, 256),
     "single_64": lambda: model_sized(CAUSAL, 64, dtype=torch.float32),
     "single_128": lambda: model_sized(CAUSAL, 128, dtype=torch.float32),
@@ -107,14 +107,6 @@ class Driver:
         return 0
 
 
-def mixes_layouts(ptx):
-    """Whether one address in shared memory serves matrix operands of two layouts, which ptxas 12.8 gets wrong."""
-    layouts = defaultdict(set)
-    for address, constant in re.findall(r"(?:add|or)\.[sb]64\s+%rd\d+, (%rd\d+), (-?\d{19});", ptx):
-        layouts[address].add(int(constant) >> 32)
-    return any(len(found) > 1 for found in layouts.values())
-
-
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -130,7 +122,7 @@ def resources(kernel):
         "product": product and product[0],
         "pipelined": "cp.async" in kernel.asm["ptx"],
         "copy_engine": "cp.async.bulk.tensor" in kernel.asm["ptx"],
-        "mixes_layouts": mixes_layouts(kernel.asm["ptx"]),
+        "fault": product and "wgmma" in product[0] and audit.first_fault(kernel.asm["cubin"]),
     }
 
 

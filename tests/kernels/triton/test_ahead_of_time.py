@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import needs_triton
 
 PRODUCTS = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}
-CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query", "head_sizes_20_7", "image_64", "csr_64"]
+CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query", "windows_32", "image_64", "csr_64"]
 CASES += ["jagged_64"]
 
 
@@ -23,9 +23,11 @@ def test_kernels_compile(arch):
     rows = {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
     assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
-    assert not any(row["mixes_layouts"] for row in rows.values())
+    assert not any(row["fault"] for row in rows.values())
+    assert ("one_query", "split_forward_kernel") in rows and ("windows_32", "pooled_backward_kernel") in rows
     for kernel in ("forward_kernel", "query_grad_kernel", "key_grad_kernel"):
-        assert all((case, kernel) in rows for case in CASES)
-        assert rows["causal_64", kernel]["copy_engine"] == (arch == "sm_90")
-        for case in ("causal_64", "padded_128", "head_sizes_20_7", "image_64"):
-            assert rows[case, kernel]["product"] == PRODUCTS[arch] and rows[case, kernel]["pipelined"]
+        large = "hopper_" * (arch == "sm_90") + kernel
+        assert all((case, kernel) in rows for case in ("everything", "single_64", "csr_64"))
+        assert all(rows[case, large]["copy_engine"] == (arch == "sm_90") for case in ("causal_64", "jagged_64"))
+        for row in (rows["causal_64", large], rows["padded_128", large], rows["image_64", kernel]):
+            assert row["product"] == PRODUCTS[arch] and row["pipelined"]

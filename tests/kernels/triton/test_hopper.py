@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from attnrewrite import functional
-from attnrewrite.kernels.triton import choice, passes
+from attnrewrite.kernels.triton import audit, choice, passes
 from attnrewrite.kernels.triton.device import is_hopper
-from tests.helpers import INF, check_fused, grid, qkv, scores
+from tests.helpers import INF, check, check_fused, grid, qkv, scores
 from tests.jagged import programs
 from tests.kernels import cases
 from tests.kernels.triton.test_shapes import check_mix
@@ -90,6 +90,27 @@ def test_dropout_draws_as_the_portable_kernels_do(dim, dtype, schemes, monkeypat
     for ours, portable in zip(got, results(), strict=True):
         assert (ours - portable).float().norm() < 0.01 * portable.float().norm()
     assert schemes["forward"] == "plain"
+
+
+@WIDTHS
+@pytest.mark.parametrize("length", [512, 1000])
+def test_rows_that_begin_with_a_full_tile(dim, dtype, length, schemes, monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "triton")
+
+    def plain(q, k, v):
+        return (scores(q.transpose(1, 2), k.transpose(1, 2)).softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
+
+    inputs = [x.transpose(1, 2).to("cuda", dtype) for x in qkv(length, dim=dim)]
+    check(plain, *inputs, rewritten=functional.attention)
+    assert set(schemes.values()) == {"hopper"}
+
+
+def test_a_miscompiled_kernel_never_runs(schemes, monkeypatch):
+    verdicts = iter(["a fault"])
+    monkeypatch.setattr(audit, "first_fault", lambda cubin: next(verdicts, None))
+    fn = cases.masked_by(lambda i, j: j <= i)
+    check_fused(fn, *(x.to("cuda", torch.float16) for x in qkv(130, dim=64)), kernel="triton", train=False)
+    assert schemes == {"forward": "plain"}
 
 
 def test_a_kernel_that_fails_to_compile_gives_way(schemes, monkeypatch):

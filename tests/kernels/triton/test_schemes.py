@@ -41,16 +41,17 @@ DECODERS = {
 }
 
 
-@pytest.mark.parametrize(("name", "queries"), list(zip(DECODERS, [1, 3, 1, 5, 20], strict=True)))
+@pytest.mark.parametrize(("name", "queries"), list(zip(DECODERS, [2, 3, 1, 5, 20], strict=True)))
 def test_few_queries_share_a_block_and_split_their_keys(name, queries, launched, monkeypatch):
     def f(q, k, v, *rest):
         return DECODERS[name](q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1), *rest)
 
     monkeypatch.setattr(grids, "MIN_CHUNK", 1)
-    args = *qkv(queries, 330, heads=6, kv_heads=2), padding([330, 70], 330), torch.randn(6)
+    args = *qkv(queries, 330, heads=3, kv_heads=1), padding([330, 70], 330), torch.randn(3)
     check_fused(f, *on_device(*args), kernel="triton")
     pack, _, chunks = launched["forward"].grid.numbers
-    assert launched["forward"].tile.scheme == "split" and pack == 3 and chunks > 2
+    assert launched["forward"].tile.scheme == "split" and chunks > 2
+    assert pack * launched["forward"].problem.extents[2] == 3 * queries
 
 
 def table_and_shift(q, k, v, table, shifts):

@@ -64,18 +64,25 @@ def unpacked(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def begin_rows(
     peak: gl.tensor, total: gl.tensor, steps: gl.tuple, q: gl.tensor, rings: gl.tuple, uses: gl.tuple,
     b: gl.tensor, h: gl.tensor, i: gl.tensor, env: gl.tuple, random: gl.tuple,
-    GROUP: gl.constexpr, GROUPS: gl.constexpr, FULL: gl.constexpr,
+    GROUP: gl.constexpr, GROUPS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The weights of the first step, with the maximum and the sum."""
+    """The weights of the first step, with the maximum and the sum. No product stands in a branch; see `audit.py`."""
     KEYS: gl.constexpr = rings[0][0].shape[1]
     j, staged = tokens_from(start_of_step(0, steps, KEYS), 1, KEYS)[None, :], uses[1] * GROUPS + GROUP
-    scores = start_scores(q, take(rings[0], uses[0]))
-    loaded = take_tiles(rings[2], staged, b, h, i, j, env, token_conditions(b, h, i, j, env), 0, FULL)
-    score = warpgroup_mma_wait(0, deps=[scores])
+    conditions = token_conditions(b, h, i, j, env)
+    score = warpgroup_mma_wait(0, deps=[start_scores(q, take(rings[0], uses[0]))])
     release(rings[0], uses[0])
-    weights, _, peak, total = weigh(score, peak, total, b, h, i, j, env, loaded, random, FULL)
-    release_tiles(rings[2], staged, FULL)
-    return packed(weights, q.dtype), peak, total
+    if steps[1] > 0:
+        loaded = take_tiles(rings[2], staged, b, h, i, j, env, conditions, 0, False)
+        weights, _, peak, total = weigh(score, peak, total, b, h, i, j, env, loaded, random, False)
+        words = packed(weights, q.dtype)
+        release_tiles(rings[2], staged, False)
+    else:
+        unmasked = take_tiles(rings[2], staged, b, h, i, j, env, conditions, 0, True)
+        weights, _, peak, total = weigh(score, peak, total, b, h, i, j, env, unmasked, random, True)
+        words = packed(weights, q.dtype)
+        release_tiles(rings[2], staged, True)
+    return words, peak, total
 
 
 @gluon.jit
@@ -127,14 +134,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             bound = 0.0
             if KeyNorm is not None:
                 bound = score_bound(q.load(product_layout(KEYS)), KeyNorm, pair // site[4])
-            if steps[1] > 0:
-                words, peak, total = begin_rows(
-                    peak, total, steps, q, rings, uses, b, h, i, env, random, GROUP, GROUPS, False
-                )
-            else:
-                words, peak, total = begin_rows(
-                    peak, total, steps, q, rings, uses, b, h, i, env, random, GROUP, GROUPS, True
-                )
+            words, peak, total = begin_rows(peak, total, steps, q, rings, uses, b, h, i, env, random, GROUP, GROUPS)
             acc = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
             state = acc, peak, total, words
             for phase in gl.static_range(2):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .rings import (
         ROWS,
         as_operand,
+        hold_until_here,
         new_barriers,
         new_buffers,
         new_ring,
@@ -124,7 +125,10 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                     b, h, j, env, random, GROUP, GROUPS, phase == 1,
                 )  # fmt: skip
             uses = advanced(uses, steps)
-        if not HELD:
+        if HELD:
+            hold_until_here(k)
+            hold_until_here(v)
+        else:
             release(own_rings[0], taken)
             release(own_rings[1], taken)
         release(board, turn)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .rings import (
         ROWS,
         as_operand,
+        hold_until_here,
         new_buffers,
         new_ring,
         operand_layout,
@@ -110,6 +111,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                 dq, 0 if phase == 0 else steps[1], steps[1 - phase], steps, q, dout, delta[:, None], Rows, rings, uses,
                 b, h, tokens[:, None], env, random, GROUP, GROUPS, phase == 1,
             )  # fmt: skip
+        hold_until_here(q)
+        hold_until_here(dout)
         store_tile(DQ, corner(b, h, first, env, 0), outs.index(GROUP), dq * GRAD_GAIN, env, 0)
         release(board, turn)
         turn, uses = turn + 1, advanced(uses, steps)

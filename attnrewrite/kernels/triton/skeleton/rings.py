@@ -43,6 +43,14 @@ def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, WIDTH: gl.constexpr) -> gl.
 
 
 @gluon.jit
+def hold_until_here(operand: gl.tensor) -> None:
+    """A store that never happens, so that ptxas keeps the registers through the loops before it; see `audit.py`."""
+    STORE: gl.constexpr = "{ .reg .pred p; .reg .b32 n; mov.b32 n, %nctaid.y; setp.gt.u32 p, n, 1;"
+    STORED: gl.constexpr = STORE + " @p st.shared.v4.b32 [n], {$4, $5, $6, $7}; } // $0 $1 $2 $3"
+    gl.inline_asm_elementwise(STORED, "=r,=r,=r,=r,r,r,r,r", [operand], operand.dtype, is_pure=False, pack=8)
+
+
+@gluon.jit
 def tokens_from(start: gl.tensor, AXIS: gl.constexpr, OTHER: gl.constexpr) -> gl.tensor:
     """Down (0) or across (1) a tile of scores."""
     return start + gl.arange(0, OTHER if AXIS else ROWS, gl.SliceLayout(1 - AXIS, product_layout(OTHER)))
