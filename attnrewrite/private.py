@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import sympy
@@ -213,6 +213,13 @@ def launch_state() -> tuple[Any, ...]:
         return ()
     gpu = torch._C._cuda_getDevice()
     return gpu, torch._C._cuda_getCurrentRawStream(gpu), torch.backends.cuda.matmul.fp32_precision
+
+
+def allocator(x: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Makes empty tensors like this one, which is on the CPU or the current GPU, without the dispatcher."""
+    guards: Any = torch._C._dynamo.guards
+    allocate = guards._empty_strided_cuda if x.is_cuda else guards._empty_strided_cpu
+    return partial(allocate, tuple(x.shape), x.stride(), x.dtype)
 
 
 def is_capturing_graph() -> bool:

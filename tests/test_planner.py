@@ -27,6 +27,7 @@ BIASED = AttentionSpec(al.add(SCALED, load(0, "float", (QUERY, KEY))))
 def hardware(monkeypatch):
     pretend(monkeypatch, HOPPER, "flash")
     monkeypatch.setattr("attnrewrite.kernels.triton.provider.is_interpreted", lambda: False)
+    monkeypatch.setattr(gpu, "has_gluon", lambda: True)
     for name in ("cudnn", "flash", "efficient"):
         half_only = name != "efficient"
         check = f"can_use_{name}_attention"
@@ -44,6 +45,13 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, le
         (DENSE, {}, HOPPER, "sdpa", "cuDNN"),
         (CAUSAL, {"train": True}, HOPPER, "sdpa", "cuDNN"),
         (CAUSAL, {"train": True, "length": 192}, HOPPER, "sdpa", "flash"),
+        (CAUSAL, {"length": 2048}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(10, 0)), "sdpa", "cuDNN"),
+        (CAUSAL, {"length": 2048, "dim": 96}, HOPPER, "sdpa", "cuDNN"),
+        (CAUSAL, {"length": 4096, "train": True}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"length": 8192, "train": True}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 2048}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"batch": 8, "train": True}, HOPPER, "triton", "generated"),
         (CAUSAL, {}, AMPERE, "sdpa", "flash"),
         (CAUSAL, {"dim": 20}, HOPPER, "triton", "the band"),
         (CAUSAL, {"train": True, "length": 4160}, HOPPER, "triton", "the band"),

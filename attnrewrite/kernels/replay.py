@@ -32,7 +32,7 @@ class Launched(Protocol):
 
 
 class _Script(NamedTuple):
-    allocations: list[tuple[Any, ...]]
+    allocations: list[Callable[[], Tensor]]
     zeroed: list[int]
     constants: list[Tensor]  # such as a map that is kept
     launches: list[Callable[[Sequence[int]], Bound]]
@@ -40,7 +40,7 @@ class _Script(NamedTuple):
     bindings: dict[tuple[int, ...], list[Bound]]  # the allocator soon hands out the same addresses again
 
     def __call__(self, addresses: list[int]) -> list[Tensor]:
-        made = [torch.empty_strided(shape, strides, dtype=t, device=d) for shape, strides, t, d in self.allocations]
+        made = [allocate() for allocate in self.allocations]
         for n in self.zeroed:
             made[n].zero_()
         key = (*addresses, *map(Tensor.data_ptr, made))
@@ -80,7 +80,7 @@ class _Recorder(TorchDispatchMode):
             return None
         places |= {x.data_ptr(): n for n, x in enumerate(constants, len(known))}
         return _Script(
-            [(x.shape, x.stride(), x.dtype, x.device) for x in self.made],
+            list(map(private.allocator, self.made)),
             self.zeroed,
             constants,
             [launch.emptied(lambda x: places[x.data_ptr()]) for launch in self.launches],

@@ -13,12 +13,15 @@ from ... import private
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..provider import Offer, Rank, Refusal, Target, trains
+from ..triton.build import has_gluon
+from ..triton.choice import MIN_SCORES_FOR_DESCRIPTORS
 from .stock import Stock
 
 aten = torch.ops.aten
 TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 MOSTLY_EMPTY = Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty at these lengths")
+OUTRUN = Offer(Rank.GENERAL, "cuDNN is slower than the generated kernel at these lengths")
 
 
 class _OnGpu(Stock):
@@ -62,6 +65,18 @@ def _has_tiny_tiles(operands: Operands, target: Target) -> bool:
     return _is_large_on_hopper(operands, target) and max(map(private.hint, operands.extents[2:])) <= TILE // 2
 
 
+def _is_outrun(spec: AttentionSpec, operands: Operands) -> bool:
+    """Whether our Hopper kernels beat cuDNN on this dense or causal site. `python -m benchmarks.lengths` shows it."""
+    (q, k, v), (batch, heads, queries, keys) = operands[:3], map(private.hint, operands.extents)
+    dims, causal = {private.hint(x.size(3)) for x in (q, v)}, spec.mask is not TRUE
+    large = batch * heads * queries * keys >= MIN_SCORES_FOR_DESCRIPTORS
+    if not large or spec.dropout or dims not in ({64}, {128}) or queries != keys:
+        return False
+    if trains(operands):
+        return private.hint(k.size(1)) == heads and keys <= (4096 if causal else 1024)
+    return causal and keys >= 2048
+
+
 def _expanded(bias: Tensor | None, q: Tensor) -> Tensor | None:
     """With the aligned rows that the kernels need."""
     if bias is None:
@@ -71,6 +86,11 @@ def _expanded(bias: Tensor | None, q: Tensor) -> Tensor | None:
 
 class Cudnn(_OnGpu):
     variant = "cudnn"
+
+    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
+        offer = super().offer(spec, operands, target, with_bias)
+        first = isinstance(offer, Offer) and offer.rank is Rank.VENDOR and target.is_hopper and not target.assumed
+        return OUTRUN if first and _is_outrun(spec, operands) and has_gluon() else offer
 
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         if target.deterministic:

@@ -8,6 +8,7 @@ The skeleton avoids what is known to provoke them. But each spec makes a new ker
 
 from __future__ import annotations
 
+import logging
 import re
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+log = logging.getLogger("attnrewrite")
 LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) ?(.*?) ?;")
 REGISTER = re.compile(r"U?R\d+")
 LAYOUT_WORDS = 0x40000040, 0x80000020, 0xC0000010  # the upper word of a descriptor, for each swizzle
@@ -142,5 +144,7 @@ def first_fault(cubin: bytes) -> str | None:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        listing = subprocess.check_output([tool, "-sass", file.name], text=True)
-    return next(Program(listing).faults(), None)
+        done = subprocess.run([tool, "-sass", file.name], text=True, capture_output=True)
+    if "HGMMA" not in done.stdout:
+        log.warning("a kernel runs unchecked, because cuobjdump cannot read it: %s", done.stderr.strip())
+    return next(Program(done.stdout).faults(), None)

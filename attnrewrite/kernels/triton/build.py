@@ -39,7 +39,7 @@ def build(generated: str, *skeleton: str) -> SimpleNamespace:
 
 def has_gluon() -> bool:
     """Its rules for barriers may change with any release, so only those that ran on a GPU count."""
-    return not is_interpreted() and packages.version("triton")[:2] in GLUON_RELEASES and bool(disassembler())
+    return packages.version("triton")[:2] in GLUON_RELEASES and not is_interpreted() and bool(disassembler())
 
 
 def is_interpreted() -> bool:

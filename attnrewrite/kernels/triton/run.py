@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from ...spec.evaluate import padded_extents
 from ..fused import Call, Gradients
 from . import choice
+from .build import build
+from .launch import Launch
 from .layout import Statistic, layout_of, readable
 from .passes import prepare
 from .printer import Slots
@@ -36,7 +39,7 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
         _run("backward", call, [q, k, v, grad, *into[:3]], [stats, dlse, *sink], into.tensors)
         return
     delta = stats.new_empty((*stats.shape[:2], stats.size(3)))
-    revisited = stats[:, :, Statistic.REVISITED, : q.size(2)].amax(-1) if tiling_of(call.spec).revisits else None
+    revisited = _revisited_heads(stats, q.size(2)) if tiling_of(call.spec).revisits else None
     matrices, vectors = [q, k, v, readable(out), grad, into.q], [stats, delta, dlse, revisited, *sink]
     _run("query_grad", call, matrices, vectors, into.tensors)
     _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited])
@@ -44,6 +47,18 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
 
 def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@cache
+def _revisits(device: torch.device) -> Launch:
+    return Launch(build("", "revisits").revisits_kernel, device, 0)
+
+
+def _revisited_heads(stats: Tensor, queries: int) -> Tensor:
+    """By a launch, because PyTorch's reduction could not be replayed."""
+    found, rows = stats.new_empty(stats.shape[:2]), (Statistic.REVISITED.value, len(Statistic))
+    _revisits(stats.device)(stats, found, queries, stats.size(3), *rows, programs=found.numel())
+    return found
 
 
 def _sink(call: Call) -> Vector:

@@ -19,7 +19,7 @@ def test_kernels_compile(arch):
     command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", arch, *CASES]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "unchecked" not in done.stderr, done.stderr
     rows = {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
     assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
