@@ -101,7 +101,7 @@ def test_rows_that_begin_with_a_full_tile(dim, dtype, length, schemes, monkeypat
         return (scores(q.transpose(1, 2), k.transpose(1, 2)).softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
 
     inputs = [x.transpose(1, 2).to("cuda", dtype) for x in qkv(length, dim=dim)]
-    check(plain, *inputs, rewritten=functional.attention)
+    check(plain, *inputs, rewritten=partial(functional.attention, scale=0.25))
     assert set(schemes.values()) == {"hopper"}
 
 
