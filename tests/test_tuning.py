@@ -2,6 +2,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +39,7 @@ def fastest(question="any", **times):
 
 def test_times_are_kept_for_their_question_and_candidates(timed):
     assert fastest(a=2.0, b=1.0) == "b"
+    timings._known.clear()
     assert fastest(a=2.0, b=3.0) == "b" and fastest(a=2.0) == "a" and len(timed) == 2 * timings.ROUNDS
     assert fastest("another", a=2.0, b=3.0) == "a"
     assert fastest(a=2.0, b=3.0, c=4.0) == "a"
@@ -59,6 +61,7 @@ def test_a_damaged_entry_is_timed_again_and_replaced(damage, timed, folder):
     fastest(a=2.0, b=1.0)
     (entry,) = folder.iterdir()
     entry.write_bytes(damage)
+    timings._known.clear()
     assert fastest(a=2.0, b=3.0) == "a"
     assert json.loads(entry.read_text())["ms"] == {"a": 2.0, "b": 3.0}
 
@@ -67,17 +70,30 @@ def test_concurrent_writers_leave_one_whole_entry(timed, folder):
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(lambda n: fastest(a=2.0, b=1.0, **{f"c{n}": 3.0}), range(64))) == {"b"}
     (entry,) = folder.iterdir()
-    assert len(json.loads(entry.read_text())["ms"]) == 3
+    assert json.loads(entry.read_text())["ms"].keys() > {"a", "b"}
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time(timed, monkeypatch, caplog):
     monkeypatch.setenv(timings.FOLDER, os.devnull)
-    assert fastest(a=2.0, b=1.0) == "b" and timings.FOLDER in caplog.text
+    assert [fastest(question, a=2.0, b=1.0) for question in (1, 1, 2)] == ["b"] * 3
+    assert len(timed) == 4 * timings.ROUNDS and caplog.text.count(timings.FOLDER) == 1
+
+
+def test_other_candidates_for_one_question_share_its_entry(timed):
+    for _ in range(2):
+        assert fastest(a=2.0, b=1.0) == "b" and fastest(c=1.0, d=2.0) == "c"
+        timings._known.clear()
+    assert len(timed) == 4 * timings.ROUNDS
+
+
+def test_without_memory_for_timing_the_first_candidate_stays(monkeypatch, folder):
+    monkeypatch.setattr(timings, "milliseconds", mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert fastest(a=2.0, b=1.0) == "a" and not folder.exists()
 
 
 def test_a_failing_candidate_loses_and_is_not_stored(timed, folder):
     assert timings.fastest({}, {"a": lambda: 1 / 0, "b": lambda: lambda: 9.0}, CPU) == "b"
-    assert not list(folder.iterdir())
+    assert not folder.exists()
 
 
 def test_modes_and_inductors_option_ask_for_it():
@@ -108,6 +124,7 @@ def test_kernels_are_timed_once_and_draw_no_random_numbers(monkeypatch):
     for _ in range(2):
         torch._dynamo.reset()
         passes.prepare.cache_clear()
+        timings._known.clear()
         rewritten = torch.compile(fn, backend="attnrewrite", mode="max-autotune")
         site = check_fused(fn, *args, rewritten=rewritten, train=False)
         kernels.append(site.reason)

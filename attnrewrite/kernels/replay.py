@@ -6,6 +6,7 @@ allocate and launch, later ones do just that. So what an operator launches must 
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import private
 
+log = logging.getLogger("attnrewrite")
 aten = torch.ops.aten
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten.zeros_like)
 MAX_SCRIPTS, MAX_BINDINGS = 1024, 256
@@ -44,14 +46,16 @@ class _Script(NamedTuple):
         for n in self.zeroed:
             made[n].zero_()
         key = (*addresses, *map(Tensor.data_ptr, made))
-        if (bound := self.bindings.get(key)) is None:
-            if len(self.bindings) >= MAX_BINDINGS:
-                self.bindings.clear()
-            every = [*key, *map(Tensor.data_ptr, self.constants)]
-            bound = self.bindings[key] = [bind(every) for bind in self.launches]
-        for launch, arguments in bound:
+        for launch, arguments in self.bindings.get(key) or self.bind(key):
             launch(*arguments)
         return [made[n] for n in self.results]
+
+    def bind(self, addresses: tuple[int, ...]) -> list[Bound]:
+        if len(self.bindings) >= MAX_BINDINGS:
+            self.bindings.clear()
+        every = [*addresses, *map(Tensor.data_ptr, self.constants)]
+        bound = self.bindings[addresses] = [bind(every) for bind in self.launches]
+        return bound
 
 
 class _Recorder(TorchDispatchMode):
@@ -79,7 +83,7 @@ class _Recorder(TorchDispatchMode):
         if not self.complete or len(places) < len(known) or any(_storage(x) in storages for x in constants):
             return None
         places |= {x.data_ptr(): n for n, x in enumerate(constants, len(known))}
-        return _Script(
+        script = _Script(
             list(map(private.allocator, self.made)),
             self.zeroed,
             constants,
@@ -87,6 +91,12 @@ class _Recorder(TorchDispatchMode):
             [places[x.data_ptr()] - len(inputs) for x in results],
             {},
         )
+        try:
+            script.bind(tuple(map(Tensor.data_ptr, known)))
+        except Exception as error:  # it relies on the internals of a launcher
+            log.debug("a call cannot be replayed: %r", error)
+            return None
+        return script
 
 
 def _storage(x: Tensor) -> int:
@@ -104,6 +114,7 @@ def note(launch: Callable[[], Launched]) -> None:
 
 
 def _key(operator: Operator, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Tensor], list[int]]:
+    """The key is empty if a tensor is of a subclass, whose address may mean nothing."""
     key, tensors = [operator, private.launch_state()], []
     for argument in arguments:
         if type(argument) is not list:
@@ -111,12 +122,14 @@ def _key(operator: Operator, arguments: Sequence[Any]) -> tuple[tuple[Any, ...],
         key.append(len(argument))
         for x in argument:
             if isinstance(x, Tensor):
+                if type(x) not in private.PLAIN_TENSORS:
+                    return (), [], []
                 tensors.append(x)
-                key += type(x), x.shape, x.stride(), x.dtype, x.device
+                key += x.shape, x.stride(), x.dtype, x.device
             else:
                 key.append(x)
-    addresses = [x.data_ptr() if type(x) in private.PLAIN_TENSORS else 0 for x in tensors]
-    return (*key, *[n % 16 for n in addresses]), tensors, addresses
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return (*key, len(set(addresses)), *[n % 16 for n in addresses]), tensors, addresses
 
 
 def implement(library: torch.library.Library, name: str, operator: Operator, applies: Callable[..., bool]) -> None:
@@ -131,7 +144,7 @@ def implement(library: torch.library.Library, name: str, operator: Operator, app
         if script is _SEEN:
             return _record(key, tensors, operator, arguments)
         results = operator(*arguments)
-        if script is False:
+        if script is False and key:
             if len(scripts) >= MAX_SCRIPTS:
                 scripts.clear()
             scripts[key] = _SEEN

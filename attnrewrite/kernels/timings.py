@@ -14,12 +14,14 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..files import write_text
+from . import packages
 
 log = logging.getLogger("attnrewrite")
 FORMAT = 1
@@ -28,6 +30,7 @@ ROUNDS = 7
 CACHE_BYTES = 2**27  # more than any GPU's L2 cache
 LEAD_CYCLES = 4_000_000  # for the host to queue a call before it starts
 Step = Callable[[], object]
+_known: dict[Path, dict[str, float]] = {}  # with those that could not be stored
 
 
 def folder() -> Path:
@@ -39,21 +42,32 @@ def fastest(question: Mapping[str, Any], candidates: Mapping[str, Callable[[], S
     """A candidate gives a step that is ready to be timed. One that raises is out; if all do, the first is named."""
     question = {**question, "machine": _machine(device)}
     path = folder() / f"{hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:32]}.json"
-    times = _read(path)
+    times = _known.get(path) or _read(path)
     if not times.keys() >= candidates.keys():
-        times = _measure(candidates, device)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if all(map(math.isfinite, times.values())):  # a failure may pass, as when memory is short
-                write_text(path, json.dumps({"format": FORMAT, "question": question, "ms": times}, indent=1))
-        except OSError as error:
-            log.warning("cannot keep timings in %s (%s); set %s to another folder", path.parent, error, FOLDER)
+        times = times | _measure(candidates, device)
+        if all(map(math.isfinite, times.values())):  # a failure may pass, as when memory is short
+            _write(path, {"format": FORMAT, "question": question, "ms": times})
+    _known[path] = times
     log.debug("times for %s: %s", question, times)
     return min(candidates, key=times.__getitem__)
 
 
 def _machine(device: torch.device) -> list[str]:
-    return [torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, str(torch.__version__)]
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return [name, str(torch.__version__), ".".join(map(str, packages.version("triton")))]
+
+
+def _write(path: Path, entry: Mapping[str, Any]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps(entry, indent=1))
+    except OSError as error:
+        _warn(path.parent, error.strerror)
+
+
+@cache
+def _warn(where: Path, cause: str) -> None:
+    log.warning("cannot keep timings in %s (%s); set %s to another folder", where, cause, FOLDER)
 
 
 def _read(path: Path) -> dict[str, float]:
@@ -71,7 +85,10 @@ def _measure(candidates: Mapping[str, Callable[[], Step]], device: torch.device)
             steps[name] = prepare()
         except Exception as error:
             log.debug("the candidate %s fails: %s", name, error)
-    rounds = [{name: milliseconds(step, device) for name, step in steps.items()} for _ in range(ROUNDS)]
+    try:
+        rounds = [{name: milliseconds(step, device) for name, step in steps.items()} for _ in range(ROUNDS)]
+    except torch.OutOfMemoryError:
+        return dict.fromkeys(candidates, math.inf)
     return {name: statistics.median(x[name] for x in rounds) if name in steps else math.inf for name in candidates}
 
 

@@ -57,6 +57,23 @@ def test_other_shapes_and_aliases_are_not_taken_for_the_recorded_ones():
     x, y, longer = torch.randn(8), torch.randn(8), torch.randn(9)
     for tensors in [[x, x]] * 3 + [[x, y]] * 3 + [[y, x], [x, longer]]:
         assert torch.equal(OPERATOR(tensors, "plain")[0], tensors[-1])
+    assert sum(isinstance(x, replay._Script) for x in replay.scripts.values()) == 1
+
+
+def test_a_subclass_is_not_replayed():
+    class Weight(torch.nn.Parameter):
+        pass
+
+    with torch.no_grad():
+        for x in map(Weight, torch.randn(4, 8)):
+            assert torch.equal(OPERATOR([x], "plain")[0], x)
+    assert not replay.scripts
+
+
+def test_a_launch_that_cannot_be_bound_runs_as_usual(monkeypatch):
+    monkeypatch.setattr(Copy, "emptied", lambda self, stand_in: lambda addresses: 1 / 0)
+    for x in torch.randn(4, 8):
+        assert torch.equal(OPERATOR([x], "plain")[0], x)
 
 
 @pytest.mark.gpu

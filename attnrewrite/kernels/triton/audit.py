@@ -131,10 +131,11 @@ def disassembler() -> str | None:
         return None
 
 
-def check(kernel: Any) -> None:
-    """Takes what Triton compiled."""
+def checked(kernel: Any) -> Any:
+    """Takes and gives what Triton compiled."""
     if "wgmma" in kernel.asm["ptx"] and (fault := first_fault(kernel.asm["cubin"])):
         raise Miscompiled(f"ptxas miscompiled {kernel.name}: {fault}")
+    return kernel
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from . import shapes
 from .build import has_gluon
 from .codegen import matrix_loads
 from .device import cdiv, is_hopper
-from .grids import SHARED_MEMORY, heads_in_a_block, shared_bytes
+from .grids import SHARED_MEMORY, heads_in_a_block, rows_in_a_block, shared_bytes
 from .layout import is_describable, widths
 from .problem import Problem
 from .shapes import CELL, Tile
@@ -57,9 +57,10 @@ def uses_copy_engine(problem: Problem, tile: Tile) -> bool:
 
 def first_tile(problem: Problem, listings: Sequence[Tensor]) -> Tile:
     queries, keys = problem.extents[2:]
-    if problem.one_tile:
+    if problem.one_tile and problem.which in shapes.POOLED:
         return shapes.POOLED[problem.which]._replace(own=_side(queries), other=_side(keys))
-    if problem.which == "forward" and queries <= CELL and not problem.spec.jagged and not problem.spec.dropout:
+    splits = problem.which == "forward" and not problem.spec.jagged and not problem.spec.dropout
+    if splits and queries <= rows_in_a_block(problem):
         return shapes.SPLIT[problem.half]._replace(own=_side(queries * heads_in_a_block(problem)))
     coarse, fine = hopper_tiles(problem)
     if problem.side and max(problem.widths) > 64 and not _only_scales(problem.spec):  # it would run out of registers
@@ -81,8 +82,9 @@ def candidates(problem: Problem, first: Tile) -> list[Tile]:
 
 
 def fallback(problem: Problem, tile: Tile) -> Tile | None:
-    """The next tile to try if this one does not fit the GPU."""
-    return plain_tile(problem) if tile.scheme == "hopper" else shapes.smaller(tile)
+    """The next tile to try if this one cannot run. The pass `backward` has no portable kernel."""
+    smaller = None if tile.scheme == "hopper" else shapes.smaller(tile)
+    return smaller or (None if tile.scheme == "plain" or problem.which == "backward" else plain_tile(problem))
 
 
 def hopper_tiles(problem: Problem) -> tuple[Tile | None, Tile | None]:

@@ -41,10 +41,15 @@ def shared_bytes(problem: Problem, tile: Tile) -> int:
     )
 
 
+def rows_in_a_block(problem: Problem) -> int:
+    """The most that the scheme `split` has registers for."""
+    return min(CELL, 2**14 // (max(problem.widths) * problem.matrices[0].dtype.itemsize))
+
+
 def heads_in_a_block(problem: Problem) -> int:
     """For the scheme `split`. They must share their keys and their tile map."""
     group = 1 if problem.listings and problem.listings[0].shape[1] > 1 else problem.group
-    return max(n for n in range(1, CELL // problem.extents[2] + 1) if group % n == 0)
+    return max(n for n in range(1, rows_in_a_block(problem) // problem.extents[2] + 1) if group % n == 0)
 
 
 def _chunks(problem: Problem, tile: Tile) -> Grid:

@@ -34,11 +34,11 @@ class Launch:
         grid = programs or self._programs, 1, 1
         with torch.cuda.device(self._gpu):  # Triton launches on the current GPU
             _enter_context(self._gpu)
+            if self._compiled is None and self._audits:
+                self._compiled = audit.checked(self._kernel.warmup(*arguments, grid=grid, **self._options))
             if self._compiled is not None:
                 self._compiled[grid](*arguments)
             else:
-                if self._audits:
-                    audit.check(self._kernel.warmup(*arguments, grid=grid, **self._options))
                 self._compiled = self._kernel[grid](*arguments, **self._options)
         replay.note(lambda: _Launched(self._compiled, self._gpu, grid, arguments))
 

@@ -32,6 +32,10 @@ MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocesso
 COMMON = "scalars", "early", "rows", "tiles", "dropout", "softmax", "forward", "backward", "listing", "work_list"
 
 
+class NoTile(RuntimeError):
+    pass
+
+
 @lru_cache(maxsize=256)
 def _kernels(variant: Variant, skeleton: tuple[str, ...]) -> SimpleNamespace:
     return build(attention_source(variant), *skeleton)
@@ -161,8 +165,9 @@ class Prepared:
         except (OutOfResources, Miscompiled) as error:
             log.info("the tile %s gives way: %s", tile, error)
             if (instead := choice.fallback(self.problem, tile)) is None:
-                raise RuntimeError(
-                    "no tile of attnrewrite's Triton kernel fits this GPU; pass options={'exclude': 'triton'}"
+                raise NoTile(
+                    f"no tile of attnrewrite's Triton kernel fits this GPU ({error}); "
+                    "pass options={'exclude': 'triton'}"
                 ) from error
         except Exception as error:  # Gluon is experimental
             if tile.scheme != "hopper" or isinstance(error, torch.OutOfMemoryError):

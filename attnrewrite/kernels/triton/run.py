@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from . import choice
 from .build import build
 from .launch import Launch
 from .layout import Statistic, layout_of, readable
-from .passes import prepare
+from .passes import NoTile, prepare
 from .printer import Slots
 from .problem import MATRICES, OVER_KEYS, Problem
 from .shapes import Pass
@@ -35,11 +36,13 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
     q, k, v, grad = map(readable, (*call.operands[:3], grad))
     stats, sink = stats.contiguous(), [_sink(call), into.sink]
     dlse = None if call.lse_grad is None else F.pad(call.lse_grad, (0, stats.size(3) - q.size(2))).contiguous()
-    if choice.is_one_tile(call.spec, call.operands):
-        _run("backward", call, [q, k, v, grad, *into[:3]], [stats, dlse, *sink], into.tensors)
-        return
+    if one_tile := choice.is_one_tile(call.spec, call.operands):
+        with suppress(NoTile):
+            return _run("backward", call, [q, k, v, grad, *into[:3]], [stats, dlse, *sink], into.tensors)
     delta = stats.new_empty((*stats.shape[:2], stats.size(3)))
-    revisited = _revisited_heads(stats, q.size(2)) if tiling_of(call.spec).revisits else None
+    revisited = None
+    if tiling_of(call.spec).revisits:  # the pooled forward pass skips nothing
+        revisited = stats.new_ones(stats.shape[:2]) if one_tile else _revisited_heads(stats, q.size(2))
     matrices, vectors = [q, k, v, readable(out), grad, into.q], [stats, delta, dlse, revisited, *sink]
     _run("query_grad", call, matrices, vectors, into.tensors)
     _run("key_grad", call, [q, k, v, grad, into.k, into.v], [stats, delta, revisited])

@@ -74,3 +74,22 @@ def test_tiny_windows_share_a_program(fn, shapes, launched, monkeypatch):
     monkeypatch.setattr(grids, "multiprocessors", lambda device: 0)
     check_fused(fn, *on_device(*qkv(20, heads=2, batch=7), *map(torch.randn, shapes)), kernel="triton")
     assert {which: x.grid.programs for which, x in launched.items()} == {"forward": 2, "backward": 2}
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 130), (40, 40)], ids=["split", "pooled"])
+def test_a_scheme_that_does_not_fit_gives_way_to_the_portable_one(queries, keys, launched, monkeypatch):
+    from triton.runtime.errors import OutOfResources
+
+    def refusing(launcher, *arguments):
+        if launcher.tile.scheme != "plain":
+            raise OutOfResources(2, 1, "shared memory")
+        call(launcher, *arguments)
+
+    def f(q, k, v):
+        i, j = grid(q, k)
+        return scores(q, k).masked_fill(j > i - 2, -1e4).softmax(-1) @ v
+
+    call = passes.Launcher.__call__
+    monkeypatch.setattr(passes.Launcher, "__call__", refusing)
+    check_fused(f, *on_device(*qkv(queries, keys, heads=1, batch=1)), kernel="triton")
+    assert list(launched) == ["forward", "query_grad", "key_grad"]
