@@ -73,7 +73,8 @@ class Launcher:
         self.work = None
         listing_strides: tuple[int, ...] | None = None
         if problem.spec.jagged:
-            self.work = WorkList(kernels, problem.extents, problem.side, tile.own, problem.device)
+            portable = _kernels(_variant(problem, tile), COMMON)  # `rings.py` redefines `truth` for Gluon
+            self.work = WorkList(portable, problem.extents, problem.side, tile.own, problem.device)
             listing_strides = (self.work.room,)
         elif problem.listings:
             listing = problem.listings[self.listing]

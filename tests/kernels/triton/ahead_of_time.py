@@ -6,6 +6,7 @@ The launch goes through Triton's real argument binding and specialisation, and s
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
+from attnrewrite import functional
 from attnrewrite.kernels import Offer, Rank
 from attnrewrite.kernels.triton import audit, choice
 from attnrewrite.kernels.triton.tile_map import tile_map
@@ -58,6 +60,13 @@ def jagged(dim):
     return fn, [*tokens, programs.offsets_of([N - 99, 99]), torch.tensor([3, 5])]
 
 
+def packed(dim):
+    def fn(q, k, v, offsets):
+        return functional.attention(q, k, v, cu_seqlens_q=offsets, max_seqlen_q=N)
+
+    return fn, [*(x.bfloat16() for x in programs.tokens(N, 4, dim, dim)), programs.offsets_of([N - 99, 99])]
+
+
 CAUSAL = cases.masked_by(lambda i, j: j <= i)
 KEEP = padding([N, 99], N)
 SLOPED = cases.CASES["learned_slopes"]()[0]
@@ -81,6 +90,7 @@ MODEL_SIZED = {
     "image_64": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 64),
     "image_128": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 128),
     "jagged_64": lambda: jagged(64),
+    "packed_64": lambda: packed(64),
     "everything_64": lambda: model_sized(
         lambda q, k, v, gate, sink, keep: everything(q, k, v, 0, gate.detach(), sink, keep),
         40,
@@ -140,6 +150,7 @@ def main(arch, names):
 
     run = triton.JITFunction.run
     with (
+        mock.patch.dict(os.environ, ATTNREWRITE_KERNEL="triton"),
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(choice, "is_hopper", return_value=arch == 90),
         mock.patch("attnrewrite.kernels.triton.problem.is_hopper", return_value=arch == 90),

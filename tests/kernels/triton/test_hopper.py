@@ -13,7 +13,7 @@ from tests.jagged import programs
 from tests.kernels import cases
 from tests.kernels.triton.test_shapes import check_mix
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
 SMALL = ("head_sizes", "one_query", "channels_first", "heads_last", "image", "dilated")
 LONG_ENOUGH = [name for name in cases.CASES if not any(word in name for word in SMALL)]
 WIDTHS = pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=["64", "128"])
@@ -37,7 +37,6 @@ def schemes(monkeypatch):
     return ran
 
 
-@pytest.mark.filterwarnings("error:attnrewrite")
 @pytest.mark.parametrize("name", LONG_ENOUGH)
 def test_cases(name, monkeypatch):
     dim, dtype = [(64, torch.float16), (128, torch.bfloat16)][LONG_ENOUGH.index(name) % 2]
@@ -46,7 +45,6 @@ def test_cases(name, monkeypatch):
     check_fused(fn, *args, kernel="triton")
 
 
-@pytest.mark.filterwarnings("error:attnrewrite")
 @pytest.mark.parametrize("seed", range(24))
 def test_mixes(seed, monkeypatch):
     monkeypatch.setattr(choice, "MAX_COARSE_WORK", [0, INF, INF][seed % 3])
@@ -73,6 +71,20 @@ def test_jagged_sequences(dim, dtype, schemes):
     offsets, targets = programs.offsets_of([400, 0, 129, 1, 300]).cuda(), torch.tensor([3, 0, 5, 1, 9], device="cuda")
     check_fused(f, *tokens, offsets, targets, kernel="triton")
     assert schemes["forward"] == schemes["query_grad"] == "hopper"
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_packed_sequences_without_a_mask(dim, schemes, monkeypatch):
+    def plain(*tokens):
+        sequences = zip(*(x.transpose(0, 1).split(lengths, 1) for x in tokens), strict=True)
+        return torch.cat([(q @ k.mT * 0.1).softmax(-1) @ v for q, k, v in sequences], 1).transpose(0, 1)
+
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "triton")
+    lengths = [400, 0, 129, 1, 300, 256]
+    offsets = programs.offsets_of(lengths).cuda()
+    packed = partial(functional.attention, cu_seqlens_q=offsets, max_seqlen_q=400, scale=0.1)
+    check(plain, *torch.randn(3, sum(lengths), 2, dim, device="cuda").half(), rewritten=packed)
+    assert schemes["forward"] == "hopper"
 
 
 @WIDTHS
