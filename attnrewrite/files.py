@@ -1,4 +1,4 @@
-"""Writes a file so that it is either whole, or as it was."""
+"""Where caches lie, and how to write a file so that it is either whole, or as it was."""
 
 from __future__ import annotations
 
@@ -9,6 +9,13 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+CACHE_VARIABLE = "ATTNREWRITE_CACHE_DIR"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attnrewrite")
+    return Path(os.environ.get(CACHE_VARIABLE) or default)
 
 
 @contextlib.contextmanager

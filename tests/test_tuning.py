@@ -9,6 +9,7 @@ import torch
 
 import attnrewrite
 from attnrewrite import inductor
+from attnrewrite.files import CACHE_VARIABLE
 from attnrewrite.kernels import timings
 from attnrewrite.kernels.triton import passes
 from tests.helpers import TRITON_DEVICE, check_fused, needs_triton, qkv
@@ -20,7 +21,7 @@ SAMPLE = Path(__file__).with_name("timings_format_1.json")
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(timings.FOLDER, str(tmp_path))
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     passes.prepare.cache_clear()
     return timings.folder()
 
@@ -74,9 +75,9 @@ def test_concurrent_writers_leave_one_whole_entry(timed, folder):
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time(timed, monkeypatch, caplog):
-    monkeypatch.setenv(timings.FOLDER, os.devnull)
+    monkeypatch.setenv(CACHE_VARIABLE, os.devnull)
     assert [fastest(question, a=2.0, b=1.0) for question in (1, 1, 2)] == ["b"] * 3
-    assert len(timed) == 4 * timings.ROUNDS and caplog.text.count(timings.FOLDER) == 1
+    assert len(timed) == 4 * timings.ROUNDS and caplog.text.count(CACHE_VARIABLE) == 1
 
 
 def test_other_candidates_for_one_question_share_its_entry(timed):

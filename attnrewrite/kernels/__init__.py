@@ -1,5 +1,6 @@
 """From a spec to a call. Knows no model graph."""
 
+from .cpp import Cpp
 from .csr import Csr
 from .flash import FLASH_ATTN
 from .flex import Flex
@@ -12,7 +13,7 @@ from .triton import Triton
 
 CSR = Csr()
 # Of equal offers, the earlier one wins.
-PROVIDERS: tuple[Provider, ...] = (*SDPA, *FLASH_ATTN, Npu(), TILED, Triton(), CSR, Natten(), Flex())
+PROVIDERS: tuple[Provider, ...] = (*SDPA, *FLASH_ATTN, Npu(), Cpp(), TILED, Triton(), CSR, Natten(), Flex())
 KERNELS = tuple(dict.fromkeys(x.name for x in PROVIDERS))
 VARIANTS = tuple(dict.fromkeys(x.variant for x in PROVIDERS if x.variant))
 

@@ -11,7 +11,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import statistics
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -20,12 +19,11 @@ from typing import Any
 
 import torch
 
-from ..files import write_text
+from ..files import CACHE_VARIABLE, cache_folder, write_text
 from . import packages
 
 log = logging.getLogger("attnrewrite")
 FORMAT = 1
-FOLDER = "ATTNREWRITE_CACHE_DIR"
 ROUNDS = 7
 CACHE_BYTES = 2**27  # more than any GPU's L2 cache
 LEAD_CYCLES = 4_000_000  # for the host to queue a call before it starts
@@ -34,8 +32,7 @@ _known: dict[Path, dict[str, float]] = {}  # with those that could not be stored
 
 
 def folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attnrewrite")
-    return Path(os.environ.get(FOLDER) or default, f"timings-{FORMAT}")
+    return cache_folder() / f"timings-{FORMAT}"
 
 
 def fastest(question: Mapping[str, Any], candidates: Mapping[str, Callable[[], Step]], device: torch.device) -> str:
@@ -67,7 +64,7 @@ def _write(path: Path, entry: Mapping[str, Any]) -> None:
 
 @cache
 def _warn(where: Path, cause: str) -> None:
-    log.warning("cannot keep timings in %s (%s); set %s to another folder", where, cause, FOLDER)
+    log.warning("cannot keep timings in %s (%s); set %s to another folder", where, cause, CACHE_VARIABLE)
 
 
 def _read(path: Path) -> dict[str, float]:

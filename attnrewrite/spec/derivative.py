@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 
 from .algebra import ONE, ZERO, add, div, eq, le, lt, mul, neg, sub, where
-from .expr import SCORE, Expr, const, find, var, walk
+from .expr import KEY, SCORE, Expr, const, find, var, walk
 
 LOGIT_GRAD, GATE_GRAD = var("dlogit", "float"), var("dgate", "float")
 
@@ -57,3 +57,9 @@ def gradients(score: Expr, gate: Expr, learned: tuple[int, ...]) -> dict[Expr, E
     """For SCORE and each load from a learned slot, its gradient as a formula of LOGIT_GRAD and GATE_GRAD."""
     loads = [x for x in find("load", score, gate) if x.value in learned]
     return pull_back([(score, LOGIT_GRAD), (gate, GATE_GRAD)], [SCORE, *loads])
+
+
+def feels_delta(score: Expr, learned: tuple[int, ...]) -> bool:
+    """A row's logit gradients sum to zero. A learned scale, or a value that a row shares, feels any remainder."""
+    shares = {leaf: x for leaf, x in gradients(score, ONE, learned).items() if leaf is not SCORE and x is not ZERO}
+    return any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in shares.items())

@@ -125,6 +125,11 @@ def live(spec: AttentionSpec) -> Expr:
     return and_(spec.mask, fills(spec).lit)
 
 
+def full(spec: AttentionSpec) -> Expr:
+    """The pairs whose score is simply `Fills.bright`."""
+    return and_(spec.mask, fills(spec).clear)
+
+
 def mask_formulas(spec: AttentionSpec) -> tuple[Expr, ...]:
     """All that decides where a pair is masked or filled."""
     return spec.mask, fills(spec).lit, fills(spec).clear

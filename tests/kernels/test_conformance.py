@@ -26,6 +26,12 @@ def test_tiled(name, dtype):
     run(name, "tiled", dtype, "cpu")
 
 
+@pytest.mark.parametrize("dtype", [SINGLE, BRAIN], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_cpp(name, dtype):
+    run(name, "cpp", dtype, "cpu")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_tiled_in_small_blocks(name, monkeypatch):
     monkeypatch.setattr("attnrewrite.kernels.tiled.BLOCK_ELEMENTS", {"cpu": 2000})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
-from ...spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
+from ...spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
 from ...spec.expr import BATCH, KEY, QUERY, SCORE, Expr, const, find
 from . import work_list
 from .layout import ALIGNMENT, PITCH, Statistic, widths
@@ -68,7 +68,7 @@ def attention_source(variant: Variant) -> str:
         "FULL_TILES": tiling.banded,
         "REVISIT": tiling.revisits,
         "UNDERFLOW": masks.UNDERFLOW,
-        "EXACT_DELTA": _needs_exact_delta(variant),
+        "EXACT_DELTA": variant.half and spec.softmax and feels_delta(spec.score, variant.learned),
         "POOLED": _is_pooled(variant),
     }
     for name, length in zip(("EVEN_QUERIES", "EVEN_KEYS"), spec.lengths or (1, 1), strict=True):
@@ -137,21 +137,15 @@ def _precision(variant: Variant) -> str:
     return "ieee" if variant.interpreted else "bf16x6"
 
 
-def _learned_shares(variant: Variant, gate: Expr) -> dict[Expr, Expr]:
-    grads = gradients(variant.spec.score, gate, variant.learned)
+def _learned_shares(variant: Variant) -> dict[Expr, Expr]:
+    grads = gradients(variant.spec.score, variant.spec.gate, variant.learned)
     return {leaf: x for leaf, x in grads.items() if leaf is not SCORE and x is not al.ZERO}
 
 
 def _is_pooled(variant: Variant) -> bool:
     """Whether the learned gradients follow from the sum of the logits' gradients over the batch."""
-    shares = _learned_shares(variant, variant.spec.gate)
+    shares = _learned_shares(variant)
     return bool(shares) and not any(leaf.uses(BATCH) or x.uses(BATCH, SCORE, GATE_GRAD) for leaf, x in shares.items())
-
-
-def _needs_exact_delta(variant: Variant) -> bool:
-    """A row's logit gradients sum to zero. A learned scale, or a value that a row shares, feels any remainder."""
-    sensitive = any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in _learned_shares(variant, al.ONE).items())
-    return sensitive and variant.half and variant.spec.softmax
 
 
 def _slope_at_zero(score: Expr) -> float:
@@ -181,7 +175,7 @@ def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{
 def _learned_grads(variant: Variant, emit: Printer) -> str:
     """Each tile sums over the axes that a load does not use, and adds the rest atomically."""
     starts = Slots(tuple(variant.slots.ranks[n] for n in variant.learned)).starts
-    for leaf, formula in _learned_shares(variant, variant.spec.gate).items():
+    for leaf, formula in _learned_shares(variant).items():
         leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
         share = f"tl.where(kept, {emit(formula)}, 0.0)"
         if leaf.uses(QUERY) != leaf.uses(KEY):

@@ -13,19 +13,11 @@ import torch
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import KEY, QUERY, Expr, const
+from ..printer import ARITHMETIC, Statements, needs_int64
 from .layout import Layout
 
 TEMPLATES = {
-    "add": "{0} + {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "floordiv": "floor_div({0}, {1})",
-    "mod": "floor_mod({0}, {1})",
-    "lt": "{0} < {1}",
-    "le": "{0} <= {1}",
-    "eq": "{0} == {1}",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
+    **ARITHMETIC,
     "not": "~{0}",
     "where": "tl.where({0}, {1}, {2})",
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
@@ -67,25 +59,26 @@ class Slots:
         return [2 + n + sum(self.ranks[:n]) for n in range(len(self.ranks) + 1)]
 
 
-class Printer:
-    """Collects the statements of one function body."""
-
+class Printer(Statements):
     def __init__(self, slots: Slots, wide: bool, given: Mapping[Expr, str], streaming: bool = False) -> None:
-        """`given` names the values that the function receives. `streaming` loads leave the cache to others."""
+        """`streaming` loads leave the cache to others."""
+        super().__init__(given)
         self.slots, self.wide = slots, wide
         self.policy = ', eviction_policy="evict_first"' if streaming else ""
-        self.lines: list[str] = []
-        self._names: dict[Expr, str] = dict(given)
 
-    def __call__(self, x: Expr) -> str:
-        """A name or a literal for the value."""
-        if x.op in ("const", "var"):
-            return _literal(x) if x.is_const else x.value
-        if x not in self._names:
-            text = self._compute(x)
-            self._names[x] = f"x{len(self._names)}"
-            self.lines.append(f"{self._names[x]} = {text}")
-        return self._names[x]
+    def _literal(self, x: Expr) -> str:
+        if x.kind == "bool":
+            return f"truth({int(x.value)})"
+        if x.kind == "int":
+            return f"({x.value})" if x.value < 0 else str(x.value)
+        value = al.round_to(x, "float32").value  # Triton gives float64 to a literal outside the normal range
+        if not math.isfinite(value):
+            return f'float("{value}")'
+        value = 0.0 if abs(value) < 2.0**-126 else value
+        return f"({value!r})" if value < 0 else repr(value)
+
+    def _assign(self, x: Expr, name: str, text: str) -> None:
+        self.lines.append(f"{name} = {text}")
 
     def _compute(self, x: Expr) -> str:
         if x.op == "size":
@@ -113,7 +106,7 @@ class Printer:
             if linear.nonnegative(x.args[0]) if x.op in NATURAL_TEMPLATES else False:
                 template = NATURAL_TEMPLATES[x.op]
         integers = [n for n, arg in enumerate(x.args) if arg.kind == "int"]
-        if integers and x.op != "to_int" and not all(_fits_int32(y) for y in (x, *x.args) if y.kind == "int"):
+        if integers and x.op != "to_int" and needs_int64(x):
             for n in integers:
                 args[n] = f"tl.cast({args[n]}, tl.int64)"
         return template.format(*args)
@@ -132,20 +125,3 @@ def bounds_check(load: Expr, run: int = 1) -> str:
     """Tiles reach past the last query and key, and a load must not, beyond finishing an aligned `run` of keys."""
     keys = "env[1]" if run == 1 else f"tl.cdiv(env[1], {run}) * {run}"
     return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, f"(j < {keys})")) if load.uses(axis))
-
-
-def _fits_int32(x: Expr) -> bool:
-    low, high = linear.magnitudes(x)
-    return low > -(2**31) + 2**26 and high < 2**31 - 2**26
-
-
-def _literal(x: Expr) -> str:
-    if x.kind == "bool":
-        return f"truth({int(x.value)})"
-    if x.kind == "int":
-        return f"({x.value})" if x.value < 0 else str(x.value)
-    value = al.round_to(x, "float32").value  # Triton gives float64 to a literal outside the normal range
-    if not math.isfinite(value):
-        return f'float("{value}")'
-    value = 0.0 if abs(value) < 2.0**-126 else value
-    return f"({value!r})" if value < 0 else repr(value)

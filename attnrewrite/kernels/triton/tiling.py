@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ...spec import AttentionSpec, masks
-from ...spec import algebra as al
 from ...spec.expr import SCORE, TRUE, Expr
 from .walk import Walks, choose_walks
 
@@ -37,7 +36,7 @@ class Tiling:
 @lru_cache(maxsize=1024)
 def tiling_of(spec: AttentionSpec) -> Tiling:
     fills = masks.fills(spec)
-    live, full = masks.live(spec), al.and_(spec.mask, fills.clear)
+    live, full = masks.live(spec), masks.full(spec)
     band, rest = masks.split_band(live)
     banded = rest is TRUE and live is full
     mapped = bool(spec.jagged) or (not banded and (spec.lengths is None or spec.lengths[1] >= MIN_MAPPED_KEYS))

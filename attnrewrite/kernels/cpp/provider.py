@@ -1,0 +1,67 @@
+"""When the C++ kernel applies."""
+
+from __future__ import annotations
+
+import logging
+from functools import cache
+
+from torch import Tensor
+
+from ... import private
+from ...spec import AttentionSpec, Operands, masks
+from ...spec.evaluate import padded_extents
+from ...spec.expr import TRUE
+from ...spec.linear import MAX_EXTENT
+from ..fused import Call, FusedProvider, Gradients
+from ..provider import Offer, Rank, Refusal, Target
+from ..tiled import TILED
+from . import run
+from .build import BuildError
+from .problem import Statistic
+
+log = logging.getLogger("attnrewrite")
+BY_TILED = -1.0  # in place of all statistics, when that kernel ran the forward pass
+
+
+class Cpp(FusedProvider):
+    name = "cpp"
+    statistics = len(Statistic)
+    gives_logsumexp = True
+    takes_jagged = True
+
+    def runs_on(self, device: str) -> bool:
+        return device == "cpu"
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        extents = [private.hint(n) for n in padded_extents(spec, operands)]
+        if max(*extents, *map(private.hint, operands.sizes)) > MAX_EXTENT:
+            return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+        try:
+            if not target.assumed:
+                run.core()
+        except BuildError as error:
+            return Refusal(str(error))
+        skips = masks.live(spec) is not TRUE or bool(spec.jagged)
+        return Offer(Rank.TAILORED, "generated for these formulas" + "; skips masked keys" * skips, skips)
+
+    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        try:
+            run.forward(call, out, stats)
+        except BuildError as error:
+            _warn(str(error))
+            TILED.forward(call, out, stats.fill_(BY_TILED))
+
+    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
+        if not (stats[:1, :1, Statistic.REVISITED, :1] == BY_TILED).any():
+            try:
+                return run.backward(call, out, stats, grad, into)
+            except BuildError as error:
+                if call.spec.dropout:  # `tiled` would draw otherwise
+                    raise
+                _warn(str(error))
+        TILED.backward(call, out, stats, grad, into)
+
+
+@cache
+def _warn(cause: str) -> None:
+    log.warning("the kernel `cpp` gives way to the slower `tiled`: %s", cause)
