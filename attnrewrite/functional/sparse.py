@@ -61,8 +61,7 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> 
 def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tensor:
     index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, mask.shape, strict=True))
     size = math.prod(mask.shape)
-    occupancy = len(mask.by_query.columns) / size if operands.q.is_cpu else mask.occupancy  # the CPU skips no tiles
-    facts = {"lengths": mask.shape[2:], "frozen": mask.name, "occupancy": occupancy if size <= MAX_DENSE else 0.0}
+    facts = {"lengths": mask.shape[2:], "frozen": mask.name, "occupancy": mask.occupancy if size <= MAX_DENSE else 0.0}
     spec = replace(plain, mask=load(0, "bool", index), **facts)  # type: ignore[arg-type]
     if choose(spec, operands) is CSR:
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]

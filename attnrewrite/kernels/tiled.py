@@ -42,9 +42,7 @@ class Tiled(FusedProvider):
         scores = math.prod(extents)
         if scores < WORTHWHILE_SCORES.get(target.device, WORTHWHILE_SCORES_ELSEWHERE):
             return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
-        sizes = tuple(private.hint(n) for n in operands.sizes)
-        skips = target.device == "cpu" and None not in sizes
-        if skips and (share := reached_share(spec.mask, extents[2], extents[3], BAND_ROWS, sizes)) <= NARROW_BAND:
+        if target.device == "cpu" and (share := narrow_band(spec, operands)) is not None:
             return Offer(Rank.TAILORED, f"visits only a band of {share:.0%} of the keys", skips=True)
         return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
 
@@ -60,6 +58,13 @@ class Tiled(FusedProvider):
 
 
 TILED = Tiled()
+
+
+def narrow_band(spec: AttentionSpec, operands: Operands) -> float | None:
+    """The share of the keys that a block of rows reaches, if that is known to be small."""
+    queries, keys, *sizes = (private.hint(n) for n in (*operands.extents[2:], *operands.sizes))
+    share = 1.0 if None in sizes else reached_share(spec.mask, queries, keys, BAND_ROWS, tuple(sizes))
+    return share if share <= NARROW_BAND else None
 
 
 @dataclass

@@ -12,9 +12,10 @@ from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import padded_extents
 from ...spec.expr import TRUE
 from ...spec.linear import MAX_EXTENT
+from .. import processor
 from ..fused import Call, FusedProvider, Gradients
 from ..provider import Offer, Rank, Refusal, Target
-from ..tiled import TILED
+from ..tiled import TILED, narrow_band
 from . import run
 from .build import BuildError
 from .problem import Statistic
@@ -41,7 +42,11 @@ class Cpp(FusedProvider):
                 run.core()
         except BuildError as error:
             return Refusal(str(error))
+        if tiny := processor.too_tiny(spec, operands):
+            return tiny
         skips = masks.live(spec) is not TRUE or bool(spec.jagged)
+        if processor.has_faster_products(operands.q.dtype) and not spec.jagged and narrow_band(spec, operands) is None:
+            return Offer(Rank.FALLBACK, "generated for these formulas, though PyTorch may multiply faster on this CPU")
         return Offer(Rank.TAILORED, "generated for these formulas" + "; skips masked keys" * skips, skips)
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:

@@ -18,7 +18,7 @@ from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block
 from ...spec.expr import TRUE, Expr, const
-from .. import tiled
+from .. import processor, tiled
 from ..biased import is_too_large
 from ..forms import form_of, softmax_form
 from ..fused import Call, FusedProvider, Gradients
@@ -66,10 +66,13 @@ class CpuFlash(FusedProvider):
         if spec.dropout or learned_slots(operands):
             return Refusal("its CPU kernel has no dropout and no gradient for a bias")
         if (form := _form(spec)).bias is al.ZERO:
-            return Offer(Rank.VENDOR, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
+            rank = Rank.VENDOR if processor.favours_sdpa(operands, form.causal) else Rank.GENERAL
+            return Offer(rank, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
         if is_too_large(form.bias, operands):
             return Offer(Rank.NO_GAIN, "PyTorch's CPU flash kernel would need the mask as a bias of over 2 GiB")
-        return Offer(Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias")
+        return processor.too_tiny(spec, operands) or Offer(
+            Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias"
+        )
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)

@@ -1,0 +1,48 @@
+"""What decides between the CPU's kernels. `python -m benchmarks.small` measures the sizes."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import torch
+
+from .. import private
+from ..spec import AttentionSpec, Operands
+from ..spec.evaluate import padded_extents
+from .provider import Offer, Rank, trains
+
+TINY = 2**16  # scores
+FEW_QUERIES = 16  # take about as long as one, since reading the keys dominates
+SMALL = 2**19  # scores, below which a direct call of PyTorch's kernel is over before ours has gained
+
+
+@cache
+def _facts() -> dict[str, object]:
+    return dict(torch.cpu.get_capabilities())
+
+
+def has_faster_products(dtype: torch.dtype) -> bool:
+    """Whether PyTorch may have matrix units to multiply with, or `cpp` only the baseline's short vectors."""
+    if dtype != torch.float32 and _facts().get("amx_tile"):
+        return True
+    return torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
+
+
+def favours_sdpa(operands: Operands, causal: bool) -> bool:
+    """For dense or causal attention. Its products come from MKL, which was measured on AMD alone."""
+    extents, dtype = [private.hint(n) for n in operands.extents], operands.q.dtype
+    if has_faster_products(dtype) or math.prod(extents) < SMALL:
+        return True
+    return not causal and ("AMD" not in str(_facts().get("cpu_name")) or (dtype != torch.float32 and trains(operands)))
+
+
+def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
+    """A site with a dynamic length may grow, so it is never tiny."""
+    batch, heads, queries, keys = padded_extents(spec, operands)
+    if spec.jagged or not (isinstance(queries, int) and isinstance(keys, int)):
+        return None
+    rows = private.hint(batch) * private.hint(heads)
+    if rows * max(queries, FEW_QUERIES) * keys >= TINY:
+        return None
+    return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")
