@@ -1,4 +1,4 @@
-"""Compiles a small GPT whose attention is written plainly, and compares it with eager. Run by `make demo`."""
+"""Compiles a small GPT whose attention is written plainly, and compares it with eager and Inductor. Run by `make demo`."""
 
 import math
 from functools import partial
@@ -44,7 +44,9 @@ def main(length: int = 4096) -> None:
         compiled = torch.compile(model, backend="attnrewrite")
         with attnrewrite.record() as report:
             compiled(x)
-        steps = {"eager": partial(model, x), "attnrewrite": partial(compiled, x)}
+        contenders = {"eager": model, "Inductor": torch.compile(model), "attnrewrite": compiled}
+        steps = {name: partial(fn, x) for name, fn in contenders.items()}
+        steps["Inductor"]()
         times = median_times(steps, device)
         rows = {name: (times[name], peak_mib(step, device), step()) for name, step in steps.items()}
         exact = model.to(wide := torch.float64 if dtype == torch.float32 else torch.float32)(x.to(wide))
@@ -52,7 +54,8 @@ def main(length: int = 4096) -> None:
     print(f"\n{report}\n\n{'':12}{'time, ms':>10}{'memory, MiB':>14}{'error':>10}")
     for name, (time, memory, out) in rows.items():
         print(f"{name:12}{time:10.1f}{memory:14.0f}{relative_error([out], [exact]):10.1e}")
-    print(f"\n{times['eager'] / times['attnrewrite']:.1f}x eager's speed. The error is relative, against {wide}.")
+    gains = " and ".join(f"{times[name] / times['attnrewrite']:.1f}x {name}'s" for name in ("eager", "Inductor"))
+    print(f"\n{gains} speed. The error is relative, against {wide}.")
 
 
 if __name__ == "__main__":

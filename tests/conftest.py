@@ -26,3 +26,9 @@ def fresh_start():
     dispatch.choices.clear()
     replay.scripts.clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cpp_builds(monkeypatch):
+    """Or `tiled` would stand in for a kernel that fails to build, and pass its tests."""
+    monkeypatch.setattr("attnrewrite.kernels.cpp.provider._warn", pytest.fail)

@@ -1,5 +1,6 @@
 """Runs a function eagerly and rewritten, and holds the two to the numerical contract."""
 
+import contextlib
 import importlib.util
 
 import pytest
@@ -29,6 +30,16 @@ def grid(q, k):
 
 def padding(lengths, n):
     return torch.arange(n) < torch.tensor(lengths).view(-1, 1, 1, 1)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def compiled(fn, dynamic=None, **options):

@@ -28,7 +28,7 @@ def test_report_and_log(caplog):
         compiled(causal)(*qkv())
     (site,) = report.sites
     assert (site.source, site.rewritten, site.kernel, site.mask) == (SOFTMAX_LINE, True, "sdpa", "causal")
-    assert set(site.alternatives) == {"triton", "tiled", "natten", "flex", "csr", "flash_attn", "npu"}
+    assert set(site.alternatives) == {"triton", "cpp", "tiled", "natten", "flex", "csr", "flash_attn", "npu"}
     assert outer.sites == [site]
     assert [x.getMessage() for x in caplog.records if x.name == "attnrewrite"] == [str(site)]
     assert all(part in str(site) for part in (SOFTMAX_LINE, "sdpa", "causal", site.reason))
@@ -68,7 +68,7 @@ def test_bad_options(options, message):
 
 def test_kernel_and_exclude():
     assert check_fused(causal, *qkv(), kernel=["tiled", "sdpa"]).kernel == "tiled"
-    assert check_fused(causal, *qkv(), exclude="sdpa").kernel == "tiled"
+    assert check_fused(causal, *qkv(), exclude="sdpa").kernel == "cpp"
     assert check_fused(capped, *qkv(), kernel=["sdpa", "tiled"], force=False).kernel == "tiled"
     check_left_alone(capped, *qkv(), kernel="sdpa", because="only a fixed positive scale")
     check_left_alone(capped, *qkv(), force=False, because="no gain")

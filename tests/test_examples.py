@@ -22,7 +22,7 @@ def test_mixed_model(monkeypatch):
     monkeypatch.setattr(mixed_model, "LENGTH", 2048)
     model, inputs = mixed_model.make()
     sites = attnrewrite.explain(model, *inputs).sites
-    assert [site.kernel for site in sites] == ["tiled", "sdpa"] * 3 + [None] and sites[-1].module == "pool"
+    assert [site.kernel for site in sites] == ["cpp"] * 6 + [None] and sites[-1].module == "pool"
 
 
 def test_sliding_window_lm():
@@ -103,7 +103,7 @@ def test_the_hstu_benchmark_runs_and_checks_answers(capsys):
 def test_the_readme(capsys):
     (snippet,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
     exec(snippet, {"__name__": "readme"})
-    assert "rewritten to sdpa [mask: causal]" in capsys.readouterr().out
+    assert "rewritten to cpp [mask: causal]" in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -77,7 +77,6 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, le
         (CAUSAL, {}, ROCM, "sdpa", "flash"),
         (WINDOW, {}, ROCM, "sdpa", "memory-efficient"),
         (CAUSAL, {"train": True}, Target("cuda", (9, 0), deterministic=True), "triton", "the band"),
-        (WINDOW, {}, Target("cpu"), "tiled", "band"),
         (DENSE, {}, Target("mps"), "sdpa", "for mps"),
         (WINDOW, {}, Target("xpu"), "sdpa", "for xpu, with the mask as a bias"),
         (BIASED, {"learned": True, "length": 16384}, Target("xpu"), "tiled", "block of rows"),

@@ -22,10 +22,12 @@ from ..spec.expr import SCORE
 from ..spec.neighborhood import Window, mask_of
 
 PACKAGES = "triton", "triton-ascend", "flash-attn", "flash-attn-3", "flash-attn-4", "natten", "torch-npu"
-VARIABLES = "ATTNREWRITE_KERNEL", "ATTNREWRITE_LOG", "ATTNREWRITE_REPORT", "NPU_FA2_SPARSE_MODE", "TRITON_INTERPRET"
+VARIABLES = [f"ATTNREWRITE_{name}" for name in ("CACHE_DIR", "KERNEL", "LOG", "REPORT")]
+VARIABLES += ["CXX", "NPU_FA2_SPARSE_MODE", "TRITON_INTERPRET"]
 ON_NVIDIA = "an NVIDIA GPU, with a CUDA build of torch"
 HOW_TO_GET = {
     **dict.fromkeys(("cudnn", "efficient", "flash_attn"), ON_NVIDIA),
+    "cpp": "g++ or clang++, on Linux or macOS",
     "triton": f"{ON_NVIDIA}; pip install 'triton>=3.6'",
     "npu": "an Ascend NPU; pip install torch-npu, in the version of torch",
     "natten": "pip install --no-build-isolation 'natten>=0.21.7'",

@@ -45,6 +45,8 @@ def _run(*arguments: Any) -> Tensor:
         dtype = torch.get_autocast_dtype(operands.q.device.type)  # the caller's, which the program does not know of
         operands = operands._replace(q=operands.q.to(dtype), k=operands.k.to(dtype), v=operands.v.to(dtype))
     outline = allocate_output(*operands[:3], heads_last)
+    if (sink := operands.sink) is not None and (sink.shape, sink.dtype) != (outline.shape[:3], torch.float32):
+        raise ValueError(f"a sink of shape {tuple(sink.shape)} and {sink.dtype} does not fit {tuple(outline.shape)}")
     if _outline_only.get():
         return outline
     if operands.q.numel() == 0 or operands.k.numel() == 0:

@@ -21,7 +21,7 @@ def decoder(q, k, v, keep):
     return (folded @ v.repeat_interleave(2, 1).flatten(0, 1)).unflatten(0, s.shape[:2])
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "tiled", "triton"])
+@pytest.mark.parametrize("kernel", ["sdpa", "cpp", "tiled", "triton"])
 def test_lengths_change_without_recompiling(kernel):
     if kernel == "triton" and torch.cuda.is_available():
         pytest.skip("needs the interpreter")
@@ -44,7 +44,7 @@ def test_numbers_that_change_between_calls():
 
 
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("kernel", ["sdpa", "tiled"])
+@pytest.mark.parametrize("kernel", ["sdpa", "cpp", "tiled"])
 def test_autocast(inside, kernel):
     def f(q, k, v, keep):
         with torch.autocast("cpu", enabled=inside or torch.is_autocast_enabled("cpu")):
@@ -157,7 +157,7 @@ def test_function_transforms_stay_right():
         torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "tiled"])
+@pytest.mark.parametrize("kernel", ["sdpa", "cpp", "tiled"])
 def test_double_backward_fails_clearly(kernel):
     q, k, v = (x.requires_grad_() for x in qkv())
     with pytest.raises(RuntimeError, match=r"double backward|derivative for .* is not implemented"):

@@ -15,6 +15,7 @@ from tests.helpers import INF, TRITON_DEVICE, assert_within_contract, needs_trit
 OURS = pytest.mark.parametrize(
     ("kernel", "device"),
     [
+        ("cpp", "cpu"),
         ("tiled", "cpu"),
         pytest.param("triton", TRITON_DEVICE, marks=[needs_triton] + [pytest.mark.gpu] * (TRITON_DEVICE == "cuda")),
     ],
@@ -142,7 +143,7 @@ def check_invalid(ends, kernel, device, monkeypatch):
     monkeypatch.setenv("ATTNREWRITE_KERNEL", kernel)
     call = partial(attention, cu_seqlens_q=torch.tensor(ends, device=device), max_seqlen_q=10)
     args = tensors([20], dtype=torch.float16, device=device)
-    if kernel in ("npu", "tiled"):
+    if kernel in ("npu", "cpp", "tiled"):
         with pytest.raises(ValueError, match=r"offsets|maximum length is 10"):
             call(*args)
     else:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.doubles import device_for, kernels
-from tests.helpers import TRITON_DEVICE, check, check_fused, needs_triton, qkv
+from tests.helpers import TRITON_DEVICE, check, check_fused, needs_triton, qkv, threads
 from tests.kernels.cases import CASES, build, masked_by
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -26,10 +26,11 @@ def test_tiled(name, dtype):
     run(name, "tiled", dtype, "cpu")
 
 
-@pytest.mark.parametrize("dtype", [SINGLE, BRAIN], ids=str)
+@pytest.mark.parametrize(("dtype", "count"), [(SINGLE, 3), (BRAIN, 1)], ids=str)
 @pytest.mark.parametrize("name", CASES)
-def test_cpp(name, dtype):
-    run(name, "cpp", dtype, "cpu")
+def test_cpp(name, dtype, count):
+    with threads(count):
+        run(name, "cpp", dtype, "cpu")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,7 +13,7 @@ from tests.helpers import INF, TRITON_DEVICE, assert_within_contract, compiled, 
 
 RATE, KEYS = 0.3, 96
 KERNELS = pytest.mark.parametrize(
-    ("kernel", "device"), [("tiled", "cpu"), pytest.param("triton", TRITON_DEVICE, marks=needs_triton)]
+    ("kernel", "device"), [("cpp", "cpu"), ("tiled", "cpu"), pytest.param("triton", TRITON_DEVICE, marks=needs_triton)]
 )
 
 

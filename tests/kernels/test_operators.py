@@ -16,7 +16,7 @@ FILLED = al.where(al.le(const(2), KEY), al.add(MASKED.score, load(1, "float", (H
 BIASED = AttentionSpec(FILLED, MASK, dropout=0.25)  # for which Triton writes every statistic
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "tiled", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("kernel", ["sdpa", "cpp", "tiled", pytest.param("triton", marks=needs_triton)])
 def test_opcheck(kernel):
     device, simple = TRITON_DEVICE if kernel == "triton" else "cpu", kernel == "sdpa"
     q, k, v, sink, bias = (

@@ -34,7 +34,7 @@ STRUCTURES = {
     "2-D neighbourhood of 3 x 6 in 7 x 29": in_window((7, 29), (3, 6)),
     "formula": lambda i, j: (i // 29 - j // 29) ** 2 + (i % 29 - j % 29) ** 2 <= 5,
 }
-KERNELS = [("tiled", "cpu"), pytest.param("triton", "cuda", marks=pytest.mark.gpu)]
+KERNELS = [("cpp", "cpu"), ("tiled", "cpu"), pytest.param("triton", "cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize(("kernel", "device"), KERNELS)
@@ -67,10 +67,11 @@ def test_bounds_give_the_exact_map_of_a_window_with_global_keys():
     assert torch.equal(listed(by_key[0, 0], 3).T, torch.cat([want[:2], want[2:].clamp(max=1)]))
 
 
-def test_the_tiled_kernel_reads_only_the_keys_in_reach():
+@pytest.mark.parametrize("kernel", ["cpp", "tiled"])
+def test_only_the_keys_in_reach_are_read(kernel):
     q, k, v = qkv(600, heads=1, batch=1)
     fn, poisoned = masked_by(near((30, 20), (1, 1))), v.index_fill(2, torch.arange(200, 600), math.nan)
-    torch.testing.assert_close(compiled(fn, kernel="tiled")(q, k, poisoned)[:, :, :128], fn(q, k, v)[:, :, :128])
+    torch.testing.assert_close(compiled(fn, kernel=kernel)(q, k, poisoned)[:, :, :128], fn(q, k, v)[:, :, :128])
 
 
 def test_only_the_most_recent_results_are_kept(monkeypatch):

@@ -83,7 +83,7 @@ def test_under_autocast():
 
 
 def test_upgraded_only_where_skipping_wins():
-    assert check_fused(windowed, *qkv(2100, batch=1), force=False, train=False).kernel == "tiled"
+    assert check_fused(windowed, *qkv(2100, batch=1), force=False, train=False).kernel == "cpp"
     check_left_alone(windowed, *qkv(), force=False, because="no gain")
     check_left_alone(sdpa, *qkv(2100, batch=1), torch.rand(2100, 2100) < 0.5, force=False, because="skip enough")
     assert check(sdpa, *qkv()) == []

@@ -38,8 +38,7 @@ class Cpp(FusedProvider):
         if max(*extents, *map(private.hint, operands.sizes)) > MAX_EXTENT:
             return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
         try:
-            if not target.assumed:
-                run.core()
+            run.core()
         except BuildError as error:
             return Refusal(str(error))
         if tiny := processor.too_tiny(spec, operands):

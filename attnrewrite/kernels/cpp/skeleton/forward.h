@@ -1,6 +1,6 @@
 // The forward pass: an online softmax over the live keys of each block.
 #pragma once
-#include "tiles.h"
+#include "few_rows.h"
 
 class Forward {
   const Problem& p;
@@ -9,6 +9,8 @@ class Forward {
   const TileMap& map;
   Columns q{p.dim}, out{p.value_dim};
   CellRows k{p.k, p.dim}, v{p.v, p.value_dim};
+  FewRows few{p};
+  bool is_few = false;
   Tile weights, gates;
   Dropout dropout{p.dropout};
   Float peaks[VECTORS], totals[VECTORS];
@@ -16,6 +18,7 @@ class Forward {
   // A sink, or the keys that a sequence lacks, are there from the start.
   void start(const Block& block, int strip) {
     out.clear(strip);
+    if (is_few) few.clear();
     int64_t missing = p.counts_padding ? p.keys - block.keys : 0;
     for (int x = 2 * strip; x < 2 * strip + block.width(strip); x++) {
       peaks[x] = p.sink.data ? block.get(p.sink, x) : splat(missing ? p.padding : -INF);
@@ -35,7 +38,7 @@ class Forward {
   }
 
   void meet(const Meeting& m) {
-    m.score(k, q, weights, 0);
+    is_few ? few.score(m, k, v, weights) : m.score(k, q, weights, 0);
     Float decays[2] = {ONES[0], ONES[1]};
     for (int side = 0; side < m.width; side++) {
       int x = 2 * m.strip + side;
@@ -47,7 +50,7 @@ class Forward {
       if (formulas.gates) m.each_live_key([&](int64_t key) { *weights.at(key, side) *= *gates.at(key, 0); });
       if (p.dropout) m.each_live_key([&](int64_t key) { *weights.at(key, side) *= dropout.factors(x, m.first + key); });
     }
-    m.weigh(v, weights, 0, out, decays);
+    is_few ? few.weigh(m, v, weights, decays[0]) : m.weigh(v, weights, 0, out, decays);
   }
 
   void visit(Block& block, const Span& span) {
@@ -88,10 +91,12 @@ class Forward {
     task -= blocks.before[b] * blocks.folds();
     Block block(blocks, b, task / count * blocks.fold, count - 1 - task % count);
     q.read(p.q, block);
+    is_few = few.take(block);
     if (p.dropout) dropout.start(block);
     for (int strip = 0; strip < block.strips; strip++) start(block, strip);
     for (const Span& span : map.line(block)) visit(block, span);
     if (formulas.revisits) revisit(block);
+    if (is_few) few.hand_over(out);
     for (int x = 0; x < block.vectors && formulas.softmax; x++) normalise(block, x);
     out.write(p.out, block);
   }

@@ -3,7 +3,12 @@
 #include "vectors.h"
 
 struct Left { const float* data; int64_t row, step; };
-struct Right { const Float* data; int64_t step; };
+struct Right {
+  const float* data;
+  int64_t step;
+  Right(const float* data, int64_t step) : data(data), step(step) {}
+  Right(const Float* data, int64_t step) : Right(reinterpret_cast<const float*>(data), step * LANES) {}
+};
 struct Result { Float* data; int64_t row; };
 
 template <int ROWS, int WIDTH>
@@ -13,7 +18,7 @@ INLINE void multiply_rows(Left& a, Right b, Result& c, int64_t depth, const Floa
   _Pragma("GCC unroll 4") for (int64_t n = 0; n < depth; n++, left += a.step, b.data += b.step) {
     UNROLLED for (int row = 0; row < ROWS; row++) {
       Float factor = splat(left[row * a.row]);
-      UNROLLED for (int x = 0; x < WIDTH; x++) sums[row][x] += factor * b.data[x];
+      UNROLLED for (int x = 0; x < WIDTH; x++) sums[row][x] += factor * load<Float>(b.data + x * LANES);
     }
   }
   UNROLLED for (int row = 0; row < ROWS; row++, c.data += c.row, a.data += a.row)

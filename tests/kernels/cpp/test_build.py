@@ -1,0 +1,83 @@
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from attnrewrite.files import CACHE_VARIABLE
+from attnrewrite.kernels.cpp import build, provider, run
+from tests.helpers import check, check_fused, qkv
+from tests.kernels import cases
+
+SOURCE = 'extern "C" __attribute__((visibility("default"))) const int answer = 42;'
+
+
+def answer(source=SOURCE):
+    return ctypes.c_int.in_dll(build.library(source), "answer").value
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, forget):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    return tmp_path / "cpp"
+
+
+def test_a_second_process_compiles_only_what_changed(folder, forget):
+    assert answer() == 42
+    (path,) = folder.iterdir()
+    written = path.stat().st_mtime_ns
+    forget()
+    assert (answer(), answer(SOURCE.replace("42", "43"))) == (42, 43)
+    assert path.stat().st_mtime_ns == written and len(list(folder.iterdir())) == 2
+
+
+def test_other_instructions_get_another_file(folder, forget, monkeypatch):
+    for lanes in (4, 8):
+        monkeypatch.setattr(build, "vector_flags", lambda lanes=lanes: f"-DLANES={lanes}")
+        forget()
+        assert answer(SOURCE.replace("42", "LANES")) == lanes
+
+
+def test_a_damaged_file_is_built_again(folder, forget):
+    answer()
+    (path,) = folder.iterdir()
+    whole = path.read_bytes()
+    path.unlink()  # as this process has it mapped
+    path.write_bytes(whole[:500])
+    forget()
+    assert answer() == 42 and whole in [x.read_bytes() for x in folder.iterdir()]
+
+
+def test_an_unwritable_folder_costs_a_warning(folder, caplog):
+    folder.write_text("a file in its place")
+    assert answer() == 42 and f"cannot keep compiled kernels in {folder}" in caplog.text
+
+
+def test_threads_may_build_at_once(folder):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, [SOURCE] * 4)) == [42] * 4
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("missing++", r"CXX names 'missing\+\+'"), ("false", "false failed")])
+def test_without_a_working_compiler_the_planner_passes_it_over(compiler, cause, forget, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    fn, args = cases.build("cap")
+    site = check_fused(fn, *args)
+    assert site.kernel == "tiled"
+    with pytest.raises(build.BuildError, match=cause) as caught:
+        run.core()
+    assert site.alternatives["cpp"] == str(caught.value)
+
+
+@pytest.mark.parametrize("fails", ["forward", "backward"])
+def test_tiled_stands_in_for_a_pass_that_fails_to_build(fails, forget, monkeypatch):
+    real, causes = run.source_of, []
+
+    def source_of(spec, slots, learned):
+        return "#error no" if bool(learned) == (fails == "backward") else real(spec, slots, learned)
+
+    monkeypatch.setattr(run, "source_of", source_of)
+    monkeypatch.setattr(provider, "_warn", causes.append)
+    check(cases.added, *qkv(), torch.randn(4, 24, 24), kernel="cpp")
+    (cause,) = causes
+    assert "error" in cause

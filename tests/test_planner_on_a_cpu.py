@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from attnrewrite.kernels import Target, processor
+from attnrewrite.options import Options
+from attnrewrite.planner import plan
+from tests.helpers import check_fused, check_left_alone, qkv
+from tests.kernels.cases import masked_by
+from tests.test_planner import BIASED, CAUSAL, DENSE, WINDOW, operands
+
+AMD, INTEL = ({"cpu_name": "AMD EPYC"}, "AVX2"), ({"cpu_name": "Intel Xeon", "amx_tile": True}, "AVX512")
+ARM = {"cpu_name": "Apple M2"}, "DEFAULT"
+SINGLE = {"dtype": torch.float32}
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    monkeypatch.setattr("attnrewrite.kernels.cpp.run.core", lambda: None)
+
+    def choose(machine, spec, shape, original="matrix", **options):
+        monkeypatch.setattr(processor, "_facts", lambda: machine[0])
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: machine[1])
+        return plan(spec, operands(**shape), Target("cpu"), Options(**options), original)
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("machine", "spec", "shape", "kernel"),
+    [
+        (AMD, DENSE, SINGLE, "cpp"),
+        (AMD, DENSE, {}, "cpp"),
+        (AMD, DENSE, {"train": True}, "sdpa"),
+        (AMD, DENSE, {"length": 128}, "sdpa"),
+        (AMD, CAUSAL, {"length": 16}, "sdpa"),
+        (AMD, CAUSAL, {"train": True}, "cpp"),
+        (AMD, BIASED, {"length": 128}, "cpp"),
+        (AMD, BIASED, {"length": 16}, None),
+        (INTEL, DENSE, SINGLE, "sdpa"),
+        (INTEL, CAUSAL, SINGLE, "cpp"),
+        (INTEL, CAUSAL, {}, "sdpa"),
+        (INTEL, BIASED, {}, "sdpa"),
+        (INTEL, WINDOW, {}, "cpp"),
+        (ARM, CAUSAL, SINGLE, "sdpa"),
+        (ARM, WINDOW, SINGLE, "cpp"),
+        (ARM, BIASED, {"learned": True}, "cpp"),
+    ],
+)
+def test_choice(machine, spec, shape, kernel, choose):
+    assert choose(machine, spec, shape).kernel == kernel
+
+
+def test_without_cpp(choose):
+    assert [choose(AMD, spec, {}, exclude=("cpp",)).kernel for spec in (CAUSAL, WINDOW)] == ["sdpa", "tiled"]
+
+
+def test_an_sdpa_call_stays_where_it_multiplies_faster(choose):
+    assert [choose(machine, BIASED, {}, "sdpa").kernel for machine in (AMD, INTEL)] == ["cpp", None]
+
+
+def test_a_tiny_site_is_left_alone_unless_it_may_grow():
+    fn = masked_by(lambda i, j: (i - j).abs() < 5)
+    check_left_alone(fn, *qkv(), because="4,608 scores take less time than the call", force=False)
+    torch._dynamo.reset()
+    check_fused(fn, *qkv(), force=False, dynamic=True)
