@@ -1,4 +1,4 @@
-"""Compiles a small GPT whose attention is written plainly, and compares it with eager and Inductor. Run by `make demo`."""
+"""Compiles a small GPT with plainly written attention, and compares it with eager and Inductor. Run by `make demo`."""
 
 import math
 from functools import partial

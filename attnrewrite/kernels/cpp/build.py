@@ -76,7 +76,7 @@ def _load_or_build(source: str, command: tuple[str, ...]) -> ctypes.CDLL:
                 return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch:
         built = Path(scratch, f"{key}.so")
-        _run([*command, f"-I{SKELETON}", "-x", "c++", "-", "-o", str(built)], source)
+        _run([*command, "-iquote", str(SKELETON), "-x", "c++", "-", "-o", str(built)], source)
         try:
             return ctypes.CDLL(str(_keep(built.read_bytes(), folder, key)))
         except OSError as error:

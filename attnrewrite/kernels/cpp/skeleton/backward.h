@@ -5,7 +5,9 @@
 
 // A job is a part of the blocks of one key head, or of several if they add to the same learned gradients.
 struct Jobs {
-  struct Job { int64_t b, batches, kv_head, kv_heads, part, parts; };
+  struct Job {
+    int64_t b, batches, kv_head, kv_heads, part, parts;
+  };
   std::vector<Job> list;
   int64_t length = INT32_MAX, chunks;  // blocks in a part
 
@@ -21,7 +23,8 @@ struct Jobs {
         for (int64_t part = 0; part < parts; part++) list.push_back({b, batches, h, kv_heads, part, parts});
     }
     if (p.key_offsets && !p.chunks)
-      std::stable_sort(list.begin(), list.end(), [&](const Job& x, const Job& y) { return p.keys_of(x.b) > p.keys_of(y.b); });
+      std::stable_sort(list.begin(), list.end(),
+                       [&](const Job& x, const Job& y) { return p.keys_of(x.b) > p.keys_of(y.b); });
     chunks = p.chunks ? std::min<int64_t>(p.chunks, list.size()) : list.size();
   }
 };
@@ -99,8 +102,9 @@ class Backward {
     Left left = {reinterpret_cast<float*>(tile.at(key, 0)) + begin, PITCH * LANES, 1};
     int64_t pitch = rows.pitch / LANES, vectors = ceil_div(rows.dim, LANES);
     for (int64_t x = 0; x < vectors; x += 2)
-      multiply(left, {rows.buffer.vectors() + begin * pitch + x, pitch}, {reinterpret_cast<Float*>(sums) + key * pitch + x, pitch},
-               keys, end - begin, std::min<int64_t>(2, vectors - x), ONES);
+      multiply(left, {rows.buffer.vectors() + begin * pitch + x, pitch},
+               {reinterpret_cast<Float*>(sums) + key * pitch + x, pitch}, keys, end - begin,
+               std::min<int64_t>(2, vectors - x), ONES);
   }
 
   // Each group of keys meets the queries from its first live strip to its last. Groups that agree go together.
@@ -113,7 +117,8 @@ class Backward {
       while (begin < end && !is_live(end - 1)) end--;
       for (int strip = begin; strip < end; strip++)
         for (int n = 0; !is_live(strip) && n < 2 * GROUP; n++)
-          *weights.at(group * GROUP + n / 2, 2 * strip + n % 2) = *grads.at(group * GROUP + n / 2, 2 * strip + n % 2) = Float{};
+          *weights.at(group * GROUP + n / 2, 2 * strip + n % 2) = *grads.at(group * GROUP + n / 2, 2 * strip + n % 2) =
+              Float{};
     }
     float* dk = key_sums.cell(sums, cell, spare).floats();
     for (int group = 0, next; group < groups; group = next) {
@@ -127,8 +132,9 @@ class Backward {
   }
 
   void visit(Block& block, const Span& span) {
-    each_cell(block, span, k, v, [&](const Meeting& m) { meet(m); },
-              [&](int64_t cell, int64_t keys) { add_to_keys(block, span, cell, keys); });
+    each_cell(
+        block, span, k, v, [&](const Meeting& m) { meet(m); },
+        [&](int64_t cell, int64_t keys) { add_to_keys(block, span, cell, keys); });
   }
 
   void sweep(Block block) {

@@ -20,7 +20,9 @@ struct Blocks {
   int64_t folds() const { return p.heads / fold; }
   int64_t total() const { return before.back() * folds(); }
   int64_t count(int64_t b) const { return before[b + 1] - before[b]; }
-  int64_t batch_of(int64_t block) const { return std::upper_bound(before.begin(), before.end(), block) - before.begin() - 1; }
+  int64_t batch_of(int64_t block) const {
+    return std::upper_bound(before.begin(), before.end(), block) - before.begin() - 1;
+  }
 };
 
 struct Block {
@@ -51,7 +53,8 @@ struct Block {
   }
 
   Long offsets(const View& view, int x) const {
-    Long heads = as_long(places[x].h) * as_long(view.strides[1]), queries = as_long(places[x].i) * as_long(view.strides[2]);
+    Long heads = as_long(places[x].h) * as_long(view.strides[1]),
+         queries = as_long(places[x].i) * as_long(view.strides[2]);
     return heads + queries + as_long(view.offset(b, 0, p.first_query(b)));
   }
 
@@ -62,7 +65,8 @@ struct Block {
 
   void put(const View& view, int x, Float value, int feature = 0) const {
     Long rows = offsets(view, x);
-    for (int lane = 0; lane < places[x].lanes; lane++) view.floats()[rows[lane] + feature * view.strides[3]] = value[lane];
+    for (int lane = 0; lane < places[x].lanes; lane++)
+      view.floats()[rows[lane] + feature * view.strides[3]] = value[lane];
   }
 };
 
@@ -77,13 +81,15 @@ struct Columns {
 
   void read(const View& view, const Block& block) {
     view.typed([&](auto data) {
-      for (int x = 0; x < block.vectors; x++) read_columns(data, block.offsets(view, x), view.strides[3], dim, of(x), 2);
+      for (int x = 0; x < block.vectors; x++)
+        read_columns(data, block.offsets(view, x), view.strides[3], dim, of(x), 2);
     });
   }
 
   void write(const View& view, const Block& block) {
     for (int x = 0; x < block.vectors; x++)
-      write_columns<false>(view.floats(), block.offsets(view, x), view.strides[3], dim, of(x), 2, block.places[x].lanes);
+      write_columns<false>(view.floats(), block.offsets(view, x), view.strides[3], dim, of(x), 2,
+                           block.places[x].lanes);
   }
 
   Float dot(Columns& other, int x) {

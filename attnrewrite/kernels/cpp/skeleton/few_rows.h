@@ -1,4 +1,5 @@
-// The products of a forward pass with so few queries that most lanes would idle, as in decoding. Here a lane is a feature.
+// The products of a forward pass with so few queries that most lanes would idle, as in decoding. Here a lane is a
+// feature.
 #pragma once
 #include "tiles.h"
 

@@ -11,8 +11,8 @@ constexpr int PITCH = VECTORS + 2;  // a tile is Float[CELL][PITCH]; a power of 
 
 // One vector of queries against a run of keys. Tiles are passed as pointers to the first of those keys.
 struct Place {
-  Int h, i;       // lanes without a query repeat the last one
-  int lanes;      // how many have one
+  Int h, i;   // lanes without a query repeat the last one
+  int lanes;  // how many have one
   int64_t b, first, count;
   int64_t chunk;  // which copy of the learned gradients to add to
   int64_t* env;   // see `Slots` in printer.py

@@ -30,7 +30,8 @@ class KeySums {
       for (int64_t n = 0; n < std::min<int64_t>(CELL, p.keys_of(b) - cell * CELL) && (rows || !add); n++) {
         int64_t token = p.first_key(b) + cell * CELL + n;
         write(p.dk, p.dk.offset(b, kv_head, token), rows ? rows + n * key_pitch : nullptr, p.dim, add);
-        write(p.dv, p.dv.offset(b, kv_head, token), rows ? rows + CELL * key_pitch + n * value_pitch : nullptr, p.value_dim, add);
+        write(p.dv, p.dv.offset(b, kv_head, token), rows ? rows + CELL * key_pitch + n * value_pitch : nullptr,
+              p.value_dim, add);
       }
     }
   }

@@ -15,7 +15,8 @@ INLINE Float small_exp(Float x) {
   x = maximum(splat(-88), x);
   Float shifted = x * 1.44269504f + ROUNDER;
   Float r = x - (shifted - ROUNDER) * 0.693147181f;
-  Float series = ((((r * 0.00829031764f + 0.0418979875f) * r + 0.166676365f) * r + 0.499991491f) * r + 0.999999707f) * r;
+  Float series =
+      ((((r * 0.00829031764f + 0.0418979875f) * r + 0.166676365f) * r + 0.499991491f) * r + 0.999999707f) * r;
   return (series + 1.0f) * Float(Bits(shifted) << 23);
 }
 

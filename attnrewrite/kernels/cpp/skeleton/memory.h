@@ -2,9 +2,15 @@
 #pragma once
 #include "maths.h"
 
-struct Half { uint16_t bits; };
-struct Brain { uint16_t bits; };
-struct Flag { uint8_t bits; };
+struct Half {
+  uint16_t bits;
+};
+struct Brain {
+  uint16_t bits;
+};
+struct Flag {
+  uint8_t bits;
+};
 
 // An element's bits are the low ones of a lane. `decode` ignores the others.
 INLINE int32_t bits_of(const float* x) { return load<int32_t>(x); }

@@ -16,7 +16,9 @@ struct View {
   Dtype dtype;
   int64_t strides[4];
 
-  int64_t offset(int64_t b, int64_t h, int64_t token) const { return b * strides[0] + h * strides[1] + token * strides[2]; }
+  int64_t offset(int64_t b, int64_t h, int64_t token) const {
+    return b * strides[0] + h * strides[1] + token * strides[2];
+  }
   float* floats() const { return static_cast<float*>(data); }
 
   template <class Use> void typed(Use use) const {
@@ -41,7 +43,9 @@ struct Problem {
   int64_t group() const { return heads / kv_heads; }
   int64_t first_query(int64_t b) const { return query_offsets ? query_offsets[b] : 0; }
   int64_t first_key(int64_t b) const { return key_offsets ? key_offsets[b] : 0; }
-  int64_t queries_of(int64_t b) const { return query_offsets ? std::min(queries, query_offsets[b + 1] - first_query(b)) : queries; }
+  int64_t queries_of(int64_t b) const {
+    return query_offsets ? std::min(queries, query_offsets[b + 1] - first_query(b)) : queries;
+  }
   int64_t keys_of(int64_t b) const { return key_offsets ? std::min(keys, key_offsets[b + 1] - first_key(b)) : keys; }
 };
 
@@ -49,7 +53,9 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Zeroed vectors that start on a cache line.
 class Buffer {
-  struct alignas(64) Line { Float vectors[16 / LANES]; };
+  struct alignas(64) Line {
+    Float vectors[16 / LANES];
+  };
   std::vector<Line> lines;
 
  public:

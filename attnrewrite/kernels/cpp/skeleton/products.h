@@ -2,14 +2,20 @@
 #pragma once
 #include "vectors.h"
 
-struct Left { const float* data; int64_t row, step; };
+struct Left {
+  const float* data;
+  int64_t row, step;
+};
 struct Right {
   const float* data;
   int64_t step;
   Right(const float* data, int64_t step) : data(data), step(step) {}
   Right(const Float* data, int64_t step) : Right(reinterpret_cast<const float*>(data), step * LANES) {}
 };
-struct Result { Float* data; int64_t row; };
+struct Result {
+  Float* data;
+  int64_t row;
+};
 
 template <int ROWS, int WIDTH>
 INLINE void multiply_rows(Left& a, Right b, Result& c, int64_t depth, const Float* keep) {

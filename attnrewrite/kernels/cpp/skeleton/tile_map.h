@@ -77,7 +77,8 @@ class TileMap {
       if (verdict == PARTIAL) survey(block, span);
       for (int strip = 0; strip < block.strips && verdict == FULL; strip++) span.live[strip] = span.full[strip] = ALL;
       if (!span.anywhere()) continue;
-      bool continues = !line.empty() && line.back().end == cell && std::equal(span.live, span.live + STRIPS, line.back().live);
+      bool continues =
+          !line.empty() && line.back().end == cell && std::equal(span.live, span.live + STRIPS, line.back().live);
       if (continues && std::equal(span.full, span.full + STRIPS, line.back().full)) line.back().end++;
       else line.push_back(span);
     }
@@ -85,15 +86,20 @@ class TileMap {
 
  public:
   explicit TileMap(const Blocks& blocks)
-      : blocks(blocks), p(blocks.p), formulas(*p.formulas), by_batch(formulas.by_batch || p.query_offsets),
-        heads(formulas.by_head ? p.heads : 1), columns((by_batch ? p.batch : 1) * heads),
+      : blocks(blocks),
+        p(blocks.p),
+        formulas(*p.formulas),
+        by_batch(formulas.by_batch || p.query_offsets),
+        heads(formulas.by_head ? p.heads : 1),
+        columns((by_batch ? p.batch : 1) * heads),
         lines(blocks.before[by_batch ? p.batch : 1] * heads) {
     share(p, columns.size(), [&] { return [&](int64_t pair) { bound_keys(pair); }; });
     share(p, lines.size(), [&] { return [&](int64_t number) { list(number); }; });
   }
 
   const std::vector<Span>& line(const Block& block) const {
-    return lines[((by_batch ? blocks.before[block.b] : 0) + block.number) * heads + (formulas.by_head ? block.head : 0)];
+    return lines[((by_batch ? blocks.before[block.b] : 0) + block.number) * heads +
+                 (formulas.by_head ? block.head : 0)];
   }
 };
 

@@ -27,7 +27,8 @@ struct CellRows {
     view.typed([&](auto from) {
       each_run(wanted, keys, [&](int64_t begin, int64_t count) {
         for (int64_t key = begin; key < begin + count; key++)
-          read_row(from + offset + key * view.strides[2], view.strides[3], copy.dim, copy.buffer.floats() + key * pitch);
+          read_row(from + offset + key * view.strides[2], view.strides[3], copy.dim,
+                   copy.buffer.floats() + key * pitch);
       });
     });
   }
@@ -83,9 +84,8 @@ struct Meeting {
   // Calls `use(place, key, full)` for runs that are full and for those that are not.
   template <class Use> void each_place(int x, Use use) const {
     for (bool is_full : {false, true})
-      each_run(is_full ? full : live & ~full, keys, [&](int64_t key, int64_t count) {
-        use(block.at(x, first + key, count), key, is_full);
-      });
+      each_run(is_full ? full : live & ~full, keys,
+               [&](int64_t key, int64_t count) { use(block.at(x, first + key, count), key, is_full); });
   }
 
   // tile[key][query] = rows[key] . columns[query], from the vector `x` of the tile on
@@ -115,7 +115,8 @@ INLINE void each_cell(Block& block, const Span& span, CellRows& k, CellRows& v, 
     k.read(block, first, keys, wanted);
     v.read(block, first, keys, wanted);
     for (int strip = 0; strip < block.strips; strip++)
-      if (span.live[strip]) meet(Meeting{block, strip, block.width(strip), first, keys, span.live[strip], span.full[strip]});
+      if (span.live[strip])
+        meet(Meeting{block, strip, block.width(strip), first, keys, span.live[strip], span.full[strip]});
     leave(cell, keys);
   }
 }

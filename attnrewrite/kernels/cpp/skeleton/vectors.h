@@ -41,7 +41,9 @@ INLINE int32_t union_of(Int x) {
 
 template <int... N> struct Lanes {};
 template <int COUNT, int... N> struct Count : Count<COUNT - 1, COUNT - 1, N...> {};
-template <int... N> struct Count<0, N...> { typedef Lanes<N...> lanes; };
+template <int... N> struct Count<0, N...> {
+  typedef Lanes<N...> lanes;
+};
 
 // Of blocks of SIZE lanes, the even ones or the odd ones, from `a` and `b` in turns.
 template <int SIZE, bool ODD, int... N> INLINE Int weave(Int a, Int b, Lanes<N...>) {
