@@ -22,6 +22,15 @@ def _facts() -> dict[str, object]:
     return dict(torch.cpu.get_capabilities())
 
 
+def _is_amd() -> bool:
+    return "AMD" in str(_facts().get("cpu_name"))
+
+
+def multiplies_pairs() -> bool:
+    """Whether AVX-512 has bfloat16 products, and they are known to be faster than those of float32."""
+    return _is_amd() and bool(_facts().get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def has_faster_products(dtype: torch.dtype) -> bool:
     """Whether PyTorch may have matrix units to multiply with, or `cpp` only the baseline's short vectors."""
     if dtype != torch.float32 and _facts().get("amx_tile"):
@@ -34,7 +43,7 @@ def favours_sdpa(operands: Operands, causal: bool) -> bool:
     extents, dtype = [private.hint(n) for n in operands.extents], operands.q.dtype
     if has_faster_products(dtype) or math.prod(extents) < SMALL:
         return True
-    return not causal and ("AMD" not in str(_facts().get("cpu_name")) or (dtype != torch.float32 and trains(operands)))
+    return not causal and (not _is_amd() or (dtype != torch.float32 and trains(operands)))
 
 
 def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:

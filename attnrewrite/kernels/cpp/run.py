@@ -14,6 +14,7 @@ from ...spec.derivative import feels_delta
 from ...spec.evaluate import band_limits, offsets_of, padded_extents
 from ...spec.expr import SCORE
 from ...spec.linear import MAX_EXTENT
+from .. import processor
 from ..buckets import check_offsets
 from ..fused import Call, Gradients
 from .build import SKELETON, BuildError, library
@@ -21,6 +22,8 @@ from .codegen import source_of
 from .printer import TYPES, Slots
 from .problem import Problem, Statistic, View
 from .sums import Sums
+
+MOST_FEW_ROWS = 4  # as in skeleton/few_rows.h
 
 
 @cache
@@ -51,7 +54,9 @@ def forward(call: Call, out: Tensor, stats: Tensor) -> None:
     result, views = _in_float32(out), {}
     if masks.fills(call.spec).ceiling.uses(SCORE) and call.operands.k.numel():
         views["key_norm"] = torch.linalg.vector_norm(call.operands.k, dim=-1, dtype=torch.float32).amax(-1)
-    _run("forward", call, Sums(call.spec, {}), {"stats": stats.zero_().mT, **views}, {"out": result})
+    if paired := out.dtype == torch.bfloat16 and _can_pair(*call.operands[:2]):
+        views |= {name: x.view(torch.float32) for name, x in zip("qk", call.operands, strict=False)}
+    _run("forward", call, Sums(call.spec, {}), {"stats": stats.zero_().mT, **views}, {"out": result}, paired)
     out.copy_(result)
     if call.lse is not None:
         torch.add(stats[:, :, Statistic.PEAK], stats[:, :, Statistic.TOTAL].log(), out=call.lse)
@@ -68,6 +73,14 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
         target.copy_(results[name])
 
 
+def _can_pair(q: Tensor, k: Tensor) -> bool:
+    """Whether to multiply two bfloat16 features at a time. Few queries are faster with their own products."""
+    even = all(
+        x.stride(3) == 1 and not any(n % 2 for n in (x.size(3), x.storage_offset(), *x.stride()[:3])) for x in (q, k)
+    )
+    return even and q.size(2) > MOST_FEW_ROWS and processor.multiplies_pairs()
+
+
 def _in_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32)
 
@@ -76,7 +89,9 @@ def _readable(x: Tensor) -> Tensor:
     return x if x.dtype in TYPES else x.float() if x.is_floating_point() else x.long()
 
 
-def _run(name: str, call: Call, sums: Sums, inputs: dict[str, Any], results: dict[str, Tensor]) -> None:
+def _run(
+    name: str, call: Call, sums: Sums, inputs: dict[str, Any], results: dict[str, Tensor], paired: bool = False
+) -> None:
     spec, (q, k, v, sink, tensors, sizes) = call.spec, call.operands
     batch, heads, queries, keys = extents = padded_extents(spec, call.operands)
     if max(*extents, *map(abs, sizes)) > MAX_EXTENT:
@@ -101,7 +116,8 @@ def _run(name: str, call: Call, sums: Sums, inputs: dict[str, Any], results: dic
         keys=keys,
         low=low,
         high=high,
-        dim=q.size(3),
+        dim=views["q"].size(3),
+        paired=paired,
         value_dim=v.size(3),
         env=ctypes.addressof(env),
         formulas=_formulas(spec, slots, tuple(sums.totals)),

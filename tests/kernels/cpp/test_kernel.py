@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attnrewrite.kernels import PROVIDERS
-from attnrewrite.kernels.cpp import build, sums
+from attnrewrite.kernels.cpp import sums
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
 from attnrewrite.spec.expr import KEY, QUERY, SCORE, const, load
@@ -34,7 +34,7 @@ def decoding(queries, group, dim=48):
 def test_narrower_vectors(capability, forget, monkeypatch):
     if capability == "AVX2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the other tests run at this width, or the processor lacks it")
-    monkeypatch.setattr(build, "vector_flags", lambda: build.VECTOR_FLAGS.get(capability, build.BASELINE_FLAGS))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     for name in ("learned_bias", "added_fill_as_data", "head_sizes_20_7"):
         fn, args = cases.build(name, torch.float16)
         check_fused(fn, *args, kernel="cpp")
@@ -49,6 +49,14 @@ def test_few_queries(queries, group, dim, dtype):
     *tensors, keep = decoding(queries, group, dim)
     for fill in (-INF, -1e9):
         check_fused(decoder(fill), *(x.to(dtype) for x in tensors), keep, kernel="cpp")
+
+
+@pytest.mark.parametrize(("start", "dim"), [(0, 16), (1, 16), (2, 6), (0, 7)])
+def test_bfloat16_pairs_at_odd_places(start, dim):
+    def f(q, k, v, keep):
+        return decoder(-1e9)(*(x[..., start : start + dim] for x in (q, k, v)), keep)
+
+    check_fused(f, *(x.bfloat16() for x in qkv(131, 67, dim=20)), padding([67, 13], 67), kernel="cpp")
 
 
 @pytest.mark.parametrize("copied", [0, sums.MAX_COPIED])

@@ -97,6 +97,16 @@ struct Columns {
     for (int64_t n = 0; n < dim; n++) sum += of(x)[2 * n] * other.of(x)[2 * n];
     return sum;
   }
+
+  Float square(int x, bool paired) {
+    if (!paired) return dot(*this, x);
+    Float sum = {};
+    for (int64_t n = 0; n < dim; n++) {
+      Float even = Float(Bits(of(x)[2 * n]) << 16), odd = Float(Bits(of(x)[2 * n]) & 0xffff0000);
+      sum += even * even + odd * odd;
+    }
+    return sum;
+  }
 };
 
 // Rows as they lie, in float32 and an odd number of cache lines apart.

@@ -8,7 +8,7 @@ class Forward {
   const Blocks& blocks;
   const TileMap& map;
   Columns q{p.dim}, out{p.value_dim};
-  CellRows k{p.k, p.dim}, v{p.v, p.value_dim};
+  CellRows k{p.k, p.dim}, v{p.v, p.value_dim, bool(p.paired)};
   FewRows few{p};
   bool is_few = false;
   Tile weights, gates;
@@ -62,7 +62,8 @@ class Forward {
     Span again = every_cell(block);
     float key_norm = p.key_norm.data ? p.key_norm.floats()[p.key_norm.offset(block.b, block.kv_head, 0)] : 0;
     for (int x = 0; x < block.vectors; x++) {
-      Float bound = p.key_norm.data ? sqrt(q.dot(q, x)) * key_norm * 1.01f : Float{};  // the margin covers rounding
+      Float bound =
+          p.key_norm.data ? sqrt(q.square(x, p.paired)) * key_norm * 1.01f : Float{};  // the margin covers rounding
       formulas.ceiling(&bound);
       Mask needed = ~(peaks[x] > bound + float(p.underflow));
       block.put(p.stats, x, where(needed, ONES[0], Float{}), REVISITED);
@@ -91,7 +92,7 @@ class Forward {
     task -= blocks.before[b] * blocks.folds();
     Block block(blocks, b, task / count * blocks.fold, count - 1 - task % count);
     q.read(p.q, block);
-    is_few = few.take(block);
+    is_few = !p.paired && few.take(block);
     if (p.dropout) dropout.start(block);
     for (int strip = 0; strip < block.strips; strip++) start(block, strip);
     for (const Span& span : map.line(block)) visit(block, span);

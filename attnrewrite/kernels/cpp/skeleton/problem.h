@@ -35,6 +35,7 @@ struct Problem {
   const Formulas* formulas;
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void*), void*);
   int64_t batch, heads, kv_heads, queries, keys, dim, value_dim, low, high, threads, seed, counts_padding;
+  int64_t paired;  // for a forward pass in bfloat16, whose q and k then come as float32 of half the size
   // Learned gradients. Small ones have a copy for each chunk of the work; threads share a large one, and may then
   // differ only on an axis that it is indexed by.
   int64_t learns, chunks, splits_batch, splits_heads, splits_queries;

@@ -14,8 +14,10 @@ struct CellRows {
   Rows copy;
   const float* data = nullptr;
   int64_t pitch = 0;
+  bool pairs_keys;
 
-  CellRows(const View& view, int64_t dim) : view(view), copy(dim, CELL) {}
+  CellRows(const View& view, int64_t dim, bool pairs_keys = false)
+      : view(view), copy(dim, CELL), pairs_keys(pairs_keys) {}
 
   void read(const Block& block, int64_t first, int64_t keys, Groups wanted) {
     int64_t offset = view.offset(block.b, block.kv_head, block.p.first_key(block.b) + first);
@@ -29,6 +31,9 @@ struct CellRows {
         for (int64_t key = begin; key < begin + count; key++)
           read_row(from + offset + key * view.strides[2], view.strides[3], copy.dim,
                    copy.buffer.floats() + key * pitch);
+        if (pairs_keys)
+          pair_rows<false>(copy.buffer.vectors() + begin * pitch / LANES, pitch / LANES, count,
+                           ceil_div(copy.dim, LANES));
       });
     });
   }
@@ -92,15 +97,17 @@ struct Meeting {
   void score(const CellRows& rows, Columns& columns, Tile& tile, int x) const {
     each_live_run([&](int64_t key, int64_t count) {
       multiply({rows.data + key * rows.pitch, rows.pitch, 1}, {columns.of(2 * strip), 2}, {tile.at(key, x), PITCH},
-               count, columns.dim, width, nullptr);
+               count, columns.dim, width, nullptr, block.p.paired);
     });
   }
 
   // sums[query] = sums[query] * keep + the sum of tile[key][query] * rows[key]
   void weigh(const CellRows& rows, Tile& tile, int x, Columns& sums, const Float* keep) const {
     each_live_run([&](int64_t key, int64_t count) {
-      multiply({rows.data + key * rows.pitch, 1, rows.pitch}, {tile.at(key, x), PITCH}, {sums.of(2 * strip), 2},
-               sums.dim, count, width, keep);
+      int step = rows.pairs_keys ? 2 : 1;
+      if (rows.pairs_keys) pair_rows<true>(tile.at(key, x), PITCH, count, width);
+      multiply({rows.data + key * rows.pitch, 1, step * rows.pitch}, {tile.at(key, x), step * PITCH},
+               {sums.of(2 * strip), 2}, sums.dim, ceil_div(count, step), width, keep, rows.pairs_keys);
       keep = ONES;
     });
   }
