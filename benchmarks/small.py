@@ -9,9 +9,10 @@ from torch import Tensor
 
 from benchmarks.attention import step
 from benchmarks.measure import median_times
-from benchmarks.workloads import scores
+from benchmarks.workloads import plain_with, scores
 
-SHAPES = [(4, 32, 32), (8, 64, 64), (4, 128, 128), (12, 128, 128), (8, 256, 256), (12, 1, 256), (12, 1, 1024)]
+SHAPES = [(4, 32, 32), (8, 64, 64), (4, 128, 128), (12, 128, 128), (8, 256, 256), (16, 256, 256)]
+SHAPES += [(12, 1, 1024), (32, 1, 1024), (64, 1, 4096)]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -29,7 +30,10 @@ def main(argv: list[str] | None = None) -> None:
     for heads, queries, keys in SHAPES:
         qkv = [torch.randn(1, heads, n, 64, requires_grad=train) for n in (queries, keys, keys)]
         upstream, padding = torch.randn_like(qkv[0]) if train else None, torch.arange(keys) >= 0.9 * keys
-        for name, plain in {"dense": dense, "padded": partial(padded, padding=padding)}.items():
+        plains = {"dense": dense, "padded": partial(padded, padding=padding)}
+        if queries == keys:
+            plains["causal"] = plain_with(lambda i, j: j <= i)
+        for name, plain in plains.items():
             torch._dynamo.reset()
             contenders = {"inductor": torch.compile(plain)}
             for kernel in ("sdpa", "cpp"):

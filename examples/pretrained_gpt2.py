@@ -17,7 +17,8 @@ def main() -> tuple[attnrewrite.Report, float]:
     batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
 
     with torch.no_grad(), attnrewrite.record() as report:
-        logits = torch.compile(model, backend="attnrewrite")(**batch).logits
+        options = {"force": True}  # on a CPU, prompts this short would be left alone
+        logits = torch.compile(model, backend="attnrewrite", options=options)(**batch).logits
         eager = model(**batch).logits
 
     error = ((logits - eager).norm() / eager.norm()).item()

@@ -1,11 +1,16 @@
+import importlib.util
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.interpreter import patch_once_a_launch
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    if importlib.util.find_spec("triton"):
+        patch_once_a_launch()
 os.environ["ATTNREWRITE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".cache")
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)

@@ -29,8 +29,8 @@ def choose(monkeypatch):
     ("machine", "spec", "shape", "kernel"),
     [
         (AMD, DENSE, SINGLE, "cpp"),
-        (AMD, DENSE, {}, "cpp"),
-        (AMD, DENSE, {"train": True}, "sdpa"),
+        (AMD, DENSE, {"train": True}, "cpp"),
+        (AMD, CAUSAL, {"length": 128}, "cpp"),
         (AMD, DENSE, {"length": 128}, "sdpa"),
         (AMD, CAUSAL, {"length": 16}, "sdpa"),
         (AMD, CAUSAL, {"train": True}, "cpp"),

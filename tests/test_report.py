@@ -25,7 +25,8 @@ SAMPLE = Path(__file__).parent / "offline/samples/report_1.json"
 causal = masked_by(lambda i, j: j <= i)
 
 
-def test_the_fields_of_a_site():
+def test_the_fields_of_a_site(monkeypatch):
+    monkeypatch.setattr("attnrewrite.kernels.processor.TINY", 0)
     first, second = attnrewrite.explain(Model().eval(), *inputs(2, 12)).sites
     assert (first.module, replace(second, module="layers.0")) == ("layers.0", first)
     assert first.code.startswith("weights = self.softmax(") and first.formula == "softmax((q . k) * 0.3536) @ v"

@@ -10,11 +10,11 @@ import torch
 from .. import private
 from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
-from .provider import Offer, Rank, trains
+from .provider import Offer, Rank
 
-TINY = 2**16  # scores
-FEW_QUERIES = 16  # take about as long as one, since reading the keys dominates
-SMALL = 2**19  # scores, below which a direct call of PyTorch's kernel is over before ours has gained
+TINY = 2**17  # scores
+FEW_QUERIES = 2  # take about as long as one, since reading the keys dominates
+SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel is over before ours has gained
 
 
 @cache
@@ -41,9 +41,9 @@ def has_faster_products(dtype: torch.dtype) -> bool:
 def favours_sdpa(operands: Operands, causal: bool) -> bool:
     """For dense or causal attention. Its products come from MKL, which was measured on AMD alone."""
     extents, dtype = [private.hint(n) for n in operands.extents], operands.q.dtype
-    if has_faster_products(dtype) or math.prod(extents) < SMALL:
+    if has_faster_products(dtype) or math.prod(extents) < (SMALL_CAUSAL if causal else SMALL_DENSE):
         return True
-    return not causal and (not _is_amd() or (dtype != torch.float32 and trains(operands)))
+    return not (causal or _is_amd())
 
 
 def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
@@ -51,7 +51,7 @@ def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
     batch, heads, queries, keys = padded_extents(spec, operands)
     if spec.jagged or not (isinstance(queries, int) and isinstance(keys, int)):
         return None
-    rows = private.hint(batch) * private.hint(heads)
-    if rows * max(queries, FEW_QUERIES) * keys >= TINY:
+    rows, group = private.hint(batch * heads), private.hint(heads // operands.k.size(1))
+    if rows * max(queries, FEW_QUERIES * group) * keys >= TINY:  # plain code also copies the keys of a group
         return None
     return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")

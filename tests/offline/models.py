@@ -52,7 +52,7 @@ def export(model=None):
 
 def factory():
     print("a remark that is no JSON")
-    return Model().eval(), inputs()
+    return Model().eval(), inputs(length=256)
 
 
 def returns_its_weights(q, k, v):

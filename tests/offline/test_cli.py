@@ -110,7 +110,7 @@ for name in {list(models)}:
 def test_explain_a_factory(run):
     done = python("-m", "attnrewrite", "explain", "tests.offline.models:factory", "--json", "--html", "r.html")
     assert [x["module"] for x in json.loads(done.stdout)["sites"]] == ["layers.0", "layers.1"]
-    assert "rewritten to sdpa" in Path("r.html").read_text()
+    assert "rewritten to cpp" in Path("r.html").read_text()
     run("explain", "tests.offline.models:factory_with_a_miss")
     assert (
         "do not return them"

@@ -11,6 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnrewrite
 from attnrewrite.kernels import Target
+from attnrewrite.spec import AttentionSpec
+from attnrewrite.spec.expr import SCORE
 from tests.doubles import pretend, torch_npu
 from tests.helpers import INF, check, grid, qkv, scores
 from tests.kernels.cases import CASES, build, masked_by
@@ -210,7 +212,7 @@ def test_a_graph_from_symbolic_trace():
     assert operators(attnrewrite.rewrite(result)) == operators(result)
 
 
-@pytest.mark.parametrize(("target", "kernel"), [("cuda", "triton"), ("npu", "npu"), ("cpu", "sdpa")])
+@pytest.mark.parametrize(("target", "kernel"), [("cuda", "triton"), ("npu", "npu"), ("cpu", "cpp")])
 def test_a_target_need_not_be_here_and_the_kernel_is_chosen_at_the_call(target, kernel, monkeypatch):
     model = Model()
     result, sites = rewritten(export(model), count=2, target=target, force=False)
@@ -248,3 +250,9 @@ def test_the_result_compiles():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attnrewrite.rewrite(**{"program": fx.symbolic_trace(lambda x: x)} | arguments)
+
+
+def test_a_sink_that_does_not_fit_is_refused():
+    q, spec = torch.randn(1, 2, 6, 4), AttentionSpec(SCORE)
+    with pytest.raises(ValueError, match="a sink of shape"):
+        torch.ops.attnrewrite.stored_attention(q, q, q, torch.zeros(1, 2, 5), [], [], spec.text, "", "", False)

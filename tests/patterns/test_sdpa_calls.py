@@ -85,7 +85,8 @@ def test_under_autocast():
 def test_upgraded_only_where_skipping_wins():
     assert check_fused(windowed, *qkv(2100, batch=1), force=False, train=False).kernel == "cpp"
     check_left_alone(windowed, *qkv(), force=False, because="no gain")
-    check_left_alone(sdpa, *qkv(2100, batch=1), torch.rand(2100, 2100) < 0.5, force=False, because="skip enough")
+    scattered = *qkv(2100, batch=1), torch.rand(2100, 2100) < 0.5
+    check_left_alone(sdpa, *scattered, force=False, exclude="cpp", because="skip enough")
     assert check(sdpa, *qkv()) == []
 
 
@@ -93,7 +94,7 @@ def test_a_triangle_becomes_the_causal_flag():
     def f(q, k, v):
         return sdpa(q, k, v, torch.ones(1100, 1100, dtype=torch.bool).tril())
 
-    site = check_fused(f, *qkv(1100, batch=1), force=False, train=False)
+    site = check_fused(f, *qkv(1100, batch=1), force=False, train=False, exclude="cpp")
     assert (site.kernel, site.mask) == ("sdpa", "causal")
 
 
