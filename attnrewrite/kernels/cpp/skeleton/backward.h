@@ -41,6 +41,7 @@ class Backward {
   CellRows k{p.k, p.dim}, v{p.v, p.value_dim};
   Tile scores, weights, grads, gates;  // only `weights` and `grads` hold all strips at once
   Dropout dropout{p.dropout};
+  Lookahead ahead;
   Float peaks[VECTORS], shares[VECTORS], deltas[VECTORS];
   CellSums sums, spare;
 
@@ -98,13 +99,13 @@ class Backward {
   }
 
   // sums[key] += the sum of tile[key][query] * rows[query], over the queries from `begin` to `end`
-  static void add_product(Tile& tile, Rows& rows, float* sums, int64_t key, int64_t keys, int begin, int end) {
+  void add_product(Tile& tile, Rows& rows, float* sums, int64_t key, int64_t keys, int begin, int end) {
     Left left = {reinterpret_cast<float*>(tile.at(key, 0)) + begin, PITCH * LANES, 1};
     int64_t pitch = rows.pitch / LANES, vectors = ceil_div(rows.dim, LANES);
     for (int64_t x = 0; x < vectors; x += 2)
       multiply(left, {rows.buffer.vectors() + begin * pitch + x, pitch},
                {reinterpret_cast<Float*>(sums) + key * pitch + x, pitch}, keys, end - begin,
-               std::min<int64_t>(2, vectors - x), ONES);
+               std::min<int64_t>(2, vectors - x), ONES, ahead);
   }
 
   // Each group of keys meets the queries from its first live strip to its last. Groups that agree go together.
@@ -133,7 +134,7 @@ class Backward {
 
   void visit(Block& block, const Span& span) {
     each_cell(
-        block, span, k, v, [&](const Meeting& m) { meet(m); },
+        block, span, k, v, ahead, [&](const Meeting& m) { meet(m); },
         [&](int64_t cell, int64_t keys) { add_to_keys(block, span, cell, keys); });
   }
 
@@ -156,6 +157,7 @@ class Backward {
 
   // Parts count from the last blocks, which tend to be the longest.
   void run(int64_t b, int64_t kv_head, const Jobs::Job& job, int64_t chunk) {
+    ahead.aim_past(p, b, kv_head);
     sums = CellSums(p.keys_of(b) / CELL + 1);
     int64_t begin = (job.parts - 1 - job.part) * jobs.length, end = std::min(begin + jobs.length, blocks.count(b));
     for (int64_t head = kv_head * p.group(); head < (kv_head + 1) * p.group(); head += blocks.fold)

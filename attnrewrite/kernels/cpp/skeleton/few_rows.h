@@ -57,7 +57,7 @@ class FewRows {
     m.each_live_run([&](int64_t key, int64_t count) {
       for (int64_t n = 0; n < vectors; n += 2)
         multiply({reinterpret_cast<float*>(tile.at(key, 0)), 1, PITCH * LANES}, {v.data + key * v.pitch + n * LANES, v.pitch},
-                 {out.buffer.vectors() + n, pitch}, rows, count, std::min<int64_t>(2, vectors - n), ONES);
+                 {out.buffer.vectors() + n, pitch}, rows, count, std::min<int64_t>(2, vectors - n), ONES, m.ahead);
     });
   }
 

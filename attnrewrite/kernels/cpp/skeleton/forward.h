@@ -13,6 +13,7 @@ class Forward {
   bool is_few = false;
   Tile weights, gates;
   Dropout dropout{p.dropout};
+  Lookahead ahead;
   Float peaks[VECTORS], totals[VECTORS];
 
   // A sink, or the keys that a sequence lacks, are there from the start.
@@ -54,7 +55,7 @@ class Forward {
   }
 
   void visit(Block& block, const Span& span) {
-    each_cell(block, span, k, v, [&](const Meeting& m) { meet(m); }, [](int64_t, int64_t) {});
+    each_cell(block, span, k, v, ahead, [&](const Meeting& m) { meet(m); }, [](int64_t, int64_t) {});
   }
 
   // Keys with a finite fill were skipped. A strip starts over with them unless they underflow in all of its rows.
@@ -91,6 +92,7 @@ class Forward {
     int64_t b = blocks.batch_of(task / blocks.folds()), count = blocks.count(b);
     task -= blocks.before[b] * blocks.folds();
     Block block(blocks, b, task / count * blocks.fold, count - 1 - task % count);
+    if (task % count == 0) ahead.aim_past(p, b, block.head);
     q.read(p.q, block);
     is_few = !p.paired && few.take(block);
     if (p.dropout) dropout.start(block);

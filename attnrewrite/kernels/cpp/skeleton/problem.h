@@ -76,15 +76,16 @@ struct FlushToZero {
 #endif
 };
 
-// Each of torch's threads makes a worker with `hire`, and calls it with the next task until none is left.
-template <class Hire> void share(const Problem& p, int64_t tasks, Hire hire) {
+// Each of torch's threads makes a worker with `hire`, and calls it with the next `grain` tasks until none is left.
+template <class Hire> void share(const Problem& p, int64_t tasks, int64_t grain, Hire hire) {
   std::atomic<int64_t> next{0};
   std::atomic<bool> short_of_memory{false};
   auto work = [&] {
     [[maybe_unused]] FlushToZero flush;
     try {
       auto worker = hire();
-      for (int64_t task; (task = next++) < tasks;) worker(task);
+      for (int64_t first; (first = next.fetch_add(grain)) < tasks;)
+        for (int64_t task = first; task < std::min(first + grain, tasks); task++) worker(task);
     } catch (const std::bad_alloc&) {
       short_of_memory = true, next = tasks;
     }

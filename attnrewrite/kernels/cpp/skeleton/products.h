@@ -1,6 +1,6 @@
 // The matrix product behind both passes. Its right side and its result are two vectors wide, or one.
 #pragma once
-#include "maths.h"
+#include "lookahead.h"
 
 struct Left {
   const float* data;
@@ -37,7 +37,8 @@ template <bool ROUND> INLINE void pair_rows(Float* row, int64_t pitch, int64_t r
 }
 
 template <int ROWS, int WIDTH, bool PAIRED>
-INLINE void multiply_rows(Left& a, Right b, Result& c, int64_t depth, const Float* keep) {
+INLINE void multiply_rows(Left& a, Right b, Result& c, int64_t depth, const Float* keep, Lookahead& ahead) {
+  ahead.step();
   Float sums[ROWS][WIDTH] = {};
   const float* left = a.data;
   _Pragma("GCC unroll 4") for (int64_t n = 0; n < depth; n++, left += a.step, b.data += b.step) {
@@ -53,18 +54,18 @@ INLINE void multiply_rows(Left& a, Right b, Result& c, int64_t depth, const Floa
 
 // Twelve sums hide the latency of two multiply-add units, and leave AVX2 just enough registers.
 template <int WIDTH, bool PAIRED>
-__attribute__((noinline)) static void sweep_rows(Left a, Right b, Result c, int64_t rows, int64_t depth, const Float* keep) {
-  if constexpr (WIDTH == 1) for (; rows >= 8; rows -= 8) multiply_rows<8, WIDTH, PAIRED>(a, b, c, depth, keep);
-  else for (; rows >= 6 && rows != 8; rows -= 6) multiply_rows<6, WIDTH, PAIRED>(a, b, c, depth, keep);
-  for (; rows >= 4; rows -= 4) multiply_rows<4, WIDTH, PAIRED>(a, b, c, depth, keep);
-  if (rows & 2) multiply_rows<2, WIDTH, PAIRED>(a, b, c, depth, keep);
-  if (rows & 1) multiply_rows<1, WIDTH, PAIRED>(a, b, c, depth, keep);
+__attribute__((noinline)) static void sweep_rows(Left a, Right b, Result c, int64_t rows, int64_t depth, const Float* keep, Lookahead& ahead) {
+  if constexpr (WIDTH == 1) for (; rows >= 8; rows -= 8) multiply_rows<8, WIDTH, PAIRED>(a, b, c, depth, keep, ahead);
+  else for (; rows >= 6 && rows != 8; rows -= 6) multiply_rows<6, WIDTH, PAIRED>(a, b, c, depth, keep, ahead);
+  for (; rows >= 4; rows -= 4) multiply_rows<4, WIDTH, PAIRED>(a, b, c, depth, keep, ahead);
+  if (rows & 2) multiply_rows<2, WIDTH, PAIRED>(a, b, c, depth, keep, ahead);
+  if (rows & 1) multiply_rows<1, WIDTH, PAIRED>(a, b, c, depth, keep, ahead);
 }
 
 static const Float ONES[2] = {Float{} + 1.0f, Float{} + 1.0f};
 
 // c = c * keep + a @ b, or just a @ b if `keep` is null.
-INLINE void multiply(Left a, Right b, Result c, int64_t rows, int64_t depth, int width, const Float* keep, bool paired = false) {
-  if (paired) (width == 2 ? sweep_rows<2, CAN_PAIR> : sweep_rows<1, CAN_PAIR>)(a, b, c, rows, depth, keep);
-  else (width == 2 ? sweep_rows<2, false> : sweep_rows<1, false>)(a, b, c, rows, depth, keep);
+INLINE void multiply(Left a, Right b, Result c, int64_t rows, int64_t depth, int width, const Float* keep, Lookahead& ahead, bool paired = false) {
+  if (paired) (width == 2 ? sweep_rows<2, CAN_PAIR> : sweep_rows<1, CAN_PAIR>)(a, b, c, rows, depth, keep, ahead);
+  else (width == 2 ? sweep_rows<2, false> : sweep_rows<1, false>)(a, b, c, rows, depth, keep, ahead);
 }

@@ -74,6 +74,7 @@ class Dropout {
 // One strip against the keys of one cell.
 struct Meeting {
   Block& block;
+  Lookahead& ahead;
   int strip, width;
   int64_t first, keys;
   Groups live, full;
@@ -97,7 +98,7 @@ struct Meeting {
   void score(const CellRows& rows, Columns& columns, Tile& tile, int x) const {
     each_live_run([&](int64_t key, int64_t count) {
       multiply({rows.data + key * rows.pitch, rows.pitch, 1}, {columns.of(2 * strip), 2}, {tile.at(key, x), PITCH},
-               count, columns.dim, width, nullptr, block.p.paired);
+               count, columns.dim, width, nullptr, ahead, block.p.paired);
     });
   }
 
@@ -107,15 +108,15 @@ struct Meeting {
       int step = rows.pairs_keys ? 2 : 1;
       if (rows.pairs_keys) pair_rows<true>(tile.at(key, x), PITCH, count, width);
       multiply({rows.data + key * rows.pitch, 1, step * rows.pitch}, {tile.at(key, x), step * PITCH},
-               {sums.of(2 * strip), 2}, sums.dim, ceil_div(count, step), width, keep, rows.pairs_keys);
+               {sums.of(2 * strip), 2}, sums.dim, ceil_div(count, step), width, keep, ahead, rows.pairs_keys);
       keep = ONES;
     });
   }
 };
 
 // Reads the keys and values of each cell of a span, and calls `meet` for its live strips and then `leave(cell, keys)`.
-template <class Meet, class Leave>
-INLINE void each_cell(Block& block, const Span& span, CellRows& k, CellRows& v, Meet meet, Leave leave) {
+template <class Meet, class Leave> INLINE void each_cell(Block& block, const Span& span, CellRows& k, CellRows& v,
+                                                         Lookahead& ahead, Meet meet, Leave leave) {
   Groups wanted = span.anywhere();
   for (int64_t cell = span.begin; cell < span.end && wanted; cell++) {
     int64_t first = cell * CELL, keys = std::min<int64_t>(CELL, block.keys - first);
@@ -123,7 +124,7 @@ INLINE void each_cell(Block& block, const Span& span, CellRows& k, CellRows& v, 
     v.read(block, first, keys, wanted);
     for (int strip = 0; strip < block.strips; strip++)
       if (span.live[strip])
-        meet(Meeting{block, strip, block.width(strip), first, keys, span.live[strip], span.full[strip]});
+        meet(Meeting{block, ahead, strip, block.width(strip), first, keys, span.live[strip], span.full[strip]});
     leave(cell, keys);
   }
 }

@@ -1,0 +1,48 @@
+// A short head spends a quarter of its time waiting for memory. So the products ask for the next one, a few lines each.
+#pragma once
+#include "problem.h"
+
+class Lookahead {
+  static constexpr int LONGEST = 2 * BLOCK, LINE = 64, LINES_AT_ONCE = 12;
+  struct Range {
+    const char* row;
+    int64_t rows, pitch, size;
+  };
+  std::vector<Range> ranges;
+  int64_t done = 0;  // bytes of the last range's first row
+
+  void add(const View& view, int64_t pair, int64_t heads, int64_t rows, int64_t dim) {
+    int64_t bytes = view.dtype == SINGLE ? 4 : 2, offset = view.offset(pair / heads, pair % heads, 0);
+    if (view.data && view.strides[3] == 1 && rows)
+      ranges.push_back(
+          {static_cast<const char*>(view.data) + offset * bytes, rows, view.strides[2] * bytes, dim * bytes});
+  }
+
+ public:
+  static bool pays(const Problem& p) {
+    return std::max(p.queries, p.keys) <= LONGEST && p.group() == 1 && !p.query_offsets;
+  }
+
+  // How many tasks a thread takes at once, so that the next head is mostly its own.
+  static int64_t grain(const Problem& p, int64_t tasks) { return pays(p) ? ceil_div(tasks, 32 * p.threads) : 1; }
+
+  void aim_past(const Problem& p, int64_t b, int64_t head) {
+    ranges.clear(), done = 0;
+    int64_t next = b * p.heads + head + 1;
+    if (!pays(p) || next == p.batch * p.heads) return;
+    add(p.dk, next, p.heads, p.keys, p.dim), add(p.dv, next, p.heads, p.keys, p.value_dim);
+    add(p.dq, next, p.heads, p.queries, p.dim), add(p.out, next, p.heads, p.queries, p.value_dim);
+    add(p.k, next, p.heads, p.keys, p.dim), add(p.v, next, p.heads, p.keys, p.value_dim);
+    add(p.q, next, p.heads, p.queries, p.dim), add(p.grad, next, p.heads, p.queries, p.value_dim);
+  }
+
+  void step() {
+    for (int n = 0; n < LINES_AT_ONCE && !ranges.empty(); n++) {
+      Range& range = ranges.back();
+      __builtin_prefetch(range.row + done, 0, 2);
+      if ((done += LINE) < range.size) continue;
+      done = 0, range.row += range.pitch;
+      if (!--range.rows) ranges.pop_back();
+    }
+  }
+};
