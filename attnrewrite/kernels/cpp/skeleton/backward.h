@@ -157,7 +157,7 @@ class Backward {
 
   // Parts count from the last blocks, which tend to be the longest.
   void run(int64_t b, int64_t kv_head, const Jobs::Job& job, int64_t chunk) {
-    ahead.aim_past(p, b, kv_head);
+    b + 1 < job.b + job.batches ? ahead.aim(p, b + 1, kv_head) : ahead.aim(p, job.b, kv_head + 1);
     sums = CellSums(p.keys_of(b) / CELL + 1);
     int64_t begin = (job.parts - 1 - job.part) * jobs.length, end = std::min(begin + jobs.length, blocks.count(b));
     for (int64_t head = kv_head * p.group(); head < (kv_head + 1) * p.group(); head += blocks.fold)

@@ -92,7 +92,7 @@ class Forward {
     int64_t b = blocks.batch_of(task / blocks.folds()), count = blocks.count(b);
     task -= blocks.before[b] * blocks.folds();
     Block block(blocks, b, task / count * blocks.fold, count - 1 - task % count);
-    if (task % count == 0) ahead.aim_past(p, b, block.head);
+    if (task % count == 0) ahead.aim(p, b, block.head + 1);
     q.read(p.q, block);
     is_few = !p.paired && few.take(block);
     if (p.dropout) dropout.start(block);

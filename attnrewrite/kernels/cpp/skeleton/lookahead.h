@@ -11,8 +11,8 @@ class Lookahead {
   std::vector<Range> ranges;
   int64_t done = 0;  // bytes of the last range's first row
 
-  void add(const View& view, int64_t pair, int64_t heads, int64_t rows, int64_t dim) {
-    int64_t bytes = view.dtype == SINGLE ? 4 : 2, offset = view.offset(pair / heads, pair % heads, 0);
+  void add(const View& view, int64_t b, int64_t head, int64_t rows, int64_t dim) {
+    int64_t bytes = view.dtype == SINGLE ? 4 : 2, offset = view.offset(b, head, 0);
     if (view.data && view.strides[3] == 1 && rows)
       ranges.push_back(
           {static_cast<const char*>(view.data) + offset * bytes, rows, view.strides[2] * bytes, dim * bytes});
@@ -26,14 +26,15 @@ class Lookahead {
   // How many tasks a thread takes at once, so that the next head is mostly its own.
   static int64_t grain(const Problem& p, int64_t tasks) { return pays(p) ? ceil_div(tasks, 32 * p.threads) : 1; }
 
-  void aim_past(const Problem& p, int64_t b, int64_t head) {
+  // The head after the last is the first of the next batch.
+  void aim(const Problem& p, int64_t b, int64_t head) {
     ranges.clear(), done = 0;
-    int64_t next = b * p.heads + head + 1;
-    if (!pays(p) || next == p.batch * p.heads) return;
-    add(p.dk, next, p.heads, p.keys, p.dim), add(p.dv, next, p.heads, p.keys, p.value_dim);
-    add(p.dq, next, p.heads, p.queries, p.dim), add(p.out, next, p.heads, p.queries, p.value_dim);
-    add(p.k, next, p.heads, p.keys, p.dim), add(p.v, next, p.heads, p.keys, p.value_dim);
-    add(p.q, next, p.heads, p.queries, p.dim), add(p.grad, next, p.heads, p.queries, p.value_dim);
+    if (head == p.heads) b++, head = 0;
+    if (!pays(p) || b == p.batch) return;
+    add(p.dk, b, head, p.keys, p.dim), add(p.dv, b, head, p.keys, p.value_dim);
+    add(p.dq, b, head, p.queries, p.dim), add(p.out, b, head, p.queries, p.value_dim);
+    add(p.k, b, head, p.keys, p.dim), add(p.v, b, head, p.keys, p.value_dim);
+    add(p.q, b, head, p.queries, p.dim), add(p.grad, b, head, p.queries, p.value_dim);
   }
 
   void step() {
