@@ -71,7 +71,11 @@ template <int SIZE = LANES / 2> INLINE void transpose(Int* rows) {
 struct Long {
   Longs even, odd;
   int64_t operator[](int lane) const { return lane & 1 ? odd[lane / 2] : even[lane / 2]; }
-  void set(int lane, int64_t x) { (lane & 1 ? odd : even)[lane / 2] = x; }
+  // With `?:` on the vectors, GCC can write to a copy.
+  void set(int lane, int64_t x) {
+    if (lane & 1) odd[lane / 2] = x;
+    else even[lane / 2] = x;
+  }
 };
 
 INLINE Int as_int(int64_t x) { return Int{} + int32_t(x); }
