@@ -58,7 +58,7 @@ def plan(
     best = ranked[0]
     provider, offer = found[best]  # type: ignore[misc]
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
-        others |= {name: offers[name].reason for name in ranked}
+        others = {name: offers[name].reason for name in ranked} | others
         advice = "the option `force` rewrites it anyway"
         for_this_device = {name: why for name, why in others.items() if not why.startswith(NO_KERNEL)}
         return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {advice}", others, advice)

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+import attnrewrite
 from attnrewrite.kernels import Target, processor
 from attnrewrite.options import Options
 from attnrewrite.planner import plan
-from tests.helpers import check_fused, check_left_alone, qkv
+from tests.helpers import check_left_alone, compiled, qkv
 from tests.kernels.cases import masked_by
 from tests.test_planner import BIASED, CAUSAL, DENSE, WINDOW, operands
 
@@ -58,8 +59,15 @@ def test_an_sdpa_call_stays_where_it_multiplies_faster(choose):
     assert [choose(machine, BIASED, {}, "sdpa").kernel for machine in (AMD, INTEL)] == ["cpp", None]
 
 
-def test_a_tiny_site_is_left_alone_unless_it_may_grow():
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_tiny_site_is_left_alone_unless_it_may_grow(axis):
     fn = masked_by(lambda i, j: (i - j).abs() < 5)
-    check_left_alone(fn, *qkv(), because="4,608 scores take less time than the call", force=False)
+    check_left_alone(
+        fn, *qkv(), because="no gain expected (sdpa: 4,608 scores take less time than the call", force=False
+    )
     torch._dynamo.reset()
-    check_fused(fn, *qkv(), force=False, dynamic=True)
+    for x in (args := qkv()):
+        torch._dynamo.mark_dynamic(x, axis)
+    with attnrewrite.record() as report:
+        compiled(fn, force=False)(*args)
+    assert report.sites[0].kernel == "cpp"

@@ -47,9 +47,9 @@ def favours_sdpa(operands: Operands, causal: bool) -> bool:
 
 
 def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
-    """A site with a dynamic length may grow, so it is never tiny."""
+    """A site with a dynamic batch or length may grow, so it is never tiny."""
     batch, heads, queries, keys = padded_extents(spec, operands)
-    if spec.jagged or not (isinstance(queries, int) and isinstance(keys, int)):
+    if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
         return None
     rows, group = private.hint(batch * heads), private.hint(heads // operands.k.size(1))
     if rows * max(queries, FEW_QUERIES * group) * keys >= TINY:  # plain code also copies the keys of a group

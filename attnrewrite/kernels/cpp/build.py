@@ -78,17 +78,30 @@ def _load_or_build(source: str, command: tuple[str, ...]) -> ctypes.CDLL:
         built = Path(scratch, f"{key}.so")
         _run([*command, "-iquote", str(SKELETON), "-x", "c++", "-", "-o", str(built)], source)
         try:
-            return ctypes.CDLL(str(_keep(built.read_bytes(), folder, key)))
+            return _keep(built.read_bytes(), folder, key)
         except OSError as error:
+            loaded = _load_scratch(built, Path(command[0]).name)
             _warn(folder, error.strerror or "they do not load from there")
-            return ctypes.CDLL(str(built))
+            return loaded
 
 
-def _keep(code: bytes, folder: Path, key: str) -> Path:
+def _keep(code: bytes, folder: Path, key: str) -> ctypes.CDLL:
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(path := folder / f"{key}-{_digest(code)}.so") as file:
         file.write(code)
-    return path
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _load_scratch(path: Path, maker: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        cause = str(error).replace(f"{path}: ", "")
+        raise BuildError(f"what {maker} built does not load; is it a C++ compiler? ({cause:.200})") from error
 
 
 @cache

@@ -30,7 +30,7 @@ FLOAT_TEMPLATES = {
 TYPES = {
     torch.float32: "float",
     torch.float16: "Half",
-    torch.bfloat16: "Brain",
+    torch.bfloat16: "BFloat",
     torch.bool: "Flag",
     torch.uint8: "uint8_t",
     **{getattr(torch, f"int{bits}"): f"int{bits}_t" for bits in (8, 16, 32, 64)},

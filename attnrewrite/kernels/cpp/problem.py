@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-VIEWS = "q k v out stats sink key_norm grad lse_grad dq dk dv dsink"
+VIEWS = "q k v out stats sink key_norm grad lse_grad dq dk dv dsink q_pairs k_pairs"
 POINTERS = "query_offsets key_offsets env formulas parallel_for"
 INTEGERS = (
-    "batch heads kv_heads queries keys dim value_dim low high threads seed counts_padding paired "
+    "batch heads kv_heads queries keys dim value_dim low high threads seed counts_padding "
     "learns chunks splits_batch splits_heads splits_queries"
 )
 FLOATS = "dropout padding underflow"

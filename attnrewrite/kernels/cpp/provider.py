@@ -60,8 +60,11 @@ class Cpp(FusedProvider):
             try:
                 return run.backward(call, out, stats, grad, into)
             except BuildError as error:
-                if call.spec.dropout:  # `tiled` would draw otherwise
-                    raise
+                if call.spec.dropout:
+                    raise RuntimeError(
+                        f"attnrewrite: the kernel `cpp` has no backward pass here ({error}), and no other can repeat "
+                        "its dropout; pass options={'exclude': 'cpp'}"
+                    ) from error
                 _warn(str(error))
         TILED.backward(call, out, stats, grad, into)
 

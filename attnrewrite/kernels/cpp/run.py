@@ -21,7 +21,7 @@ from .build import SKELETON, BuildError, library
 from .codegen import source_of
 from .printer import TYPES, Slots
 from .problem import Problem, Statistic, View
-from .sums import Sums
+from .sums import LearnedSums
 
 MOST_FEW_ROWS = 4  # as in skeleton/few_rows.h
 
@@ -54,9 +54,8 @@ def forward(call: Call, out: Tensor, stats: Tensor) -> None:
     result, views = _in_float32(out), {}
     if masks.fills(call.spec).ceiling.uses(SCORE) and call.operands.k.numel():
         views["key_norm"] = torch.linalg.vector_norm(call.operands.k, dim=-1, dtype=torch.float32).amax(-1)
-    if paired := out.dtype == torch.bfloat16 and _can_pair(*call.operands[:2]):
-        views |= {name: x.view(torch.float32) for name, x in zip("qk", call.operands, strict=False)}
-    _run("forward", call, Sums(call.spec, {}), {"stats": stats.zero_().mT, **views}, {"out": result}, paired)
+    views |= {"stats": stats.zero_().mT, **_pairs(call, out)}
+    _run("forward", call, LearnedSums(call.spec, {}), views, {"out": result})
     out.copy_(result)
     if call.lse is not None:
         torch.add(stats[:, :, Statistic.PEAK], stats[:, :, Statistic.TOTAL].log(), out=call.lse)
@@ -66,19 +65,26 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
     if out.dtype != torch.float32 and call.spec.softmax and feels_delta(call.spec.score, tuple(into.tensors)):
         forward(call, out := torch.empty_like(out, dtype=torch.float32), stats := torch.empty_like(stats))
     targets = {"dq": into.q, "dk": into.k, "dv": into.v} | ({} if into.sink is None else {"dsink": into.sink})
-    results, sums = {name: _in_float32(x) for name, x in targets.items()}, Sums(call.spec, into.tensors)
-    _run("backward", call, sums, {"out": out, "stats": stats.mT, "grad": grad, "lse_grad": call.lse_grad}, results)
+    results, sums = {name: _in_float32(x) for name, x in targets.items()}, LearnedSums(call.spec, into.tensors)
+    views = {"out": out, "stats": stats.mT, "grad": grad, "lse_grad": call.lse_grad, **_pairs(call, out)}
+    _run("backward", call, sums, views, results)
     sums.finish()
     for name, target in targets.items():
         target.copy_(results[name])
 
 
-def _can_pair(q: Tensor, k: Tensor) -> bool:
-    """Whether to multiply two bfloat16 features at a time. Few queries are faster with their own products."""
-    even = all(
-        x.stride(3) == 1 and not any(n % 2 for n in (x.size(3), x.storage_offset(), *x.stride()[:3])) for x in (q, k)
-    )
-    return even and q.size(2) > MOST_FEW_ROWS and processor.multiplies_pairs()
+def _pairs(call: Call, out: Tensor) -> dict[str, Tensor]:
+    """The views for multiplying two bfloat16 features at a time. Strides have no say, as both passes must agree."""
+    q, k = call.operands[:2]
+    if out.dtype != torch.bfloat16 or q.size(3) % 2 or q.size(2) <= MOST_FEW_ROWS or not processor.multiplies_pairs():
+        return {}
+    return {"q_pairs": _in_words(q), "k_pairs": _in_words(k)}
+
+
+def _in_words(x: Tensor) -> Tensor:
+    if x.stride(3) != 1 or any(n % 2 for n in (x.storage_offset(), *x.stride()[:3])):
+        x = x.new_empty(x.shape).copy_(x)
+    return x.view(torch.float32)
 
 
 def _in_float32(x: Tensor) -> Tensor:
@@ -89,9 +95,7 @@ def _readable(x: Tensor) -> Tensor:
     return x if x.dtype in TYPES else x.float() if x.is_floating_point() else x.long()
 
 
-def _run(
-    name: str, call: Call, sums: Sums, inputs: dict[str, Any], results: dict[str, Tensor], paired: bool = False
-) -> None:
+def _run(name: str, call: Call, sums: LearnedSums, inputs: dict[str, Any], results: dict[str, Tensor]) -> None:
     spec, (q, k, v, sink, tensors, sizes) = call.spec, call.operands
     batch, heads, queries, keys = extents = padded_extents(spec, call.operands)
     if max(*extents, *map(abs, sizes)) > MAX_EXTENT:
@@ -116,8 +120,7 @@ def _run(
         keys=keys,
         low=low,
         high=high,
-        dim=views["q"].size(3),
-        paired=paired,
+        dim=q.size(3),
         value_dim=v.size(3),
         env=ctypes.addressof(env),
         formulas=_formulas(spec, slots, tuple(sums.totals)),

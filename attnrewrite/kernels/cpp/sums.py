@@ -14,7 +14,7 @@ CHUNKS_PER_THREAD = 4
 SPLITS = {"splits_batch": BATCH, "splits_heads": HEAD, "splits_queries": QUERY}
 
 
-class Sums:
+class LearnedSums:
     """Each chunk of the work has its own copy of a small tensor. A large one is shared, and limits how work is split.
 
     Tables are summed in float64, since one element may take millions of terms.

@@ -6,7 +6,7 @@ import torch
 
 from attnrewrite.files import CACHE_VARIABLE
 from attnrewrite.kernels.cpp import build, provider, run
-from tests.helpers import check, check_fused, qkv
+from tests.helpers import check, check_fused, compiled, qkv
 from tests.kernels import cases
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) const int answer = 42;'
@@ -67,6 +67,22 @@ def test_without_a_working_compiler_the_planner_passes_it_over(compiler, cause, 
     with pytest.raises(build.BuildError, match=cause) as caught:
         run.core()
     assert site.alternatives["cpp"] == str(caught.value)
+
+
+def test_a_library_that_does_not_load_is_not_blamed_on_the_folder(folder, caplog):
+    with pytest.raises(build.BuildError, match=r"does not load.*absent"):
+        build.library(f"extern int absent; int* where = &absent; {SOURCE.replace('42', 'absent')}")
+    assert not caplog.text and not list(folder.iterdir())
+
+
+def test_dropout_has_no_stand_in_for_its_backward_pass(forget, monkeypatch):
+    def f(q, k, v, bias):
+        return torch.dropout((q @ k.mT + bias).softmax(-1), 0.5, True) @ v
+
+    out = compiled(f, kernel="cpp")(*qkv(), torch.randn(4, 24, 24, requires_grad=True))
+    monkeypatch.setattr(run, "source_of", lambda *_: "#error no")
+    with pytest.raises(RuntimeError, match="no other can repeat its dropout"):
+        out.sum().backward()
 
 
 @pytest.mark.parametrize("fails", ["forward", "backward"])

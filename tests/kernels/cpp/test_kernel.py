@@ -51,6 +51,31 @@ def test_few_queries(queries, group, dim, dtype):
         check_fused(decoder(fill), *(x.to(dtype) for x in tensors), keep, kernel="cpp")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("queries", "group"), [(1, 1), (2, 2), (4, 2), (129, 1)])
+def test_both_passes_round_huge_scores_alike(queries, group, dtype):
+    """Each row picks one key, so the gradients of the values add up to that of the output."""
+    q, k, v, keep = decoding(queries, group)
+    q, k, v = (x.to(dtype).requires_grad_() for x in (q * 3e3, k * 3e3, v))
+    with threads(1):
+        out = compiled(decoder(-INF), kernel="cpp")(q, k, v, keep | (torch.arange(150) < 5))
+    with threads(7):
+        out.sum().backward()
+    assert torch.equal(v.grad.sum(2), torch.full_like(v.grad[:, :, 0], queries * group))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("queries", "dim"), [(1, 20), (1, 48), (40, 20)])
+def test_a_cache_that_is_stored_by_feature(queries, dim, dtype):
+    *tensors, keep = decoding(queries, 1, dim)
+
+    def f(q, k, v, keep):
+        return scores(q, k.mT).masked_fill(~keep, -1e9).softmax(-1) @ v.mT
+
+    q, k, v = (x.to(dtype) for x in tensors)
+    check_fused(f, q, k.mT.contiguous(), v.mT.contiguous(), keep, kernel="cpp")
+
+
 @pytest.mark.parametrize(("start", "dim"), [(0, 16), (1, 16), (2, 6), (0, 7)])
 def test_bfloat16_pairs_at_odd_places(start, dim):
     def f(q, k, v, keep):

@@ -1,7 +1,8 @@
 // The backward pass: one sweep over the live keys of each block, which computes the weights anew.
+// It takes the same products for the scores as the forward pass: `exp` would blow up any difference in large ones.
 #pragma once
+#include "few_rows.h"
 #include "key_sums.h"
-#include "tiles.h"
 
 // A job is a part of the blocks of one key head, or of several if they add to the same learned gradients.
 struct Jobs {
@@ -36,13 +37,15 @@ class Backward {
   const TileMap& map;
   const Jobs& jobs;
   KeySums& key_sums;
-  Columns q{p.dim}, grad{p.value_dim}, out{p.value_dim}, dq{p.dim};
+  Columns q{p.scored_dim()}, grad{p.value_dim}, out{p.value_dim}, dq{p.dim};
   Rows q_rows{p.dim, BLOCK}, grad_rows{p.value_dim, BLOCK};
-  CellRows k{p.k, p.dim}, v{p.v, p.value_dim};
+  CellRows k{p.k, p.dim}, v{p.v, p.value_dim}, k_pairs{p.k_pairs, p.scored_dim()};
+  FewRows few{p};
+  bool is_few = false;
   Tile scores, weights, grads, gates;  // only `weights` and `grads` hold all strips at once
   Dropout dropout{p.dropout};
   Lookahead ahead;
-  Float peaks[VECTORS], shares[VECTORS], deltas[VECTORS];
+  Float peaks[VECTORS], inverses[VECTORS], deltas[VECTORS];
   CellSums sums, spare;
 
   void read_statistics(const Block& block) {
@@ -50,24 +53,24 @@ class Backward {
     for (int x = 0; x < block.vectors; x++) {
       Float total = block.get(p.stats, x, TOTAL);
       peaks[x] = block.get(p.stats, x, PEAK);
-      shares[x] = where(total == 0.0f, Float{}, 1.0f / total);
+      inverses[x] = where(total == 0.0f, Float{}, 1.0f / total);
       deltas[x] = grad.dot(out, x) - (p.lse_grad.data ? block.get(p.lse_grad, x) : Float{});
-      if (p.dsink.data) block.put(p.dsink, x, -deltas[x] * weight(block.get(p.sink, x), peaks[x], shares[x]));
+      if (p.dsink.data) block.put(p.dsink, x, -deltas[x] * weight(block.get(p.sink, x), peaks[x], inverses[x]));
     }
   }
 
-  INLINE Float weight(Float logit, Float peak, Float share) {
-    return where(share == 0.0f, Float{}, small_exp(logit - peak) * share);
+  INLINE Float weight(Float logit, Float peak, Float inverse) {
+    return where(inverse == 0.0f, Float{}, small_exp(logit - peak) * inverse);
   }
 
   // From logits and the gradients of the final weights, to the final weights and the gradients of logits and gates.
   template <bool PLAIN> void differentiate(const Meeting& m, int x) {
     Float *weight_at = weights.at(0, x), *grad_at = grads.at(0, x), *gate_at = gates.at(0, 0);
-    Float peak = peaks[x], share = shares[x], delta = deltas[x];
+    Float peak = peaks[x], inverse = inverses[x], delta = deltas[x];
     bool softmax = PLAIN || formulas.softmax, gated = !PLAIN && formulas.gates, drops = !PLAIN && p.dropout;
     m.each_live_key([&](int64_t key) {
       int64_t n = key * PITCH;
-      Float plain = softmax ? weight(weight_at[n], peak, share) : weight_at[n], used = plain, grad = grad_at[n];
+      Float plain = softmax ? weight(weight_at[n], peak, inverse) : weight_at[n], used = plain, grad = grad_at[n];
       if (drops) {
         Float factor = dropout.factors(x, m.first + key);
         used *= factor, grad *= factor;
@@ -82,7 +85,7 @@ class Backward {
   }
 
   void meet(const Meeting& m) {
-    m.score(k, q, scores, 0);
+    is_few ? few.score(m, k, v, scores) : m.score(p.paired() ? k_pairs : k, q, scores, 0, p.paired());
     m.score(v, grad, grads, 2 * m.strip);
     for (int side = 0; side < m.width; side++) {
       int x = 2 * m.strip + side;
@@ -134,12 +137,13 @@ class Backward {
 
   void visit(Block& block, const Span& span) {
     each_cell(
-        block, span, k, v, ahead, [&](const Meeting& m) { meet(m); },
+        block, span, {&k, &v, p.paired() ? &k_pairs : nullptr}, ahead, [&](const Meeting& m) { meet(m); },
         [&](int64_t cell, int64_t keys) { add_to_keys(block, span, cell, keys); });
   }
 
   void sweep(Block block) {
-    q.read(p.q, block), q_rows.read(p.q, block);
+    is_few = few.take(block);
+    q.read(p.scored_q(), block), q_rows.read(p.q, block);
     grad.read(p.grad, block), grad_rows.read(p.grad, block);
     if (formulas.softmax) read_statistics(block);
     if (p.dropout) dropout.start(block);

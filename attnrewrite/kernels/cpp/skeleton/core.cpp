@@ -14,7 +14,7 @@ template <class Pass> static bool run(const Problem& p, Pass pass) {
 
 extern "C" __attribute__((visibility("default"))) int forward(const Problem* p) {
   return run(*p, [&](const Blocks& blocks, const TileMap& map) {
-    share(*p, blocks.total(), Lookahead::grain(*p, blocks.total()), [&] { return Forward(blocks, map); });
+    in_parallel(*p, blocks.total(), Lookahead::grain(*p, blocks.total()), [&] { return Forward(blocks, map); });
   });
 }
 
@@ -22,6 +22,7 @@ extern "C" __attribute__((visibility("default"))) int backward(const Problem* p)
   return run(*p, [&](const Blocks& blocks, const TileMap& map) {
     Jobs jobs(blocks);
     KeySums key_sums(*p);
-    share(*p, jobs.chunks, Lookahead::grain(*p, jobs.chunks), [&] { return Backward(blocks, map, jobs, key_sums); });
+    in_parallel(*p, jobs.chunks, Lookahead::grain(*p, jobs.chunks),
+                [&] { return Backward(blocks, map, jobs, key_sums); });
   });
 }

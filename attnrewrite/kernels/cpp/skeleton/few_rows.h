@@ -1,5 +1,4 @@
-// The products of a forward pass with so few queries that most lanes would idle, as in decoding. Here a lane is a
-// feature.
+// The products for so few queries that most lanes would idle, as in decoding. Here a lane is a feature.
 #pragma once
 #include "tiles.h"
 
@@ -22,7 +21,7 @@ class FewRows {
   // The values are asked for meanwhile, as `weigh` crosses their rows in an order that memory is slow at.
   template <int ROWS> void score_rows(const Meeting& m, const CellRows& k, const CellRows& v, Tile& tile) {
     const Float* queries = q.buffer.vectors();
-    int64_t vectors = q.dim / LANES, pitch = q.pitch / LANES;
+    int64_t vectors = ceil_div(q.dim, LANES), pitch = q.pitch / LANES;
     m.each_live_key([&](int64_t key) {
       for (int64_t n = 0; n < out.dim; n += 16) __builtin_prefetch(v.data + key * v.pitch + n);
       Float sums[ROWS] = {};
@@ -37,9 +36,9 @@ class FewRows {
  public:
   explicit FewRows(const Problem& p) : q(p.dim, MOST), out(p.value_dim, MOST) {}
 
-  // Whether it takes the block.
+  // Whether it takes the block. Both passes must round the scores alike, so how they cut blocks has no say.
   bool take(const Block& block) {
-    rows = block.rows <= MOST && q.dim % LANES == 0 && out.dim % LANES == 0 ? block.rows : 0;
+    rows = block.p.queries_of(block.b) * block.p.group() <= MOST && !block.p.paired() ? block.rows : 0;
     if (rows) q.buffer.clear(), q.read(block.p.q, block);
     return rows;
   }
@@ -51,7 +50,7 @@ class FewRows {
   }
 
   void weigh(const Meeting& m, const CellRows& v, Tile& tile, Float keep) {
-    int64_t vectors = out.dim / LANES, pitch = out.pitch / LANES;
+    int64_t vectors = ceil_div(out.dim, LANES), pitch = out.pitch / LANES;
     for (int row = 0; row < rows; row++)
       for (int64_t n = 0; n < vectors; n++) out.buffer.vectors()[row * pitch + n] *= keep[row];
     m.each_live_run([&](int64_t key, int64_t count) {

@@ -7,8 +7,8 @@ class Forward {
   const Formulas& formulas;
   const Blocks& blocks;
   const TileMap& map;
-  Columns q{p.dim}, out{p.value_dim};
-  CellRows k{p.k, p.dim}, v{p.v, p.value_dim, bool(p.paired)};
+  Columns q{p.scored_dim()}, out{p.value_dim};
+  CellRows k{p.scored_k(), p.scored_dim()}, v{p.v, p.value_dim, p.paired()};
   FewRows few{p};
   bool is_few = false;
   Tile weights, gates;
@@ -16,7 +16,7 @@ class Forward {
   Lookahead ahead;
   Float peaks[VECTORS], totals[VECTORS];
 
-  // A sink, or the keys that a sequence lacks, are there from the start.
+  // A sink, or the keys that a sequence lacks, are there from the start. No jagged spec has a sink.
   void start(const Block& block, int strip) {
     out.clear(strip);
     if (is_few) few.clear();
@@ -39,7 +39,7 @@ class Forward {
   }
 
   void meet(const Meeting& m) {
-    is_few ? few.score(m, k, v, weights) : m.score(k, q, weights, 0);
+    is_few ? few.score(m, k, v, weights) : m.score(k, q, weights, 0, p.paired());
     Float decays[2] = {ONES[0], ONES[1]};
     for (int side = 0; side < m.width; side++) {
       int x = 2 * m.strip + side;
@@ -55,7 +55,7 @@ class Forward {
   }
 
   void visit(Block& block, const Span& span) {
-    each_cell(block, span, k, v, ahead, [&](const Meeting& m) { meet(m); }, [](int64_t, int64_t) {});
+    each_cell(block, span, {&k, &v}, ahead, [&](const Meeting& m) { meet(m); }, [](int64_t, int64_t) {});
   }
 
   // Keys with a finite fill were skipped. A strip starts over with them unless they underflow in all of its rows.
@@ -64,7 +64,7 @@ class Forward {
     float key_norm = p.key_norm.data ? p.key_norm.floats()[p.key_norm.offset(block.b, block.kv_head, 0)] : 0;
     for (int x = 0; x < block.vectors; x++) {
       Float bound =
-          p.key_norm.data ? sqrt(q.square(x, p.paired)) * key_norm * 1.01f : Float{};  // the margin covers rounding
+          p.key_norm.data ? sqrt(q.square(x, p.paired())) * key_norm * 1.01f : Float{};  // the margin covers rounding
       formulas.ceiling(&bound);
       Mask needed = ~(peaks[x] > bound + float(p.underflow));
       block.put(p.stats, x, where(needed, ONES[0], Float{}), REVISITED);
@@ -80,8 +80,8 @@ class Forward {
     empty = formulas.zero_nan_rows ? empty | broken : empty & ~broken;
     block.put(p.stats, x, where(empty, Float{}, peaks[x]), PEAK);
     block.put(p.stats, x, where(empty, Float{}, totals[x]), TOTAL);
-    Float share = 1.0f / totals[x], *column = out.of(x);
-    for (int64_t n = 0; n < out.dim; n++) column[2 * n] = where(empty, Float{}, column[2 * n] * share);
+    Float inverse = 1.0f / totals[x], *column = out.of(x);
+    for (int64_t n = 0; n < out.dim; n++) column[2 * n] = where(empty, Float{}, column[2 * n] * inverse);
   }
 
  public:
@@ -93,8 +93,8 @@ class Forward {
     task -= blocks.before[b] * blocks.folds();
     Block block(blocks, b, task / count * blocks.fold, count - 1 - task % count);
     if (task % count == 0) ahead.aim(p, b, block.head + 1);
-    q.read(p.q, block);
-    is_few = !p.paired && few.take(block);
+    q.read(p.scored_q(), block);
+    is_few = few.take(block);
     if (p.dropout) dropout.start(block);
     for (int strip = 0; strip < block.strips; strip++) start(block, strip);
     for (const Span& span : map.line(block)) visit(block, span);

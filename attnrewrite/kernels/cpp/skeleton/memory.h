@@ -5,7 +5,7 @@
 struct Half {
   uint16_t bits;
 };
-struct Brain {
+struct BFloat {
   uint16_t bits;
 };
 struct Flag {
@@ -17,7 +17,7 @@ INLINE int32_t bits_of(const float* x) { return load<int32_t>(x); }
 template <class T> INLINE int32_t bits_of(const T* x) { return x->bits; }
 
 INLINE Float decode(const float*, Int bits) { return Float(bits); }
-INLINE Float decode(const Brain*, Int bits) { return Float(bits << 16); }
+INLINE Float decode(const BFloat*, Int bits) { return Float(bits << 16); }
 INLINE Mask decode(const Flag*, Int bits) { return (bits & 0xff) != 0; }
 INLINE Float decode(const Half*, Int bits) {
   Int size = bits & 0x7fff;

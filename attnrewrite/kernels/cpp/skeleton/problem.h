@@ -7,7 +7,7 @@
 
 #include "formulas.h"
 
-enum Dtype : int64_t { SINGLE, HALF, BRAIN };
+enum Dtype : int64_t { SINGLE, HALF, BFLOAT };
 enum Statistic { PEAK, TOTAL, REVISITED };  // a row's total is zero if it has no weights
 
 // A tensor [batch, heads, tokens, features]. Those that a pass writes are float32.
@@ -24,23 +24,27 @@ struct View {
   template <class Use> void typed(Use use) const {
     if (dtype == SINGLE) use(static_cast<const float*>(data));
     else if (dtype == HALF) use(static_cast<const Half*>(data));
-    else use(static_cast<const Brain*>(data));
+    else use(static_cast<const BFloat*>(data));
   }
 };
 
 struct Problem {
   View q, k, v, out, stats, sink, key_norm, grad, lse_grad, dq, dk, dv, dsink;
+  View q_pairs, k_pairs;  // if set, bfloat16 q and k as float32 of half the size, from which the scores come
   const int64_t *query_offsets, *key_offsets;  // null unless sequences are jagged
   int64_t* env;
   const Formulas* formulas;
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void*), void*);
   int64_t batch, heads, kv_heads, queries, keys, dim, value_dim, low, high, threads, seed, counts_padding;
-  int64_t paired;  // for a forward pass in bfloat16, whose q and k then come as float32 of half the size
   // Learned gradients. Small ones have a copy for each chunk of the work; threads share a large one, and may then
   // differ only on an axis that it is indexed by.
   int64_t learns, chunks, splits_batch, splits_heads, splits_queries;
   double dropout, padding, underflow;
 
+  bool paired() const { return q_pairs.data; }
+  const View& scored_q() const { return paired() ? q_pairs : q; }
+  const View& scored_k() const { return paired() ? k_pairs : k; }
+  int64_t scored_dim() const { return paired() ? dim / 2 : dim; }
   int64_t group() const { return heads / kv_heads; }
   int64_t first_query(int64_t b) const { return query_offsets ? query_offsets[b] : 0; }
   int64_t first_key(int64_t b) const { return key_offsets ? key_offsets[b] : 0; }
@@ -76,14 +80,15 @@ struct FlushToZero {
 #endif
 };
 
-// Each of torch's threads makes a worker with `hire`, and calls it with the next `grain` tasks until none is left.
-template <class Hire> void share(const Problem& p, int64_t tasks, int64_t grain, Hire hire) {
+// Each of torch's threads makes a worker with `make_worker`, and calls it with the next `grain` tasks until none is
+// left.
+template <class MakeWorker> void in_parallel(const Problem& p, int64_t tasks, int64_t grain, MakeWorker make_worker) {
   std::atomic<int64_t> next{0};
   std::atomic<bool> short_of_memory{false};
   auto work = [&] {
     [[maybe_unused]] FlushToZero flush;
     try {
-      auto worker = hire();
+      auto worker = make_worker();
       for (int64_t first; (first = next.fetch_add(grain)) < tasks;)
         for (int64_t task = first; task < std::min(first + grain, tasks); task++) worker(task);
     } catch (const std::bad_alloc&) {

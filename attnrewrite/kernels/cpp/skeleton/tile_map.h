@@ -93,8 +93,8 @@ class TileMap {
         heads(formulas.by_head ? p.heads : 1),
         columns((by_batch ? p.batch : 1) * heads),
         lines(blocks.before[by_batch ? p.batch : 1] * heads) {
-    share(p, columns.size(), 1, [&] { return [&](int64_t pair) { bound_keys(pair); }; });
-    share(p, lines.size(), 1, [&] { return [&](int64_t number) { list(number); }; });
+    in_parallel(p, columns.size(), 1, [&] { return [&](int64_t pair) { bound_keys(pair); }; });
+    in_parallel(p, lines.size(), 1, [&] { return [&](int64_t number) { list(number); }; });
   }
 
   const std::vector<Span>& line(const Block& block) const {

@@ -19,18 +19,34 @@ struct CellRows {
   CellRows(const View& view, int64_t dim, bool pairs_keys = false)
       : view(view), copy(dim, CELL), pairs_keys(pairs_keys) {}
 
+  // For a tensor whose keys may lie closer together than its features. The lanes past the last feature stay zero.
+  template <class T> void read_across(const T* from, int64_t begin, int64_t count) {
+    for (int64_t n = 0; n < copy.dim; n += LANES) {
+      Int features;
+      for (int lane = 0; lane < LANES; lane++) features[lane] = n + lane;
+      Mask real = features < as_int(copy.dim);
+      Float* to = copy.buffer.vectors() + (begin * pitch + n) / LANES;
+      read_columns(from, as_long(features & real) * as_long(view.strides[3]), view.strides[2], count, to,
+                   pitch / LANES);
+      for (int64_t key = 0; key < count && n + LANES > copy.dim; key++, to += pitch / LANES)
+        *to = where(real, *to, Float{});
+    }
+  }
+
   void read(const Block& block, int64_t first, int64_t keys, Groups wanted) {
     int64_t offset = view.offset(block.b, block.kv_head, block.p.first_key(block.b) + first);
-    if (view.dtype == SINGLE && view.strides[3] == 1 && block.strips == 1) {
+    if (view.dtype == SINGLE && view.strides[3] == 1 && copy.dim % LANES == 0 && block.strips == 1) {
       data = view.floats() + offset, pitch = view.strides[2];
       return;
     }
     data = copy.buffer.floats(), pitch = copy.pitch;
     view.typed([&](auto from) {
       each_run(wanted, keys, [&](int64_t begin, int64_t count) {
-        for (int64_t key = begin; key < begin + count; key++)
-          read_row(from + offset + key * view.strides[2], view.strides[3], copy.dim,
-                   copy.buffer.floats() + key * pitch);
+        if (view.strides[3] != 1) read_across(from + offset + begin * view.strides[2], begin, count);
+        else
+          for (int64_t key = begin; key < begin + count; key++)
+            read_row(from + offset + key * view.strides[2], view.strides[3], copy.dim,
+                     copy.buffer.floats() + key * pitch);
         if (pairs_keys)
           pair_rows<false>(copy.buffer.vectors() + begin * pitch / LANES, pitch / LANES, count,
                            ceil_div(copy.dim, LANES));
@@ -95,10 +111,10 @@ struct Meeting {
   }
 
   // tile[key][query] = rows[key] . columns[query], from the vector `x` of the tile on
-  void score(const CellRows& rows, Columns& columns, Tile& tile, int x) const {
+  void score(const CellRows& rows, Columns& columns, Tile& tile, int x, bool paired = false) const {
     each_live_run([&](int64_t key, int64_t count) {
       multiply({rows.data + key * rows.pitch, rows.pitch, 1}, {columns.of(2 * strip), 2}, {tile.at(key, x), PITCH},
-               count, columns.dim, width, nullptr, ahead, block.p.paired);
+               count, columns.dim, width, nullptr, ahead, paired);
     });
   }
 
@@ -115,13 +131,14 @@ struct Meeting {
 };
 
 // Reads the keys and values of each cell of a span, and calls `meet` for its live strips and then `leave(cell, keys)`.
-template <class Meet, class Leave> INLINE void each_cell(Block& block, const Span& span, CellRows& k, CellRows& v,
-                                                         Lookahead& ahead, Meet meet, Leave leave) {
+template <class Meet, class Leave> INLINE void each_cell(Block& block, const Span& span,
+                                                         std::initializer_list<CellRows*> sources, Lookahead& ahead,
+                                                         Meet meet, Leave leave) {
   Groups wanted = span.anywhere();
   for (int64_t cell = span.begin; cell < span.end && wanted; cell++) {
     int64_t first = cell * CELL, keys = std::min<int64_t>(CELL, block.keys - first);
-    k.read(block, first, keys, wanted);
-    v.read(block, first, keys, wanted);
+    for (CellRows* rows : sources)
+      if (rows) rows->read(block, first, keys, wanted);
     for (int strip = 0; strip < block.strips; strip++)
       if (span.live[strip])
         meet(Meeting{block, ahead, strip, block.width(strip), first, keys, span.live[strip], span.full[strip]});
