@@ -26,6 +26,7 @@ TEMPLATES = {
 FLOAT_TEMPLATES = {
     **dict.fromkeys(("maximum", "clamp_min"), "nan_maximum({0}, {1})"),
     "minimum": "nan_minimum({0}, {1})",
+    "mul": "rounded_product({0}, {1})",
 }
 TYPES = {
     torch.float32: "float",

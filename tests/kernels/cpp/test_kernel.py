@@ -123,6 +123,11 @@ def test_rounding_is_exact(dtype):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_product_is_rounded_before_it_is_added():
+    values = torch.randn(100)
+    assert torch.equal(evaluate(lambda x: al.add(al.mul(x, x), const(-0.3)), values), values * values - 0.3)
+
+
 @pytest.mark.parametrize("index", [al.add(KEY, const(1)), al.sub(QUERY, KEY), al.mul(KEY, const(2**40))], ids=repr)
 def test_an_index_out_of_range_raises(index):
     spec = AttentionSpec(al.add(SCORE, load(0, "float", (index,))))

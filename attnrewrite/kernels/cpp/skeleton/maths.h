@@ -9,6 +9,19 @@ INLINE Float with_sign(Float size, Float of) { return Float(Int(size) | (Int(of)
 INLINE Float nan_maximum(Float a, Float b) { return where(a != a, a, maximum(a, b)); }
 INLINE Float nan_minimum(Float a, Float b) { return where(a != a, a, minimum(a, b)); }
 
+// A product that is never fused with a sum, so that a formula rounds as in eager, and alike in full and partial tiles.
+INLINE Float rounded_product(Float a, Float b) {
+  Float product = a * b;
+#if defined(__x86_64__)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // For x up to 88. Below -87.7 it is exactly zero.
 INLINE Float small_exp(Float x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
