@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from attnrewrite import dispatch
 from attnrewrite.functional import sparse_attention
 from attnrewrite.kernels import csr
 from benchmarks.attention import TOLERANCES, step
@@ -17,8 +18,10 @@ from benchmarks.workloads import Attention, inputs, plain_with, sdpa
 
 
 def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:
+    choices: dict[object, object] = {}  # or each contender would get the first one's kernel
+
     def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        with mock.patch.dict(csr.CROSSOVER, {q.device.type: crossover}):
+        with mock.patch.dict(csr.CROSSOVER, {q.device.type: crossover}), mock.patch.object(dispatch, "choices", choices):
             return sparse_attention(q, k, v, mask)
 
     return call

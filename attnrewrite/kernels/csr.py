@@ -14,7 +14,7 @@ from .provider import Offer, Rank, Refusal, Target
 from .triton import csr as csr_gpu
 from .triton.provider import missing_support
 
-CROSSOVER = {"cuda": 0.03, "cpu": 0.1}  # occupancy; `python -m benchmarks.crossover` measures it
+CROSSOVER = {"cuda": 0.03, "cpu": 0.08}  # occupancy; `python -m benchmarks.crossover` measures it
 
 
 class Csr(FusedProvider):

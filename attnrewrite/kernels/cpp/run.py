@@ -19,6 +19,7 @@ from ..buckets import check_offsets
 from ..fused import Call, Gradients
 from .build import SKELETON, BuildError, library
 from .codegen import source_of
+from .pages import prefer_huge_pages
 from .printer import TYPES, Slots
 from .problem import Problem, Statistic, View
 from .sums import LearnedSums
@@ -88,7 +89,10 @@ def _in_words(x: Tensor) -> Tensor:
 
 
 def _in_float32(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32)
+    """Where a pass writes a result."""
+    result = x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32)
+    prefer_huge_pages(result)
+    return result
 
 
 def _readable(x: Tensor) -> Tensor:
