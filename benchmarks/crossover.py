@@ -21,7 +21,10 @@ def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:
     choices: dict[object, object] = {}  # or each contender would get the first one's kernel
 
     def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        with mock.patch.dict(csr.CROSSOVER, {q.device.type: crossover}), mock.patch.object(dispatch, "choices", choices):
+        with (
+            mock.patch.dict(csr.CROSSOVER, {q.device.type: crossover}),
+            mock.patch.object(dispatch, "choices", choices),
+        ):
             return sparse_attention(q, k, v, mask)
 
     return call
