@@ -15,7 +15,7 @@ test: $(VENV)/.tools
 	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
 
 conformance: $(VENV)/.tools
-	$(RUN) -m pytest -rs tests/kernels/test_conformance.py tests/kernels/test_dropout.py \
+	EXHAUSTIVE=1 $(RUN) -m pytest -rs tests/kernels/test_conformance.py tests/kernels/test_dropout.py \
 	    tests/functional/test_attention.py $(ARGS)
 
 lint: $(VENV)/.tools

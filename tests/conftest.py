@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,12 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 
 def pytest_collection_modifyitems(items):
+    seen, thins = Counter(), not (torch.cuda.is_available() or os.environ.get("EXHAUSTIVE"))
     for item in items:
+        if thins and (mark := item.get_closest_marker("thinned")) and "triton" in item.nodeid:
+            seen[item.function] += 1
+            if seen[item.function] % mark.args[0] != 1:
+                item.add_marker(pytest.mark.skip(reason="slow without a GPU; set EXHAUSTIVE=1"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -27,8 +27,8 @@ def test_lengths_change_without_recompiling(kernel):
         pytest.skip("needs the interpreter")
     fn = compiled(decoder, dynamic=True, kernel=kernel, compiler="aot_eager")
     with attnrewrite.record() as report:
-        for batch, n, m in (3, 9, 20), (5, 30, 33), (2, 7, 140), (4, 11, 11):
-            args = *qkv(n, m, kv_heads=2, heads=4, batch=batch + 3), padding([m, 5] + [1] * (batch + 1), m)
+        for batch, n, m in (6, 9, 20), (3, 30, 33), (2, 7, 140), (3, 11, 11):
+            args = *qkv(n, m, kv_heads=2, heads=4, batch=batch), padding([m, 5] + [1] * (batch - 2), m)
             check(decoder, *args, rewritten=fn)
     assert [site.kernel for site in report.sites] == [kernel]
 

@@ -187,6 +187,7 @@ def mask_mods_on(device):
 @OURS
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("name", mask_mods_on("cpu"))
+@pytest.mark.thinned(3)
 def test_mask_mod(name, packed, kernel, device, monkeypatch):
     monkeypatch.setenv("ATTNREWRITE_KERNEL", kernel)
     if not name.startswith("stored"):

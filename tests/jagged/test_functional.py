@@ -17,6 +17,7 @@ def agree(plain, direct, args, device, **settings):
 
 
 @pytest.mark.parametrize("parts", p.mask_parts(TARGETS), ids=p.label)
+@pytest.mark.thinned(5)
 def test_every_mask(parts, kernel, device):
     agree(p.hstu, hstu_attention, (*p.tokens(230, 1), p.offsets_of(LENGTHS, start=2)), device, **parts)
 

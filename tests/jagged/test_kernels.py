@@ -48,6 +48,7 @@ SOFTMAXES = {
 
 
 @pytest.mark.parametrize("name", SOFTMAXES)
+@pytest.mark.thinned(2)
 def test_softmax(name, kernel, device):
     weigh, pad = SOFTMAXES[name]
     site = check_fused(p.around(weigh, LIMIT, pad), *inputs(device, heads=1), kernel=kernel, wide=False)

@@ -103,7 +103,7 @@ def test_libraries_under_the_default_compiler(kernel, real, dynamic, monkeypatch
 
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these cases")
-@pytest.mark.parametrize("dtype", [SINGLE, HALF], ids=str)
+@pytest.mark.parametrize("dtype", [SINGLE, pytest.param(HALF, marks=pytest.mark.thinned(4))], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_triton_in_the_interpreter(name, dtype):
     run(name, "triton", dtype, "cpu")
