@@ -8,7 +8,10 @@ from enum import IntEnum
 
 import torch
 
+from .. import private
 from ..spec import AttentionSpec, Operands
+from ..spec.evaluate import padded_extents
+from ..spec.linear import MAX_EXTENT
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,13 @@ class Provider(ABC):
 
         `heads_last` is a wish that the memory order be batch, queries, heads.
         """
+
+
+def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:
+    """For generated code, whose index arithmetic counts on that limit."""
+    if max(private.hint(n) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
+        return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+    return None
 
 
 def trains(operands: Operands) -> bool:

@@ -7,14 +7,11 @@ from functools import cache
 
 from torch import Tensor
 
-from ... import private
 from ...spec import AttentionSpec, Operands, masks
-from ...spec.evaluate import padded_extents
 from ...spec.expr import TRUE
-from ...spec.linear import MAX_EXTENT
 from .. import processor
 from ..fused import Call, FusedProvider, Gradients
-from ..provider import Offer, Rank, Refusal, Target
+from ..provider import Offer, Rank, Refusal, Target, too_long
 from ..tiled import TILED, narrow_band
 from . import run
 from .build import BuildError
@@ -34,9 +31,8 @@ class Cpp(FusedProvider):
         return device == "cpu"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        extents = [private.hint(n) for n in padded_extents(spec, operands)]
-        if max(*extents, *map(private.hint, operands.sizes)) > MAX_EXTENT:
-            return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+        if refusal := too_long(spec, operands):
+            return refusal
         try:
             run.core()
         except BuildError as error:

@@ -12,12 +12,10 @@ from torch import Tensor
 
 from ... import private
 from ...spec import AttentionSpec, Operands
-from ...spec.evaluate import padded_extents
 from ...spec.expr import KEY, QUERY, Expr, find
 from ...spec.jagged import MAX_TOKENS
-from ...spec.linear import MAX_EXTENT
 from ..fused import Call, FusedProvider, Gradients
-from ..provider import Offer, Rank, Refusal, Target, learned_slots
+from ..provider import Offer, Rank, Refusal, Target, learned_slots, too_long
 from . import run
 from .build import is_interpreted
 from .choice import wants_coarse_map
@@ -99,8 +97,8 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
         return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
     if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
         return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-    if max(private.hint(n) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
-        return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+    if refusal := too_long(spec, operands):
+        return refusal
     if max(private.hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:
         return Refusal(f"it takes up to {MAX_TOKENS:,} tokens")
     return None

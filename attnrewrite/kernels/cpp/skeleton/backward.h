@@ -41,7 +41,6 @@ class Backward {
   Rows q_rows{p.dim, BLOCK}, grad_rows{p.value_dim, BLOCK};
   CellRows k{p.k, p.dim}, v{p.v, p.value_dim}, k_pairs{p.k_pairs, p.scored_dim()};
   FewRows few{p};
-  bool is_few = false;
   Tile scores, weights, grads, gates;  // only `weights` and `grads` hold all strips at once
   Dropout dropout{p.dropout};
   Lookahead ahead;
@@ -85,7 +84,7 @@ class Backward {
   }
 
   void meet(const Meeting& m) {
-    is_few ? few.score(m, k, v, scores) : m.score(p.paired() ? k_pairs : k, q, scores, 0, p.paired());
+    few.active() ? few.score(m, k, v, scores) : m.score(p.paired() ? k_pairs : k, q, scores, 0, p.paired());
     m.score(v, grad, grads, 2 * m.strip);
     for (int side = 0; side < m.width; side++) {
       int x = 2 * m.strip + side;
@@ -142,7 +141,7 @@ class Backward {
   }
 
   void sweep(Block block) {
-    is_few = few.take(block);
+    few.start(block);
     q.read(p.scored_q(), block), q_rows.read(p.q, block);
     grad.read(p.grad, block), grad_rows.read(p.grad, block);
     if (formulas.softmax) read_statistics(block);

@@ -36,12 +36,13 @@ class FewRows {
  public:
   explicit FewRows(const Problem& p) : q(p.dim, MOST), out(p.value_dim, MOST) {}
 
-  // Whether it takes the block. Both passes must round the scores alike, so how they cut blocks has no say.
-  bool take(const Block& block) {
+  // Takes the block, or not. Both passes must round the scores alike, so how they cut blocks has no say.
+  void start(const Block& block) {
     rows = block.p.queries_of(block.b) * block.p.group() <= MOST && !block.p.paired() ? block.rows : 0;
     if (rows) q.buffer.clear(), q.read(block.p.q, block);
-    return rows;
   }
+
+  bool active() const { return rows; }
 
   void clear() { out.buffer.clear(); }
 

@@ -10,7 +10,6 @@ class Forward {
   Columns q{p.scored_dim()}, out{p.value_dim};
   CellRows k{p.scored_k(), p.scored_dim()}, v{p.v, p.value_dim, p.paired()};
   FewRows few{p};
-  bool is_few = false;
   Tile weights, gates;
   Dropout dropout{p.dropout};
   Lookahead ahead;
@@ -19,7 +18,7 @@ class Forward {
   // A sink, or the keys that a sequence lacks, are there from the start. No jagged spec has a sink.
   void start(const Block& block, int strip) {
     out.clear(strip);
-    if (is_few) few.clear();
+    if (few.active()) few.clear();
     int64_t missing = p.counts_padding ? p.keys - block.keys : 0;
     for (int x = 2 * strip; x < 2 * strip + block.width(strip); x++) {
       peaks[x] = p.sink.data ? block.get(p.sink, x) : splat(missing ? p.padding : -INF);
@@ -39,7 +38,7 @@ class Forward {
   }
 
   void meet(const Meeting& m) {
-    is_few ? few.score(m, k, v, weights) : m.score(k, q, weights, 0, p.paired());
+    few.active() ? few.score(m, k, v, weights) : m.score(k, q, weights, 0, p.paired());
     Float decays[2] = {ONES[0], ONES[1]};
     for (int side = 0; side < m.width; side++) {
       int x = 2 * m.strip + side;
@@ -51,7 +50,7 @@ class Forward {
       if (formulas.gates) m.each_live_key([&](int64_t key) { *weights.at(key, side) *= *gates.at(key, 0); });
       if (p.dropout) m.each_live_key([&](int64_t key) { *weights.at(key, side) *= dropout.factors(x, m.first + key); });
     }
-    is_few ? few.weigh(m, v, weights, decays[0]) : m.weigh(v, weights, 0, out, decays);
+    few.active() ? few.weigh(m, v, weights, decays[0]) : m.weigh(v, weights, 0, out, decays);
   }
 
   void visit(Block& block, const Span& span) {
@@ -94,12 +93,12 @@ class Forward {
     Block block(blocks, b, task / count * blocks.fold, count - 1 - task % count);
     if (task % count == 0) ahead.aim(p, b, block.head + 1);
     q.read(p.scored_q(), block);
-    is_few = few.take(block);
+    few.start(block);
     if (p.dropout) dropout.start(block);
     for (int strip = 0; strip < block.strips; strip++) start(block, strip);
     for (const Span& span : map.line(block)) visit(block, span);
     if (formulas.revisits) revisit(block);
-    if (is_few) few.hand_over(out);
+    if (few.active()) few.hand_over(out);
     for (int x = 0; x < block.vectors && formulas.softmax; x++) normalise(block, x);
     out.write(p.out, block);
   }
