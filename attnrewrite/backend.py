@@ -50,6 +50,9 @@ def backend(
     return reporting(wrap(compiled) if wrap else compiled, findings)
 
 
+backend.reset = inductor.reset  # type: ignore[attr-defined]
+
+
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Calls the model once, without Inductor, and reports what `torch.compile` would rewrite for these inputs."""
     if not callable(model):

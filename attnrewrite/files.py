@@ -1,14 +1,18 @@
-"""Where caches lie, and how to write a file so that it is either whole, or as it was."""
+"""Where caches lie, what keeps them fresh, and how to write a file so that it is either whole, or as it was."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
+
+from . import __version__
 
 CACHE_VARIABLE = "ATTNREWRITE_CACHE_DIR"
 
@@ -16,6 +20,13 @@ CACHE_VARIABLE = "ATTNREWRITE_CACHE_DIR"
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attnrewrite")
     return Path(os.environ.get(CACHE_VARIABLE) or default)
+
+
+@cache
+def fingerprint() -> str:
+    """Of our version and source, for the keys of PyTorch's caches."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(b"\0".join((__version__.encode(), *sources))).hexdigest()[:16]
 
 
 @contextlib.contextmanager

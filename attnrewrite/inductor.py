@@ -7,28 +7,21 @@ time that they run we spell that operator `prims.exp`. That touches this graph a
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Mapping
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import config, list_mode_options
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .capture.calls import example
+from .files import fingerprint
 from .kernels import Target, packages
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
 HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
-
-
-@cache
-def _fingerprint() -> str:
-    """Compiled code has the shapes of our operators' results built in, and those may change with our source."""
-    sources = sorted(x for part in ("kernels", "spec") for x in Path(__file__).with_name(part).rglob("*.py"))
-    return get_hash_for_files(tuple(map(str, sources))).hex()
 
 
 class _Respell(CustomGraphPass):
@@ -52,7 +45,7 @@ class _Respell(CustomGraphPass):
     def uuid(self) -> str | None:
         """Part of Inductor's cache keys, so that code from another release, or with its patterns on, is not reused."""
         theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self.theirs]
-        return f"attnrewrite {_fingerprint()} {self.old} as {self.new} {theirs}" if all(theirs) else None
+        return f"attnrewrite {fingerprint()} {self.old} as {self.new} {theirs}" if all(theirs) else None
 
 
 def option_names() -> list[str]:
@@ -71,6 +64,12 @@ def can_compile(graph: fx.GraphModule) -> bool:
         return True
     other_generator = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default"
     return other_generator or packages.version("triton-ascend") > (0,)
+
+
+def reset() -> None:
+    """Frees the CUDA graphs, as `torch.compiler.reset()` does for Inductor's own backend."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
 
 
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:

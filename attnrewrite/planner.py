@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from . import private
-from .kernels import KERNELS, PROVIDERS, Offer, Provider, Rank, Refusal, Target
+from .kernels import KERNELS, PROVIDERS, TILED, Offer, Provider, Rank, Refusal, Target, faults
 from .options import Options
 from .spec import AttentionSpec, Operands, Original
 from .spec.evaluate import padded_extents
@@ -15,7 +16,6 @@ from .spec.evaluate import padded_extents
 # Below these, an SDPA call is over before a kernel of ours is launched.
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
-NO_KERNEL = "it has no kernel for"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Plan:
     reason: str
     alternatives: dict[str, str]  # why each other kernel was not taken
     advice: str | None = None  # for a site that is left alone
+    fallbacks: tuple[str, ...] = ()  # see `Target`
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,23 @@ def plan(
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
         others = {name: offers[name].reason for name in ranked} | others
         advice = "the option `force` rewrites it anyway"
-        for_this_device = {name: why for name, why in others.items() if not why.startswith(NO_KERNEL)}
+        here = {name for x in PROVIDERS if x.runs_on(target.device) for name in (x.name, x.variant)}
+        for_this_device = {name: why for name, why in others.items() if name in here}
         return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {advice}", others, advice)
     others |= {name: f"ranked after {best}: {offers[name].reason}" for name in ranked[1:]}
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"
     reason = f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason
-    return Plan(provider, best, reason, others | ruled_out)
+    worthwhile = [name for name in ranked if options.kernel or offers[name].rank is not Rank.NO_GAIN]
+    fallbacks = stand_ins(provider, [found[name][0] for name in worthwhile], options)  # type: ignore[index]
+    return Plan(provider, best, reason, others | ruled_out, fallbacks=fallbacks)
+
+
+def stand_ins(chosen: Provider, others: Iterable[Provider], options: Options) -> tuple[str, ...]:
+    """`tiled` needs nothing built, so it is the last resort."""
+    if options.strict or chosen is TILED:
+        return ()
+    return tuple(dict.fromkeys(x.key for x in (*others, TILED) if x is not chosen and x.name not in options.exclude))
 
 
 def _best_variant(name: str, request: _Request, others: dict[str, str]) -> tuple[Provider, Offer] | None:
@@ -88,7 +99,7 @@ def _best_variant(name: str, request: _Request, others: dict[str, str]) -> tuple
         by_reason[why].append(provider.variant)
     named = len(by_reason) > 1 and name in KERNELS
     reasons = [f"for {' and '.join(map(str, who))}, {why}" if named else why for why, who in by_reason.items()]
-    others[name] = "; ".join(reasons) or f"{NO_KERNEL} {request.target.device}"
+    others[name] = "; ".join(reasons) or f"it has no kernel for {request.target.device}"
     return None
 
 
@@ -100,7 +111,13 @@ def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
     if request.with_lse and not provider.gives_logsumexp:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)
-    return _beside_the_original(verdict, request) if isinstance(verdict, Offer) else verdict
+    if isinstance(verdict, Offer):
+        return _beside_the_original(verdict, request)
+    if verdict.fault and request.options.strict:
+        raise RuntimeError(f"attnrewrite: the kernel `{provider.name}` fails ({verdict.reason})")
+    if verdict.fault:
+        faults.warn(f"the kernel `{provider.name}`", "another", verdict.reason)
+    return verdict
 
 
 def _beside_the_original(offer: Offer, request: _Request) -> Offer:

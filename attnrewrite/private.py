@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
@@ -86,6 +87,13 @@ def add_global_guard(holds: Callable[[], bool], complaint: str) -> None:
 
     if torch._guards.TracingContext.try_get():
         torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(attnrewrite_guard))
+
+
+def add_to_cache_key(text: str) -> None:
+    """While Dynamo runs an operator's kernel. AOTAutograd's cache knows a graph by its code, which gets a line."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if tracer and not tracer.export and not tracer.output.should_exit:
+        tracer.output.create_node("call_function", operator.concat, ("attnrewrite ", text), {})
 
 
 @torch.compiler.assume_constant_result

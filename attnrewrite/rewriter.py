@@ -6,6 +6,7 @@ import contextlib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -125,8 +126,9 @@ class _Rewriter:
                 candidate.normaliser, found.wiring.spec, values, declined or chosen, size, found.remark
             )
         if not declined:
+            tunes = self.options.tunes
             built = [
-                replacer.build(found, x.provider, target_of(program, found, self.options.tunes))
+                replacer.build(found, x.provider, replace(target_of(program, found, tunes), fallbacks=x.fallbacks))
                 for found, x in zip(matches, plans, strict=True)
                 if x.provider
             ]

@@ -13,7 +13,7 @@ from . import private
 from .kernels import Provider, Target, timings
 from .kernels.provider import trains
 from .options import Options
-from .planner import Plan, plan
+from .planner import Plan, plan, stand_ins
 from .spec import AttentionSpec, Operands, Original
 from .spec.isolation import isolated
 
@@ -38,7 +38,8 @@ def plan_by_timing(
     winner = providers[best]
     others = {name: why for name, why in by_rules.alternatives.items() if name != winner.name}
     others |= {name: f"timed, and slower than {best}" for name in providers if name != best}
-    return Plan(winner, winner.name, f"{best} was the fastest of {', '.join(providers)} when timed on this GPU", others)
+    reason = f"{best} was the fastest of {', '.join(providers)} when timed on this GPU"
+    return Plan(winner, winner.name, reason, others, fallbacks=stand_ins(winner, providers.values(), options))
 
 
 @isolated

@@ -139,7 +139,7 @@ def test_inductors_cache_serves_only_the_same_release(monkeypatch):
     def hits(release):
         torch._dynamo.reset()
         counters.clear()
-        monkeypatch.setattr("attnrewrite.inductor._fingerprint", lambda: release)
+        monkeypatch.setattr("attnrewrite.inductor.fingerprint", lambda: release)
         check_fused(
             lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *qkv(), compiler="inductor", kernel="tiled", train=False
         )

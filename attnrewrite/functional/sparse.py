@@ -63,7 +63,8 @@ def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tenso
     size = math.prod(mask.shape)
     facts = {"lengths": mask.shape[2:], "frozen": mask.name, "occupancy": mask.occupancy if size <= MAX_DENSE else 0.0}
     spec = replace(plain, mask=load(0, "bool", index), **facts)  # type: ignore[arg-type]
-    if choose(spec, operands) is CSR:
+    provider, target = choose(spec, operands)
+    if provider is CSR:  # nothing else could stand in, as only the pairs hold the mask
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
-        return CSR.run(plain, operands, False, summaries=pairs)[0]
+        return CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs)[0]
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

@@ -13,7 +13,7 @@ from ..spec import algebra as al
 from ..spec.evaluate import offsets_of, padded_extents
 from ..spec.expr import BATCH, KEY, QUERY, load
 from ..spec.jagged import Sequences
-from .fused import Call, Gradients, Padding
+from .calls import Call, Gradients, Padding
 
 MAX_WASTE = 1.25  # padded scores for each real one
 FREE_SCORES = 2**16  # cost less than one more call

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.pairs import Pairs, extents_of, pairs_of_mask
 from . import csr_cpu
-from .fused import Call, FusedProvider, Gradients
+from .calls import Call, Gradients
+from .fused import FusedProvider
 from .kept import kept
 from .provider import Offer, Rank, Refusal, Target
 from .triton import csr as csr_gpu

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..spec import masks
 from ..spec.pairs import Pairs
-from .fused import Call, Gradients
+from .calls import Call, Gradients
 
 
 class _Pattern:

@@ -17,7 +17,7 @@ from ..spec import algebra as al
 from ..spec.evaluate import DTYPES, OPERATORS, evaluate_size
 from ..spec.expr import POSITION, SCORE, TRUE, Expr, walk
 from ..spec.pairs import extents_of, strips
-from .fused import Call
+from .calls import Call
 from .kept import kept
 from .library import LibraryProvider
 from .provider import Offer, Rank, Refusal, Target, learned_slots, trains

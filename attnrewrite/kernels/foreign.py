@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..spec import AttentionSpec, Operands
+from .forms import cleaned
 from .fused import FusedProvider
+from .provider import Target
 
 Part = slice | Tensor  # of the tokens
 STATE = 8  # floats at the head of the statistics, which hold the state of dropout as integers
@@ -21,6 +23,9 @@ class ForeignProvider(FusedProvider):
 
     def new_statistics(self, q: Tensor) -> Tensor:
         return q.new_empty(STATE + self.statistics * q.size(0) * q.size(1) * q.size(2), dtype=torch.float32)
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        return cleaned(spec, super().call(spec, operands, target, heads_last))
 
 
 def keep(stats: Tensor, *vectors: Tensor) -> None:
@@ -34,22 +39,6 @@ def kept(stats: Tensor, shape: Sequence[int], count: int) -> Tensor:
 
 def state_of(stats: Tensor) -> Tensor:
     return stats[:STATE].view(torch.int64)
-
-
-@contextlib.contextmanager
-def seeded(seed: Tensor | None) -> Iterator[None]:
-    """The library's draws follow the call's seed, so that a checkpoint repeats them. This waits for the device."""
-    if seed is None:
-        yield
-        return
-    generators = None if seed.is_cpu else torch.get_device_module(seed.device).default_generators
-    generator = generators[seed.device.index] if generators else torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(int(seed))
-    try:
-        yield
-    finally:
-        generator.set_state(before)
 
 
 def take(x: Tensor, part: Part, dim: int) -> Tensor:

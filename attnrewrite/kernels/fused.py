@@ -4,56 +4,23 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..spec import AttentionSpec, Operands, parse
-from . import replay
-from .provider import Provider, Target
-
-_IMPLEMENTATIONS: dict[str, FusedProvider] = {}
-
-
-class Padding(NamedTuple):
-    """Keys that are not there, but count in a softmax."""
-
-    logit: float
-    counts: Tensor  # [batch]
-
-
-class Call(NamedTuple):
-    spec: AttentionSpec
-    operands: Operands
-    summaries: list[Tensor]  # see `FusedProvider.summarise`
-    seed: Tensor | None  # int64[1], if there is dropout
-    lse: Tensor | None = None  # float32 [batch, heads, queries], for the forward pass to fill
-    lse_grad: Tensor | None = None
-    padding: Padding | None = None  # only from `buckets.py`
-    tunes: bool = False  # see `Target.tunes`
-
-
-class Gradients(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    sink: Tensor | None
-    tensors: dict[int, Tensor]  # float32 sums, by slot
+from . import faults, replay
+from .calls import Call, Gradients, Route, parse_route
+from .provider import Provider, Target, provider_of
+from .seeds import draw_seed
 
 
 class FusedProvider(Provider):
     statistics: int  # how many float32 numbers the forward pass leaves for each row
     row_multiple = 1  # their rows are padded to a multiple of this
     replays = False  # whether its passes meet the terms of `replay.py`
-
-    def __init__(self) -> None:
-        _IMPLEMENTATIONS[self.key] = self
-
-    @property
-    def key(self) -> str:
-        """What the operators know it by."""
-        return self.name
 
     def new_statistics(self, q: Tensor) -> Tensor:
         rows = (q.size(2) + self.row_multiple - 1) // self.row_multiple * self.row_multiple
@@ -72,29 +39,38 @@ class FusedProvider(Provider):
         """Fills `into`, whose `tensors` start at zero."""
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        return self.run(spec, operands, heads_last)[0]
+        return self.run(spec, operands, target, heads_last)[0]
+
+    def results(
+        self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool, with_lse: bool
+    ) -> list[Tensor]:
+        if with_lse:
+            return self.run(spec, operands, target, heads_last, with_lse)[::2]
+        return [self.call(spec, operands, target, heads_last)]
 
     def run(
         self,
         spec: AttentionSpec,
         operands: Operands,
+        target: Target,
         heads_last: bool,
         with_lse: bool = False,
         summaries: list[Tensor] | None = None,
     ) -> list[Tensor]:
         """The output, the statistics and, on request, each row's logsumexp."""
-        seed = torch.randint(2**62, (1,), device=operands.q.device) if spec.dropout else None
+        seed = draw_seed(operands.q.device, target) if spec.dropout else None
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
-        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, self.key, heads_last, with_lse)
+        route = Route(self.key, target.fallbacks, target.tunes).text
+        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, route, heads_last, with_lse)
 
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor[] tensors, SymInt[] sizes, "
-    "Tensor[] summaries, Tensor? seed, str spec, str kernel"
+    "Tensor[] summaries, Tensor? seed, str spec, str route"
 )
-LIBRARY = torch.library.Library("attnrewrite", "DEF")
+LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
 LIBRARY.define(
     f"attention({_ARGUMENTS}, bool heads_last, bool with_lse) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
 )
@@ -105,10 +81,9 @@ LIBRARY.define(
 )
 
 
-def _provider(kernel: str) -> FusedProvider:
-    if kernel not in _IMPLEMENTATIONS:
-        raise ValueError(f"unknown kernel {kernel!r}; the valid ones are {', '.join(_IMPLEMENTATIONS)}")
-    return _IMPLEMENTATIONS[kernel]
+@lru_cache(maxsize=1024)
+def _provider(route: str) -> FusedProvider:
+    return cast(FusedProvider, provider_of(parse_route(route).kernel))
 
 
 def _replays(*arguments: Any) -> bool:
@@ -116,8 +91,8 @@ def _replays(*arguments: Any) -> bool:
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[FusedProvider, Call]:
-    *operands, summaries, seed, spec, kernel = arguments[:10]
-    return _provider(kernel), Call(parse(spec), Operands(*operands), summaries, seed)
+    *operands, summaries, seed, spec, route = arguments[:10]
+    return _provider(route), Call(parse(spec), Operands(*operands), summaries, seed, parse_route(route))
 
 
 def allocate_output(q: Tensor, k: Tensor, v: Tensor, heads_last: bool) -> Tensor:
@@ -140,31 +115,20 @@ def _allocate_outputs(*arguments: Any) -> list[Tensor]:
 def _attention(*arguments: Any) -> list[Tensor]:
     provider, call = _unpack(arguments)
     out, stats, *lse = _allocate_outputs(*arguments)
-    provider.forward(call._replace(lse=lse[0]) if lse else call, out, stats)
+    faults.forward(provider, call._replace(lse=lse[0]) if lse else call, out, stats)
     return [out, stats, *lse]
-
-
-def _allocate_gradients(operands: Operands, learned: list[int]) -> Gradients:
-    q, k, v, sink, tensors, _ = operands
-    sums = {n: torch.zeros_like(tensors[n], dtype=torch.float32) for n in learned}
-    dsink = None if sink is None else sink.new_empty(sink.shape)
-    return Gradients(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsink, sums)
-
-
-def _as_list(grads: Gradients) -> list[Tensor]:
-    return [x for x in (*grads[:4], *grads.tensors.values()) if x is not None]
 
 
 def _attention_backward(*arguments: Any) -> list[Tensor]:
     provider, call = _unpack(arguments)
     out, stats, grad, lse_grad, learned = arguments[10:]
-    grads = _allocate_gradients(call.operands, learned)
-    provider.backward(call._replace(lse_grad=lse_grad), out, stats, grad, grads)
-    return _as_list(grads)
+    grads = Gradients.empty(call.operands, learned)
+    faults.backward(provider, call._replace(lse_grad=lse_grad), out, stats, grad, grads)
+    return grads.as_list()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, *_ = inputs
+    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.route, *_ = inputs
     ctx.captured = len(tensors)
     ctx.learned = [n for n, x in enumerate(tensors) if x.requires_grad]
     ctx.mark_non_differentiable(output[1])
@@ -176,7 +140,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     q, k, v, sink, seed, out, stats, *rest = ctx.saved_tensors
     tensors, summaries = rest[: ctx.captured], rest[ctx.captured :]
     dq, dk, dv, *more = torch.ops.attnrewrite.attention_backward(
-        q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.kernel, out, stats, *upstream, ctx.learned
+        q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.route, out, stats, *upstream, ctx.learned
     )
     dsink = None if sink is None else more.pop(0)
     dtensors = [more.pop(0).to(x.dtype) if n in ctx.learned else None for n, x in enumerate(tensors)]
@@ -193,7 +157,7 @@ replay.implement(LIBRARY, "attention_backward", _attention_backward, _replays)
 torch.library.register_fake("attnrewrite::attention", _allocate_outputs, lib=LIBRARY)
 torch.library.register_fake(
     "attnrewrite::attention_backward",
-    lambda *arguments: _as_list(_allocate_gradients(Operands(*arguments[:6]), arguments[-1])),
+    lambda *arguments: Gradients.empty(Operands(*arguments[:6]), arguments[-1]).as_list(),
     lib=LIBRARY,
 )
 torch.library.register_autograd("attnrewrite::attention", _differentiate, setup_context=_save, lib=LIBRARY)

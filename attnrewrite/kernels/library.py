@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import private
-from .fused import Call, FusedProvider, Gradients
+from .calls import Call, Gradients
+from .fused import FusedProvider
 
 
 class LibraryProvider(FusedProvider):

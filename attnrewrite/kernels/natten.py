@@ -10,7 +10,7 @@ from torch import Tensor
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.neighborhood import recognise
 from . import packages
-from .fused import Call
+from .calls import Call
 from .library import LibraryProvider
 from .provider import Offer, Rank, Refusal, Target, trains
 

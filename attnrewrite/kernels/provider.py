@@ -24,6 +24,8 @@ class Target:
     checkpointed: bool = False  # inside an activation checkpoint
     assumed: bool = False  # it is not this machine's, so its torch is taken to bring Triton, flash and torch_npu
     tunes: bool = False  # whether candidates are timed on it
+    fallbacks: tuple[str, ...] = ()  # the keys of the providers to try if a kernel fails there; without any, it raises
+    shard: int | None = None  # the number of this rank's part of a sharded attention
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:
@@ -56,6 +58,10 @@ class Offer:
 @dataclass(frozen=True)
 class Refusal:
     reason: str
+    fault: bool = False  # it should have run here, but is broken
+
+
+_BY_KEY: dict[str, Provider] = {}
 
 
 class Provider(ABC):
@@ -64,6 +70,14 @@ class Provider(ABC):
     only_by_name = False  # whether it takes that narrower name to choose it
     takes_jagged = False  # if not, it is never asked about a jagged spec
     gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
+
+    def __init__(self) -> None:
+        _BY_KEY[self.key] = self
+
+    @property
+    def key(self) -> str:
+        """What the operators know it by."""
+        return self.name
 
     def runs_on(self, device: str) -> bool:
         """If not, it is never asked."""
@@ -79,6 +93,18 @@ class Provider(ABC):
 
         `heads_last` is a wish that the memory order be batch, queries, heads.
         """
+
+    def results(
+        self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool, with_lse: bool
+    ) -> list[torch.Tensor]:
+        """The output and, from a provider that gives it, the logsumexp on request."""
+        return [self.call(spec, operands, target, heads_last)]
+
+
+def provider_of(key: str) -> Provider:
+    if key not in _BY_KEY:
+        raise ValueError(f"unknown kernel {key!r}; the valid ones are {', '.join(_BY_KEY)}")
+    return _BY_KEY[key]
 
 
 def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:

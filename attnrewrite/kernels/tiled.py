@@ -17,7 +17,8 @@ from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ..spec.evaluate import Block, Span, padded_extents
 from ..spec.expr import BATCH, HEAD, SCORE, TRUE
 from . import buckets
-from .fused import Call, FusedProvider, Gradients
+from .calls import Call, Gradients
+from .fused import FusedProvider
 from .provider import Offer, Rank, Target
 from .reach import key_ranges, reached_share
 

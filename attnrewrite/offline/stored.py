@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import private
 from ..dispatch import attend
+from ..files import fingerprint
 from ..kernels import Offer, Provider, Target
 from ..kernels.fused import LIBRARY, allocate_output
-from ..options import kernel_names
+from ..options import kernel_names, pinned_kernels
 from ..spec import AttentionSpec, Operands, parse
 from ..spec.expr import find
 
@@ -49,6 +51,8 @@ def _run(*arguments: Any) -> Tensor:
         raise ValueError(f"a sink of shape {tuple(sink.shape)} and {sink.dtype} does not fit {tuple(outline.shape)}")
     if _outline_only.get():
         return outline
+    if torch.compiler.is_compiling():
+        private.add_to_cache_key(" ".join((fingerprint(), *pinned_kernels())))
     if operands.q.numel() == 0 or operands.k.numel() == 0:
         return outline.zero_().add_(sum(x[:0].sum() for x in operands[:3]))  # which keeps it in their graph
     names = kernel_names("the file", exclude.split()), kernel_names("the file", kernel.split())

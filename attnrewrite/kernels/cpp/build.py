@@ -40,13 +40,17 @@ class BuildError(RuntimeError):
     pass
 
 
+class Unavailable(BuildError):
+    """This machine lacks what it takes, so nothing was tried."""
+
+
 def compiler() -> tuple[str, ...]:
     """`CXX` if it is set, as for Inductor."""
     named = shlex.split(os.environ.get("CXX", ""))
     for name, *rest in [named] if named else [[name] for name in COMPILERS]:
         if path := shutil.which(name):
             return path, *rest
-    raise BuildError(f"CXX names {named[0]!r}, which was not found" if named else "it needs g++ or clang++")
+    raise Unavailable(f"CXX names {named[0]!r}, which was not found" if named else "it needs g++ or clang++")
 
 
 def vector_flags() -> str:
@@ -55,17 +59,17 @@ def vector_flags() -> str:
 
 def library(source: str) -> ctypes.CDLL:
     """A source is tried once in a process."""
-    if isinstance(outcome := _outcome(source), str):
-        raise BuildError(outcome)
+    if isinstance(outcome := _outcome(source), tuple):
+        raise outcome[0](outcome[1])
     return outcome
 
 
 @cache
-def _outcome(source: str) -> ctypes.CDLL | str:
+def _outcome(source: str) -> ctypes.CDLL | tuple[type[BuildError], str]:
     try:
         return _load_or_build(source, (*compiler(), *FLAGS.split(), *vector_flags().split()))
     except (BuildError, OSError, ValueError) as error:
-        return str(error)
+        return Unavailable if isinstance(error, Unavailable) else BuildError, str(error)
 
 
 def _load_or_build(source: str, command: tuple[str, ...]) -> ctypes.CDLL:

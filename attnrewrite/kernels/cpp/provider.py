@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-from functools import cache
-
 from torch import Tensor
 
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.expr import TRUE
 from .. import processor
-from ..fused import Call, FusedProvider, Gradients
+from ..calls import Call, Gradients
+from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, too_long
-from ..tiled import TILED, narrow_band
+from ..tiled import narrow_band
 from . import run
-from .build import BuildError
+from .build import BuildError, Unavailable
 from .problem import Statistic
-
-log = logging.getLogger("attnrewrite")
-BY_TILED = -1.0  # in place of all statistics, when that kernel ran the forward pass
 
 
 class Cpp(FusedProvider):
@@ -36,7 +31,7 @@ class Cpp(FusedProvider):
         try:
             run.core()
         except BuildError as error:
-            return Refusal(str(error))
+            return Refusal(str(error), fault=not isinstance(error, Unavailable))
         if tiny := processor.too_tiny(spec, operands):
             return tiny
         skips = masks.live(spec) is not TRUE or bool(spec.jagged)
@@ -45,26 +40,7 @@ class Cpp(FusedProvider):
         return Offer(Rank.TAILORED, "generated for these formulas" + "; skips masked keys" * skips, skips)
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        try:
-            run.forward(call, out, stats)
-        except BuildError as error:
-            _warn(str(error))
-            TILED.forward(call, out, stats.fill_(BY_TILED))
+        run.forward(call, out, stats)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        if not (stats[:1, :1, Statistic.REVISITED, :1] == BY_TILED).any():
-            try:
-                return run.backward(call, out, stats, grad, into)
-            except BuildError as error:
-                if call.spec.dropout:
-                    raise RuntimeError(
-                        f"attnrewrite: the kernel `cpp` has no backward pass here ({error}), and no other can repeat "
-                        "its dropout; pass options={'exclude': 'cpp'}"
-                    ) from error
-                _warn(str(error))
-        TILED.backward(call, out, stats, grad, into)
-
-
-@cache
-def _warn(cause: str) -> None:
-    log.warning("the kernel `cpp` gives way to the slower `tiled`: %s", cause)
+        run.backward(call, out, stats, grad, into)

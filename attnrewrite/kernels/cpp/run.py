@@ -16,8 +16,8 @@ from ...spec.expr import SCORE
 from ...spec.linear import MAX_EXTENT
 from .. import processor
 from ..buckets import check_offsets
-from ..fused import Call, Gradients
-from .build import SKELETON, BuildError, library
+from ..calls import Call, Gradients
+from .build import SKELETON, BuildError, Unavailable, library
 from .codegen import source_of
 from .pages import prefer_huge_pages
 from .printer import TYPES, Slots
@@ -43,7 +43,7 @@ def _parallel_for() -> int | None:
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
     except (AttributeError, OSError) as error:
-        raise BuildError("this build of torch does not export torch_parallel_for") from error
+        raise Unavailable("this build of torch does not export torch_parallel_for") from error
 
 
 @lru_cache(maxsize=1024)

@@ -17,10 +17,11 @@ from ...spec.evaluate import Block, evaluate_size, offsets_of, padded_extents
 from ...spec.expr import TRUE
 from .. import foreign
 from ..bands import Window, is_band, packed_window, trim
+from ..calls import Call, Gradients
 from ..foreign import ForeignProvider
-from ..forms import NO_CLEAN_GRADIENTS, Form, cleaned, form_of, softmax_form
-from ..fused import Call, Gradients
+from ..forms import NO_CLEAN_GRADIENTS, Form, form_of, softmax_form
 from ..provider import Offer, Rank, Refusal, Target, learned_slots, trains
+from ..seeds import seeded
 from ..tiled import TILED
 from .alibi import read_alibi
 
@@ -133,9 +134,6 @@ class FlashAttention(ForeignProvider):
                 return Refusal("its ALiBi counts distances from the diagonal that ends in the bottom right corner")
         return fit
 
-    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        return cleaned(spec, super().call(spec, operands, target, heads_last))
-
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         summaries, form = _safe_offsets(spec, operands) if spec.jagged else [], form_of(spec)
         if form and form.bias is not al.ZERO and (alibi := read_alibi(form.bias)):
@@ -167,7 +165,7 @@ class FlashAttention(ForeignProvider):
             return TILED.forward(call, out, stats)
         queries, keys, settings = prepared
         q, k, v = self._inputs(call, queries, keys)
-        with foreign.seeded(call.seed):
+        with seeded(call.seed):
             result, lse, *state = self.run_forward(q, k, v, settings)
         foreign.keep(stats, lse)
         if settings.dropout:

@@ -16,10 +16,11 @@ from ...spec.expr import HEAD, TRUE, load
 from .. import biased, foreign, packages
 from ..bands import is_band
 from ..buckets import check_offsets
+from ..calls import Call, Gradients
 from ..foreign import ForeignProvider, Part
-from ..forms import Form, cleaned, form_of, softmax_form
-from ..fused import Call, Gradients
+from ..forms import Form, form_of, softmax_form
 from ..provider import Offer, Rank, Refusal, Target, trains
+from ..seeds import seeded
 from ..tiled import TILED
 from . import sparsity
 from .sparsity import Sparsity
@@ -85,9 +86,6 @@ class Npu(ForeignProvider):
             return Offer(Rank.NO_GAIN, "npu_fusion_attention would need the mask as a bias of over 2 GiB")
         return Offer(Rank.GENERAL, "npu_fusion_attention takes the whole mask or bias")
 
-    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        return cleaned(spec, super().call(spec, operands, target, heads_last))
-
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         form = form_of(spec)
         assert form is not None
@@ -102,7 +100,7 @@ class Npu(ForeignProvider):
         if (launch := _prepare(call)) is None:
             return TILED.forward(call, out, stats)
         arguments = _arguments(call, launch)
-        with foreign.seeded(call.seed):
+        with seeded(call.seed):
             result, peak, total, _, *state = packages.require(_package(), self.name).npu_fusion_attention(**arguments)
         foreign.keep(stats, peak, total)
         if call.spec.dropout:

@@ -20,8 +20,9 @@ from ...spec.evaluate import Block
 from ...spec.expr import TRUE, Expr, const
 from .. import processor, tiled
 from ..biased import is_too_large
+from ..calls import Call, Gradients
 from ..forms import form_of, softmax_form
-from ..fused import Call, FusedProvider, Gradients
+from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, learned_slots
 from .stock import is_idle_checkpoint
 

@@ -32,6 +32,10 @@ def needs_bias(spec: AttentionSpec, form: Form) -> bool:
 class Stock(Provider):
     name = "sdpa"
 
+    @property
+    def key(self) -> str:
+        return f"sdpa/{self.variant or 'public'}"
+
     @abstractmethod
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         """For a spec that SDPA can express."""
@@ -48,6 +52,8 @@ class Stock(Provider):
             return refusal
         if biased.may_add_fills(form) and trains(operands):
             return Refusal("its gradients differ from eager's in a row that an added mask fills everywhere")
+        if spec.dropout and target.shard is not None:
+            return Refusal("its dropout would draw alike for every shard")
         if is_idle_checkpoint(operands, target):
             return IDLE_CHECKPOINT
         if isinstance(offer := self.offer(spec, operands, target, needs_bias(spec, form)), Refusal):

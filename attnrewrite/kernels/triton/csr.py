@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...spec import masks
 from ...spec.pairs import Pairs
-from ..fused import Call, Gradients
+from ..calls import Call, Gradients
 from .build import build
 from .launch import Launch
 from .layout import ALIGNMENT, Layout, layout_of, needs_wide_offsets, readable

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import copy
+import logging
+import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import replay
+from .. import faults, replay
 from . import audit
 from .build import is_interpreted
 from .device import is_hopper
+
+log = logging.getLogger("attnrewrite")
+_compiling = threading.Lock()
 
 
 class Launch:
@@ -27,20 +33,49 @@ class Launch:
     def __init__(self, kernel: Any, device: torch.device, programs: int, **options: int) -> None:
         self._kernel, self._programs, self._options = kernel, programs, options
         self._gpu = device.index if device.type == "cuda" else -1
-        self._audits = is_hopper(device) and not is_interpreted()
+        self._interprets, self._audits = is_interpreted(), is_hopper(device)
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any, programs: int = 0) -> None:
         grid = programs or self._programs, 1, 1
         with torch.cuda.device(self._gpu):  # Triton launches on the current GPU
             _enter_context(self._gpu)
-            if self._compiled is None and self._audits:
-                self._compiled = audit.checked(self._kernel.warmup(*arguments, grid=grid, **self._options))
-            if self._compiled is not None:
-                self._compiled[grid](*arguments)
-            else:
-                self._compiled = self._kernel[grid](*arguments, **self._options)
+            if self._interprets:
+                return self._kernel[grid](*arguments, **self._options)
+            if self._compiled is None:
+                self._compiled = self._compile(grid, arguments)
+            self._compiled[grid](*arguments)
         replay.note(lambda: _Launched(self._compiled, self._gpu, grid, arguments))
+
+    def _compile(self, grid: tuple[int, ...], arguments: Sequence[Any]) -> Any:
+        """Triton fails if its cache is damaged or cannot be written, so it gets a second try with an empty one."""
+        import triton
+
+        with _compiling:
+            try:
+                return self._load(grid, arguments)
+            except (triton.OutOfResources, triton.CompilationError, audit.Miscompiled):
+                raise
+            except Exception as error:
+                folder, cause = triton.knobs.cache.dir, faults.cause_of(error)
+            self._kernel.device_caches.clear()
+            with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch, triton.knobs.cache.scope():
+                triton.knobs.cache.dir = scratch
+                compiled = self._load(grid, arguments)
+        log.debug("Triton's cache fails: %s", cause)
+        _warn(folder)
+        return compiled
+
+    def _load(self, grid: tuple[int, ...], arguments: Sequence[Any]) -> Any:
+        compiled = self._kernel.warmup(*arguments, grid=grid, **self._options)
+        compiled = audit.checked(compiled) if self._audits else compiled
+        compiled[grid]  # loads it, which shows whether it fits
+        return compiled
+
+
+@cache
+def _warn(folder: str) -> None:
+    log.warning("Triton's cache %s is damaged or cannot be written; delete it, or set TRITON_CACHE_DIR", folder)
 
 
 def _enter_context(gpu: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from types import SimpleNamespace
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import timings
+from .. import faults, timings
+from ..calls import Route
 from ..kept import is_capturing
 from . import choice
 from .audit import Miscompiled
@@ -131,9 +131,9 @@ class Launcher:
 class Prepared:
     """A pass that settles on its tile at the first call."""
 
-    def __init__(self, problem: Problem, tunes: bool) -> None:
+    def __init__(self, problem: Problem, route: Route) -> None:
         problem.check()
-        self.problem, self.tunes = problem, tunes
+        self.problem, self.route = problem, route
         self.launcher: Launcher | None = None
 
     def __call__(self, arguments: Sequence[Any], sums: Sequence[Tensor]) -> None:
@@ -142,7 +142,7 @@ class Prepared:
             self.launcher(*arguments)
             return
         tile = choice.first_tile(self.problem, arguments[2])
-        if self.tunes and not is_capturing(self.problem.device):
+        if self.route.tunes and not is_capturing(self.problem.device):
             tile = self._fastest(tile, arguments)
             for total in sums:
                 total.zero_()
@@ -166,16 +166,13 @@ class Prepared:
         except (OutOfResources, Miscompiled) as error:
             log.info("the tile %s gives way: %s", tile, error)
             if (instead := choice.fallback(self.problem, tile)) is None:
-                raise NoTile(
-                    f"no tile of attnrewrite's Triton kernel fits this GPU ({error}); "
-                    "pass options={'exclude': 'triton'}"
-                ) from error
+                raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {error}") from error
         except Exception as error:  # Gluon is experimental
-            if tile.scheme != "hopper" or isinstance(error, torch.OutOfMemoryError):
+            if tile.scheme != "hopper" or isinstance(error, torch.OutOfMemoryError) or not self.route.fallbacks:
                 raise
-            cause = f"{type(error).__name__}: {str(error)[-200:]}"
-            warnings.warn(f"attnrewrite's Hopper kernel fails ({cause}), so its portable one runs", stacklevel=1)
-            instead = choice.plain_tile(self.problem)
+            launcher = self._launch_first(choice.plain_tile(self.problem), arguments)
+            faults.warn("the Hopper kernel", "the portable one", faults.cause_of(error))
+            return launcher
         return self._launch_first(instead, arguments)
 
 

@@ -14,7 +14,8 @@ from ... import private
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import KEY, QUERY, Expr, find
 from ...spec.jagged import MAX_TOKENS
-from ..fused import Call, FusedProvider, Gradients
+from ..calls import Call, Gradients
+from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, learned_slots, too_long
 from . import run
 from .build import is_interpreted
@@ -36,15 +37,6 @@ class Triton(FusedProvider):
     takes_jagged = True
     replays = True
 
-    def __init__(self, tunes: bool = False) -> None:
-        self.tunes = tunes
-        self._tuning = self if tunes else Triton(tunes=True)
-        super().__init__()
-
-    @property
-    def key(self) -> str:
-        return self.name + ", tuned" * self.tunes
-
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if refusal := missing_support(spec, operands, target):
             return refusal
@@ -62,7 +54,7 @@ class Triton(FusedProvider):
         tensors = list(operands.tensors)
         for load in _matrices(spec):
             tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
-        return (self._tuning if target.tunes else self).run(spec, operands._replace(tensors=tensors), heads_last)[0]
+        return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """The listings of the tile map, then the longest key's norm, each only where it is needed."""
@@ -75,13 +67,13 @@ class Triton(FusedProvider):
         return summaries
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        run.forward(call._replace(tunes=self.tunes), out, stats)
+        run.forward(call, out, stats)
         if call.lse is not None:
             torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : out.size(2)], math.log(2), out=call.lse)
             call.lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        run.backward(call._replace(tunes=self.tunes), out, stats, grad, into)
+        run.backward(call, out, stats, grad, into)
 
 
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:

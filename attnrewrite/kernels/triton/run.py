@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.evaluate import padded_extents
-from ..fused import Call, Gradients
+from ..calls import Call, Gradients
 from . import choice
 from .build import build
 from .launch import Launch
@@ -21,13 +21,14 @@ from .passes import NoTile, prepare
 from .printer import Slots
 from .problem import MATRICES, OVER_KEYS, Problem
 from .shapes import Pass
-from .tile_map import kept_tile_map
+from .tile_map import check_tile_map, kept_tile_map
 from .tiling import tiling_of
 
 Vector = Tensor | tuple[Any, ...] | None  # a tuple is a tensor and its strides
 
 
 def forward(call: Call, out: Tensor, stats: Tensor) -> None:
+    check_tile_map(call.spec)
     key_norm = call.summaries[-1].contiguous() if tiling_of(call.spec).needs_key_norm else None
     _run("forward", call, [*map(readable, call.operands[:3]), out], [stats, _sink(call), key_norm])
 
@@ -108,4 +109,4 @@ def _run(
     )
     learned = [] if sums is None else [Slots.pack(list(sums.values())) or None]
     arguments = matrices, captured, listings, *vectors, *learned, call.seed
-    prepare(problem, call.tunes)(arguments, list(sums.values()) if sums else [])
+    prepare(problem, call.route)(arguments, list(sums.values()) if sums else [])

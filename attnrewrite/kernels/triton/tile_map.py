@@ -12,7 +12,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from ...spec.algebra import compact
 from ...spec.evaluate import band_limits
 from ...spec.expr import BATCH, HEAD, Expr
 from ...spec.intervals import bounds_of
-from .. import replay
+from .. import faults, replay
 from ..fused import LIBRARY
 from ..kept import is_capturing, kept
 from .build import build
@@ -35,6 +35,7 @@ from .shapes import CELL, CLASSIFIER, GROUP, HEADER, SHORT_LINE
 from .tiling import tiling_of
 from .walk import Walks, cell_counts, choose_walks, in_digits
 
+failures: dict[str, str] = {}  # the cause, by formulas
 LIBRARY.define(
     "tile_map(Tensor[] tensors, SymInt[] sizes, SymInt[] extents, str formulas, Device device) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
@@ -156,5 +157,29 @@ def _fill(
     return listings
 
 
-replay.implement(LIBRARY, "tile_map", _fill, lambda *arguments: arguments[-1].type == "cuda")
+def _fill_or_list_all(*arguments: Any) -> list[Tensor]:
+    """If its kernels fail, every cell counts as partial, and the attention that gets the map reports the fault."""
+    request = _Request(*arguments)
+    if request.formulas not in failures:
+        try:
+            return _fill(*request)
+        except faults.OUT_OF_MEMORY:
+            raise
+        except Exception as error:
+            failures[request.formulas] = faults.cause_of(error)
+            replay.scripts.clear()
+    listings = _allocate(*request)
+    for listing in listings:
+        listing.copy_(torch.arange(-HEADER, listing.size(3) - HEADER, device=listing.device))
+        listing[..., 0], listing[..., 1] = 0, listing.size(3) - HEADER - 1
+    return listings
+
+
+def check_tile_map(spec: AttentionSpec) -> None:
+    for coarse in (False, True) if failures and tiling_of(spec).mapped else ():
+        if cause := failures.get(_encode(spec, coarse)[0]):
+            raise RuntimeError(cause)
+
+
+replay.implement(LIBRARY, "tile_map", _fill_or_list_all, lambda *arguments: arguments[-1].type == "cuda")
 torch.library.register_fake("attnrewrite::tile_map", _allocate, lib=LIBRARY)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from attnrewrite.files import CACHE_VARIABLE
-from attnrewrite.kernels.cpp import build, provider, run
+from attnrewrite.kernels.cpp import build, run
 from tests.helpers import check, check_fused, compiled, qkv
 from tests.kernels import cases
 
@@ -58,15 +58,20 @@ def test_threads_may_build_at_once(folder):
         assert list(pool.map(answer, [SOURCE] * 4)) == [42] * 4
 
 
-@pytest.mark.parametrize(("compiler", "cause"), [("missing++", r"CXX names 'missing\+\+'"), ("false", "false failed")])
-def test_without_a_working_compiler_the_planner_passes_it_over(compiler, cause, forget, monkeypatch):
-    monkeypatch.setenv("CXX", compiler)
+def test_without_a_compiler_the_planner_passes_it_over(forget, monkeypatch):
+    monkeypatch.setenv("CXX", "missing++")
     fn, args = cases.build("cap")
     site = check_fused(fn, *args)
-    assert site.kernel == "tiled"
-    with pytest.raises(build.BuildError, match=cause) as caught:
-        run.core()
-    assert site.alternatives["cpp"] == str(caught.value)
+    assert site.kernel == "tiled" and "CXX names 'missing++'" in site.alternatives["cpp"]
+
+
+def test_a_broken_compiler_is_a_fault(forget, monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    fn, args = cases.build("cap")
+    with pytest.raises(Exception, match=r"`cpp` fails \(.*false failed"):
+        compiled(fn)(*args)
+    with pytest.warns(UserWarning, match="`cpp` fails.*false failed"):
+        assert check_fused(fn, *args, strict=False).kernel == "tiled"
 
 
 def test_a_library_that_does_not_load_is_not_blamed_on_the_folder(folder, caplog):
@@ -81,19 +86,18 @@ def test_dropout_has_no_stand_in_for_its_backward_pass(forget, monkeypatch):
 
     out = compiled(f, kernel="cpp")(*qkv(), torch.randn(4, 24, 24, requires_grad=True))
     monkeypatch.setattr(run, "source_of", lambda *_: "#error no")
-    with pytest.raises(RuntimeError, match="no other can repeat its dropout"):
+    with pytest.raises(RuntimeError, match="No other kernel can repeat the dropout"):
         out.sum().backward()
 
 
 @pytest.mark.parametrize("fails", ["forward", "backward"])
 def test_tiled_stands_in_for_a_pass_that_fails_to_build(fails, forget, monkeypatch):
-    real, causes = run.source_of, []
+    real = run.source_of
 
     def source_of(spec, slots, learned):
         return "#error no" if bool(learned) == (fails == "backward") else real(spec, slots, learned)
 
     monkeypatch.setattr(run, "source_of", source_of)
-    monkeypatch.setattr(provider, "_warn", causes.append)
-    check(cases.added, *qkv(), torch.randn(4, 24, 24), kernel="cpp")
-    (cause,) = causes
-    assert "error" in cause
+    with pytest.warns(UserWarning, match="`cpp` fails, so `tiled` runs in its place.*error") as caught:
+        check(cases.added, *qkv(), torch.randn(4, 24, 24), kernel="cpp", strict=False)
+    assert len(caught) == 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnrewrite.kernels import PROVIDERS
+from attnrewrite.kernels import PROVIDERS, Target
 from attnrewrite.kernels.cpp import sums
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
@@ -99,7 +99,7 @@ def evaluate(formula, values):
     """Without a softmax, one key whose value is 1 gives the formula as the output."""
     q = torch.ones(1, 1, len(values), 1)
     spec = AttentionSpec(formula(load(0, "float", (QUERY,))), softmax=False)
-    return CPP.run(spec, Operands(q, q[:, :, :1], q[:, :, :1], None, [values], []), False)[0].flatten()
+    return CPP.run(spec, Operands(q, q[:, :, :1], q[:, :, :1], None, [values], []), Target("cpu"), False)[0].flatten()
 
 
 def everywhere():
@@ -132,7 +132,7 @@ def test_a_product_is_rounded_before_it_is_added():
 def test_an_index_out_of_range_raises(index):
     spec = AttentionSpec(al.add(SCORE, load(0, "float", (index,))))
     with pytest.raises(IndexError, match="out of its range"):
-        CPP.run(spec, Operands(*qkv(24), None, [torch.zeros(24)], []), False)
+        CPP.run(spec, Operands(*qkv(24), None, [torch.zeros(24)], []), Target("cpu"), False)
 
 
 def test_the_callers_subnormal_numbers_survive():

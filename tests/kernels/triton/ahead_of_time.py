@@ -147,6 +147,7 @@ def main(arch, names):
         named = dict(zip(self.arg_names, args, strict=True))
         tile = [named.get("OWN"), named.get("OTHER"), *kwargs.values()]
         print(json.dumps({"case": name, "tile": tile} | resources(kernel)), flush=True)
+        return mock.MagicMock()  # whose launches do nothing
 
     run = triton.JITFunction.run
     with (

@@ -134,6 +134,7 @@ def test_a_kernel_that_fails_to_compile_gives_way(schemes, monkeypatch):
     monkeypatch.setattr(
         passes, "_kernels", lambda variant, skeleton: 1 / 0 if variant.gluon else build(variant, skeleton)
     )
-    with pytest.warns(UserWarning, match="Hopper kernel fails .ZeroDivisionError"):
-        check_fused(f, *(x.to("cuda", torch.float16) for x in qkv(130, dim=64)), kernel="triton", train=False)
+    args = [x.to("cuda", torch.float16) for x in qkv(130, dim=64)]
+    with pytest.warns(UserWarning, match="Hopper kernel fails.*division by zero"):
+        check_fused(f, *args, kernel="triton", train=False, strict=False)
     assert schemes == {"forward": "plain"}

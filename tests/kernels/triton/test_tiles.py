@@ -116,15 +116,15 @@ def test_a_copy_for_alignment_keeps_broadcast_axes_unexpanded():
     assert readable(one_row) is one_row
 
 
-def test_only_a_launchs_first_call_goes_through_the_dispatch():
+def test_only_a_launchs_first_call_goes_through_the_dispatch(monkeypatch):
+    monkeypatch.setattr("attnrewrite.kernels.triton.launch.is_interpreted", lambda: False)
     kernel = mock.MagicMock()
-    dispatch = kernel.__getitem__.return_value
+    run = kernel.warmup.return_value.__getitem__.return_value
     launch = Launch(kernel, torch.device("cpu"), 5, num_warps=4)
     launch("first")
     launch("second")
-    dispatch.assert_called_once_with("first", num_warps=4)
-    dispatch.return_value.__getitem__.assert_called_once_with((5, 1, 1))
-    dispatch.return_value.__getitem__.return_value.assert_called_once_with("second")
+    kernel.warmup.assert_called_once_with("first", grid=(5, 1, 1), num_warps=4)
+    assert run.call_args_list == [mock.call("first"), mock.call("second")]
 
 
 @pytest.mark.gpu
