@@ -61,14 +61,7 @@ def _band_from_the_end(spec: AttentionSpec) -> masks.Band | None:
     assert spec.jagged
     shifted, parts = al.add(KEY, spec.jagged.surplus), []
     for part in al.operands("and", spec.mask):
-        excess = excess_of(part)
+        excess = al.excess_of(part)
         parts.append(part if excess is None else al.le(al.substitute(excess, {KEY: shifted}), const(0)))
     band, rest = masks.split_band(al.and_(*parts))
     return band if rest is TRUE else None
-
-
-def excess_of(comparison: Expr) -> Expr | None:
-    """An integer that is at most zero exactly where the comparison holds."""
-    if comparison.op not in ("le", "lt") or comparison.args[0].kind != "int":
-        return None
-    return al.add(al.sub(*comparison.args), const(int(comparison.op == "lt")))

@@ -110,9 +110,9 @@ def _is_run(program: Program, mask: fx.Node, reader: fx.Node, width: Any) -> boo
         limits = al.operands("and", _Unwrapped(program, reader, sizes, {}).lift(mask, reader, index))
     except Mismatch:
         return False
-    if len(limits) != 2 or any(x.op not in ("le", "lt") or x.args[0].kind != "int" for x in limits):
+    excesses = list(filter(None, map(al.excess_of, limits)))
+    if not len(limits) == len(excesses) == 2:
         return False
-    excesses = [al.add(al.sub(*x.args), const(int(x.op == "lt"))) for x in limits]
     moving = [{x: weight for x, weight in linear.terms(excess).items() if x.uses(QUERY)} for excess in excesses]
     return {QUERY: 1} in moving and al.sub(const(1), al.add(*excesses)) is sizes(width)
 

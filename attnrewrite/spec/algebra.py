@@ -163,6 +163,13 @@ COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {"lt": lt, "le": le, "eq"
 COMPARISONS |= {"gt": lambda a, b: lt(b, a), "ge": lambda a, b: le(b, a)}
 
 
+def excess_of(comparison: Expr) -> Expr | None:
+    """An integer that is at most zero exactly where the comparison holds."""
+    if comparison.op not in ("le", "lt") or comparison.args[0].kind != "int":
+        return None
+    return add(sub(*comparison.args), const(int(comparison.op == "lt")))
+
+
 def not_(x: Expr) -> Expr:
     match x.op:
         case "const":

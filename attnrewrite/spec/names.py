@@ -78,8 +78,7 @@ def _union(mask: Expr, lengths: tuple[int, int] | None) -> str:
 
 def _tokens(part: Expr, lengths: tuple[int, int] | None) -> str:
     """The keys for which a condition holds."""
-    if part.op in ("le", "lt") and part.args[0].kind == "int":
-        excess = al.add(al.sub(*part.args), const(int(part.op == "lt")))
+    if excess := al.excess_of(part):
         if not (count := al.sub(al.add(KEY, const(1)), excess)).uses(KEY):
             return f"the first {show(count)}"
         if not (start := al.add(KEY, excess)).uses(KEY):

@@ -13,7 +13,7 @@ from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size
 from ...spec.expr import HEAD, KEY, QUERY, TRUE, Expr, const, find
-from ..bands import Window, excess_of, is_top_left_causal, packed_window, trim
+from ..bands import Window, is_top_left_causal, packed_window, trim
 from ..foreign import Part
 from ..kept import kept
 
@@ -88,7 +88,7 @@ def read_prefix(mask: Expr) -> tuple[Expr, Expr] | None:
 
 def _limit(comparison: Expr) -> Expr | None:
     """The `n` of `j < n` or `i < n`."""
-    if (excess := excess_of(comparison)) is None:
+    if (excess := al.excess_of(comparison)) is None:
         return None
     limit = al.sub(al.add(KEY if comparison.uses(KEY) else QUERY, const(1)), excess)
     return None if limit.uses(HEAD, QUERY, KEY) else limit
