@@ -32,11 +32,6 @@ def _dividing(rule: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     return divide
 
 
-def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
-    x = al.apply("maximum", x, min) if min else x
-    return al.apply("minimum", x, max) if max else x
-
-
 def _spelled(rules: dict[str, Callable[..., Expr]]) -> dict[str, Callable[..., Expr]]:
     return {name: rule for names, rule in rules.items() for name in names.split()}
 
@@ -54,7 +49,7 @@ ON_INTEGERS = _spelled(
         "mod imod remainder": _dividing(al.mod),
         "minimum": lambda a, b: al.apply("minimum", a, b),
         "maximum": lambda a, b: al.apply("maximum", a, b),
-        "clamp clip": _clamp,
+        "clamp clip": al.clamp,
     }
 )
 ON_BOOLEANS = _spelled(
@@ -221,8 +216,8 @@ def _within_bounds(formula: Expr, fitting: frozenset[tuple[int, int, Expr]], ran
             return index
         length = size(sum(ranks[:slot]) + dim)
         if not linear.nonnegative(index):
-            index = _clamp(al.where(al.lt(index, const(0)), al.add(index, length), index), const(0))
-        return _clamp(index, None, al.sub(length, const(1)))
+            index = al.clamp(al.where(al.lt(index, const(0)), al.add(index, length), index), const(0))
+        return al.clamp(index, max=al.sub(length, const(1)))
 
     def rule(x: Expr) -> Expr:
         if x.op != "load":

@@ -54,8 +54,7 @@ def _extreme(op: str) -> Rule:
 
 def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     if x.kind == "int":
-        x = al.apply("maximum", x, low) if low else x
-        return al.apply("minimum", x, high) if high else x
+        return al.clamp(x, low, high)
     x = al.apply("clamp_min", x, low) if low else x
     return al.neg(al.apply("clamp_min", al.neg(x), al.neg(high))) if high else x
 

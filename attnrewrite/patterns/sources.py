@@ -106,8 +106,8 @@ def _replicate(lifter: SourceLifter, node: fx.Node, a: dict[str, Any], index: In
     for n, before in enumerate(a["pad"][::2]):
         size = example(a["input"]).size(-1 - n)
         if before or a["pad"][2 * n + 1]:
-            position = al.apply("maximum", al.sub(join(index[-1 - n]), lifter.number(before)), const(0))
-            index = put(index, -1 - n, lifter.sizes.digits(al.apply("minimum", position, lifter.sizes(size - 1)), size))
+            position = al.clamp(al.sub(join(index[-1 - n]), lifter.number(before)), const(0), lifter.sizes(size - 1))
+            index = put(index, -1 - n, lifter.sizes.digits(position, size))
     return lifter.lift(a["input"], node, index)
 
 

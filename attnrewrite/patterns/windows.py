@@ -201,7 +201,7 @@ def _invert(
         on_step = al.eq(al.mod(offset, step), const(0))
         inside = al.and_(inside, al.le(const(0), offset), al.le(offset, const(last * step.value)), on_step)
         slot = exact[digits.of[run.slot]] = al.floordiv(offset, step)
-        safe[digits.of[run.slot]] = al.apply("minimum", al.apply("maximum", slot, const(0)), const(last))
+        safe[digits.of[run.slot]] = al.clamp(slot, const(0), const(last))
     return inside, exact, safe
 
 

@@ -119,6 +119,12 @@ def mod(a: Expr, b: Expr) -> Expr:
     return const(0) if b is linear.ONE else apply("mod", a, b)
 
 
+def clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
+    """For integers, with the keywords of `torch.clamp`."""
+    x = apply("maximum", x, min) if min else x
+    return apply("minimum", x, max) if max else x
+
+
 def _by_difference(a: Expr, b: Expr) -> bool:
     """Integers are compared as `sum <= 0`, unless that sum could overflow, as with hashes and sentinels in data."""
     if a.kind != "int" or (choices(a) and choices(b)):

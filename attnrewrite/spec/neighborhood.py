@@ -46,8 +46,7 @@ class Window:
         reach = const(self.size - 1)
         if self.causal:
             return al.sub(leader, reach), place
-        first = al.apply("maximum", al.sub(leader, const(self.size // 2)), const(0))
-        first = al.apply("minimum", first, al.sub(end, reach))
+        first = al.clamp(al.sub(leader, const(self.size // 2)), const(0), al.sub(end, reach))
         return first, al.add(first, reach)
 
     def mask(self, i: Expr, j: Expr) -> Expr:
