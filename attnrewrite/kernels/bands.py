@@ -36,7 +36,7 @@ def trim(mask: Expr, sizes: Sequence[int], queries: int, keys: int) -> tuple[sli
 
     None if no query has a key.
     """
-    low, high = band_limits(mask, list(sizes), queries, keys)
+    low, high = band_limits(mask, sizes, queries, keys)
     first, last, end = max(0, -high), min(queries, keys - low), min(keys, queries + high)
     if low > high or first >= last or end <= 0:
         return None

@@ -23,7 +23,7 @@ def key_ranges(
 ) -> list[tuple[int, int]]:
     """The start and length for each block of `rows` queries, in any batch and head. No range is empty."""
     queries, keys = extents[2:]
-    low, high = band_limits(mask, list(sizes), queries, keys)
+    low, high = band_limits(mask, sizes, queries, keys)
     ranges = [(i + low, min(i + rows, queries) + high) for i in range(0, queries, rows)]
     if split_band(mask)[1] is not TRUE:
         hulls = _hulls(mask, Block.whole(extents, tensors, sizes, device), rows)

@@ -295,11 +295,8 @@ def substitute(root: Expr, changes: Mapping[Expr, Expr]) -> Expr:
 def compact(*roots: Expr) -> tuple[list[Expr], list[int], list[int]]:
     """Renumbers tensors and sizes in order of use. Returns the formulas, and the old slot of each tensor and size."""
     slots = {op: list(dict.fromkeys(x.value for x in find(op, *roots))) for op in ("load", "size")}
-
-    def renumber(x: Expr) -> Expr:
-        return Expr(x.op, x.kind, x.args, slots[x.op].index(x.value)) if x.op in slots else x
-
     done: dict[Expr, Expr] = {}
     for x in walk(*roots):  # without simplifying: half-renumbered terms could be taken for equal
-        done[x] = renumber(Expr(x.op, x.kind, tuple(done[arg] for arg in x.args), x.value))
+        value = slots[x.op].index(x.value) if x.op in slots else x.value
+        done[x] = Expr(x.op, x.kind, tuple(done[arg] for arg in x.args), value)
     return [done[x] for x in roots], slots["load"], slots["size"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +14,7 @@ from .linear import by_side
 from .masks import split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
-SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "maximum": torch.sym_max,
-    "minimum": torch.sym_min,
-    "to_int": lambda x: x,
-}
+SIZE_OPERATORS = al.FOLDS | {"maximum": torch.sym_max, "minimum": torch.sym_min, "to_int": lambda x: x}
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     **{op: getattr(torch, op) for op in ("add", "mul", "div", "maximum", "minimum", "clamp_min", "lt", "le", "eq")},
     **{op: getattr(torch, op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid", "where")},
@@ -42,8 +33,7 @@ def evaluate_size(x: Expr, sizes: Sequence[int]) -> Any:
     """An integer formula of sizes alone."""
     if x.op in ("const", "size"):
         return x.value if x.is_const else sizes[x.value]
-    args = [evaluate_size(arg, sizes) for arg in x.args]
-    return (SIZE_OPERATORS.get(x.op) or al.FOLDS[x.op])(*args)
+    return SIZE_OPERATORS[x.op](*(evaluate_size(arg, sizes) for arg in x.args))
 
 
 def padded_extents(spec: AttentionSpec, operands: Operands) -> tuple[int, int, int, int]:
@@ -67,7 +57,7 @@ def offsets_of(spec: AttentionSpec, operands: Operands) -> list[torch.Tensor]:
     ]
 
 
-def band_limits(mask: Expr, sizes: list[int], queries: int, keys: int) -> tuple[int, int]:
+def band_limits(mask: Expr, sizes: Sequence[int], queries: int, keys: int) -> tuple[int, int]:
     """The least and greatest `j - i` that the mask's band admits."""
     band = split_band(mask)[0]
     low = evaluate_size(band.low, sizes) if band.low else -queries

@@ -137,10 +137,10 @@ class _Analysis:
             (always, sometimes), (a, b), (c, d) = self.condition(x.args[0]), *map(self.integer, x.args[1:])
             low, high = al.where(sometimes, _least(a, c), c), al.where(sometimes, _greatest(b, d), d)
             return al.where(always, a, low), al.where(always, b, high)
-        if x.op not in ("mul", "abs", "maximum", "minimum", "floordiv", "mod"):
-            raise _Unbounded
         if x.op in ("floordiv", "mod"):
             return self._division(x)
+        if x.op not in ("mul", "abs", "maximum", "minimum"):
+            raise _Unbounded
         (a, b), (c, d) = self.integer(x.args[0]), self.integer(x.args[-1])
         if x.op in ("maximum", "minimum"):
             return al.apply(x.op, a, c), al.apply(x.op, b, d)

@@ -21,7 +21,7 @@ class Rearrangement:
     def __call__(self, x: torch.Tensor, axis_sizes: Sequence[int]) -> torch.Tensor:
         have, want = ([axis for dim in grouping for axis in dim] for grouping in (self.source, self.target))
         added = [axis for axis in want if axis not in have]
-        if len(self.source) == len(self.target) and sorted(self.source) == sorted(self.target):
+        if sorted(self.source) == sorted(self.target):
             order = self.order()
             return x if order == sorted(order) else x.permute(order)
         x = x.reshape([axis_sizes[axis] for axis in have] + [1] * len(added))
