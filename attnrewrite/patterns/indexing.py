@@ -62,7 +62,7 @@ def _at(lifter: Lifter, node: fx.Node, source: fx.Node, index: Index[Coord], dim
 
 def _start(lifter: Lifter, start: Any, size: Any) -> Expr | None:
     """A Python slice's start as a position."""
-    start = example(start) or 0 if not isinstance(example(start), torch.SymInt) else example(start)
+    start = 0 if start is None else example(start)
     if isinstance(start, torch.Tensor) or private.hint(start) is None:
         return None
     return lifter.sizes(start if start >= 0 else torch.sym_max(start + size, 0))

@@ -69,13 +69,8 @@ def _read_sink(program: Program, cut: fx.Node) -> RowOperation | None:
         return None
     parts, dim = calls.arguments(joined)["tensors"], calls.arguments(joined)["dim"] % example(cut).ndim
     start = example(named["start"]) or 0
-    if (
-        len(parts) != 2
-        or dim != row.dim
-        or named.get("step", 1) != 1
-        or not isinstance(start, int)
-        or start not in (0, 1)
-    ):
+    drops_an_end = named.get("step", 1) == 1 and isinstance(start, int) and start in (0, 1)
+    if len(parts) != 2 or dim != row.dim or not drops_an_end:
         return None
     scores, sink = parts[start], parts[1 - start]
     if not same(example(scores).shape[dim], example(cut).shape[dim]) or not is_one(example(sink).shape[dim]):

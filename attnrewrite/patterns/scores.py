@@ -41,16 +41,14 @@ class ScoreLifter(Lifter):
             return super().lift(node, reader, index)
         if (source, index) not in self._weights:
             formula = self._lift_scores(source, index)
-            blocked = not can_look_through(self.program, self._operator(source), self.site)
+            operator = source.all_input_nodes[0] if calls.is_item_of_tuple(source) else source
+            blocked = not can_look_through(self.program, operator, self.site)
             self._weights[source, index] = Expr("no_grad", "float", (formula,)) if blocked else formula
         return self._weights[source, index]
 
     def steps(self) -> list[tuple[fx.Node, Expr]]:
         """The nodes between the products in their order, each with its formula."""
         return sorted(((node, formula) for (node, _), formula in self._weights.items()), key=lambda step: step[0])
-
-    def _operator(self, node: fx.Node) -> fx.Node:
-        return node.all_input_nodes[0] if calls.is_item_of_tuple(node) else node
 
     def _lift_scores(self, node: fx.Node, index: Index[Coord]) -> Expr:
         self._check_dtype(node)

@@ -12,6 +12,8 @@ from .candidates import LAYERS, MAX_STEPS, PRODUCTS
 
 def find_splits(graph: fx.Graph, ends_at_break: bool, follows_break: bool) -> list[tuple[fx.Node, bool]]:
     """Each such softmax, and whether the break is at the end of this graph."""
+    if not (ends_at_break or follows_break):
+        return []
     found = []
     for node in graph.nodes:
         if calls.name_of(node) == "softmax" and getattr(calls.example(node), "ndim", 0) >= 3:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import fx
@@ -141,28 +142,20 @@ def _read_dim(
     dim: tuple[Coord, ...], digits: _Digits, slots: tuple[Axis, ...], conditions: list[Expr], runs: dict[_Run, Axis]
 ) -> tuple[Axis, ...]:
     """The axes that one dimension of a source consists of. Adds those that windows run along to `runs`."""
-    axes = []
-    for coord in dim:
-        position = restate(coord.position, {})
-        whole = digits.axes.get(position)
-        if whole and whole not in slots and same(whole.size, coord.size):
-            axes.append(whole)
-            continue
-        if not private.is_static(coord.size):
-            raise _NoWindows
-        for part in _split(position, int(coord.size), digits, slots, conditions):
-            axes.append(part if isinstance(part, Axis) else runs.setdefault(part, Axis(part.length)))
-    return tuple(axes)
+    parts = [x for coord in dim for x in _split(restate(coord.position, {}), coord.size, digits, slots, conditions)]
+    return tuple(x if isinstance(x, Axis) else runs.setdefault(x, Axis(x.length)) for x in parts)
 
 
 def _split(
-    position: Expr, length: int, digits: _Digits, slots: tuple[Axis, ...], conditions: list[Expr]
+    position: Expr, size: Any, digits: _Digits, slots: tuple[Axis, ...], conditions: list[Expr]
 ) -> list[Axis | _Run]:
     """Cuts a position into digits that are each a whole axis, or a start plus a multiple of one slot."""
     axis = digits.axes.get(position)
-    if axis and axis not in slots and same(axis.size, length):
+    if axis and axis not in slots and same(axis.size, size):
         return [axis]
-    unclamped = al.transform(position, lambda x: _without_clamp(x, conditions))
+    if not private.is_static(size):
+        raise _NoWindows
+    length, unclamped = int(size), al.transform(position, lambda x: _without_clamp(x, conditions))
     used = [slot for slot in slots if slot in digits.used_by(position)]
     if len(used) == 1 and (step := linear.terms(unclamped).get(digits.of[used[0]])):
         start = al.sub(unclamped, al.mul(digits.of[used[0]], const(step)))
@@ -171,9 +164,8 @@ def _split(
     for base in sorted((abs(n) for n in linear.terms(position).values()), reverse=True):
         for inner in (n for n in range(base, 1, -1) if base % n == 0 and length % n == 0 and n < length):
             high, low = (restate(cut(position, const(inner)), {}) for cut in (al.floordiv, al.mod))
-            if len(find("mod", low)) <= len(find("mod", position)) and not set(used) & digits.used_by(
-                high
-            ) & digits.used_by(low):
+            cuts_a_slot = set(used) & digits.used_by(high) & digits.used_by(low)
+            if len(find("mod", low)) <= len(find("mod", position)) and not cuts_a_slot:
                 rest = digits, slots, conditions
                 return _split(high, length // inner, *rest) + _split(low, inner, *rest)
     raise _NoWindows
