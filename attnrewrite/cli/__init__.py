@@ -127,11 +127,10 @@ def explain(
     is_factory = not os.path.exists(source) and all(x.isidentifier() for x in f"{module}.{factory}".split("."))
     _check_outputs([as_json, html], [Path(source)])
     commands = _commands() if is_factory else _commands(Path(source))
-    report = (
-        commands.explain_factory(module, factory, planning)
-        if is_factory
-        else commands.explain_file(Path(source), trust, planning)
-    )
+    if is_factory:
+        report = commands.explain_factory(module, factory, planning)
+    else:
+        report = commands.explain_file(Path(source), trust, planning)
     commands.present(report, as_json, html)
     if fail_on_missed and (report.warnings or not report.sites or any(site.missed for site in report.sites)):
         raise SystemExit(1)

@@ -97,8 +97,6 @@ def compare(original: Run, rewritten: Run, tolerance: float | None) -> tuple[Gro
         hint = "Are they the same model, exported in evaluation mode? Dropout draws differently once fused."
         verdict = plain(f"The outputs differ in number, or by more than {tolerance:g}. {hint}", "red")
     if all(isinstance(x, Tensor) and x.numel() and x.isnan().all() for x in original.outputs):
-        verdict, agree = (
-            plain("The original gives only NaN, which shows nothing. Export it with other inputs.", "red"),
-            False,
-        )
+        verdict = plain("The original gives only NaN, which shows nothing. Export it with other inputs.", "red")
+        agree = False
     return Group(errors, "", costs, "", verdict), agree

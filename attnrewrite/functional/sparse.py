@@ -36,10 +36,8 @@ def sparse_attention(
     _check_mask(mask, (*query.shape[:-1], key.size(-2)), query.device)
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in (query, key, value))
     check_heads(q.size(1), k.size(1))
-    spec, operands = (
-        AttentionSpec(al.mul(SCORE, const(scale)), dropout=float(dropout_p)),
-        Operands(q, k, v, None, [], []),
-    )
+    spec = AttentionSpec(al.mul(SCORE, const(scale)), dropout=float(dropout_p))
+    operands = Operands(q, k, v, None, [], [])
     reading, holds = SparseMask.of(mask)
     out = _attend(spec, operands, reading)
     if not holds():

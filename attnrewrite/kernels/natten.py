@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from types import ModuleType
 
 from torch import Tensor
@@ -22,7 +21,7 @@ def _package() -> ModuleType | Refusal:
     if isinstance(natten := packages.load("natten", "natten"), Refusal):
         return natten
     version = getattr(natten, "__version__", "of unknown version")
-    if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST:
+    if packages.release(version) < OLDEST:
         return Refusal(f"it needs natten {'.'.join(map(str, OLDEST))} or later, not {version}")
     return natten
 

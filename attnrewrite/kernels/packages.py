@@ -33,7 +33,11 @@ def load(module: str, package: str, calls: Mapping[str, Sequence[str]] | None = 
 def version(distribution: str) -> tuple[int, ...]:
     """`(0,)` if it is not installed."""
     found = next(iter(importlib.metadata.distributions(name=distribution)), None)
-    return tuple(map(int, re.findall(r"\d+", found.version)[:3])) if found else (0,)
+    return release(found.version) if found else (0,)
+
+
+def release(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:3]))
 
 
 def require(found: ModuleType | Refusal, kernel: str) -> ModuleType:

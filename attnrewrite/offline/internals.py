@@ -55,9 +55,8 @@ def attribute(module: fx.GraphModule, node: fx.Node) -> Any:
     return fx.graph_module._get_attr(module, str(node.target))
 
 
-def unify_fake_values(module: fx.GraphModule, stored: dict[fx.Node, torch.Tensor]) -> None:
+def unify_fake_values(graphs: list[fx.Graph], stored: dict[fx.Node, torch.Tensor]) -> None:
     """Puts the values of all nodes in one fake mode. `make_fx` on real tensors gives each its own, and some none."""
-    graphs = [x.graph for x in module.modules() if isinstance(x, fx.GraphModule)]
     nodes = [x for graph in graphs for x in graph.nodes if "val" in x.meta]
     modes = [x.fake_mode for node in nodes for x in tree_leaves(node.meta["val"]) if isinstance(x, FakeTensor)]
     mode = modes[0] if modes else FakeTensorMode()

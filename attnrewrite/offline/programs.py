@@ -19,6 +19,7 @@ from ..report import Report, publish, start_logging
 from . import internals
 from .graphs import copy_of, rewrite_copy
 from .planning import TARGETS, Planner
+from .values import graphs_of
 
 aten = torch.ops.aten
 AnyProgram = TypeVar("AnyProgram", ExportedProgram, fx.GraphModule)
@@ -79,7 +80,7 @@ def _is_aten(module: fx.GraphModule) -> bool:
 def _rewrite_aten(original: fx.GraphModule, planner: Planner, options: Options) -> tuple[fx.GraphModule, Report]:
     module = copy_of(original)
     stored = {x: internals.attribute(module, x) for x in module.graph.find_nodes(op="get_attr")}
-    internals.unify_fake_values(module, {x: value for x, value in stored.items() if isinstance(value, Tensor)})
+    internals.unify_fake_values(graphs_of(module), {x: y for x, y in stored.items() if isinstance(y, Tensor)})
     parameters = [x.name for x, value in stored.items() if isinstance(value, torch.nn.Parameter)]
     literals = {x.name: value for x, value in stored.items() if "_tensor_constant" in x.name and _is_literal(x)}
     module, findings = rewrite_copy(module, planner, options, parameters, literals)
