@@ -14,6 +14,7 @@ from rich.table import Table
 
 from .. import __version__
 from ..kernels import KERNELS, VARIANTS, Target
+from ..kernels.cpp import build
 from ..options import Options
 from ..planner import plan
 from ..report.table import plain
@@ -44,8 +45,7 @@ def diagnose() -> Group:
     facts = Table(box=None, show_header=False, pad_edge=False)
     rows = {"attnrewrite": __version__, "Python": platform.python_version(), "torch": torch.__version__}
     rows |= {x.name: x.version for name in PACKAGES for x in importlib.metadata.distributions(name=name)}
-    compiler = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++") or shutil.which("cl")
-    rows["C++ compiler"] = compiler or "none: install g++, or pass options={'compiler': 'aot_eager'}"
+    rows["C++ compiler"] = _compiler() or "none: install g++, or pass options={'compiler': 'aot_eager'}"
     devices = _devices()
     for name, value in (rows | devices | {x: os.environ[x] for x in VARIABLES if x in os.environ}).items():
         facts.add_row(plain(name, "bold"), plain(value))
@@ -58,6 +58,13 @@ def diagnose() -> Group:
             name, plain(usable or "-", "green" * bool(usable)), plain(why), plain(why and HOW_TO_GET.get(name, ""))
         )
     return Group(facts, "", kernels)
+
+
+def _compiler() -> str | None:
+    try:
+        return " ".join(build.compiler())
+    except (build.BuildError, ValueError):
+        return shutil.which("cl")  # serves Inductor alone
 
 
 def _devices() -> dict[str, str]:

@@ -148,6 +148,14 @@ def test_doctor(run):
     assert torch.__version__ in lines["torch"] and "cpu" in lines["tiled"] and "pip install torch-npu" in lines["npu"]
 
 
+@pytest.mark.parametrize(("compiler", "shown"), [("false -m64", "false -m64"), ("missing++", "none:"), ("'", "none:")])
+def test_doctor_names_the_compiler_that_builds(run, monkeypatch, compiler, shown):
+    monkeypatch.setattr("attnrewrite.cli.diagnosis.KERNELS", ())  # a failed build would be remembered
+    monkeypatch.setenv("CXX", compiler)
+    (line,) = (x for x in run("doctor").output.splitlines() if x.startswith("C++ compiler"))
+    assert shown in line
+
+
 def test_bad_arguments(saved, refused):
     source = saved[1]
     refused("rewrite", source, "-o", "no/out.pt2", because="cannot write no/out.pt2")
