@@ -20,10 +20,10 @@ def first_call_seconds(layers: int, **compile_arguments: Any) -> tuple[float, fl
     model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     tokens, spent = torch.randint(512, (2, 128)), []
 
-    def timed(*args: Any) -> Any:
+    def timed(*args: Any, **kwargs: Any) -> Any:
         gc.disable()  # a collection of Dynamo's heap would be charged to the pass
         start = time.process_time()
-        sites = rewrite_graphs(*args)
+        sites = rewrite_graphs(*args, **kwargs)
         spent.append(time.process_time() - start)
         gc.enable()
         return sites
