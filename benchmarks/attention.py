@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import attnrewrite
-from benchmarks.measure import host_milliseconds, median_times, relative_error
+from benchmarks.measure import Step, host_milliseconds, median_times, relative_error
 from benchmarks.workloads import WORKLOADS, Attention, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # against eager in the same dtype
@@ -20,6 +20,12 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # against eager in the
 def step(fn: Attention, inputs: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
     out = fn(*inputs)
     return [out] if upstream is None else [out.detach(), *torch.autograd.grad(out, inputs, upstream)]
+
+
+def check(steps: dict[str, Step], want: list[Tensor]) -> None:
+    for who, run in steps.items():
+        if not (error := relative_error(run(), want)) <= TOLERANCES[want[0].dtype]:
+            raise SystemExit(f"{who} is wrong by {error:.1e}")
 
 
 def compare(work: Workload, train: bool, options: dict[str, Any]) -> dict[str, Any]:

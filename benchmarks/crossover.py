@@ -12,8 +12,8 @@ import torch
 from attnrewrite import dispatch
 from attnrewrite.functional import sparse_attention
 from attnrewrite.kernels import csr
-from benchmarks.attention import TOLERANCES, step
-from benchmarks.measure import median_times, relative_error
+from benchmarks.attention import check, step
+from benchmarks.measure import median_times
 from benchmarks.workloads import Attention, inputs, plain_with, sdpa
 
 
@@ -55,9 +55,7 @@ def main(argv: list[str] | None = None) -> None:
             options = {"kernel": "csr", "frozen_masks": True}
             contenders["compiled"] = torch.compile(plain, backend="attnrewrite", dynamic=False, options=options)
             steps = {name: partial(step, fn, qkv, upstream) for name, fn in contenders.items()}
-            want, *others = (run() for run in steps.values())
-            if max(relative_error(got, want) for got in others) > TOLERANCES[qkv[0].dtype]:
-                raise SystemExit(f"the contenders disagree at density {density}")
+            check(steps, next(iter(steps.values()))())
             times = median_times(steps, device)
             gain = min(ms for name, ms in times.items() if name not in ("tiles", "csr", "compiled")) / times["csr"]
             cells = "  ".join(f"{name} {ms:.3f}" for name, ms in times.items())

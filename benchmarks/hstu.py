@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.attention import TOLERANCES, step
-from benchmarks.measure import median_times, peak_mib, relative_error
+from benchmarks.attention import check, step
+from benchmarks.measure import median_times, peak_mib
 from benchmarks.workloads import Attention
 
 BATCH, HEADS, DIM, TARGETS = 32, 4, 128, 10
@@ -63,9 +63,7 @@ def compare(limit: int, heavy_tailed: bool, train: bool, device: str) -> float |
         who: partial(step, fn, qkv, upstream) for who, fn in ({"ours": ours} | rival(limit, offsets, targets)).items()
     }
     want = step(partial(one_by_one, limit, offsets, targets), qkv, upstream)
-    for who, run in steps.items():
-        if not (error := relative_error(run(), want)) <= TOLERANCES[torch.bfloat16]:
-            raise SystemExit(f"{who} is wrong by {error:.1e}")
+    check(steps, want)
     times, extra = median_times(steps, device), peak_mib(steps["ours"], device) - sum(x.nbytes for x in want) / 2**20
     flops = 2 * HEADS * DIM * (3.5 if train else 1) * int((offsets.diff() * (offsets.diff() + 1)).sum())
     cells = "  ".join(f"{who} {ms:.3f} ms ({flops / ms / 1e9:.0f} TFLOP/s)" for who, ms in times.items())

@@ -2,31 +2,24 @@
 
 import argparse
 import itertools
-import os
 from functools import partial
-from unittest import mock
 
 import torch
 
 from attnrewrite import functional
-from benchmarks.attention import TOLERANCES, step
-from benchmarks.measure import median_times, relative_error
+from benchmarks.attention import check, step
+from benchmarks.measure import median_times, pinned
 
 HEADS, TOKENS = 16, 8192
-
-
-def pinned(kernel: str, causal: bool, *inputs: torch.Tensor) -> torch.Tensor:
-    with mock.patch.dict(os.environ, ATTNREWRITE_KERNEL=kernel):
-        return functional.attention(*inputs, causal=causal)
 
 
 def gain(dim: int, causal: bool, train: bool, length: int) -> float:
     shape = max(2, TOKENS // length), HEADS, length, dim
     *inputs, upstream = (torch.randn(shape, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for _ in range(4))
     arguments = [x.requires_grad_(train) for x in inputs], upstream if train else None
-    steps = {name: partial(step, partial(pinned, name, causal), *arguments) for name in ("triton", "cudnn")}
-    if not (error := relative_error(steps["triton"](), steps["cudnn"]())) <= TOLERANCES[torch.bfloat16]:
-        raise SystemExit(f"the two differ by {error:.1e}")
+    run = partial(step, partial(functional.attention, causal=causal), *arguments)
+    steps = {name: partial(pinned, name, run) for name in ("triton", "cudnn")}
+    check(steps, steps["cudnn"]())
     times = median_times(steps, "cuda", rounds=11)
     return times["cudnn"] / times["triton"]
 

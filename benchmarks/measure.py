@@ -1,15 +1,22 @@
 """Time, memory and error, measured alike on the CPU and on a GPU."""
 
+import os
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from unittest import mock
 
 import torch
 
 from attnrewrite.memory import peak_bytes
 
 Step = Callable[[], object]
+
+
+def pinned(kernel: str, step: Step) -> object:
+    with mock.patch.dict(os.environ, ATTNREWRITE_KERNEL=kernel):
+        return step()
 
 
 def milliseconds(step: Step, device: str, lead_ms: float = 5) -> float:
@@ -27,10 +34,10 @@ def milliseconds(step: Step, device: str, lead_ms: float = 5) -> float:
     return begin.elapsed_time(end)
 
 
-def host_milliseconds(step: Step, device: str) -> float:
+def host_milliseconds(step: Step, device: str, rounds: int = 5) -> float:
     """How long a call takes to return, with the device idle at its start."""
     times = []
-    for _ in range(5):
+    for _ in range(rounds):
         times.append(milliseconds(step, "cpu"))
         if device == "cuda":
             torch.cuda.synchronize()

@@ -1,20 +1,17 @@
 """Packed `functional.attention` on a GPU, beside PyTorch's own flash kernel for sequences of different lengths."""
 
 import argparse
-import os
 import statistics
-import time
 from functools import partial
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from attnrewrite.functional import attention
-from benchmarks.attention import TOLERANCES, step
-from benchmarks.measure import Step, median_times, relative_error
+from benchmarks.attention import check, step
+from benchmarks.measure import Step, host_milliseconds, median_times, pinned
 
 
 class Batch(NamedTuple):
@@ -41,11 +38,6 @@ BATCHES = {
 }
 
 
-def pinned(kernel: str, run: Step) -> object:
-    with mock.patch.dict(os.environ, ATTNREWRITE_KERNEL=kernel):
-        return run()
-
-
 def steps_of(batch: Batch, train: bool, kernels: list[str]) -> dict[str, Step]:
     draws = torch.rand(batch.sequences, generator=torch.Generator().manual_seed(0))
     keys = (batch.longest / 16 * (1 + 15 * draws)).int()
@@ -58,9 +50,8 @@ def steps_of(batch: Batch, train: bool, kernels: list[str]) -> dict[str, Step]:
 
     def built_in(*qkv: Tensor) -> Tensor:
         window = {"window_size_left": batch.left, "window_size_right": 0 if batch.causal else -1}
-        return torch.ops.aten._flash_attention_forward(*qkv, cu_q, cu_k, *longest, 0.0, batch.causal, False, **window)[
-            0
-        ]
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(*qkv, cu_q, cu_k, *longest, 0.0, batch.causal, False, **window)[0]
 
     upstream = torch.randn_like(qkv[0]) if train else None
     ours = partial(step, partial(attention, causal=batch.causal, window=(batch.left, -1), **packing), qkv, upstream)
@@ -68,24 +59,12 @@ def steps_of(batch: Batch, train: bool, kernels: list[str]) -> dict[str, Step]:
     return steps | {kernel: partial(pinned, kernel, ours) for kernel in kernels}
 
 
-def host_ms(run: Step) -> float:
-    times = []
-    for _ in range(15):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        run()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times)
-
-
 def compare(name: str, train: bool, kernels: list[str]) -> float:
     steps = steps_of(BATCHES[name], train, kernels)
-    want = steps["built-in"]()
-    for who, run in steps.items():
-        if not (error := relative_error(run(), want)) <= TOLERANCES[torch.bfloat16]:
-            raise SystemExit(f"{who} is wrong by {error:.1e}")
+    check(steps, steps["built-in"]())
     times = median_times(steps, "cuda")
-    cells = "  ".join(f"{who} {ms:.3f} ms (host {host_ms(steps[who]):.2f})" for who, ms in times.items())
+    host = {who: host_milliseconds(run, "cuda", rounds=15) for who, run in steps.items()}
+    cells = "  ".join(f"{who} {ms:.3f} ms (host {host[who]:.2f})" for who, ms in times.items())
     print(f"{name:16} {'train' if train else 'infer'} {times['built-in'] / times['ours']:.2f}x  {cells}", flush=True)
     return times["built-in"] / times["ours"]
 
