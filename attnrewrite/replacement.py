@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
-from .capture import Program, calls
+from .capture import Program, calls, dtensors
 from .capture.calls import example
-from .capture.sizes import size_node
-from .capture.templates import signature
+from .capture.sizes import size_node, size_nodes
+from .capture.templates import signature, stand_in
 from .kernels import Provider, Target
 from .patterns import Match, Wiring
 from .patterns.consumers import wanted_order
@@ -28,10 +29,28 @@ def inputs_of(program: Program, match: Match) -> list[fx.Node]:
     return [*map(program.current, (*match.qkv, *match.tensors)), *sizes]
 
 
+def values_of(program: Program, match: Match) -> list[Any]:
+    """The example values of `inputs_of`; of a DTensor, this rank's part."""
+    nodes = inputs_of(program, match)
+    values = [program.value(x) for x in nodes]
+    for n, take in enumerate(match.shard.takes if match.shard else ()):
+        values[n] = _part_of(program, nodes[n], take)
+    return values
+
+
+def _part_of(program: Program, node: fx.Node, take: dtensors.Take) -> Any:
+    if not isinstance(example(node), Tensor):
+        return example(node)
+    with program.tracing(node), torch.no_grad():
+        part = dtensors.held(dtensors.local_part(dtensors.own_example(node), *take))
+        return stand_in(part).requires_grad_(program.needs_grad(node))
+
+
 def target_of(program: Program, match: Match, tunes: bool) -> Target:
     """Timing is off in deterministic mode, as another tile would round otherwise."""
     target = Target.of(example(match.second).device, program.modes[match.second].checkpointed)
-    return replace(target, tunes=tunes and target.capability is not None and not target.deterministic)
+    tunes = tunes and target.capability is not None and not target.deterministic
+    return replace(target, tunes=tunes, shard=match.shard.number if match.shard else None)
 
 
 def make_operands(match: Match, values: Sequence[Any]) -> Operands:
@@ -94,20 +113,35 @@ class Replacer:
         """Inserts the replacement ahead of the second product, and returns its result."""
         program, site = self.program, match.second
         recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end))
-        inputs = inputs_of(program, match)
+        inputs = sources = inputs_of(program, match)
+        if match.shard:
+            inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
         result, wanted = example(template.result), example(match.end)
-        if result.shape != wanted.shape or result.dtype != wanted.dtype:
+        if (not match.shard and result.shape != wanted.shape) or result.dtype != wanted.dtype:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
-        inputs = [self._copy_if_edited(x, x, site) for x in inputs]
+        inputs = [self._copy_if_edited(x, source, site) for x, source in zip(inputs, sources, strict=True)]
         own = set(inputs[:3])
         result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
-        return self._copy_if_edited(result, match.end, site)
+        result = self._copy_if_edited(result, match.end, site)
+        if shard := match.shard:
+            shape = size_nodes(program, wanted.shape, site)
+            args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want
+            result = dtensors.mark(program.insert(dtensors.assembled, args, {}, wanted, site), dtensors.of(match.end))
+        return result
+
+    def _take(self, site: fx.Node, node: fx.Node, take: dtensors.Take) -> fx.Node:
+        if dtensors.of(node) is None and not take.slices:
+            return node
+        value, storage = _part_of(self.program, node, take), self.program.storage(node)
+        return self._share(self.program.insert(dtensors.local_part, (node, *take), {}, value, site, storage), set())
 
     def _copy_if_edited(self, node: fx.Node, original: fx.Node, site: fx.Node) -> fx.Node:
         """Kernels keep their inputs and output for the backward pass, which the model may go on to change in place."""
         program = self.program
-        if not program.needs_grad(site) or not program.writers(original, after=site):
+        if not isinstance(example(node), Tensor) or not program.needs_grad(site):
+            return node
+        if not program.writers(original, after=site):
             return node
         with program.tracing(site):
             value = example(node).detach().clone()

@@ -16,11 +16,11 @@ from . import private
 from .capture import Mode, Program, calls, liveness
 from .capture.modes import body_of, sdpa_is_free
 from .capture.templates import signature
-from .kernels import Target
+from .kernels import TILED, Target
 from .options import PIN, Options
 from .patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from .planner import Plan, plan
-from .replacement import Replacer, inputs_of, make_operands, target_of
+from .replacement import Replacer, make_operands, target_of, values_of
 from .report import Site
 from .sites import planned, unmatched
 from .spec import AttentionSpec, Operands, Original, parse
@@ -138,17 +138,30 @@ class _Rewriter:
         self.sites |= sites
 
     def _plan(self, program: Program, found: Match) -> tuple[Plan, Operands]:
-        values, mode = [program.value(x) for x in inputs_of(program, found)], program.modes[found.second]
-        key = (found.wiring, signature(values), mode)
+        if not found.shard:
+            return self._plan_by(self.planner, self.options, program, found)
+        # All ranks must agree on whether to rewrite, though their parts and machines may differ.
+        forced = replace(self.options, force=True)
+        options = forced if found.wiring.original == "matrix" else self.options
+        if (verdict := self._plan_by(plan, options, program, found.shard.whole))[0].provider is None:
+            return verdict
+        chosen, operands = self._plan_by(self.planner, forced, program, found)
+        if chosen.provider is None:
+            chosen = Plan(TILED, TILED.name, f"on this rank, {chosen.reason}", chosen.alternatives)
+        return chosen, operands
+
+    def _plan_by(self, planner: Planner, options: Options, program: Program, found: Match) -> tuple[Plan, Operands]:
+        values, mode = values_of(program, found), program.modes[found.second]
+        target = target_of(program, found, options.tunes)
+        key = (found.wiring, signature(values), mode, target, planner, options.force)
         if key not in self.plans:
             try:
                 parse(found.wiring.spec.text)
             except ValueError as error:
                 raise Mismatch(found.second, f"has formulas that a kernel cannot take ({error})") from error
-            target = target_of(program, found, self.options.tunes)
             with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
                 operands = make_operands(found, values)
-                chosen = self.planner(found.wiring.spec, operands, target, self.options, found.wiring.original)
+                chosen = planner(found.wiring.spec, operands, target, options, found.wiring.original)
             self.plans[key] = chosen, operands
         return self.plans[key]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from . import private
-from .capture import Program, calls
+from .capture import Program, calls, dtensors
 from .options import Options
 from .patterns import Match
 from .rewriter import rewrite_graphs
@@ -25,7 +25,7 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
     """Takes the graph before it is rewritten. Returns a decorator for the compiled graph."""
     audit = _copy_without_dropout(graph)
     pending = any(site.rewritten for site in rewrite_graphs(audit, options, _compare_instead_of_swapping))
-    examples = [calls.example(x) for x in graph.graph.find_nodes(op="placeholder")]
+    examples = [dtensors.own_example(x) for x in graph.graph.find_nodes(op="placeholder")]
     constant = [isinstance(x, torch.nn.Parameter) and not private.was_written(x) for x in examples]
 
     def decorate(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,6 +78,7 @@ def _compare_instead_of_swapping(
 def _comparison(steps: list[fx.Node], inputs: list[fx.Node], source: str) -> Callable[..., None]:
     def compare_with_original(fused: Tensor, original: Tensor, *values: Any) -> None:
         with torch.no_grad(), torch.autocast(fused.device.type, enabled=False):
+            fused, original = dtensors.gathered(fused), dtensors.gathered(original)
             finite = original.isfinite()
 
             def distance(x: Tensor) -> float:
@@ -100,7 +101,7 @@ def _comparison(steps: list[fx.Node], inputs: list[fx.Node], source: str) -> Cal
 def _run_in_float32(steps: list[fx.Node], inputs: dict[fx.Node, Any]) -> Tensor:
     def widen(x: Any) -> Any:
         if isinstance(x, Tensor):
-            return x.to(widen(x.dtype), copy=True)
+            return dtensors.gathered(x).to(widen(x.dtype), copy=True)
         return torch.float32 if isinstance(x, torch.dtype) and x in HALF else x
 
     values = {node: widen(x) for node, x in inputs.items()}

@@ -23,6 +23,7 @@ LIKE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
 LIKE_SECOND = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
 PADS = {"jagged_to_padded_dense", "jagged_2d_to_dense", "_jagged_to_padded_dense_forward"}  # of fbgemm and of torch
 SDPA = "scaled_dot_product_attention"
+WHOLE = "attnrewrite_whole"  # see `dtensors.py`
 
 
 def name_of(node: fx.Node) -> str:
@@ -113,7 +114,9 @@ def is_item_of_tuple(node: fx.Node) -> bool:
 
 def example(value: Any) -> Any:
     """The fake value of a node; any other argument is its own."""
-    return value.meta.get("example_value", value.meta.get("val")) if isinstance(value, fx.Node) else value
+    if not isinstance(value, fx.Node):
+        return value
+    return value.meta[WHOLE] if WHOLE in value.meta else value.meta.get("example_value", value.meta.get("val"))
 
 
 def _frame(node: fx.Node) -> tuple[str, ...]:

@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from .. import private
-from . import calls
+from . import calls, dtensors
 from .calls import example
 from .program import Program
-from .sizes import size_node
+from .sizes import size_nodes
 
 aten = torch.ops.aten
 MAX_DERIVED = 200  # more nodes than this descend from scores only if the model goes on with them
@@ -65,17 +65,15 @@ def prune(program: Program, nodes: list[fx.Node]) -> None:
 
 
 def _is_known(node: fx.Node) -> bool:
-    return calls.is_aten(node) or (calls.is_operator(node) and calls.name_of(node) in calls.PADS)
+    pads = calls.is_operator(node) and calls.name_of(node) in calls.PADS
+    return calls.is_aten(node) or pads or dtensors.is_replication(node)
 
 
 def _hollow(program: Program, node: fx.Node) -> fx.Node:
     """A tensor of the node's shape and dtype, for users that want no more than these."""
     value = example(node)
-
-    def numbers(sizes: Collection[int]) -> list[fx.Node | int]:
-        return [n if isinstance(n, int) else size_node(program, private.symbolic(n), node) for n in sizes]
-
-    options = {"dtype": value.dtype, "device": value.device}
-    return program.insert(
-        aten.empty_strided.default, (numbers(value.shape), numbers(value.stride())), options, value, node
-    )
+    shape = size_nodes(program, value.shape, node)
+    if (own := dtensors.of(node)) is not None:
+        return dtensors.mark(program.insert(dtensors.hollow_like(own), (shape,), {}, value, node), own)
+    strides, options = size_nodes(program, value.stride(), node), {"dtype": value.dtype, "device": value.device}
+    return program.insert(aten.empty_strided.default, (shape, strides), options, value, node)

@@ -14,7 +14,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .. import private
-from . import calls
+from . import calls, dtensors
 from .calls import example
 from .modes import Mode, modes_of
 from .templates import SYMBOLIC, Template, make_template, signature
@@ -49,10 +49,11 @@ class Program:
         self._any_tensor: Any = None
         known: dict[int, Storage] = {}
         for node in graph.nodes:
-            if private.is_plain(value := example(node)):
-                self._any_tensor = value
-                self._join(node, known.setdefault(private.storage_id(value), Storage()))
-                self._storages[node].written |= private.was_written(value)
+            dtensors.show_whole(node)
+            if private.is_plain(example(node)):
+                self._any_tensor, own = example(node), dtensors.own_example(node)
+                self._join(node, known.setdefault(private.storage_id(dtensors.held(own)), Storage()))
+                self._storages[node].written |= private.was_written(own)
             if node.op.startswith("call") and calls.name_of(node) in calls.RESHAPERS and node.args:
                 self.storage(node.args[0]).reshapers.append(node)
 
@@ -91,7 +92,9 @@ class Program:
         while True:
             node = self.current(node)
             whole = node.all_input_nodes[0] if calls.is_item_of_tuple(node) else node
-            if not self.expand(whole):
+            if dtensors.is_replication(node) and not self.needs_grad(node):
+                node = node.all_input_nodes[0]
+            elif not self.expand(whole):
                 return node
 
     def expand(self, node: fx.Node) -> list[fx.Node] | None:
@@ -104,7 +107,11 @@ class Program:
             return None
         if unpacked and any(isinstance(x, tuple | list) for x in template.result):
             return None
+        if (sharded := self._on_dtensors(template, node)) is None:
+            return None
         copies = self.splice(template, node.all_input_nodes, node)
+        for step in template.steps if sharded else ():
+            dtensors.mark(copies[step], sharded[step])
         results = [(x, template.result[x.args[1]]) for x in node.users] if unpacked else [(node, template.result)]
         for old, new in results:
             if new is not None:
@@ -113,6 +120,17 @@ class Program:
                 self.erase(old)
         self.erase(node)
         return [copies[x] for x in (*template.steps, *tree_leaves(template.result)) if x is not None]
+
+    def _on_dtensors(self, template: Template, node: fx.Node) -> dict[fx.Node, Any] | None:
+        """Empty for a node that reads none, and None if the trace does not suit them."""
+        if not any(calls.WHOLE in x.meta for x in node.all_input_nodes):
+            return {}
+        try:
+            with self.tracing(node), torch.no_grad():
+                return dtensors.values_in(template, node)
+        except Exception as error:
+            log.debug("%s stays opaque: %s", node.name, error)
+            return None
 
     def _template_of(self, node: fx.Node) -> Template | None:
         if calls.is_aten(node) or not calls.is_traceable(node) or calls.is_item_of_tuple(node):
@@ -289,7 +307,7 @@ class Program:
             self._views[writer, node] = self.insert(
                 view, (writer, argument), {}, want, writer.next, self.storage(writer)
             )
-            self.modes[self._views[writer, node]] = self.modes[writer]
+            self.modes[dtensors.mark(self._views[writer, node], dtensors.of(node))] = self.modes[writer]
         return self._views[writer, node]
 
 

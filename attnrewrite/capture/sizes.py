@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -61,3 +61,7 @@ def size_node(program: Program, expression: Any, before: fx.Node) -> fx.Node | i
         return program.insert(fn, (a, b), {}, fn(example(a), example(b)), before)
 
     return fold_size(expression, leaf, combine)
+
+
+def size_nodes(program: Program, sizes: Iterable[Any], before: fx.Node) -> list[fx.Node | int]:
+    return [n if isinstance(n, int) else size_node(program, private.symbolic(n), before) for n in sizes]

@@ -1,27 +1,24 @@
-"""Matches one candidate: the result says what to compute, and from which nodes."""
+"""Matches one candidate."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import fx
 
 from .. import private
-from ..capture import Program
+from ..capture import Program, dtensors
 from ..capture.calls import example
-from ..spec import AttentionSpec, Original
 from ..spec.algebra import ZERO, compact
-from ..spec.expr import Expr
 from ..spec.layout import Grouping, Rearrangement
 from .candidates import Candidate
 from .coords import Sizes
 from .digits import Axis, Index, extent, flat, head_size, leaves
 from .frozen import with_facts
 from .jagged import without_padding
+from .matches import Match, Wiring
 from .mismatch import Mismatch
 from .path import ScorePath
 from .products import Product, read_product
@@ -29,40 +26,9 @@ from .reading import Reading, check_site
 from .roles import Roles, assign_roles
 from .scores import ScoreLifter
 from .sdpa_call import read_sdpa
+from .shards import on_this_rank
 from .weights import read_spec
 from .windows import without_windows
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """All that the replacement depends on apart from the graph's nodes, so identical layers have equal wirings."""
-
-    spec: AttentionSpec
-    sink: Expr | None
-    dtype: torch.dtype  # of the queries, keys and values in the kernel
-    result_dtype: torch.dtype
-    axis_sizes: tuple[Expr, ...]
-    inputs: tuple[Rearrangement, ...]  # for queries, keys and values
-    result: Rearrangement
-    original: Original
-
-
-@dataclass(frozen=True)
-class Match:
-    first: fx.Node
-    second: fx.Node
-    wiring: Wiring
-    qkv: tuple[fx.Node, ...]
-    tensors: tuple[fx.Node, ...]  # by the slots of the wiring's formulas
-    sizes: tuple[Any, ...]  # sympy expressions, likewise
-    tail: tuple[fx.Node, ...] = ()  # see `Reading`
-    padded: Match | None = None  # the same attention with its padding, for a kernel that takes no jagged tokens
-    remark: str = ""
-
-    @property
-    def end(self) -> fx.Node:
-        """The node that the replacement stands for."""
-        return (self.second, *self.tail)[-1]
 
 
 def match(program: Program, candidate: Candidate) -> Match:
@@ -91,13 +57,15 @@ def _match(program: Program, first: Product, second: Product) -> Match:
         raise Mismatch(second.node, "does not take the weights in exactly one operand")
     read = partial(_read, path, first, second, sides[0])
     reading = read(assign_roles(path, first, second, sides[0]), Sizes())
-    if windows := without_windows(program, reading):
+    if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
     return _unpadded(program, reading, read)
 
 
 def _unpadded(program: Program, reading: Reading, read: Callable[[Roles, Sizes], Reading]) -> Match:
     padded = _wire(program, reading)
+    if dtensors.of(padded.end) is not None:
+        return on_this_rank(program, padded)
     try:
         jagged = without_padding(program, reading, read)
     except Mismatch as mismatch:

@@ -14,7 +14,8 @@ from .linear import by_side
 from .masks import split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
-SIZE_OPERATORS = al.FOLDS | {"maximum": torch.sym_max, "minimum": torch.sym_min, "to_int": lambda x: x}
+SIZE_OPERATORS: dict[str, Callable[..., Any]] = {**al.FOLDS, "to_int": lambda x: x}
+SIZE_OPERATORS |= {"maximum": torch.sym_max, "minimum": torch.sym_min}
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     **{op: getattr(torch, op) for op in ("add", "mul", "div", "maximum", "minimum", "clamp_min", "lt", "le", "eq")},
     **{op: getattr(torch, op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid", "where")},

@@ -1,0 +1,66 @@
+"""Runs a module's cases in real processes. One start serves them all, as it takes longer than any case."""
+
+import faulthandler
+import importlib
+import json
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+PATIENCE = 60  # seconds that a rank waits for the others
+HUNG = 240  # seconds after which a case ends its process
+
+
+def cases_of(module):
+    return {name[5:]: x for name, x in vars(module).items() if name.startswith("case_")}
+
+
+def run(module, ranks, folder, names=()):
+    """What went wrong in each case; an empty text where nothing did."""
+    command = [sys.executable, "-m", __name__, module.__name__, str(folder), str(ranks)]
+    root, environment = Path(__file__).parents[2], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with (folder / "log").open("w") as log:
+        workers = [
+            subprocess.Popen([*command, str(rank), *names], cwd=root, env=environment, stdout=log, stderr=log)
+            for rank in range(ranks)
+        ]
+        codes = [x.wait() for x in workers]
+    assert not any(codes), (folder / "log").read_text()[-4000:]
+    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+    return {name: "".join(x[name] for x in results) for name in results[0]}
+
+
+def main(module, folder, ranks, rank, *names):
+    torch.set_num_threads(1)
+    warnings.filterwarnings("error", "attnrewrite")
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", timedelta(seconds=PATIENCE), world_size=int(ranks), rank=int(rank)
+    )
+    results = {}
+    for name, case in cases_of(importlib.import_module(module)).items():
+        if names and name not in names:
+            continue
+        print("rank", rank, name, flush=True)
+        faulthandler.dump_traceback_later(HUNG, exit=True)
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        try:
+            case()
+            results[name] = ""
+        except Exception:
+            results[name] = f"rank {rank}: {traceback.format_exc()}"
+            print(results[name], flush=True)
+    Path(folder, f"{rank}.json").write_text(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
