@@ -28,7 +28,7 @@ def choose(
 ) -> tuple[Provider, Target]:
     """A kernel that the environment pins is taken even if `exclude` names it."""
     pinned, target, key = kernel or pinned_kernels(), Target.of(operands.q.device), None
-    if type(operands.q) is Tensor and not torch.compiler.is_compiling():
+    if type(operands.q) is Tensor and not torch.compiler.is_dynamo_compiling():
         layouts = [
             (x.shape, x.stride(), x.storage_offset(), x.requires_grad) for x in (*operands[:3], *operands.tensors)
         ]

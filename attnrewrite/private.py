@@ -16,7 +16,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
 from .spec.isolation import isolated
 
@@ -138,9 +138,10 @@ def faking(example: torch.Tensor) -> Iterator[None]:
     assert isinstance(example, FakeTensor)
     mode: FakeTensorMode = example.fake_mode
     fresh = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
+    unhooked = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()  # such as a checkpoint's around us
     token = _faking.set(True)
     try:
-        with torch._guards.tracing(None), mode, fresh, enable_python_dispatcher():
+        with torch._guards.tracing(None), mode, fresh, enable_python_dispatcher(), unhooked:
             yield
     finally:
         _faking.reset(token)
@@ -204,8 +205,23 @@ def _initial_dispatch_keys() -> tuple[Any, Any]:
 @contextlib.contextmanager
 def like_user_code() -> Iterator[None]:
     """Inside an operator's kernel: dispatches as a new thread would, with autograd and without autocast or modes."""
-    with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(*_initial_dispatch_keys()):
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]  # pre-dispatch ones may be another's
+    try:
+        with torch._C._ForceDispatchKeyGuard(*_initial_dispatch_keys()):
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+
+
+@contextlib.contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode` also sets flags of the process, which stop Dynamo and which overlapping threads leave set."""
+    _push_mode(mode)
+    try:
         yield
+    finally:
+        _pop_mode()
 
 
 def is_faking() -> bool:
@@ -213,6 +229,11 @@ def is_faking() -> bool:
 
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """`torch.compiler.is_compiling()` also holds while another thread compiles."""
+    return torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and type(x) not in PLAIN_TENSORS)
 
 
 def launch_state() -> tuple[Any, ...]:

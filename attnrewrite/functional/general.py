@@ -62,7 +62,7 @@ def attention(
     offsets, lengths = _packing(query, key, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     extents = offsets[0].size(0) - 1 if packed else query.size(0), query.size(-2), *lengths
     band = *_reach(causal, window), _alignment(align, query.device) == "bottom_right"
-    settings = band, scale, dropout_p, torch.compiler.is_compiling(), bool(return_lse)
+    settings = band, scale, dropout_p, private.is_traced(query), bool(return_lse)
     results = _attend_with(mask_mod, query, key, value, offsets, extents, settings)
     return (results[0], results[1]) if return_lse else results[0]
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import STORES_THE_MASK, attend
+from ..kernels.kept import hold
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import SCORE, const
@@ -125,6 +126,7 @@ def _attend_packed(
     q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Settings], scale: float, lse: bool
 ) -> list[Tensor]:
     layout = packing.pack(tuple(map(_windows, settings)), q.device)
+    hold((layout.order, layout.inverse, *layout.vectors))
     q, k, v = (x.index_select(0, layout.order).transpose(0, 1)[None] for x in (q, k, v))
     spec = AttentionSpec(al.mul(SCORE, const(scale)), packing.mask(len(settings[0])))
     results = attend(spec, Operands(q, k, v, None, layout.vectors, []), True, lse, STORES_THE_MASK)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..dispatch import attend, choose
 from ..kernels import CSR
+from ..kernels.kept import hold
 from ..kernels.provider import trains
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -64,5 +65,7 @@ def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tenso
     provider, target = choose(spec, operands)
     if provider is CSR:  # nothing else could stand in, as only the pairs hold the mask
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
+        hold(pairs)
         return CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs)[0]
+    hold([mask.dense])
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

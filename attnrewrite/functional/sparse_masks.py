@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..kernels.kept import is_capturing
+from ..kernels.kept import hold, is_capturing, ready
 from ..spec.pairs import Pairs
 
 _known: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -23,7 +23,8 @@ class SparseMask:
             self._parts = [x.clone() for x in _parts(mask)]
             places = _places(mask)
             places = (places[_parts(mask)[-1].flatten()] if mask.dtype == torch.bool else places).unique()
-            self.by_query = Pairs.of(places // self.shape[3], places % self.shape[3], self.shape[:3])
+            pairs = Pairs.of(places // self.shape[3], places % self.shape[3], self.shape[:3])
+        self.device, self.by_query = mask.device, ready(pairs, mask.device)
 
     @staticmethod
     def of(mask: Tensor, anew: bool = False) -> tuple[SparseMask, Callable[[], bool]]:
@@ -38,6 +39,7 @@ class SparseMask:
             return known, lambda: True
         if is_capturing(mask.device):
             return known, lambda: True
+        hold(known._parts)
         same = torch.stack([(a == b).all() for a, b in zip(known._parts, _parts(mask), strict=True)]).all()
         if not mask.is_cuda:
             return known, lambda: bool(same)
@@ -51,12 +53,12 @@ class SparseMask:
 
     @cached_property
     def by_key(self) -> Pairs:
-        return self.by_query.transposed(self.shape[3])
+        return ready(self.by_query.transposed(self.shape[3]), self.device)
 
     @cached_property
     def dense(self) -> Tensor:
         with torch.inference_mode(False):
-            return self.by_query.dense(self.shape[3])
+            return ready(self.by_query.dense(self.shape[3]), self.device)
 
     @cached_property
     def occupancy(self) -> float:

@@ -18,17 +18,20 @@ class Route(NamedTuple):
     kernel: str
     fallbacks: tuple[str, ...] = ()
     tunes: bool = False
+    learned: tuple[int, ...] = ()  # with dropout, the slots whose gradients the backward pass is rehearsed with
 
     @property
     def text(self) -> str:
         """Compiled code has the shapes of the results built in. The fingerprint keeps caches from serving old code."""
-        return " ".join((self.kernel, *self.fallbacks, *["+tuned"] * self.tunes, f"+{fingerprint()}"))
+        notes = *["+tuned"] * self.tunes, *map(str, self.learned), f"+{fingerprint()}"
+        return " ".join((self.kernel, *self.fallbacks, *notes))
 
 
 @lru_cache(maxsize=1024)
 def parse_route(text: str) -> Route:
     kernel, *words = text.split(" ")
-    return Route(kernel, tuple(x for x in words if not x.startswith("+")), "+tuned" in words)
+    fallbacks, learned = (x for x in words if x[:1].isalpha()), map(int, filter(str.isdecimal, words))
+    return Route(kernel, tuple(fallbacks), "+tuned" in words, tuple(learned))
 
 
 class Padding(NamedTuple):

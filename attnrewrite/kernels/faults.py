@@ -6,8 +6,8 @@ operator, and its backward pass computes the forward one again. From then on it 
 
 from __future__ import annotations
 
-import contextlib
 import logging
+import re
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -22,7 +22,7 @@ from ..spec import Operands
 from . import replay
 from .calls import Call, Gradients
 from .provider import Target, provider_of
-from .seeds import seeded
+from .seeds import reused, seeded
 
 if TYPE_CHECKING:
     from .fused import FusedProvider
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("attnrewrite")
 MARK = -1.0  # in place of all statistics, when a stand-in drew the dropout
 MAX_REHEARSED = 4096
-OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError  # which may pass, and is no fault of the kernel
+SHORTAGE = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE)
 stand_ins: dict[Hashable, str] = {}
 rehearsed: set[Hashable] = set()
 
@@ -68,8 +68,11 @@ def _rehearse_backward(provider: FusedProvider, call: Call, out: Tensor, stats: 
     """No other kernel can repeat the draws, so a backward pass that does not build must show before they are used."""
     if (site := _site(call)) in rehearsed or private.is_capturing_graph():
         return
-    with contextlib.suppress(*OUT_OF_MEMORY):
-        provider.backward(call, out, stats, out, Gradients.empty(call.operands, []))
+    try:
+        provider.backward(call, out, stats, out, Gradients.empty(call.operands, list(call.route.learned)))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
     if len(rehearsed) >= MAX_REHEARSED:
         rehearsed.clear()
     rehearsed.add(site)
@@ -77,12 +80,12 @@ def _rehearse_backward(provider: FusedProvider, call: Call, out: Tensor, stats: 
 
 def _give_way(call: Call, error: Exception, run: Callable[[str], None]) -> None:
     """If no stand-in runs either, the fault lies in the inputs, and the site keeps its kernel."""
-    for key in () if isinstance(error, OUT_OF_MEMORY) else call.route.fallbacks:
+    for key in () if is_out_of_memory(error) else call.route.fallbacks:
         try:
             run(key)
-        except OUT_OF_MEMORY:
-            raise
         except Exception as another:
+            if is_out_of_memory(another):
+                raise
             log.debug("the kernel %s cannot stand in: %r", key, another)
             continue
         stand_ins[_site(call)] = key
@@ -90,6 +93,11 @@ def _give_way(call: Call, error: Exception, run: Callable[[str], None]) -> None:
         log.debug("the kernel %s fails", call.route.kernel, exc_info=error)
         return warn(f"the kernel `{call.route.kernel}`", f"`{key}`", cause_of(error))
     raise error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """That may pass, and is no fault of the kernel. The CPU's allocator and CUDA's libraries say so only in words."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(SHORTAGE.search(str(error)))
 
 
 def cause_of(error: Exception) -> str:
@@ -105,9 +113,9 @@ def warn(failed: str, instead: str, cause: str) -> None:
 
 def _attend(call: Call, operands: Operands, key: str, with_lse: bool) -> list[Tensor]:
     later = call.route.fallbacks[call.route.fallbacks.index(key) + 1 :]
-    target = replace(Target.of(operands.q.device), fallbacks=later)
-    with seeded(call.seed):
-        return provider_of(key).results(call.spec, operands, target, False, with_lse)
+    provider, target = provider_of(key), replace(Target.of(operands.q.device), fallbacks=later)
+    with reused(call.seed) if provider.draws_a_seed else seeded(call.seed):
+        return provider.results(call.spec, operands, target, False, with_lse)
 
 
 def _forward_by(call: Call, out: Tensor, stats: Tensor, key: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 import types
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -23,6 +24,7 @@ from .library import LibraryProvider
 from .provider import Offer, Rank, Refusal, Target, learned_slots, trains
 
 BLOCK = 128
+_patching = threading.RLock()  # threads share the config in torch 2.11, and would restore each other's patch
 
 
 class Flex(LibraryProvider):
@@ -49,7 +51,7 @@ class Flex(LibraryProvider):
             return _block_lists(spec.mask, extents, tensors, q.device)
 
         lists = kept(("flex", spec, *extents), q.device, make) if masks.is_fixed(spec) else make()
-        with torch._dynamo.config.patch(recompile_limit=2**16):
+        with _patching, torch._dynamo.config.patch(recompile_limit=2**16):
             return _compiled(spec)(q.contiguous(), k.contiguous(), v.contiguous(), lists, tensors)
 
 

@@ -18,6 +18,7 @@ from .seeds import draw_seed
 
 
 class FusedProvider(Provider):
+    draws_a_seed = True
     statistics: int  # how many float32 numbers the forward pass leaves for each row
     row_multiple = 1  # their rows are padded to a multiple of this
     replays = False  # whether its passes meet the terms of `replay.py`
@@ -62,7 +63,8 @@ class FusedProvider(Provider):
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
-        route = Route(self.key, target.fallbacks, target.tunes).text
+        learned = tuple(n for n, x in enumerate(operands.tensors) if spec.dropout and x.requires_grad)
+        route = Route(self.key, target.fallbacks, target.tunes, learned).text
         return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, route, heads_last, with_lse)
 
 

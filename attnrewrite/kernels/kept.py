@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -33,11 +33,27 @@ def kept(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
         return make()
     made = _make(make, device)
     with _lock:
-        _recent[key] = made
+        made = _recent.setdefault(key, made)  # another thread's may be in use by now
         if len(_recent) > MAX_KEPT:
             _wait(next(iter(_recent))[1])  # type: ignore[index]
             _recent.popitem(last=False)
             replay.scripts.clear()  # they would keep it alive
+    return made
+
+
+def hold(tensors: Iterable[torch.Tensor]) -> None:
+    """For tensors of another cache: their memory is not reused while this stream or a CUDA graph may read it."""
+    for x in (x for x in tensors if x.is_cuda):
+        if is_capturing(x.device):
+            _captured[id(x)] = x
+        else:
+            x.record_stream(torch.cuda.current_stream(x.device))
+
+
+def ready(made: T, device: torch.device) -> T:
+    """Waits for the stream that made it, so that any other may read it."""
+    if device.type == "cuda" and not is_capturing(device):
+        torch.cuda.current_stream(device).synchronize()
     return made
 
 

@@ -69,6 +69,7 @@ class Provider(ABC):
     variant: str | None = None  # a narrower name, which options accept too
     only_by_name = False  # whether it takes that narrower name to choose it
     takes_jagged = False  # if not, it is never asked about a jagged spec
+    draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
 
     def __init__(self) -> None:

@@ -14,6 +14,7 @@ from ..spec.expr import KEY, TRUE, Expr
 from ..spec.intervals import bounds_of, extreme
 from ..spec.isolation import isolated
 from ..spec.masks import positional, split_band
+from .kept import is_capturing
 
 KEYS = 32  # are ruled out together
 
@@ -25,7 +26,7 @@ def key_ranges(
     queries, keys = extents[2:]
     low, high = band_limits(mask, sizes, queries, keys)
     ranges = [(i + low, min(i + rows, queries) + high) for i in range(0, queries, rows)]
-    if split_band(mask)[1] is not TRUE:
+    if split_band(mask)[1] is not TRUE and not is_capturing(device):  # a graph cannot wait for the host
         hulls = _hulls(mask, Block.whole(extents, tensors, sizes, device), rows)
         ranges = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(ranges, hulls, strict=True)]
     starts = [min(max(start, 0), keys - 1) for start, _ in ranges]

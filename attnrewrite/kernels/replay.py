@@ -163,7 +163,7 @@ def implement(library: torch.library.Library, name: str, operator: Operator, app
 def _record(key: tuple[Any, ...], inputs: list[Tensor], operator: Operator, arguments: Sequence[Any]) -> list[Tensor]:
     recorder = _thread.recorder = _Recorder()
     try:
-        with recorder:
+        with private.in_this_thread(recorder):
             results = operator(*arguments)
     finally:
         _thread.recorder = None

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from ..files import CACHE_VARIABLE, cache_folder, write_text
-from . import packages
+from ..files import CACHE_VARIABLE, cache_folder, fingerprint, write_text
+from . import faults, packages
 
 log = logging.getLogger("attnrewrite")
 FORMAT = 1
@@ -51,7 +51,7 @@ def fastest(question: Mapping[str, Any], candidates: Mapping[str, Callable[[], S
 
 def _machine(device: torch.device) -> list[str]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return [name, str(torch.__version__), ".".join(map(str, packages.version("triton")))]
+    return [name, str(torch.__version__), ".".join(map(str, packages.version("triton"))), fingerprint()]
 
 
 def _write(path: Path, entry: Mapping[str, Any]) -> None:
@@ -84,7 +84,9 @@ def _measure(candidates: Mapping[str, Callable[[], Step]], device: torch.device)
             log.debug("the candidate %s fails: %s", name, error)
     try:
         rounds = [{name: milliseconds(step, device) for name, step in steps.items()} for _ in range(ROUNDS)]
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not faults.is_out_of_memory(error):
+            raise
         return dict.fromkeys(candidates, math.inf)
     return {name: statistics.median(x[name] for x in rounds) if name in steps else math.inf for name in candidates}
 

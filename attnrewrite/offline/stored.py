@@ -51,7 +51,7 @@ def _run(*arguments: Any) -> Tensor:
         raise ValueError(f"a sink of shape {tuple(sink.shape)} and {sink.dtype} does not fit {tuple(outline.shape)}")
     if _outline_only.get():
         return outline
-    if torch.compiler.is_compiling():
+    if type(operands.q) not in private.PLAIN_TENSORS:  # torch 2.11 denies here that it is compiling
         private.add_to_cache_key(" ".join((fingerprint(), *pinned_kernels())))
     if operands.q.numel() == 0 or operands.k.numel() == 0:
         return outline.zero_().add_(sum(x[:0].sum() for x in operands[:3]))  # which keeps it in their graph

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from .environment import add_to_file, extend, log
 from .records import Report
 
 _open: dict[int, tuple[Report, dict[int, Report]]] = {}  # with the findings that each has taken
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -47,6 +49,7 @@ def reporting(compiled: Callable[..., Any], findings: Report) -> Callable[..., A
 
 def _hand_over(findings: Report) -> None:
     for report, taken in list(_open.values()):
-        if id(findings) not in taken:
-            taken[id(findings)] = findings
-            extend(report, findings)
+        with _lock:
+            if id(findings) not in taken:
+                taken[id(findings)] = findings
+                extend(report, findings)

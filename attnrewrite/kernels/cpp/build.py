@@ -16,12 +16,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from ...files import CACHE_VARIABLE, cache_folder, replacing
+from ..faults import is_out_of_memory
 
 log = logging.getLogger("attnrewrite")
 SKELETON = Path(__file__).with_name("skeleton")
@@ -34,6 +36,7 @@ VECTOR_FLAGS = {
     "AVX2": "-DLANES=8 -mavx2 -mfma",
 }
 BASELINE_FLAGS = "-DLANES=4"  # NEON, or SSE
+_building = threading.Lock()  # a thread that had to wait finds the file
 
 
 class BuildError(RuntimeError):
@@ -67,8 +70,11 @@ def library(source: str) -> ctypes.CDLL:
 @cache
 def _outcome(source: str) -> ctypes.CDLL | tuple[type[BuildError], str]:
     try:
-        return _load_or_build(source, (*compiler(), *FLAGS.split(), *vector_flags().split()))
+        with _building:
+            return _load_or_build(source, (*compiler(), *FLAGS.split(), *vector_flags().split()))
     except (BuildError, OSError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return Unavailable if isinstance(error, Unavailable) else BuildError, str(error)
 
 

@@ -165,7 +165,7 @@ class FlashAttention(ForeignProvider):
             return TILED.forward(call, out, stats)
         queries, keys, settings = prepared
         q, k, v = self._inputs(call, queries, keys)
-        with seeded(call.seed):
+        with torch.cuda.device(q.get_device()), seeded(call.seed):  # version 4 launches on the current GPU
             result, lse, *state = self.run_forward(q, k, v, settings)
         foreign.keep(stats, lse)
         if settings.dropout:
@@ -178,7 +178,8 @@ class FlashAttention(ForeignProvider):
         queries, keys, settings = prepared
         q, k, v, out, grad = self._inputs(call, queries, keys, out, grad)
         lse = foreign.kept(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
-        grads = self.run_backward((grad, q, k, v, out, lse), foreign.state_of(stats)[:2], settings)
+        with torch.cuda.device(q.get_device()):
+            grads = self.run_backward((grad, q, k, v, out, lse), foreign.state_of(stats)[:2], settings)
         for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
             _deliver(call, side, target, keys if side else queries, result)
 

@@ -57,6 +57,8 @@ class Launch:
             except (triton.OutOfResources, triton.CompilationError, audit.Miscompiled):
                 raise
             except Exception as error:
+                if faults.is_out_of_memory(error):
+                    raise
                 folder, cause = triton.knobs.cache.dir, faults.cause_of(error)
             self._kernel.device_caches.clear()
             with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch, triton.knobs.cache.scope():

@@ -168,7 +168,7 @@ class Prepared:
             if (instead := choice.fallback(self.problem, tile)) is None:
                 raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {error}") from error
         except Exception as error:  # Gluon is experimental
-            if tile.scheme != "hopper" or isinstance(error, torch.OutOfMemoryError) or not self.route.fallbacks:
+            if tile.scheme != "hopper" or faults.is_out_of_memory(error) or not self.route.fallbacks:
                 raise
             launcher = self._launch_first(choice.plain_tile(self.problem), arguments)
             faults.warn("the Hopper kernel", "the portable one", faults.cause_of(error))

@@ -163,9 +163,9 @@ def _fill_or_list_all(*arguments: Any) -> list[Tensor]:
     if request.formulas not in failures:
         try:
             return _fill(*request)
-        except faults.OUT_OF_MEMORY:
-            raise
         except Exception as error:
+            if faults.is_out_of_memory(error):
+                raise
             failures[request.formulas] = faults.cause_of(error)
             replay.scripts.clear()
     listings = _allocate(*request)
