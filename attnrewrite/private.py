@@ -244,6 +244,13 @@ def launch_state() -> tuple[Any, ...]:
     return gpu, torch._C._cuda_getCurrentRawStream(gpu), torch.backends.cuda.matmul.fp32_precision
 
 
+def triton_cache_folder(gpu: int) -> str:
+    """Inductor moves Triton's cache there for the whole process, but only in one that compiles a kernel of its own."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    return triton_cache_dir(gpu)
+
+
 def allocator(x: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Makes empty tensors like this one, which is on the CPU or the current GPU, without the dispatcher."""
     guards: Any = torch._C._dynamo.guards

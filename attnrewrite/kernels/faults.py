@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("attnrewrite")
 MARK = -1.0  # in place of all statistics, when a stand-in drew the dropout
 MAX_REHEARSED = 4096
-SHORTAGE = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE)
+SHORTAGE = re.compile(
+    r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
+)
 stand_ins: dict[Hashable, str] = {}
 rehearsed: set[Hashable] = set()
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import private
 from .. import faults, replay
 from . import audit
 from .build import is_interpreted
@@ -51,8 +52,9 @@ class Launch:
         """Triton fails if its cache is damaged or cannot be written, so it gets a second try with an empty one."""
         import triton
 
-        with _compiling:
+        with _compiling, triton.knobs.cache.scope():
             try:
+                triton.knobs.cache.dir = private.triton_cache_folder(max(self._gpu, 0))
                 return self._load(grid, arguments)
             except (triton.OutOfResources, triton.CompilationError, audit.Miscompiled):
                 raise
@@ -61,7 +63,7 @@ class Launch:
                     raise
                 folder, cause = triton.knobs.cache.dir, faults.cause_of(error)
             self._kernel.device_caches.clear()
-            with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch, triton.knobs.cache.scope():
+            with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch:
                 triton.knobs.cache.dir = scratch
                 compiled = self._load(grid, arguments)
         log.debug("Triton's cache fails: %s", cause)
