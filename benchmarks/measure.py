@@ -1,14 +1,18 @@
 """Time, memory and error, measured alike on the CPU and on a GPU."""
 
+import contextlib
 import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
 
+from attnrewrite.kernels.cpp import build
 from attnrewrite.memory import peak_bytes
 
 Step = Callable[[], object]
@@ -60,3 +64,25 @@ def peak_mib(step: Step, device: str) -> float:
 def relative_error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
     errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, want, strict=True)]
     return torch.stack(errors).max().item()
+
+
+@contextlib.contextmanager
+def kernel_builds(device: str) -> Iterator[Counter[str]]:
+    """Counts our kernels that are `needed` anew in this process, and those among them that are `compiled`."""
+    counts, find, run = Counter[str](), build._load_or_build, build._run
+
+    def on_triton(*, src: Any, cache_hit: bool, **_: object) -> None:
+        if src.fn.__module__.startswith("attnrewrite."):
+            counts.update(needed=1, compiled=int(not cache_hit))
+
+    with contextlib.ExitStack() as stack:
+        if device == "cuda":
+            import triton
+
+            stack.enter_context(mock.patch.object(triton.knobs.compilation, "listener", on_triton))
+        spies = {
+            "_load_or_build": lambda *args: counts.update(needed=1) or find(*args),
+            "_run": lambda command, *rest: counts.update(compiled=command.count("-o")) or run(command, *rest),
+        }
+        stack.enter_context(mock.patch.multiple(build, **spies))
+        yield counts
