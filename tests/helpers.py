@@ -47,6 +47,11 @@ def compiled(fn, dynamic=None, **options):
     return torch.compile(fn, backend="attnrewrite", dynamic=dynamic, options=options)
 
 
+def probe(x):
+    """A gradient for this output."""
+    return torch.arange(x.numel(), device=x.device).cos().view(x.shape).half().to(x.dtype)
+
+
 def results(fn, args, train, dtype=None):
     """The outputs, then the gradients of the float inputs. Works on copies, with their strides."""
 
@@ -62,7 +67,7 @@ def results(fn, args, train, dtype=None):
     tracked = [x for x in outputs if x.requires_grad]
     if not tracked:
         return outputs
-    probes = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).half().to(x.dtype) for x in tracked]
+    probes = list(map(probe, tracked))
     return [x.detach() for x in outputs] + list(torch.autograd.grad(tracked, leaves, probes, materialize_grads=True))
 
 

@@ -11,6 +11,7 @@ import attnrewrite
 from attnrewrite import functional
 from benchmarks import attention, chart, hstu, workloads
 from examples import demo, hstu_ranker, mixed_model, sliding_window_lm, video_window
+from tests.production.programs import python
 
 
 def test_demo(capsys):
@@ -45,6 +46,14 @@ def test_video_window():
     report, error = video_window.main(shape=(6, 9, 10), options={"compiler": "eager", "force": True})
     assert [site.mask for site in report.sites] == ["3-D neighbourhood of 3 x 7 x 7 in 6 x 9 x 10, causal on axis 0"]
     assert error < 1e-5
+
+
+def test_long_sequence():
+    printed = python(
+        "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "examples.long_sequence"
+    )
+    assert "1 of 1 attention sites rewritten" in printed and "its part of the queries" in printed
+    assert float(printed.split()[-1]) < 1e-5
 
 
 @pytest.mark.pretrained

@@ -11,6 +11,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -35,6 +36,21 @@ def run(module, ranks, folder, names=()):
     assert not any(codes), (folder / "log").read_text()[-4000:]
     results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     return {name: "".join(x[name] for x in results) for name in results[0]}
+
+
+def tests_for(name, ranks):
+    """A fixture that runs the module's cases, and a test for each."""
+    module = sys.modules[name]
+
+    @pytest.fixture(scope="module")
+    def failures(tmp_path_factory):
+        return run(module, ranks, tmp_path_factory.mktemp("ranks"))
+
+    @pytest.mark.parametrize("case", cases_of(module))
+    def test_case(case, failures):
+        assert not failures[case], failures[case]
+
+    return failures, test_case
 
 
 def main(module, folder, ranks, rank, *names):

@@ -7,11 +7,14 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import attnrewrite
 from tests.helpers import INF, assert_within_contract, compiled, grid, results
+
+ALL, BATCH, HEADS, TOKENS = Replicate(), Shard(0), Shard(1), Shard(2)
+GATHERS_KEYS = {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
 
 
 @cache

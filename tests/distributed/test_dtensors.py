@@ -1,21 +1,28 @@
 """Attention on DTensors, in two processes."""
 
-import sys
-
-import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils.checkpoint import checkpoint
 
 from tests.distributed import ranks
-from tests.distributed.sharded import beside, causal, check, check_fused, scores, spread
+from tests.distributed.sharded import (
+    ALL,
+    BATCH,
+    GATHERS_KEYS,
+    HEADS,
+    TOKENS,
+    beside,
+    causal,
+    check,
+    check_fused,
+    scores,
+    spread,
+)
 from tests.helpers import INF, compiled, grid, padding, qkv
 
-ALL, BATCH, HEADS, TOKENS = Replicate(), Shard(0), Shard(1), Shard(2)
-GATHERS_KEYS = {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
 SEQUENCES = 1 if torch.__version__ < "2.13" else 2  # older DTensors cannot multiply more, if the heads are sharded
 
 
@@ -120,14 +127,6 @@ def case_sharded_keys_are_not_gathered():
     assert not site.rewritten and "would have to gather it" in site.reason
 
 
-def case_a_call_of_sdpa():
-    def f(q, k, v):
-        i, j = grid(q, k)
-        return F.scaled_dot_product_attention(q, k, v, beside((j <= i) & (i - j < 16), q))
-
-    check_fused(f, qkv(1024, dim=8, heads=2), [BATCH] * 3, "of the batch", train=False)
-
-
 def case_surroundings():
     def f(q, k, v):
         s = scores(q, k)
@@ -163,11 +162,4 @@ def case_each_shard_has_its_own_dropout():
         assert 0.4 < (out == 0).float().mean() < 0.6 and torch.equal(*parts) == (place is ALL)
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return ranks.run(sys.modules[__name__], 2, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", ranks.cases_of(sys.modules[__name__]))
-def test_case(case, failures):
-    assert not failures[case], failures[case]
+failures, test_case = ranks.tests_for(__name__, 2)

@@ -1,23 +1,18 @@
 """Attention on a mesh of two dimensions, in four processes."""
 
-import sys
-
-import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
 
 from tests.distributed import ranks
-from tests.distributed.sharded import beside, causal, check_fused, scores
+from tests.distributed.sharded import ALL, BATCH, GATHERS_KEYS, HEADS, TOKENS, beside, causal, check_fused
 from tests.helpers import INF, grid, qkv
-
-ALL, BATCH, HEADS, TOKENS = Replicate(), Shard(0), Shard(1), Shard(2)
-GATHERS_KEYS = {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
 
 
 def by_place(q, k, v):
-    """No two ranks have the same mask."""
+    """No two ranks have the same mask. Dynamo cannot trace a matmul that is sharded on both batch and heads."""
     (i, j), h, b = grid(q, k), torch.arange(q.size(1))[:, None, None], torch.arange(q.size(0)).view(-1, 1, 1, 1)
-    return scores(q, k).masked_fill(beside((j > i) | (i - j > 2 * h + 5 * b), q), -INF).softmax(-1) @ v
+    scores = (q[:, :, :, None] * k[:, :, None]).sum(4)
+    weights = scores.masked_fill(beside((j > i) | (i - j > 2 * h + 5 * b), q), -INF).softmax(-1)
+    return (weights[..., None] * v[:, :, None]).sum(3)
 
 
 def case_batch_and_heads():
@@ -33,11 +28,4 @@ def case_tokens_beside_replicas():
     check_fused(causal, qkv(), [(ALL, TOKENS)] * 3, "of the queries", GATHERS_KEYS, mesh=(2, 2))
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return ranks.run(sys.modules[__name__], 4, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", ranks.cases_of(sys.modules[__name__]))
-def test_case(case, failures):
-    assert not failures[case], failures[case]
+failures, test_case = ranks.tests_for(__name__, 4)

@@ -1,12 +1,12 @@
 """Whole models under PyTorch's parallel wrappers, in two processes, against one."""
 
 import copy
-import sys
+from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo import lookup_backend
 from torch.distributed._functional_collectives import all_gather_tensor, all_gather_tensor_autograd
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -60,10 +60,16 @@ def case_ddp_around():
 
 
 def case_ddp_inside_with_a_graph_for_each_bucket():
-    def parallel(model):
-        return compiled(DistributedDataParallel(model, bucket_cap_mb=0.01), compiler="inductor")
+    def compiler(graph, example_inputs):
+        graphs.append(graph)
+        return lookup_backend("aot_eager")(graph, example_inputs)
 
-    assert len(check_model(parallel, splits_batch=True)) == 2
+    def parallel(model):
+        return compiled(DistributedDataParallel(model, bucket_cap_mb=2**-5), compiler=compiler)
+
+    graphs = []
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 2**14):
+        assert len(check_model(parallel, splits_batch=True)) == 2 < len(graphs)
 
 
 def case_fsdp2_around():
@@ -130,11 +136,4 @@ def case_inputs_whose_collectives_are_pending():
         assert_within_contract([got], results(causal, whole, False), results(causal, whole, False, torch.float64))
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return ranks.run(sys.modules[__name__], 2, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", ranks.cases_of(sys.modules[__name__]))
-def test_case(case, failures):
-    assert not failures[case], failures[case]
+failures, test_case = ranks.tests_for(__name__, 2)

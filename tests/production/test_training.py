@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
-from tests.helpers import INF, TRITON_DEVICE, compiled, grid, qkv, results, scores, threads
+from tests.helpers import INF, TRITON_DEVICE, compiled, grid, probe, qkv, results, scores, threads
 from tests.kernels import test_dropout
 from tests.kernels.cases import masked_by
 from tests.production.programs import DEVICES, MASKED, OURS, TRITON, assert_right, inputs
@@ -80,7 +80,7 @@ def test_a_checkpoint_repeats_the_dropout_under_inductor(place, device):
         with attnrewrite.record() as report:
             out = fn(*leaves)
         torch.rand(5, device=device)  # as later layers would
-        out.backward(torch.arange(out.numel(), device=device).cos().view(out.shape).half().float())
+        out.backward(probe(out))
         assert_right([out.detach(), *(x.grad for x in leaves)], with_the_same_draws, args)
         draws.append(out != 0)
     assert {site.kernel for site in report.sites} == {OURS[device]} and not torch.equal(*draws)
