@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cache
 
 import torch
-from functorch.compile import make_boxed_func
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -47,7 +47,7 @@ def counting(counts):
         del counts["wait_tensor"], counts["_wrap_tensor_autograd"]
         return make_boxed_func(graph.forward)
 
-    return aot_autograd(fw_compiler=count, bw_compiler=count)
+    return aot_autograd(fw_compiler=count, bw_compiler=count, partition_fn=min_cut_rematerialization_partition)
 
 
 def on_mesh(fn, mesh, placements):

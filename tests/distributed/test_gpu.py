@@ -1,5 +1,7 @@
 """Two ranks on one GPU. NCCL forbids that, so the cases need no collective, and their results meet on the CPU."""
 
+from functools import cache
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,11 +18,17 @@ pytestmark = pytest.mark.gpu
 DEVICE, LENGTH = "cuda", 4096
 
 
+@cache
+def mesh_on(device):
+    """Torch 2.13 cannot compile for a second mesh that equals an earlier one."""
+    return DeviceMesh.from_group(dist.group.WORLD, device)
+
+
 def check(fn, places, batch):
     def whole(x):
         return DTensor.from_local(x.to_local().detach().cpu().float(), host, x.placements).full_tensor()
 
-    mesh, host = (DeviceMesh.from_group(dist.group.WORLD, x) for x in (DEVICE, "cpu"))
+    mesh, host = mesh_on(DEVICE), mesh_on("cpu")
     args = [x.to(DEVICE, torch.bfloat16) for x in qkv(LENGTH, dim=64, heads=8, batch=batch)]
     parts = [
         distribute_tensor(x, mesh, [p], src_data_rank=None).requires_grad_() for x, p in zip(args, places, strict=True)
