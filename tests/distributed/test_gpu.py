@@ -24,12 +24,12 @@ def mesh_on(device):
     return DeviceMesh.from_group(dist.group.WORLD, device)
 
 
-def check(fn, places, batch):
+def check(fn, places, batch, dtype=torch.bfloat16):
     def whole(x):
         return DTensor.from_local(x.to_local().detach().cpu().float(), host, x.placements).full_tensor()
 
     mesh, host = mesh_on(DEVICE), mesh_on("cpu")
-    args = [x.to(DEVICE, torch.bfloat16) for x in qkv(LENGTH, dim=64, heads=8, batch=batch)]
+    args = [x.to(DEVICE, dtype) for x in qkv(LENGTH, dim=64, heads=8, batch=batch)]
     parts = [
         distribute_tensor(x, mesh, [p], src_data_rank=None).requires_grad_() for x, p in zip(args, places, strict=True)
     ]
@@ -59,7 +59,8 @@ def case_tokens_in_a_window():
 
 
 def case_a_call_of_sdpa():
-    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, window(q, k)), [BATCH] * 3, batch=2)
+    """In half precision it would go to cuDNN, where the DTensors of torch 2.11 fail with a mask."""
+    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, window(q, k)), [BATCH] * 3, 2, torch.float32)
 
 
 failures, test_case = ranks.tests_for(__name__, 2)

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import uuid
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -19,11 +20,11 @@ from attnrewrite.kernels.cpp import build
 from attnrewrite.kernels.triton import launch, passes
 from attnrewrite.kernels.triton.build import build as build_triton
 from benchmarks.measure import kernel_builds
-from tests.helpers import check_fused, needs_triton, qkv, results
+from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, qkv, results
 from tests.kernels.cpp.test_build import SOURCE, answer
 from tests.offline.models import Wrapped
 from tests.offline.test_rewrite import reloaded
-from tests.production.programs import DEVICES, OURS, assert_right, python
+from tests.production.programs import DEVICES, MASKED, OURS, assert_right, python
 
 CPU = torch.device("cpu")
 PROCESS = """
@@ -58,6 +59,25 @@ def test_a_second_process_compiles_nothing(device, monkeypatch):
     assert cold["compiled"] and cold["fxgraph_cache_miss"] == 2 and "autograd_cache_hit" not in cold, cold
     assert warm["needed"] == cold["needed"] and not warm["compiled"], warm
     assert (warm.get("autograd_cache_hit"), warm.get("fxgraph_cache_hit")) == (1, 2), warm
+
+
+@needs_triton
+def test_lengths_differ_for_triton_only_in_being_multiples_of_16(monkeypatch):
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    def note(self, *arguments, **_):
+        tuples = [x for x in arguments if isinstance(x, tuple)]  # `do_not_specialize` does not reach into them
+        variants[self._kernel.fn.__name__].add(native_specialize_impl(CUDABackend, tuple(tuples), False, True, True))
+
+    variants = defaultdict(set)
+    monkeypatch.setattr(launch.Launch, "__call__", note)
+    fn = compiled(MASKED["documents"], dynamic=True, kernel="triton")
+    for length in range(200, 1100, 40):
+        args = [*qkv(length, heads=2, batch=3), torch.zeros(3, length, dtype=torch.int64)]
+        results(fn, [x.to(TRITON_DEVICE) for x in args], True)
+    passes.prepare.cache_clear()
+    assert len(variants) == 5 and {len(x) for x in variants.values()} == {2}
 
 
 @pytest.fixture

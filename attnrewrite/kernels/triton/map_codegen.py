@@ -7,7 +7,7 @@ from ...spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
 from ...spec.intervals import Bounds, bounds_of, extreme
 from .build import is_interpreted
 from .printer import Printer, Slots
-from .shapes import GROUP, HEADER, SHORT_LINE
+from .shapes import GROUP, HEADER, ROOM_STEP, SHORT_LINE
 from .source import branch, define, digit_names, module
 from .walk import Walks, in_digits
 
@@ -35,7 +35,8 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
         functions = [define("row_of_booleans(b, h, i, env)", [*emit.lines, f"return {row}"])]
     else:
         functions = [_test("is_live", live, printer()), _test("is_full", full, printer())]
-    return module(constants | {"GROUP": GROUP, "HEADER": HEADER, "SHORT_LINE": SHORT_LINE}, walks, functions)
+    constants |= {"GROUP": GROUP, "HEADER": HEADER, "ROOM_STEP": ROOM_STEP, "SHORT_LINE": SHORT_LINE}
+    return module(constants, walks, functions)
 
 
 def _boolean_matrix(live: Expr, full: Expr, slots: Slots) -> Expr | None:

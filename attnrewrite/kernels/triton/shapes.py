@@ -10,6 +10,12 @@ CELL = 64  # the side of a tile map's cell, which no tile of a mapped site excee
 GROUP = 64  # cells in a line that the tile map can rule out at once
 SHORT_LINE = 128  # cells that it lists in one step
 HEADER = 2  # entries of a listing ahead of its cells
+ROOM_STEP = 16  # Triton compiles a kernel anew if a stride starts or stops being a multiple of this
+
+
+def room_for(entries: int) -> int:
+    """Of a listing with that many entries behind its header, and one to read ahead."""
+    return (HEADER + entries + ROOM_STEP) // ROOM_STEP * ROOM_STEP
 
 
 class Classifier(NamedTuple):

@@ -31,7 +31,7 @@ from .launch import Launch
 from .layout import Layout, layout_of, needs_wide_offsets
 from .map_codegen import map_source
 from .printer import Slots
-from .shapes import CELL, CLASSIFIER, GROUP, HEADER, SHORT_LINE
+from .shapes import CELL, CLASSIFIER, GROUP, HEADER, SHORT_LINE, room_for
 from .tiling import tiling_of
 from .walk import Walks, cell_counts, choose_walks, in_digits
 
@@ -112,7 +112,7 @@ def _allocate(
     tensors: Sequence[Tensor], sizes: Sequence[int], extents: Sequence[int], formulas: str, device: torch.device
 ) -> list[Tensor]:
     return [  # a single line would specialise a dynamic length
-        torch.empty((*extents[:2], torch.sym_max(2, lines), HEADER + cells + 1), dtype=torch.int32, device=device)
+        torch.empty((*extents[:2], torch.sym_max(2, lines), room_for(cells)), dtype=torch.int32, device=device)
         for lines, cells in _shapes(formulas, *extents[2:])
     ]
 
@@ -169,9 +169,9 @@ def _fill_or_list_all(*arguments: Any) -> list[Tensor]:
             failures[request.formulas] = faults.cause_of(error)
             replay.scripts.clear()
     listings = _allocate(*request)
-    for listing in listings:
+    for listing, (_, cells) in zip(listings, _shapes(request.formulas, *request.extents[2:]), strict=True):
         listing.copy_(torch.arange(-HEADER, listing.size(3) - HEADER, device=listing.device))
-        listing[..., 0], listing[..., 1] = 0, listing.size(3) - HEADER - 1
+        listing[..., 0], listing[..., 1] = 0, cells
     return listings
 
 

@@ -22,7 +22,7 @@ from .device import cdiv
 from .launch import Launch
 from .layout import PITCH
 from .printer import Printer, Slots
-from .shapes import HEADER, SHORT_LINE
+from .shapes import SHORT_LINE, room_for
 from .source import branch, define
 from .tiling import tiling_of
 
@@ -71,7 +71,7 @@ class WorkList:
         self, kernels: SimpleNamespace, extents: Sequence[int], side: int, rows: int, device: torch.device
     ) -> None:
         self.batch, self.limit, self.side, self.rows = extents[0], extents[2 + side], side, rows
-        self.room = len(Entry) + HEADER + cdiv(extents[3 - side], kernels.CELL.value) + 1
+        self.room = room_for(len(Entry) + cdiv(extents[3 - side], kernels.CELL.value))
         shares = max(1, min(cdiv(self.limit, rows), PROGRAMS // self.batch))
         self._fixed = self.batch, shares, self.room, side, rows, kernels.DIGEST
         self._launch = Launch(kernels.work_list_kernel, device, (self.batch + 1) * shares, num_warps=1)

@@ -24,6 +24,7 @@ ROW_LOG2_TOTAL: int
 ROW_REVISITED: int
 CELL: int
 HEADER: int
+ROOM_STEP: int
 EARLY: bool  # see `early.py`
 SPATIAL: bool  # tokens are visited in boxes; see `walk.py`
 RAGGED: bool  # some places in a tile may hold no token

@@ -11,7 +11,7 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from .early import admit_next_kernel, await_inputs
-    from .generated import BOUNDED, CELL, GROUP, HEADER, SHORT_LINE, TERMS, cells_of, judge, place
+    from .generated import BOUNDED, CELL, GROUP, HEADER, ROOM_STEP, SHORT_LINE, TERMS, cells_of, judge, place
     from .survey import LIVE, MASKED, groups_of
 
 
@@ -104,7 +104,8 @@ def write_listing(
     Listings: tl.tensor, Findings: tl.tensor, env: tl.tuple, pair: tl.tensor, line: tl.tensor,
     SIDE: tl.constexpr, SCALE: tl.constexpr, SHORT: tl.constexpr,
 ) -> None:  # fmt: skip
-    lines, room = tl.cdiv(cells_of(env, SIDE), SCALE), HEADER + tl.cdiv(cells_of(env, 1 - SIDE), SCALE) + 1
+    lines = tl.cdiv(cells_of(env, SIDE), SCALE)
+    room = tl.cdiv(HEADER + tl.cdiv(cells_of(env, 1 - SIDE), SCALE) + 1, ROOM_STEP) * ROOM_STEP
     Listing = Listings + (pair * tl.maximum(lines, 2) + line) * room
     await_inputs()
     if SHORT:
