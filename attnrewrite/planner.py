@@ -16,6 +16,7 @@ from .spec.evaluate import padded_extents
 # Below these, an SDPA call is over before a kernel of ours is launched.
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
+SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,16 @@ def plan(
     return Plan(provider, best, reason, others | ruled_out, fallbacks=fallbacks)
 
 
+def plan_for_all_ranks(
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+) -> Plan:
+    """Whether to rewrite a sharded site. Ranks must agree, so no kernel or pin counts: `tiled` runs anywhere."""
+    if original == "sdpa" and not options.force and _is_small_call(spec, operands, target):
+        advice = "the option `force` rewrites it anyway"
+        return Plan(None, None, f"no gain expected ({SMALL_CALL.reason}); {advice}", {}, advice)
+    return Plan(TILED, TILED.name, "the other ranks rewrite it", {})
+
+
 def stand_ins(chosen: Provider, others: Iterable[Provider], options: Options) -> tuple[str, ...]:
     """`tiled` needs nothing built, so it is the last resort."""
     if options.strict or chosen is TILED:
@@ -122,18 +133,22 @@ def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
 
 def _beside_the_original(offer: Offer, request: _Request) -> Offer:
     """Code that holds no score matrix gains only from a kernel that skips what is masked."""
-    original, on_cpu = request.original, request.target.device == "cpu"
+    original = request.original
     if original == "matrix" or offer.rank is Rank.NO_GAIN:
         return offer
     if not offer.skips:
         return Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
-    if original == "tiny windows" and on_cpu:
+    if original == "tiny windows" and request.target.device == "cpu":
         return Offer(Rank.NO_GAIN, "copying so few keys is cheaper than its blocks")
-    extents = [private.hint(n) for n in padded_extents(request.spec, request.operands)]
-    least = UPGRADE_SCORES_ON_CPU if on_cpu else UPGRADE_SCORES
-    if original == "sdpa" and (math.prod(extents) < least or extents[2] < UPGRADE_QUERIES):
-        return Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
+    if original == "sdpa" and _is_small_call(request.spec, request.operands, request.target):
+        return SMALL_CALL
     return offer
+
+
+def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> bool:
+    extents = [private.hint(n) for n in padded_extents(spec, operands)]
+    least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
+    return math.prod(extents) < least or extents[2] < UPGRADE_QUERIES
 
 
 def _listing(reasons: dict[str, str]) -> str:

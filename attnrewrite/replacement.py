@@ -48,9 +48,10 @@ def _part_of(program: Program, node: fx.Node, take: dtensors.Take) -> Any:
 
 def target_of(program: Program, match: Match, tunes: bool) -> Target:
     """Timing is off in deterministic mode, as another tile would round otherwise."""
-    target = Target.of(example(match.second).device, program.modes[match.second].checkpointed)
+    mode = program.modes[match.second]
+    target = Target.of(example(match.second).device, mode.checkpointed)
     tunes = tunes and target.capability is not None and not target.deterministic
-    return replace(target, tunes=tunes, shard=match.shard.number if match.shard else None)
+    return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=match.shard.number if match.shard else None)
 
 
 def make_operands(match: Match, values: Sequence[Any]) -> Operands:

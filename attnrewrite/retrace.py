@@ -45,14 +45,20 @@ def split_attentions(graph: fx.GraphModule) -> list[str]:
     """Warnings for the report."""
     cause, tracing = getattr(graph, "compile_subgraph_reason", None), TracingContext.try_get()
     resumed = bool(tracing) and any(x.co_name.startswith("torch_dynamo_resume_in") for x in tracing.traced_code)  # type: ignore[union-attr]
-    warnings = []
-    for node, at_the_end in find_splits(graph.graph, bool(cause and cause.graph_break), resumed):
+    bucket, warnings = "DDPOptimizer" in getattr(cause, "reason", ""), []
+    for node, at_the_end in find_splits(graph.graph, bool(cause and cause.graph_break), resumed or bucket):
         where = "ahead of it"
-        if at_the_end and cause and cause.user_stack:
-            where = f"at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno} ({cause.reason.splitlines()[0]})"
         advice = "move what causes it out from between the two products; fullgraph=True names the cause"
+        if bucket:
+            where, advice = "where DDP starts a bucket", "torch._dynamo.config.optimize_ddp = False avoids that"
+        elif at_the_end and cause and cause.user_stack:
+            where = f"at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno} ({cause.reason.splitlines()[0]})"
         warnings.append(f"the attention at {calls.source_line(node)} is split by a graph break {where}; {advice}")
     return list(dict.fromkeys(warnings))
+
+
+def is_recompiling() -> bool:
+    return bool(getattr(CompileContext.current_compile_id(), "frame_compile_id", 0))
 
 
 def _broke_at_boolean_index(graph: fx.GraphModule) -> bool:

@@ -16,10 +16,10 @@ from . import private
 from .capture import Mode, Program, calls, liveness
 from .capture.modes import body_of, sdpa_is_free
 from .capture.templates import signature
-from .kernels import TILED, Target
+from .kernels import Target
 from .options import PIN, Options
 from .patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
-from .planner import Plan, plan
+from .planner import Plan, plan, plan_for_all_ranks
 from .replacement import Replacer, make_operands, target_of, values_of
 from .report import Site
 from .sites import planned, unmatched
@@ -45,7 +45,7 @@ def rewrite_graphs(
 ) -> list[Site]:
     """Rewrites a graph with example values in place, and the bodies of its higher-order operators."""
     rewriter = _Rewriter(options, commit, planner, assume_gradients)
-    sites = rewriter.rewrite(module, Mode.current())
+    sites = rewriter.rewrite(module, Mode.current(module))
     if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
         private.add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
     return sites
@@ -140,14 +140,13 @@ class _Rewriter:
     def _plan(self, program: Program, found: Match) -> tuple[Plan, Operands]:
         if not found.shard:
             return self._plan_by(self.planner, self.options, program, found)
-        # All ranks must agree on whether to rewrite, though their parts and machines may differ.
-        forced = replace(self.options, force=True)
-        options = forced if found.wiring.original == "matrix" else self.options
-        if (verdict := self._plan_by(plan, options, program, found.shard.whole))[0].provider is None:
-            return verdict
-        chosen, operands = self._plan_by(self.planner, forced, program, found)
+        verdict, whole = self._plan_by(plan_for_all_ranks, self.options, program, found.shard.whole)
+        if verdict.provider is None:
+            return verdict, whole
+        chosen, operands = self._plan_by(self.planner, replace(self.options, force=True), program, found)
         if chosen.provider is None:
-            chosen = Plan(TILED, TILED.name, f"on this rank, {chosen.reason}", chosen.alternatives)
+            chosen = replace(verdict, reason=f"{chosen.reason}, but {verdict.reason}", alternatives=chosen.alternatives)
+            warnings.warn(f"attnrewrite runs `{verdict.kernel}` on this rank: {chosen.reason}", stacklevel=1)
         return chosen, operands
 
     def _plan_by(self, planner: Planner, options: Options, program: Program, found: Match) -> tuple[Plan, Operands]:

@@ -5,6 +5,7 @@ That happens in a copy of the graph that computes both, eagerly, on copies of th
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +16,19 @@ from . import private
 from .capture import Program, calls, dtensors
 from .options import Options
 from .patterns import Match
+from .retrace import is_recompiling
 from .rewriter import rewrite_graphs
 
+log = logging.getLogger("attnrewrite")
 HALF = (torch.float16, torch.bfloat16)
 FLOORS = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 2e-2}  # float32 leaves room for TF32
 
 
 def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Takes the graph before it is rewritten. Returns a decorator for the compiled graph."""
+    if is_recompiling() and dtensors.may_communicate(graph):
+        log.info("not verified: this rank may compile alone, and no other would join the collectives of the check")
+        return lambda compiled: compiled
     audit = _copy_without_dropout(graph)
     pending = any(site.rewritten for site in rewrite_graphs(audit, options, _compare_instead_of_swapping))
     examples = [dtensors.own_example(x) for x in graph.graph.find_nodes(op="placeholder")]

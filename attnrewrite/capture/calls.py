@@ -144,3 +144,7 @@ def module_path(node: fx.Node) -> str | None:
 
 def _is_step(kind: Any) -> bool:
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2] in ("Softmax", "SiLU", "ReLU", "Sigmoid")
+
+
+def graphs_of(module: fx.GraphModule) -> list[fx.Graph]:
+    return [x.graph for x in module.modules() if isinstance(x, fx.GraphModule)]

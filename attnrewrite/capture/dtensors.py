@@ -16,11 +16,12 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import private
-from .calls import WHOLE, example, name_of, run
+from .calls import WHOLE, example, graphs_of, name_of, run
 from .templates import Template, stand_in
 
 # A placement on one dimension of the mesh, as a literal that a graph can hold. A shard is `(dim, runs)`: the dimension
-# is that many equal runs, and each run is divided among the ranks.
+# is that many equal runs, and each run is divided among the ranks. `SUMMED` says that the ranks hold terms of a sum: of
+# the value, or in a `Take` of the gradient, as each rank uses the whole tensor for its own part.
 Place = tuple[int, int] | str
 REPLICATED, SUMMED, UNKNOWN = "replicated", "summed", "unknown"
 Slice = tuple[int, int, int, int]  # dimension, runs, ranks, rank
@@ -47,6 +48,15 @@ def of(node: fx.Node) -> Any:
     """The node's example value, if that is a DTensor."""
     value = node.meta.get("example_value")
     return value if is_dtensor(value) else None
+
+
+def occur_in(module: fx.GraphModule) -> bool:
+    return any(of(node) is not None for graph in graphs_of(module) for node in graph.nodes)
+
+
+def may_communicate(module: fx.GraphModule) -> bool:
+    names = (f"{getattr(x.target, '__module__', '')} {x.target}" for graph in graphs_of(module) for x in graph.nodes)
+    return occur_in(module) or any("c10d" in name or "torch.distributed" in name for name in names)
 
 
 def own_example(node: fx.Node) -> Any:

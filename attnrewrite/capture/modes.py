@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from .. import private
+from . import dtensors
 from .calls import name_of
 
 SDPA_FLAGS = [getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in ("flash", "mem_efficient", "math", "cudnn")]
@@ -28,10 +29,12 @@ class Mode:
     autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
     sdpa_chosen: bool = False  # by the user, with `sdpa_kernel`
     vmaps: int = 0  # that are open. The example values of a loaded program do not show them
+    on_mesh: bool = False  # whether the whole graph has any DTensor
 
     @staticmethod
-    def current() -> Mode:
-        return Mode(torch.is_grad_enabled(), private.in_forward_ad(), sdpa_chosen=not sdpa_is_free())
+    def current(module: fx.GraphModule) -> Mode:
+        grad, forward_ad = torch.is_grad_enabled(), private.in_forward_ad()
+        return Mode(grad, forward_ad, sdpa_chosen=not sdpa_is_free(), on_mesh=dtensors.occur_in(module))
 
     def inside(self, operator: fx.Node) -> Mode:
         """The mode in the body of a higher-order operator that runs in this one."""

@@ -25,6 +25,7 @@ class Target:
     assumed: bool = False  # it is not this machine's, so its torch is taken to bring Triton, flash and torch_npu
     tunes: bool = False  # whether candidates are timed on it
     fallbacks: tuple[str, ...] = ()  # the keys of the providers to try if a kernel fails there; without any, it raises
+    on_mesh: bool = False  # in a graph with DTensors
     shard: int | None = None  # the number of this rank's part of a sharded attention
 
     @staticmethod

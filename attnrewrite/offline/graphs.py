@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import private, sites
 from ..capture import Program, calls
+from ..capture.calls import graphs_of
 from ..kernels import Target
 from ..options import Options
 from ..patterns import Match
@@ -23,7 +24,7 @@ from . import internals
 from .planning import Planner
 from .spelling import respell
 from .stored import OPERATOR
-from .values import add_examples, graphs_of, keep_examples_as_values
+from .values import add_examples, keep_examples_as_values
 
 
 def rewrite_copy(

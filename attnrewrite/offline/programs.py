@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_map
 
 from .. import private
 from ..capture import calls
+from ..capture.calls import graphs_of
 from ..options import Options, parse_offline_options
 from ..report import Report, publish, start_logging
 from . import internals
 from .graphs import copy_of, rewrite_copy
 from .planning import TARGETS, Planner
-from .values import graphs_of
 
 aten = torch.ops.aten
 AnyProgram = TypeVar("AnyProgram", ExportedProgram, fx.GraphModule)

@@ -62,11 +62,7 @@ def _may_alias(node: fx.Node) -> bool:
 
 
 def keep_examples_as_values(module: fx.GraphModule) -> None:
-    for graph in graphs_of(module):
+    for graph in calls.graphs_of(module):
         for node in graph.nodes:
             if (value := node.meta.pop("example_value", None)) is not None:
                 node.meta.setdefault("val", tree_map_only(Tensor, Tensor.detach, value))
-
-
-def graphs_of(module: fx.GraphModule) -> list[fx.Graph]:
-    return [x.graph for x in module.modules() if isinstance(x, fx.GraphModule)]

@@ -29,7 +29,7 @@ from .matches import Match, Shard
 from .mismatch import Mismatch
 
 ROLES = {BATCH: "batch", HEAD: "heads", QUERY: "queries"}
-ADVICE = "shard the queries on whole sequences, whole groups of heads, or tokens"
+ADVICE = "shard the queries on whole sequences, whole groups of heads, or tokens, and the rest alike or not at all"
 Axes = tuple[int, ...]
 
 
@@ -142,7 +142,7 @@ class _Division:
         return tuple(dims)
 
     def take(self, node: fx.Node, dims: Grouping) -> Take:
-        have = self.places(node)
+        have = _places(node, len(self.cuts))
         want = [cut.place_in(dims) if cut else REPLICATED for cut in self.cuts]
         moved = {new[0] for old, new in zip(have, want, strict=True) if old != REPLICATED and isinstance(new, tuple)}
         slices = []
@@ -154,16 +154,17 @@ class _Division:
                 want[n] = SUMMED
         return Take(tuple(want), tuple(slices))
 
-    def places(self, node: fx.Node) -> tuple[Place, ...]:
-        value = dtensors.of(node)
-        return (REPLICATED,) * len(self.cuts) if value is None else dtensors.places_of(value)
+
+def _places(node: fx.Node, mesh_dims: int) -> tuple[Place, ...]:
+    value = dtensors.of(node)
+    return (REPLICATED,) * mesh_dims if value is None else dtensors.places_of(value)
 
 
 def on_this_rank(program: Program, whole: Match) -> Match:
     wiring, nodes = whole.wiring, [program.current(x) for x in (*whole.qkv, *whole.tensors)]
     mesh, like = _mesh_of(program, whole.end, nodes)
     division = _Division(program, whole)
-    placed = [(REPLICATED,) * len(mesh) if x is None else dtensors.places_of(x) for x in map(dtensors.of, nodes[:3])]
+    placed = [_places(x, len(mesh)) for x in nodes[:3]]
     wanted = dtensors.places_of(dtensors.of(whole.end))
     for places, (ranks, rank) in zip(zip(*placed, wanted, strict=True), mesh, strict=True):
         division.follow(places, ranks, rank)

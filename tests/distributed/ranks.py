@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import traceback
 import warnings
 from datetime import timedelta
@@ -74,8 +75,9 @@ def main(module, folder, ranks, rank, *names):
             results[name] = f"rank {rank}: {traceback.format_exc()}"
             print(results[name], flush=True)
     Path(folder, f"{rank}.json").write_text(json.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
+    while len(list(Path(folder).glob("*.json"))) < int(ranks):  # a rank that left could cut off another's last read
+        time.sleep(0.05)
+    os._exit(0)
 
 
 if __name__ == "__main__":

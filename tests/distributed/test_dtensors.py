@@ -1,9 +1,12 @@
 """Attention on DTensors, in two processes."""
 
+import warnings
+from functools import partial
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils.checkpoint import checkpoint
 
@@ -140,6 +143,29 @@ def case_surroundings():
 
 def case_checkpoint():
     check_fused(lambda *xs: checkpoint(causal, *xs, use_reentrant=False), qkv(), [BATCH] * 3, "of the batch")
+
+
+def case_a_checkpoint_with_dtensors_only_around_it():
+    def f(*args):
+        out = checkpoint(causal, *(x.to_local() for x in args), use_reentrant=False)
+        return DTensor.from_local(out, args[0].device_mesh, [BATCH])
+
+    check_fused(lambda *xs: f(*xs) if isinstance(xs[0], DTensor) else causal(*xs), qkv(), [BATCH] * 3, "")
+
+
+def case_one_rank_lacks_the_kernel():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kernel = ("cpp", "npu")[dist.get_rank()]
+        site = check_fused(causal, qkv(), [TOKENS] * 3, "of the queries", GATHERS_KEYS, kernel=kernel)
+    assert site.kernel == ("cpp", "tiled")[dist.get_rank()]
+    assert sum("runs `tiled` on this rank" in str(x.message) for x in caught) == dist.get_rank()
+
+
+def case_verify_while_one_rank_compiles_alone():
+    fn = compiled(lambda own, *args: (own.sum(), causal(*args))[1], verify=True)
+    for step in range(2):
+        check(causal, qkv(), [BATCH] * 3, rewritten=partial(fn, torch.ones(3 + step * dist.get_rank())))
 
 
 def case_verify():

@@ -36,6 +36,10 @@ def two_layers():
     return nn.Sequential(Layer(), Layer())
 
 
+def small_buckets():
+    return mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 2**14)
+
+
 def step(run, model, x):
     model.zero_grad()
     (out := run(x)).square().mean().backward()
@@ -68,8 +72,25 @@ def case_ddp_inside_with_a_graph_for_each_bucket():
         return compiled(DistributedDataParallel(model, bucket_cap_mb=2**-5), compiler=compiler)
 
     graphs = []
-    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 2**14):
+    with small_buckets():
         assert len(check_model(parallel, splits_batch=True)) == 2 < len(graphs)
+
+
+def case_ddp_splits_at_a_learned_bias():
+    class Biased(Layer):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.randn(4, 64, 64))
+
+        def forward(self, x):
+            q, k, v = (f(x).unflatten(-1, (-1, DIM)).transpose(1, 2) for f in (self.q, self.k, self.v))
+            return self.out(((scores(q, k) + self.bias).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+    for splits in (True, False):
+        torch._dynamo.reset()
+        with small_buckets(), torch._dynamo.config.patch(optimize_ddp=splits), attnrewrite.record() as report:
+            compiled(DistributedDataParallel(Biased(), bucket_cap_mb=2**-5))(torch.randn(2, 64, WIDTH)).sum().backward()
+        assert len(report.sites) == (not splits) and ("optimize_ddp" in "".join(report.warnings)) == splits
 
 
 def case_fsdp2_around():

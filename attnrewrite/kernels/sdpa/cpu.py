@@ -24,7 +24,7 @@ from ..calls import Call, Gradients
 from ..forms import form_of, softmax_form
 from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, learned_slots
-from .stock import is_idle_checkpoint
+from .stock import checkpoint_refusal
 
 aten = torch.ops.aten
 LOWEST = const(torch.finfo(torch.float32).min)
@@ -77,7 +77,7 @@ class CpuFlash(FusedProvider):
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)
-        if form.bias is al.ZERO and not spec.zero_nan_rows and not is_idle_checkpoint(operands, target):
+        if form.bias is al.ZERO and not spec.zero_nan_rows and not checkpoint_refusal(operands, target):
             return _flash(operands, form, [])[0]
         return super().call(spec, operands, target, heads_last)
 

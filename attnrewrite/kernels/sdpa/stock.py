@@ -17,12 +17,14 @@ from ..bands import is_top_left_causal
 from ..forms import Form, cleaned, form_of, softmax_form
 from ..provider import Offer, Provider, Rank, Refusal, Target, trains
 
-IDLE_CHECKPOINT = Refusal("torch cannot compile its kernels inside a checkpoint that needs no gradient")
 
-
-def is_idle_checkpoint(operands: Operands, target: Target) -> bool:
-    """SDPA's operators are tagged as random, and torch 2.13 rejects those in a checkpoint of an inference graph."""
-    return target.checkpointed and not trains(operands)
+def checkpoint_refusal(operands: Operands, target: Target) -> Refusal | None:
+    """SDPA's operators are tagged as random, and torch 2.13 fails on those in some checkpoints."""
+    if target.checkpointed and not trains(operands):
+        return Refusal("torch cannot compile its kernels inside a checkpoint that needs no gradient")
+    if target.checkpointed and target.on_mesh and "2.12" <= torch.__version__ < "2.14":
+        return Refusal("this torch cannot compile its kernels inside a checkpoint, in a graph with DTensors")
+    return None
 
 
 def needs_bias(spec: AttentionSpec, form: Form) -> bool:
@@ -54,8 +56,8 @@ class Stock(Provider):
             return Refusal("its gradients differ from eager's in a row that an added mask fills everywhere")
         if spec.dropout and target.shard is not None:
             return Refusal("its dropout would draw alike for every shard")
-        if is_idle_checkpoint(operands, target):
-            return IDLE_CHECKPOINT
+        if refusal := checkpoint_refusal(operands, target):
+            return refusal
         if isinstance(offer := self.offer(spec, operands, target, needs_bias(spec, form)), Refusal):
             return offer
         if not needs_bias(spec, form):
