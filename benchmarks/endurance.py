@@ -114,10 +114,10 @@ def memory_mib(device: str) -> dict[str, float]:
 
 @torch.no_grad()
 def serving(device: str, calls: int, compiler: Compiler) -> dict[str, bool]:
-    """Triton builds a kernel for each pattern of multiples of 16 among lengths and strides. The warm-up meets all."""
+    """The warm-up meets each kind of length: multiples of 16, others whose mask rows are aligned, and the rest."""
     fn, lengths, draws = compiler(attention), LENGTHS[device], random.Random(0)
     with attnrewrite.record() as report, kernel_builds(device) as first:
-        warm_up = [n for n in reversed(lengths) if n % WARM_UP_STEP in (0, WARM_UP_STEP - 1)]
+        warm_up = [n for n in reversed(lengths) if n % WARM_UP_STEP < 3]
         wrong = sum(not is_right(fn, request(n, device)) for n in warm_up)
     graphs, before = counters["stats"]["unique_graphs"], memory_mib(device)
     with kernel_builds(device) as later:

@@ -62,7 +62,7 @@ def test_a_second_process_compiles_nothing(device, monkeypatch):
 
 
 @needs_triton
-def test_lengths_differ_for_triton_only_in_being_multiples_of_16(monkeypatch):
+def test_the_strides_of_a_tile_map_never_call_for_a_new_kernel(monkeypatch):
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
 
