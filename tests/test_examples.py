@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 from pathlib import Path
@@ -109,9 +110,11 @@ def test_the_hstu_benchmark_runs_and_checks_answers(capsys):
     assert "train  ours" in capsys.readouterr().out
 
 
-def test_the_readme(capsys):
+def test_the_readme(capsys, tmp_path, monkeypatch):
     (snippet,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
-    exec(snippet, {"__name__": "readme"})
+    (tmp_path / "readme.py").write_text(snippet)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("readme")
     assert "rewritten to cpp [mask: causal]" in capsys.readouterr().out
 
 
