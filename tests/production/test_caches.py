@@ -172,7 +172,7 @@ def spoil(folder, how):
     if how == "no folder":
         folder.rename(folder.with_name("moved"))
         folder.write_text("a file in its place")
-    for path in folder.rglob("*.json") if how == "damaged" else ():
+    for path in folder.rglob("[!_]*.json") if how == "damaged" else ():
         path.write_text("{")
 
 
@@ -183,7 +183,7 @@ def test_a_launch_outlasts_tritons_cache(how, tmp_path, monkeypatch, caplog):
 
     def warmup(*_, **__):
         cache = get_cache_manager("00")
-        cache.get_group("kernel.json") or cache.put_group("kernel.json", {"code": cache.put("code", "kernel.ptx")})
+        json.loads(Path(cache.get_file("kernel.json") or cache.put("{}", "kernel.json")).read_text())
         return mock.DEFAULT
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "triton"))

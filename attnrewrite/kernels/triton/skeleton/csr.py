@@ -72,7 +72,7 @@ def forward_kernel(
     b, h = pair // heads, pair % heads
     begin, count = span_of(Offsets, offset_strides, b, h, i)
     q, random = own_row(Q, q_strides, b, h, i, DIM, DIM_BLOCK), dropout_keys(Seed, pair)
-    peak, total, acc = -INF, 0.0, tl.zeros([1, VALUE_BLOCK], tl.float32)
+    peak, total, acc = tl.full([], -INF, tl.float32), 0.0, tl.zeros([1, VALUE_BLOCK], tl.float32)
     ahead = partners(Indices + begin, 0, count, STEP)
     for start in range(0, count, STEP):
         j, ahead = ahead, partners(Indices + begin, start + STEP, count, STEP)

@@ -97,7 +97,8 @@ def add_padding(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, count: tl.ten
     counted = (count > 0) & (peak > -INF)
     new_peak = tl.where(counted, tl.maximum(peak, PADDING), peak)
     decay = tl.where(counted, tl.exp(peak - new_peak), 1.0)
-    return acc * decay[:, None], new_peak, total * decay + tl.where(counted, count * tl.exp(PADDING - new_peak), 0.0)
+    share = tl.exp(-new_peak + PADDING)  # the interpreter of Triton 3.8 fails on a constant minus a tensor
+    return acc * decay[:, None], new_peak, total * decay + tl.where(counted, count * share, 0.0)
 
 
 @triton.jit
