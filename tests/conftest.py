@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from collections import Counter
@@ -17,12 +18,17 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
 
 
+gc.set_threshold(50_000, 20, 100)  # by default, collecting torch's large heap takes a tenth of the time
+
+
 def pytest_collection_modifyitems(items):
+    gc.freeze()
     seen, thins = Counter(), not (torch.cuda.is_available() or os.environ.get("EXHAUSTIVE"))
     for item in items:
-        if thins and (mark := item.get_closest_marker("thinned")) and "triton" in item.nodeid:
-            seen[item.function] += 1
-            if seen[item.function] % mark.args[0] != 1:
+        if thins and (mark := item.get_closest_marker("thinned")) and mark.kwargs.get("only", "triton") in item.nodeid:
+            (step,) = mark.args
+            seen[item.function, step] += 1
+            if not step or seen[item.function, step] % step != 1:
                 item.add_marker(pytest.mark.skip(reason="slow without a GPU; set EXHAUSTIVE=1"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -86,6 +86,7 @@ def test_nan_stays_in_its_sequence(kernel, device):
         assert x[:70].isfinite().all() and x[100:].isfinite().all() and x[70:100].isnan().all()
 
 
+@pytest.mark.thinned(0)
 def test_dropout_draws_alike_in_both_passes_and_apart_for_each_sequence(kernel, device):
     q, offsets = torch.ones(400, 1, 16, device=device), p.offsets_of([100, 100, 200]).to(device)
     v = torch.eye(200, device=device)[[*range(100), *range(100), *range(200)], None].requires_grad_()
@@ -131,6 +132,7 @@ class TestTriton:
         full, live = rows[:7, len(work_list.Entry) :][:, :2].T.tolist()
         assert live == [3, 3, 3, 3, 3, 2, 1] and full[1:6] == [1] * 5
 
+    @pytest.mark.thinned(0)
     def test_more_sequences_than_one_step_of_the_list(self, kernel, device):
         lengths = torch.randint(3, (131,)).tolist()
         args = inputs(device, lengths=lengths, heads=1)

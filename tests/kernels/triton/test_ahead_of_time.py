@@ -14,6 +14,7 @@ CASES += ["jagged_64"]
 
 
 @needs_triton
+@pytest.mark.thinned(0, only="sm_100")
 @pytest.mark.parametrize("arch", PRODUCTS)
 def test_kernels_compile(arch):
     command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", arch, *CASES]
