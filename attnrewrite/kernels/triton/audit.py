@@ -1,5 +1,7 @@
-"""Reads a kernel's machine code for two faults with which ptxas breaks Hopper's matrix instruction.
+"""Reads a compiled kernel for three faults that give wrong results on Hopper.
 
+- Triton gives the shared memory of a barrier that is never used to other data, but still initialises the barrier. That
+  is undefined, and on an H100 it now and then destroys the data.
 - ptxas 12.8 may compute the descriptor of an operand in shared memory on one branch, and use it on another.
 - ptxas 12.8 to 13.0 may give the registers of an operand that a loop keeps to another value within that loop.
 
@@ -19,6 +21,7 @@ from typing import Any, NamedTuple
 log = logging.getLogger("attnrewrite")
 LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) ?(.*?) ?;")
 REGISTER = re.compile(r"U?R\d+")
+BARRIERS = re.compile(r"(%\S+) = ttg\.local_alloc .*?memdesc<\d+x1xi64,")
 LAYOUT_WORDS = 0x40000040, 0x80000020, 0xC0000010  # the upper word of a descriptor, for each swizzle
 COPIES = ("MOV", "IMAD.MOV", "LDL")
 
@@ -133,9 +136,17 @@ def disassembler() -> str | None:
 
 def checked(kernel: Any) -> Any:
     """Takes and gives what Triton compiled."""
+    if unused := unused_barriers(kernel.asm["ttgir"]):
+        raise Miscompiled(f"{kernel.name} has barriers that its loader does not use: {', '.join(unused)}")
     if "wgmma" in kernel.asm["ptx"] and (fault := first_fault(kernel.asm["cubin"])):
         raise Miscompiled(f"ptxas miscompiled {kernel.name}: {fault}")
     return kernel
+
+
+def unused_barriers(ttgir: str) -> list[str]:
+    """In a kernel with a loader warp. What is handed to that warp keeps its memory until the kernel ends."""
+    handed = re.search(r"ttg\.warp_specialize\((.*?)\)", ttgir)
+    return sorted(set(BARRIERS.findall(ttgir)) - set(handed[1].split(", "))) if handed else []
 
 
 @lru_cache(maxsize=256)

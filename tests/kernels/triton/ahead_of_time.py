@@ -90,6 +90,7 @@ MODEL_SIZED = {
     "image_64": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 64),
     "image_128": lambda: model_sized(cases.masked_by(cases.near((4, 128), (1, 2))), 128),
     "jagged_64": lambda: jagged(64),
+    "sigmoid_64": lambda: model_sized(lambda q, k, v, keep: (scores(q, k).sigmoid() * keep) @ v, 64, KEEP),
     "packed_64": lambda: packed(64),
     "everything_64": lambda: model_sized(
         lambda q, k, v, gate, sink, keep: everything(q, k, v, 0, gate.detach(), sink, keep),
@@ -132,6 +133,7 @@ def resources(kernel):
         "product": product and product[0],
         "pipelined": "cp.async" in kernel.asm["ptx"],
         "copy_engine": "cp.async.bulk.tensor" in kernel.asm["ptx"],
+        "unused_barriers": audit.unused_barriers(kernel.asm["ttgir"]),
         "fault": product and "wgmma" in product[0] and audit.first_fault(kernel.asm["cubin"]),
     }
 

@@ -14,11 +14,10 @@ CASES += ["jagged_64"]
 
 
 @needs_triton
-@pytest.mark.thinned(0, only="sm_100")
 @pytest.mark.parametrize("arch", PRODUCTS)
 def test_kernels_compile(arch):
     command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", arch, *CASES]
-    command += ["packed_64"] * (arch == "sm_90")
+    command += ["packed_64", "sigmoid_64"] * (arch == "sm_90")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "unchecked" not in done.stderr, done.stderr
@@ -26,7 +25,7 @@ def test_kernels_compile(arch):
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
     assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
     assert (("packed_64", "hopper_forward_kernel") in rows) == (arch == "sm_90")
-    assert not any(row["fault"] for row in rows.values())
+    assert not any(row["fault"] or row["unused_barriers"] for row in rows.values())
     assert ("one_query", "split_forward_kernel") in rows and ("windows_32", "pooled_backward_kernel") in rows
     for kernel in ("forward_kernel", "query_grad_kernel", "key_grad_kernel"):
         large = "hopper_" * (arch == "sm_90") + kernel

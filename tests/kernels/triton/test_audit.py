@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnrewrite.kernels.triton.audit import Program
+from attnrewrite.kernels.triton.audit import Program, unused_barriers
 
 DESCRIBE = ["UMOV UR5, 0x40000040", "UMOV UR4, URZ", "UIADD3.X UR7, UR4, 0x40000040, URZ, UP0, !UPT"]
 PRODUCT = "HGMMA.64x64x16.F32 R24, gdesc[UR4], RZ, !UPT"
@@ -36,3 +36,13 @@ def test_an_operand_that_its_loop_overwrites(register, lost):
     loop = [FROM_REGISTERS, f"F2FP.F16.F32.PACK_AB {register}, R25, R24", "@P0 BRA #5"]
     found = faults(*DESCRIBE, "LDSM.16.M88.4 R120, [R6+UR8]", *loop)
     assert found == ["the product at 0x50 loses its operand in R122"] * lost
+
+
+def test_a_barrier_that_the_loader_is_not_given():
+    def kernel(*handed):
+        made = [f"%{x} = ttg.local_alloc : () -> !ttg.memdesc<2x1xi64, #shared, #smem, mutable>" for x in ("a", "a_1")]
+        made.append("%notices = ttg.local_alloc : () -> !ttg.memdesc<2x1xi32, #shared, #smem, mutable>")
+        return "\n".join([*made, f"ttg.warp_specialize({', '.join(handed)}) attributes {{}}" if handed else ""])
+
+    assert unused_barriers(kernel("%K", "%a_1")) == ["%a"]
+    assert not unused_barriers(kernel("%a", "%K", "%a_1")) and not unused_barriers(kernel())

@@ -52,6 +52,18 @@ if TYPE_CHECKING:
 
 
 @gluon.jit
+def new_vector_ring(OTHER: gl.constexpr, GROUPS: gl.constexpr) -> gl.tuple:
+    """For the statistics of the queries, which only a softmax has. Each of its two slots holds up to four vectors."""
+    if SOFTMAX:
+        vectors = gl.allocate_shared_memory(gl.float32, [2 * 4, OTHER], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        full = new_barriers(2, 1)
+        ring = full, full, new_barriers(2, GROUPS), vectors
+    else:
+        ring = 0  # type: ignore[assignment]
+    return ring
+
+
+@gluon.jit
 def read_vector(ring: gl.tuple, use: gl.tensor, n: gl.constexpr, i: gl.tensor) -> gl.tensor:
     """One of those that `load_vectors` gives."""
     return ring[3].index(slot_of(ring, use) * 4 + n).load(i.type.layout)[None, :] if SOFTMAX else 0.0
@@ -152,13 +164,11 @@ def hopper_key_grad_kernel(
         (new_ring(K, GROUPS, 1), new_ring(V, GROUPS, 1)),
         (new_buffers(DK, GROUPS), new_buffers(DV, GROUPS)),
     )
-    vectors = gl.allocate_shared_memory(gl.float32, [2 * 4, OTHER], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = new_barriers(2, 1)
     rings = (
         new_ring(Q, STAGES, GROUPS),
         new_ring(DOut, STAGES, GROUPS),
         new_stage(Matrix, MASKED_STAGES * GROUPS),
-        (full, full, new_barriers(2, GROUPS), vectors),
+        new_vector_ring(OTHER, GROUPS),
     )
     board = new_board(GROUPS)
     fence_async_shared()

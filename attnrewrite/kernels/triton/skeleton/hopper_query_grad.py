@@ -131,10 +131,9 @@ def hopper_query_grad_kernel(
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`. It takes no learned tensors."""
     GROUPS: gl.constexpr = OWN // ROWS
-    owned: gl.tuple = Q, DOut
-    own_rings: gl.tuple = new_ring(Q, GROUPS, 1), new_ring(DOut, GROUPS, 1)
+    owned, own_rings = (Q, DOut), (new_ring(Q, GROUPS, 1), new_ring(DOut, GROUPS, 1))
     if SOFTMAX:
-        owned, own_rings = (Q, DOut, Out), (own_rings[0], own_rings[1], new_ring(Out, GROUPS, 1))
+        owned, own_rings = (Q, DOut, Out), (own_rings[0], own_rings[1], new_ring(Out, GROUPS, 1))  # type: ignore[assignment]
     rings = new_ring(K, STAGES, GROUPS), new_ring(V, STAGES, GROUPS), new_stage(Matrix, MASKED_STAGES * GROUPS)
     outs, board = new_buffers(DQ, GROUPS), new_board(GROUPS)
     fence_async_shared()

@@ -1,6 +1,9 @@
 """What the Hopper kernels are made of, in Gluon: layouts, and rings of shared memory.
 
 A ring is its buffers, a barrier for each that says it is full, and one that says it is empty. Both sides count uses.
+
+Make no barrier that the kernel does not use: it would corrupt other data, and `audit.py` rejects the kernel. Triton
+evaluates an annotated assignment twice, so a ring must not be made in one.
 """
 
 from typing import TYPE_CHECKING
