@@ -1,23 +1,10 @@
-"""What kernels need to know of a device, and keep on it."""
+"""What kernels need to know of a device."""
 
 from __future__ import annotations
 
-import threading
 from functools import cache
 
 import torch
-
-from ..kept import is_capturing, kept
-
-COUNTERS = 4096
-
-
-def counters(device: torch.device) -> torch.Tensor:
-    """Zeros for the next kernel on this stream, which leaves them at zero."""
-    if is_capturing(device):  # a graph may be replayed on any stream
-        return torch.zeros(COUNTERS, dtype=torch.int32, device=device)
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else threading.get_ident()
-    return kept(("counters", stream), device, lambda: torch.zeros(COUNTERS, dtype=torch.int32, device=device))
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .device import COUNTERS, cdiv, multiprocessors
+from .device import cdiv, multiprocessors
 from .problem import Problem
 from .shapes import CELL, Scheme, Tile
 
@@ -18,6 +18,7 @@ class Grid(NamedTuple):
     programs: int
     numbers: tuple[int, ...]  # the kernel's arguments that follow the band
     scratch: int = 0  # float32 elements
+    counters: int = 0
 
 
 def _blocks(problem: Problem, tile: Tile) -> Grid:
@@ -29,7 +30,7 @@ def _blocks(problem: Problem, tile: Tile) -> Grid:
         pairs, streamed_bytes = batch * heads, keys * row_bytes // problem.group
     programs = pairs * cdiv(problem.own_length, tile.own)
     waves = max(1 + pairs * streamed_bytes // WAVE_BYTES, cdiv(programs, tile.wave or programs))
-    return Grid(programs, (cdiv(pairs, min(pairs, waves)),))
+    return Grid(programs, (cdiv(pairs, min(pairs, waves)),), counters=int(tile.scheme == "hopper"))
 
 
 def shared_bytes(problem: Problem, tile: Tile) -> int:
@@ -56,12 +57,11 @@ def _chunks(problem: Problem, tile: Tile) -> Grid:
     (batch, heads, queries, keys), (low, high), pack = problem.extents, problem.band, heads_in_a_block(problem)
     reach = keys if problem.tiling.mapped else min(keys, max(high - low, 0) + queries + CELL)
     blocks, tiles = batch * heads // pack, cdiv(reach, CELL) * (CELL // tile.other)
-    programs = min(tile.wave * multiprocessors(problem.device), COUNTERS)
-    wanted = min(cdiv(programs, blocks), MAX_CHUNKS)
+    wanted = min(cdiv(tile.wave * multiprocessors(problem.device), blocks), MAX_CHUNKS)
     chunk = max(cdiv(tiles, wanted), MIN_CHUNK)
     chunks = cdiv(tiles, chunk)
     scratch = blocks * chunks * tile.own * (problem.widths[1] + 2) if chunks > 1 else 1
-    return Grid(blocks * chunks, (pack, chunk, chunks), scratch)
+    return Grid(blocks * chunks, (pack, chunk, chunks), scratch, counters=blocks if chunks > 1 else 0)
 
 
 def _pools(problem: Problem, tile: Tile) -> Grid:

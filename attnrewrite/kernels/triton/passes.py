@@ -18,7 +18,8 @@ from . import choice
 from .audit import Miscompiled
 from .build import build, is_interpreted
 from .codegen import Variant, attention_source
-from .device import counters, multiprocessors
+from .counters import Counters
+from .device import multiprocessors
 from .grids import GRIDS
 from .launch import Launch
 from .layout import describer, is_describable, needs_wide_offsets
@@ -66,6 +67,7 @@ class Launcher:
         own = ("rings", "loader", f"hopper_{problem.which}") if hopper else ("split", "pooled")
         kernels = _kernels(_variant(problem, tile), (*COMMON, *own))
         self.grid = GRIDS[tile.scheme](problem, tile)
+        self.counters = Counters(self.grid.counters, problem.device, problem.hopper and not is_interpreted())
         self.describers = [
             self._describer(*pair) for pair in zip(MATRICES[problem.which], problem.matrices, strict=True)
         ]
@@ -122,9 +124,9 @@ class Launcher:
             programs = listing.size(0) * matrices[problem.side].size(1)
         if self.tile.scheme == "hopper":
             matrix = self.stager(captured[problem.staged.value]) if problem.staged else 0
-            scratch, programs = (matrix, counters(problem.device), programs), min(programs, self.resident)
+            scratch, programs = (matrix, self.counters(matrices[0]), programs), min(programs, self.resident)
         elif self.tile.scheme == "split":
-            scratch = counters(problem.device), matrices[0].new_empty(self.grid.scratch, dtype=torch.float32)
+            scratch = self.counters(matrices[0]), matrices[0].new_empty(self.grid.scratch, dtype=torch.float32)
         self.launch(*sources, *arguments, listing, env, *scratch, *self.fixed, programs=programs)
 
 

@@ -50,12 +50,9 @@ def new_board(GROUPS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def draw(Counter: gl.tensor, items: gl.tensor) -> gl.tensor:
-    """Programs start with their own number, and draw once for each item. The last draw leaves the counter at zero."""
-    drawn = gl.atomic_add(Counter, 1, sem="relaxed")
-    if drawn == items - 1:
-        gl.store(Counter, 0)
-    return drawn + gl.num_programs(0)
+def draw(Counter: gl.tensor) -> gl.tensor:
+    """The next item. A program's first is the one with its own number, and each launch has a new counter at zero."""
+    return gl.atomic_add(Counter, 1, sem="relaxed") + gl.num_programs(0)
 
 
 @gluon.jit
@@ -233,7 +230,7 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr, FORWARD: gl.constexpr) -> No
             else:
                 uses = stream_queries(block, notice, uses, streamed, rings, site, GROUPS * ROWS)
             if not redo:
-                fresh = draw(Counter, items)
+                fresh = draw(Counter)
 
 
 @gluon.jit

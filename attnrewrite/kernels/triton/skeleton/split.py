@@ -95,7 +95,6 @@ def split_forward_kernel(
         tl.debug_barrier()
         if tl.atomic_add(Counters + block, 1, sem="acq_rel") < parts - 1:
             return
-        tl.store(Counters + block, 0)
         state = merge_parts(Parts, block * chunks, parts, real, OWN)
 
     revisited = None
