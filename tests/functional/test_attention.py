@@ -129,7 +129,7 @@ def test_libraries(name, kernel, real, monkeypatch):
 
 
 @pytest.mark.parametrize("ends", [[0, 9, 5, 20], [0, 5, 21], [-1, 5, 9], [0, 11, 20]], ids=str)
-@kernels(["flash_attn_2", "npu"], real=["flash", "flash_attn_4"])
+@kernels(["flash_attn_2", "npu"])
 def test_invalid_offsets_never_reach_a_library(ends, kernel, real, monkeypatch):
     check_invalid(ends, kernel, device_for(kernel, real, monkeypatch), monkeypatch)
 
@@ -140,14 +140,13 @@ def test_a_sequence_beyond_the_maximum_is_invalid(kernel, device, monkeypatch):
 
 
 def check_invalid(ends, kernel, device, monkeypatch):
+    if device == "cuda":
+        pytest.skip("a GPU needs a process for each case, as in tests/gpu/test_invalid_offsets.py")
     monkeypatch.setenv("ATTNREWRITE_KERNEL", kernel)
     call = partial(attention, cu_seqlens_q=torch.tensor(ends, device=device), max_seqlen_q=10)
     args = tensors([20], dtype=torch.float16, device=device)
-    if kernel in ("npu", "cpp", "tiled"):
-        with pytest.raises(ValueError, match=r"offsets|maximum length is 10"):
-            call(*args)
-    else:
-        assert all(x.isnan().all() for x in results(call, args, True))
+    with pytest.raises(RuntimeError if "flash" in kernel else ValueError, match=r"offsets|maximum length is 10"):
+        call(*args)
 
 
 def test_no_tokens():

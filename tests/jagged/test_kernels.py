@@ -86,7 +86,6 @@ def test_nan_stays_in_its_sequence(kernel, device):
         assert x[:70].isfinite().all() and x[100:].isfinite().all() and x[70:100].isnan().all()
 
 
-@pytest.mark.thinned(0)
 def test_dropout_draws_alike_in_both_passes_and_apart_for_each_sequence(kernel, device):
     q, offsets = torch.ones(400, 1, 16, device=device), p.offsets_of([100, 100, 200]).to(device)
     v = torch.eye(200, device=device)[[*range(100), *range(100), *range(200)], None].requires_grad_()
@@ -132,7 +131,6 @@ class TestTriton:
         full, live = rows[:7, len(work_list.Entry) :][:, :2].T.tolist()
         assert live == [3, 3, 3, 3, 3, 2, 1] and full[1:6] == [1] * 5
 
-    @pytest.mark.thinned(0)
     def test_more_sequences_than_one_step_of_the_list(self, kernel, device):
         lengths = torch.randint(3, (131,)).tolist()
         args = inputs(device, lengths=lengths, heads=1)
@@ -142,9 +140,10 @@ class TestTriton:
     @pytest.mark.parametrize(
         "offsets", [[0, 90, 40, 100], [-5, 20, 100], [0, 20, 101], [0, 2**40, 2**62], [0, -(2**63), 7]]
     )
-    def test_bad_offsets_give_nan_everywhere(self, offsets, kernel, device):
-        args = *inputs(device, lengths=[100], heads=1)[:3], torch.tensor(offsets, device=TRITON_DEVICE)
-        assert all(x.isnan().all() for x in results(lambda *a: functional.hstu_attention(64, 0.3, *a), args, True))
+    @pytest.mark.skipif(TRITON_DEVICE == "cuda", reason="a GPU needs a process for each, as in tests/gpu")
+    def test_bad_offsets_raise(self, offsets, kernel, device):
+        with pytest.raises(ValueError, match="the offsets"):
+            functional.hstu_attention(64, 0.3, *inputs(device, lengths=[100], heads=1)[:3], torch.tensor(offsets))
 
 
 def test_work_on_the_cpu_follows_the_real_lengths():

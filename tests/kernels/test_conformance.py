@@ -22,14 +22,12 @@ def run(name, kernel, dtype, device, **options):
 
 @pytest.mark.parametrize("dtype", [SINGLE, BRAIN], ids=str)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.thinned(3, only="bfloat16")
 def test_tiled(name, dtype):
     run(name, "tiled", dtype, "cpu")
 
 
 @pytest.mark.parametrize(("dtype", "count"), [(SINGLE, 3), (BRAIN, 1)], ids=str)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.thinned(2, only="bfloat16")
 def test_cpp(name, dtype, count):
     with threads(count):
         run(name, "cpp", dtype, "cpu")
@@ -43,7 +41,6 @@ def test_tiled_in_small_blocks(name, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [SINGLE, BRAIN], ids=str)
 @pytest.mark.parametrize("name", sorted(CASES.keys() - BEYOND_SDPA))
-@pytest.mark.thinned(3, only="bfloat16")
 def test_sdpa(name, dtype):
     run(name, "sdpa", dtype, "cpu")
 
@@ -106,9 +103,7 @@ def test_libraries_under_the_default_compiler(kernel, real, dynamic, monkeypatch
 
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these cases")
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(x, marks=pytest.mark.thinned(n)) for x, n in ((SINGLE, 2), (HALF, 4))], ids=str
-)
+@pytest.mark.parametrize("dtype", [SINGLE, pytest.param(HALF, marks=pytest.mark.thinned(4))], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_triton_in_the_interpreter(name, dtype):
     run(name, "triton", dtype, "cpu")

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ... import private
 from ...spec import AttentionSpec, Operands
+from ...spec.evaluate import offsets_of
 from ...spec.expr import KEY, QUERY, Expr, find
 from ...spec.jagged import MAX_TOKENS
+from ..buckets import check_offsets
 from ..calls import Call, Gradients
 from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, learned_slots, too_long
@@ -67,6 +69,8 @@ class Triton(FusedProvider):
         return summaries
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        if call.spec.jagged and is_interpreted():  # which skips the kernel's assertion
+            check_offsets(call, offsets_of(call.spec, call.operands))
         run.forward(call, out, stats)
         if call.lse is not None:
             torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : out.size(2)], math.log(2), out=call.lse)

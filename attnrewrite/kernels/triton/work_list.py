@@ -2,7 +2,7 @@
 
 It is an int32 tensor with a row for each block, longest sequences first. A row holds the fields of `Entry`, then a
 listing as in `tile_map.py`. Tokens that take no part get blocks with empty listings, which write zeros. Invalid offsets
-turn all tokens into such blocks, marked to write NaN.
+fail an assertion on the device.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from .source import branch, define
 from .tiling import tiling_of
 
 PROGRAMS = 2048  # that share the listing, unless there are more sequences
+ASSERTING = {"debug": True, "sanitize_overflow": False}  # Triton keeps our assertion, and adds none of its own
 
 
 class Entry(IntEnum):
@@ -36,7 +37,6 @@ class Entry(IntEnum):
     KEY_START = 3
     QUERIES = 4  # with `KEYS` zero too in a row that is left over
     KEYS = 5
-    BROKEN = 6
 
 
 def source(spec: AttentionSpec, slots: Slots) -> tuple[dict[str, Any], list[str]]:
@@ -74,7 +74,7 @@ class WorkList:
         self.room = room_for(len(Entry) + cdiv(extents[3 - side], kernels.CELL.value))
         shares = max(1, min(cdiv(self.limit, rows), PROGRAMS // self.batch))
         self._fixed = self.batch, shares, self.room, side, rows, kernels.DIGEST
-        self._launch = Launch(kernels.work_list_kernel, device, (self.batch + 1) * shares, num_warps=1)
+        self._launch = Launch(kernels.work_list_kernel, device, (self.batch + 1) * shares, num_warps=1, **ASSERTING)
 
     def __call__(self, q: Tensor, k: Tensor, env: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
         """The list, and `env` with the pitch of the statistics appended."""

@@ -99,7 +99,6 @@ ENTRY_QUERY_START: int
 ENTRY_KEY_START: int
 ENTRY_QUERIES: int
 ENTRY_KEYS: int
-ENTRY_BROKEN: int
 
 def start_of(b: _T, env: tl.tuple, SIDE: int) -> _T: ...
 def judge_block(b: _T, first_i: _T, last_i: _T, first_j: _T, last_j: _T, env: tl.tuple) -> tl.tuple:

@@ -156,7 +156,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                 write_number(board[3].index(slot_of(board, turn) * GROUPS + GROUP), again.to(gl.int32))
             peak, total, tokens = by_row_of(peak, acc), by_row_of(total, acc), by_row_of(tokens, acc)
             out = finish(acc, peak, total, revisited, Stats, Sink, pair, tokens, env)
-            store_tile(Out, corner(b, h, first, env, 0), outs.index(GROUP), out, env, 0)
+            store_tile(Out, corner(b, h, first, env, 0), outs.index(GROUP), out, 0)
         release(board, turn)
         turn += 1
     tma.store_wait(0)

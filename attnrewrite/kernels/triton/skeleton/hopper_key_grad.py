@@ -144,8 +144,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             release(own_rings[0], taken)
             release(own_rings[1], taken)
         release(board, turn)
-        store_tile(DV, corner(b, kv_head, first, env, 1), outs[1].index(GROUP), dv, env, 1)
-        store_tile(DK, corner(b, kv_head, first, env, 1), outs[0].index(GROUP), dk * GRAD_GAIN, env, 1)
+        store_tile(DV, corner(b, kv_head, first, env, 1), outs[1].index(GROUP), dv, 1)
+        store_tile(DK, corner(b, kv_head, first, env, 1), outs[0].index(GROUP), dk * GRAD_GAIN, 1)
         turn += 1
         notice = read_number(take(board, turn))
     tma.store_wait(0)

@@ -113,7 +113,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             )  # fmt: skip
         hold_until_here(q)
         hold_until_here(dout)
-        store_tile(DQ, corner(b, h, first, env, 0), outs.index(GROUP), dq * GRAD_GAIN, env, 0)
+        store_tile(DQ, corner(b, h, first, env, 0), outs.index(GROUP), dq * GRAD_GAIN, 0)
         release(board, turn)
         turn, uses = turn + 1, advanced(uses, steps)
         notice = read_number(take(board, turn))

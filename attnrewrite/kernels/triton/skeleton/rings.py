@@ -6,14 +6,9 @@ Make no barrier that the kernel does not use: it would corrupt other data, and `
 evaluates an annotated assignment twice, so a ring must not be made in one.
 """
 
-from typing import TYPE_CHECKING
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
-
-if TYPE_CHECKING:
-    from .generated import JAGGED
 
 ROWS = gl.constexpr(64)  # of one warpgroup
 synchronise = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -140,13 +135,12 @@ def write_number(cell: gl.shared_memory_descriptor, number: gl.tensor) -> None:
 
 @gluon.jit
 def store_tile(
-    X: gl.tensor, coordinates: gl.tuple, buffer: gl.shared_memory_descriptor, tile: gl.tensor, env: gl.tuple,
-    PENDING: gl.constexpr,
-) -> None:  # fmt: skip
+    X: gl.tensor, coordinates: gl.tuple, buffer: gl.shared_memory_descriptor, tile: gl.tensor, PENDING: gl.constexpr
+) -> None:
     """`PENDING` other stores have begun since the last one from this buffer."""
     tma.store_wait(PENDING)
     synchronise()
-    buffer.store((tile + env[-2] if JAGGED else tile).to(X.dtype))
+    buffer.store(tile.to(X.dtype))
     fence_async_shared()
     synchronise()
     tma.async_copy_shared_to_global(X, coordinates, as_block(buffer, X))

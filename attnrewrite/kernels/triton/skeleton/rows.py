@@ -30,7 +30,7 @@ def row_pointers(
 @triton.jit
 def origin(b: tl.tensor, env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
     """What the first stride multiplies."""
-    return env[SIDE - 4] if JAGGED else b
+    return env[SIDE - 3] if JAGGED else b
 
 
 @triton.jit
@@ -76,8 +76,6 @@ def store_rows(
     X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, env: tl.tuple,
     SIDE: tl.constexpr, tile: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    if JAGGED:
-        tile += env[-2]
     if strides is None:
         X.store(corner(b, h, start, env, SIDE), tile.to(X.dtype).reshape(X.block_shape))
     else:

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
         FULL_GAIN,
         FULL_TAME,
         GATED,
-        JAGGED,
         PADDING,
         PADDING_COUNTS,
         PARTIAL_GAIN,
@@ -111,8 +110,6 @@ def finish(
         acc, peak, total = add_padding(acc, peak, total, env[-1])
     total = tl.where(total == 0, 1.0, total)
     peak = tl.where(peak == -INF, INF, peak)  # marks a row without keys, and gives it no weight in the backward pass
-    if JAGGED:
-        peak += env[-2]
     if ZERO_NAN_ROWS:
         broken = total != total
         acc = tl.where(broken[:, None], 0.0, acc)

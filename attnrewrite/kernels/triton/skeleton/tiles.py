@@ -36,7 +36,7 @@ INF = tl.constexpr(float("inf"))
 
 @triton.jit
 def pitch_of(env: tl.tuple) -> tl.tensor:
-    return env[-5] if JAGGED else tl.cdiv(env[0], PITCH) * PITCH
+    return env[-4] if JAGGED else tl.cdiv(env[0], PITCH) * PITCH
 
 
 @triton.jit

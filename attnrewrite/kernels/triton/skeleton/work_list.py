@@ -15,7 +15,6 @@ if TYPE_CHECKING:
         CELL,
         ENTRY,
         ENTRY_BATCH,
-        ENTRY_BROKEN,
         ENTRY_FIRST,
         ENTRY_KEY_START,
         ENTRY_KEYS,
@@ -73,16 +72,14 @@ def count_blocks(
 
 @triton.jit
 def write_entry(
-    Entry: tl.tensor, b: tl.tensor, first: tl.tensor, own: tl.tuple, other: tl.tuple, broken: tl.tensor,
-    SIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    Entry: tl.tensor, b: tl.tensor, first: tl.tensor, own: tl.tuple, other: tl.tuple, SIDE: tl.constexpr
+) -> None:
     tl.store(Entry + ENTRY_BATCH, b)
     tl.store(Entry + ENTRY_FIRST, first)
     tl.store(Entry + ENTRY_QUERY_START + SIDE, own[0])
     tl.store(Entry + ENTRY_KEY_START - SIDE, other[0])
     tl.store(Entry + ENTRY_QUERIES + SIDE, own[1])
     tl.store(Entry + ENTRY_KEYS - SIDE, other[1])
-    tl.store(Entry + ENTRY_BROKEN, broken)
 
 
 @triton.jit
@@ -119,23 +116,26 @@ def work_list_kernel(
     tokens, b, share, room = (queries, keys), tl.program_id(0) // shares, tl.program_id(0) % shares, room.to(tl.int64)
     own, other = span_of(b, batch, tokens[SIDE], env, SIDE), span_of(b, batch, tokens[1 - SIDE], env, 1 - SIDE)
     place, gap_place, broken = count_blocks(b, other[1], batch, tokens, env, SIDE, OWN)
-    blocks = tl.where(broken > 0, 0, tl.cdiv(own[1], OWN))
+    tl.device_assert(
+        broken == 0, "attnrewrite: the offsets decrease, do not fit the tokens, or give too long a sequence"
+    )
+    if broken > 0:  # other threads run on until the assertion has stopped the kernel
+        return
+    blocks = tl.cdiv(own[1], OWN)
     for n in range(share, blocks, shares):
         Entry = Table + (place + n) * room
         first = (blocks - 1 - n if SIDE == 0 else n) * OWN  # the order of their work under a causal mask
         last = tl.minimum(first + OWN, own[1]) - 1
-        write_entry(Entry, b, first, own, other, broken, SIDE)
+        write_entry(Entry, b, first, own, other, SIDE)
         fulls, _ = scan_block(Entry + ENTRY, b, first, last, other[1], b * 0, env, SIDE, False)
         _, live = scan_block(Entry + ENTRY, b, first, last, other[1], fulls, env, SIDE, True)
         tl.store(Entry + ENTRY, fulls)
         tl.store(Entry + ENTRY + 1, live)
 
     start, length = gap_of(b, batch, tokens[SIDE], env, SIDE)
-    if broken > 0:
-        start, length, gap_place = b * 0, tl.where(b == batch, tokens[SIDE], 0), b * 0
     for n in range(share, tl.where(b == batch, capacity - gap_place, tl.cdiv(length, OWN)), shares):
         Entry, rows = Table + (gap_place + n) * room, tl.minimum(tl.maximum(length - n * OWN, 0), OWN)
-        write_entry(Entry, 0, 0, (start + n * OWN, rows), (0, 0), broken, SIDE)
+        write_entry(Entry, 0, 0, (start + n * OWN, rows), (0, 0), SIDE)
         tl.store(Entry + ENTRY + tl.arange(0, 2), 0)
 
 
@@ -143,12 +143,11 @@ def work_list_kernel(
 def take_entry(Table: tl.tensor, room: tl.tensor, env: tl.tuple, heads: tl.tensor, item: tl.tensor) -> tl.tuple:
     """An item's batch, head, first row and listing, and the `env` of its sequence.
 
-    That `env` starts with the sequence's lengths. It ends with the pitch of the statistics, the two starts, what to add
-    to results, and the count of keys that padding would add.
+    That `env` starts with the sequence's lengths. It ends with the pitch of the statistics, the two starts, and the
+    count of keys that padding would add.
     """
     Entry = Table + (item // heads).to(tl.int64) * room
     queries, keys = tl.load(Entry + ENTRY_QUERIES), tl.load(Entry + ENTRY_KEYS)
     starts = tl.load(Entry + ENTRY_QUERY_START), tl.load(Entry + ENTRY_KEY_START)
-    poison = tl.where(tl.load(Entry + ENTRY_BROKEN) > 0, float("nan"), 0.0)
-    env = (queries, keys) + env[2:] + starts + (poison, env[1] - keys)  # noqa: RUF005, as Triton cannot unpack
+    env = (queries, keys) + env[2:] + starts + (env[1] - keys,)  # noqa: RUF005, as Triton cannot unpack
     return tl.load(Entry + ENTRY_BATCH), item % heads, tl.load(Entry + ENTRY_FIRST), Entry + ENTRY, env
