@@ -15,7 +15,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
 from .spec.isolation import isolated
@@ -176,6 +176,11 @@ def hint(value: Any) -> Any:
     if value.node.hint is None and isinstance(value, torch.SymInt) and not free_unbacked_symbols(symbolic(value)):
         return int(symbolic(value).xreplace(value.node.shape_env.backed_var_to_val))  # data no longer decides it
     return value.node.hint
+
+
+def guard(condition: Any) -> bool:
+    """Whether it holds for every call of this graph. Dynamo gets a guard for that, but an export can take none."""
+    return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
 
 
 def settle(size: Any, known: Any) -> None:

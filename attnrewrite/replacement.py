@@ -15,6 +15,7 @@ from .capture.calls import example
 from .capture.sizes import size_node, size_nodes
 from .capture.templates import signature, stand_in
 from .kernels import Provider, Target
+from .options import Options
 from .patterns import Match, Wiring
 from .patterns.consumers import wanted_order
 from .spec import Operands
@@ -46,12 +47,13 @@ def _part_of(program: Program, node: fx.Node, take: dtensors.Take) -> Any:
         return stand_in(part).requires_grad_(program.needs_grad(node))
 
 
-def target_of(program: Program, match: Match, tunes: bool) -> Target:
+def target_of(program: Program, match: Match, options: Options) -> Target:
     """Timing is off in deterministic mode, as another tile would round otherwise."""
     mode = program.modes[match.second]
     target = Target.of(example(match.second).device, mode.checkpointed)
-    tunes = tunes and target.capability is not None and not target.deterministic
-    return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=match.shard.number if match.shard else None)
+    tunes = options.tunes and target.capability is not None and not target.deterministic
+    shard, any_address = match.shard.number if match.shard else None, options.compiler != "inductor"
+    return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=shard, any_address=any_address)
 
 
 def make_operands(match: Match, values: Sequence[Any]) -> Operands:

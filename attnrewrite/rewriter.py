@@ -126,9 +126,10 @@ class _Rewriter:
                 candidate.normaliser, found.wiring.spec, values, declined or chosen, size, found.remark
             )
         if not declined:
-            tunes = self.options.tunes
             built = [
-                replacer.build(found, x.provider, replace(target_of(program, found, tunes), fallbacks=x.fallbacks))
+                replacer.build(
+                    found, x.provider, replace(target_of(program, found, self.options), fallbacks=x.fallbacks)
+                )
                 for found, x in zip(matches, plans, strict=True)
                 if x.provider
             ]
@@ -151,7 +152,7 @@ class _Rewriter:
 
     def _plan_by(self, planner: Planner, options: Options, program: Program, found: Match) -> tuple[Plan, Operands]:
         values, mode = values_of(program, found), program.modes[found.second]
-        target = target_of(program, found, options.tunes)
+        target = target_of(program, found, options)
         key = (found.wiring, signature(values), mode, target, planner, options.force)
         if key not in self.plans:
             try:

@@ -28,6 +28,7 @@ def hardware(monkeypatch):
     pretend(monkeypatch, HOPPER, "flash")
     monkeypatch.setattr("attnrewrite.kernels.triton.provider.is_interpreted", lambda: False)
     monkeypatch.setattr(gpu, "has_gluon", lambda: True)
+    monkeypatch.setattr(gpu.cudnn, "version", lambda: 9_19_00)
     for name in ("cudnn", "flash", "efficient"):
         half_only = name != "efficient"
         check = f"can_use_{name}_attention"
@@ -47,6 +48,13 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, le
         (CAUSAL, {"train": True, "length": 192}, HOPPER, "sdpa", "flash"),
         (CAUSAL, {"length": 2048}, HOPPER, "triton", "the band"),
         (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(10, 0)), "sdpa", "cuDNN"),
+        (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(12, 0)), "sdpa", "flash"),
+        (DENSE, {"length": 4, "batch": 65_535}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 4, "batch": 65_536}, HOPPER, "triton", "generated"),
+        (DENSE, {"length": 4, "batch": 65_536}, AMPERE, "triton", "generated"),
+        (DENSE, {"length": 4, "batch": 2**15}, AMPERE, "sdpa", "flash"),
+        (DENSE, {"length": 4, "batch": 2**14, "train": True}, AMPERE, "sdpa", "flash"),
+        (DENSE, {"length": 4, "batch": 2**15, "train": True}, AMPERE, "triton", "generated"),
         (CAUSAL, {"length": 2048, "dim": 96}, HOPPER, "sdpa", "cuDNN"),
         (CAUSAL, {"length": 4096, "train": True}, HOPPER, "triton", "the band"),
         (CAUSAL, {"length": 8192, "train": True}, HOPPER, "sdpa", "cuDNN"),

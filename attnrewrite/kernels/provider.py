@@ -26,13 +26,15 @@ class Target:
     tunes: bool = False  # whether candidates are timed on it
     fallbacks: tuple[str, ...] = ()  # the keys of the providers to try if a kernel fails there; without any, it raises
     on_mesh: bool = False  # in a graph with DTensors
+    any_address: bool = False  # whether traced code may later get inputs at odd addresses, which Inductor would copy
     shard: int | None = None  # the number of this rank's part of a sharded attention
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:
         nvidia = device.type == "cuda" and torch.version.hip is None
         capability = torch.cuda.get_device_capability(device) if nvidia else None
-        return Target(device.type, capability, torch.are_deterministic_algorithms_enabled(), checkpointed)
+        deterministic, exporting = torch.are_deterministic_algorithms_enabled(), torch.compiler.is_exporting()
+        return Target(device.type, capability, deterministic, checkpointed, any_address=exporting)
 
     @property
     def is_hopper(self) -> bool:

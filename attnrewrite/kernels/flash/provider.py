@@ -20,6 +20,7 @@ from ..bands import Window, is_band, packed_window, trim
 from ..calls import Call, Gradients
 from ..foreign import ForeignProvider
 from ..forms import NO_CLEAN_GRADIENTS, Form, form_of, softmax_form
+from ..limits import beyond_flash_backward, beyond_the_grid
 from ..provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from ..seeds import seeded
 from ..tiled import TILED
@@ -28,6 +29,7 @@ from .alibi import read_alibi
 MAX_DIM = 256
 MANY_QUERIES, MANY_KEYS = 512, 4096
 WHOLE = slice(None)
+INVALID_OFFSETS = "attnrewrite: the offsets decrease, do not fit the tokens, or give too long a sequence"
 
 
 class Settings(NamedTuple):
@@ -40,7 +42,7 @@ class Settings(NamedTuple):
 
 
 class FlashAttention(ForeignProvider):
-    """Its summaries are the offsets of queries and keys with their poison, if it is packed, and then the slopes."""
+    """Its summaries are the offsets of queries and keys, if it is packed, and then the slopes."""
 
     name = "flash_attn"
     statistics = 1
@@ -87,9 +89,11 @@ class FlashAttention(ForeignProvider):
             return fit
         if max(dims := self._dims(operands)) > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        return self.lacks(dims, trains(operands), target) or self._offer(
-            spec, target, form.cap == 0 and fit[2].left is None, *extents[2:]
-        )
+        if refusal := self.lacks(dims, trains(operands), target):
+            return refusal
+        if refusal := beyond_the_grid(spec, operands) or beyond_flash_backward(spec, operands):
+            return refusal
+        return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
 
     def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:
         """`simple` is dense or causal. On Hopper, the ranks are measured with version 4."""
@@ -185,7 +189,7 @@ class FlashAttention(ForeignProvider):
 
 
 def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-    """The kernels trust their offsets. Invalid ones become zeros, and the poison the bits of NaN, not of 0."""
+    """The kernels trust their offsets. Invalid ones fail an assertion, and become zeros in case a kernel runs first."""
     assert spec.jagged
     sides, valid = offsets_of(spec, operands), []
     counts = operands.extents[2:], padded_extents(spec, operands)[2:]
@@ -193,14 +197,15 @@ def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         lengths, spare = offsets.diff(), torch.stack([offsets[0], tokens - offsets[-1]])
         valid += [(lengths >= 0) & (lengths <= limit), spare == 0 if side.tight else spare >= 0]
     sound = torch.cat(valid).all()
-    return [*((x * sound).int() for x in sides), sound.long() - 1]
+    torch._assert_async(sound, INVALID_OFFSETS)
+    return [(x * sound).int() for x in sides]
 
 
 def _deliver(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
     if call.spec.jagged:  # tokens of no sequence were never written
         offsets, tokens = call.summaries[side], torch.arange(into.size(2), device=into.device)
-        inside, words = (tokens >= offsets[0]) & (tokens < offsets[-1]), result.view(torch.int64)  # for wide stores
-        torch.where(inside[:, None, None], words, call.summaries[2], out=words)
+        outside, words = (tokens < offsets[0]) | (tokens >= offsets[-1]), result.view(torch.int64)  # for wide stores
+        words.masked_fill_(outside[:, None, None], 0)
         result = result[None]
     result = result.transpose(1, 2)
     if result.shape == into.shape and result.storage_offset() == 0 and _steps(result) == _steps(into):

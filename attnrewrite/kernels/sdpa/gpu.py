@@ -7,17 +7,20 @@ from abc import abstractmethod
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends import cuda
+from torch.backends import cuda, cudnn
 
 from ... import private
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
+from ..foreign import ALIGNMENT
+from ..limits import beyond_flash_backward, beyond_the_grid
 from ..provider import Offer, Rank, Refusal, Target, trains
 from ..triton.build import has_gluon
 from ..triton.choice import MIN_SCORES_FOR_DESCRIPTORS
 from .stock import Stock
 
 aten = torch.ops.aten
+LAST_FAULTY_CUDNN = 9_15_00  # PyTorch avoids it too; see its issue 169849
 TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 MOSTLY_EMPTY = Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty at these lengths")
@@ -33,9 +36,12 @@ class _OnGpu(Stock):
 
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         q, k, v = qkv = operands[:3]
-        steps = [private.hint(n) for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
-        if any(n % 8 for n in steps) or any(private.hint(n) == 0 for x in qkv for n in x.stride()):
-            return Refusal("it needs rows that are aligned to 8 elements and not broadcast")
+        steps = [n for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
+        aligned = all(private.guard(n % ALIGNMENT == 0) for n in steps)
+        if not aligned or any(private.hint(n) == 0 for x in qkv for n in x.stride()):
+            return Refusal(f"it needs rows that are aligned to {ALIGNMENT} elements and not broadcast")
+        if refusal := beyond_the_grid(spec, operands):
+            return refusal
         if trains(operands) and q.dtype == torch.float32:
             return Refusal("its float32 gradients on a GPU are far less precise than eager's when logits are large")
         if isinstance(offer := self.rank(operands, target, with_bias), Refusal):
@@ -54,6 +60,21 @@ class _OnGpu(Stock):
         if not getattr(cuda, f"can_use_{self.variant}_attention")(params):
             return Refusal("PyTorch does not offer it for this GPU, dtype and shape, or it is switched off")
         return offer
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        """At an odd address, these kernels crash or read wrong numbers. That goes for the output's gradient too."""
+        if target.any_address:
+            q, k, v = (x.clone() for x in operands[:3])
+            out = super().call(spec, operands._replace(q=q, k=k, v=v), target, heads_last)
+            return out * 1 if out.requires_grad else out  # the product's gradient is a new tensor
+        out = super().call(spec, operands, target, heads_last)
+        if out.requires_grad and not private.is_traced(out):
+            out.register_hook(_realigned)
+        return out
+
+
+def _realigned(grad: Tensor | None) -> Tensor | None:
+    return grad.clone() if grad is not None and grad.storage_offset() % ALIGNMENT else grad
 
 
 def _is_large_on_hopper(operands: Operands, target: Target) -> bool:
@@ -95,11 +116,13 @@ class Cudnn(_OnGpu):
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         if target.deterministic:
             return Refusal("cuDNN is not deterministic")
+        if not target.assumed and (cudnn.version() or 0) <= LAST_FAULTY_CUDNN:
+            return Refusal("cuDNN up to 9.15.0 has a known fault at lengths that are no multiple of 128")
         if trains(operands) and operands.k.size(2) % 128 == 64:  # pytorch issue 196678
             return Refusal("cuDNN's backward pass has a known fault where the key length is 64 modulo 128")
         if not all(private.is_static(n) for x in operands[:3] for n in x.shape):
             return Offer(Rank.NO_GAIN, "cuDNN builds a plan for each new shape")
-        if with_bias or (target.capability or (0, 0)) < (9, 0):
+        if with_bias or (target.capability or (0, 0))[0] not in (9, 10):
             return Offer(Rank.NO_GAIN, "cuDNN is not known to win here")
         if _has_tiny_tiles(operands, target):
             return MOSTLY_EMPTY
@@ -114,6 +137,10 @@ class Cudnn(_OnGpu):
 
 class Flash(_OnGpu):
     variant = "flash"
+
+    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
+        offer = super().offer(spec, operands, target, with_bias)
+        return offer if isinstance(offer, Refusal) else beyond_flash_backward(spec, operands) or offer
 
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         if with_bias:
