@@ -6,13 +6,19 @@ NATTEN ?= natten==0.21.7
 RUN := $(VENV)/bin/python
 FIND_TORCH := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 
-.PHONY: demo test conformance lint bench
+.PHONY: demo test test-gpu conformance lint bench
 
 demo: $(VENV)/.torch
 	$(RUN) -m examples.demo
 
 test: $(VENV)/.tools
 	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
+
+# The gate for every change to a kernel. It needs an NVIDIA GPU and compute-sanitizer, and no network if pytest is there.
+test-gpu: $(VENV)/.torch
+	$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a torch that sees a GPU")'
+	$(RUN) -c 'import xdist' 2>/dev/null || $(RUN) -m pip install --quiet --editable ".[test]"
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(RUN) -m pytest -n logical --maxprocesses 16 --dist worksteal tests/gpu $(ARGS)
 
 conformance: $(VENV)/.tools
 	EXHAUSTIVE=1 $(RUN) -m pytest -rs tests/kernels/test_conformance.py tests/kernels/test_dropout.py \

@@ -1,0 +1,199 @@
+"""Seeded random programs, in one family for each way in which the Triton kernels share out their work."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import INF
+from tests.jagged import programs as jagged
+
+LARGE = 2**26  # scores; from here on a site gets the Hopper kernels
+HALVES = torch.bfloat16, torch.float16
+BLOCK = 200  # of a stored mask: whole tiles fit inside, and its edges cut others
+
+
+@dataclass
+class Program:
+    description: str
+    function: Callable
+    calls: list[tuple]  # the arguments of each; with several, the lengths differ
+    schemes: set[str]  # that must run, on a Hopper GPU
+    kernel: str = "triton"
+    dropout: bool = False
+
+
+class Draw(random.Random):
+    def __init__(self, family, seed):
+        super().__init__(f"{family} {seed}")
+        self.turn = seed
+
+    def in_turn(self, options):
+        """Successive seeds go through all options, and all pairs from two lists of coprime lengths."""
+        return list(options)[self.turn % len(options)]
+
+
+MASKS = {
+    "causal": lambda i, j, lengths, stored: j <= i,
+    "window": lambda i, j, lengths, stored: (i - j).abs() < 300,
+    "padded keys": lambda i, j, lengths, stored: j < lengths,
+    "padded on the left": lambda i, j, lengths, stored: j >= j.size(0) - lengths,
+    "padded queries": lambda i, j, lengths, stored: (i < lengths) & (j < lengths),
+    "documents": lambda i, j, lengths, stored: i // (lengths // 3 + 1) == j // (lengths // 3 + 1),
+    "stored blocks": lambda i, j, lengths, stored: stored,
+}
+WEIGHTS = {
+    "softmax": lambda s, keep: s.masked_fill(~keep, -INF).softmax(-1),
+    "filled softmax": lambda s, keep: s.masked_fill(~keep, -1e4).softmax(-1),
+    "capped softmax": lambda s, keep: (torch.tanh(s / 8) * 8).masked_fill(~keep, -3e4).softmax(-1),
+    "silu": lambda s, keep: F.silu(s) / 64 * keep,
+    "sigmoid": lambda s, keep: s.sigmoid() / 64 * keep,
+}
+
+
+def padded(draw, device, shape, dim, dtype, schemes, dynamic=False, dropout=0.0, weights=None, masks=None, bias=None):
+    """One sample has no keys, and in a stored mask one head has none. `bias` is None, "fixed" or "learned"."""
+    (batch, heads, queries, keys), weights = shape, weights or draw.in_turn(WEIGHTS)
+    masks, group = masks or draw.sample(list(MASKS), draw.choice([1, 1, 2])), draw.choice([1, 1, heads])
+
+    def attention(q, k, v, lengths, stored, table):
+        i, j = torch.arange(q.size(2), device=device)[:, None], torch.arange(k.size(2), device=device)
+        first, *others = (MASKS[name](i, j, lengths, stored) for name in masks)
+        keep = first & others[0] if others else first
+        s = q @ k.repeat_interleave(group, 1).mT * dim**-0.5
+        s = s + (table if bias == "learned" else table.detach()) if bias else s
+        w = WEIGHTS[weights](s, keep | (j == 0) if weights == "softmax" else keep)
+        return (F.dropout(w, dropout) if dropout else w) @ v.repeat_interleave(group, 1)
+
+    def arguments(queries, keys):
+        q = torch.randn(batch, heads, queries, dim, device=device, dtype=dtype)
+        k, v = torch.randn(2, batch, heads // group, keys, dim, device=device, dtype=dtype)
+        lengths = torch.randint(keys // 8, keys + 1, (batch, 1, 1, 1), device=device)
+        blocks = torch.rand(heads, queries // BLOCK + 1, keys // BLOCK + 1, device=device) < 0.4
+        lengths[1], blocks[1:2] = 0, False
+        stored = blocks.repeat_interleave(BLOCK, 1).repeat_interleave(BLOCK, 2)[:, :queries, :keys].contiguous()
+        return q, k, v, lengths, stored, torch.randn((queries, keys) if bias else 1, device=device, dtype=dtype)
+
+    calls = [arguments(queries + more * (queries > 64), keys + more) for more in ([0, 77, 128] if dynamic else [0])]
+    description = f"{weights} {masks} {shape} dim {dim} group {group} {dtype} bias {bias}"
+    return Program(description, attention, calls, schemes, dropout=bool(dropout))
+
+
+def large_shape(draw, scores):
+    batch, heads, ratio = draw.choice([2, 3, 8]), draw.choice([1, 2, 6]), draw.choice([1, 1, 0.3, 3])
+    lengths = [int((scores / batch / heads * x) ** 0.5) + 1 for x in (ratio, 1 / ratio)]
+    return batch, heads, *(-(-n // 128) * 128 if draw.random() < 0.3 else n for n in lengths)
+
+
+def hopper(draw, device, scores=LARGE, **more):
+    dim, bias = draw.in_turn([64, 128, 40, 80]), draw.choice([None, None, None, "fixed"])
+    masks = [draw.choice(list(MASKS)[:-1])] if bias else None  # these kernels read one matrix at most
+    shape, dtype = large_shape(draw, scores), draw.choice(HALVES)
+    return padded(draw, device, shape, dim, dtype, {"hopper"}, masks=masks, bias=bias, **more)
+
+
+def empty_key_blocks(draw, device, scores=LARGE):
+    """Many blocks of keys have no work, so programs draw one item straight after another."""
+    keys, weights = draw.randint(9000, 11000), draw.in_turn(["sigmoid", "silu"])
+    shape, mask = (3, 1, scores // keys // 3 + 65, keys), draw.choice(["padded keys", "padded on the left"])
+    return padded(draw, device, shape, 64, torch.bfloat16, {"hopper"}, weights=weights, masks=[mask])
+
+
+def plain(draw, device, scores=LARGE, **more):
+    dim, dtype = draw.in_turn([(32, torch.bfloat16), (256, torch.float16), (160, torch.bfloat16), (64, torch.float32)])
+    shape, bias = large_shape(draw, scores // 16 if dtype == torch.float32 else scores), draw.choice([None, "learned"])
+    return padded(draw, device, shape, dim, dtype, {"plain"}, bias=bias, **more)
+
+
+def split(draw, device, scores=LARGE, **more):
+    shape = (
+        draw.choice([2, 5]),
+        draw.choice([1, 4, 8]),
+        draw.choice([1, 1, 3]),
+        draw.randint(1, 8) * scores // 2**15 + 600,
+    )
+    masks = [draw.choice(["padded keys", "padded on the left", "stored blocks"])]
+    return padded(draw, device, shape, draw.choice([64, 128]), draw.choice(HALVES), {"split"}, masks=masks, **more)
+
+
+def pooled(draw, device, scores=LARGE):
+    shape = draw.randint(3, 9) + scores // 2**17, 4, draw.choice([16, 49, 64]), draw.choice([30, 49, 64])
+    bias = draw.choice([None, "learned"])
+    return padded(draw, device, shape, draw.choice([32, 64]), draw.choice(HALVES), {"pooled"}, bias=bias)
+
+
+def sparse(draw, device, scores=LARGE):
+    shape = 2, 2, draw.randint(70, 300), draw.randint(300, 500)
+    program = padded(draw, device, shape, 64, draw.choice(HALVES), set(), weights="softmax", masks=["padded keys"])
+    program.kernel = "csr"
+    return program
+
+
+def boxes(draw, device, scores=LARGE):
+    """Neighbours on an image, which the kernels visit in boxes."""
+    height, width = (draw.randint(17, 24) * (3 if scores == LARGE else 1) for _ in range(2))
+    reach, dim = draw.randint(2, 5), draw.choice([32, 64])
+
+    def attention(q, k, v):
+        at = torch.arange(height * width, device=device)
+        near = ((at[:, None] // width - at // width).abs() <= reach) & (
+            (at[:, None] % width - at % width).abs() <= reach
+        )
+        return (q @ k.mT * dim**-0.5).masked_fill(~near, -INF).softmax(-1) @ v
+
+    tokens = tuple(torch.randn(3, 2, 2, height * width, dim, device=device, dtype=draw.choice(HALVES)))
+    return Program(f"{height} x {width} reach {reach} dim {dim}", attention, [tokens], {"plain"})
+
+
+def sequences(draw, device, scores=LARGE, dynamic=False):
+    """Jagged, with an empty sequence, one of a single token, and one that fills the padded length."""
+    batch, heads, dim, dtype = (
+        draw.choice([6, 20]),
+        draw.choice([2, 4]),
+        draw.in_turn([64, 128, 32]),
+        draw.choice(HALVES),
+    )
+    limit, softmax = int((scores / batch / heads) ** 0.5) + 2, draw.in_turn([False, True])
+
+    def weigh(s, offsets):
+        at = torch.arange(limit, device=device)
+        keep = jagged.is_real(offsets, limit)[:, None, None] & (at <= at[:, None])
+        return WEIGHTS["filled softmax" if softmax else "silu"](s, keep)
+
+    def arguments():
+        lengths = draw.sample([0, 1, limit, *(draw.randint(1, limit) for _ in range(batch - 3))], batch)
+        tokens = (x.to(device, dtype) for x in jagged.tokens(sum(lengths), heads, dim, dim))
+        return *tokens, jagged.offsets_of(lengths).to(device)
+
+    description = f"softmax {softmax} {batch} x {heads} x {limit} dim {dim} {dtype}"
+    calls = [arguments() for _ in range(3 if dynamic else 1)]
+    return Program(description, jagged.around(weigh, limit), calls, {"plain" if dim == 32 else "hopper"})
+
+
+def varied(family, **more):
+    return lambda *arguments: family(*arguments, **more)
+
+
+FAMILIES = {  # each with its number of programs
+    "hopper_dynamic": (varied(hopper, dynamic=True), 6),
+    "hopper": (hopper, 20),
+    "hopper_dropout": (varied(hopper, dropout=0.2), 3),
+    "empty_key_blocks": (empty_key_blocks, 3),
+    "jagged_dynamic": (varied(sequences, dynamic=True), 3),
+    "jagged": (sequences, 6),
+    "plain_dynamic": (varied(plain, dynamic=True), 2),
+    "plain": (plain, 8),
+    "plain_dropout": (varied(plain, dropout=0.2), 2),
+    "split_dynamic": (varied(split, dynamic=True), 2),
+    "split": (split, 5),
+    "pooled": (pooled, 4),
+    "boxes": (boxes, 2),
+    "sparse": (sparse, 2),
+}
+
+
+def build(family, seed, device="cuda", scores=LARGE):
+    torch.manual_seed(seed)
+    return FAMILIES[family][0](Draw(family, seed), device, scores)

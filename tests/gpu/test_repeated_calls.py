@@ -1,0 +1,59 @@
+"""A race shows in few calls, and only at sizes where programs compete. Set MORE_PROGRAMS to multiply their number."""
+
+import os
+
+import pytest
+import torch
+
+import attnrewrite
+from tests.gpu import programs
+from tests.gpu.watching import expecting, poison_free_memory
+from tests.helpers import assert_within_contract, compiled, probe, results
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
+REPEATS = 100
+MORE = int(os.environ.get("MORE_PROGRAMS", 1))
+SEEDS = [(family, seed) for family, (_, count) in programs.FAMILIES.items() for seed in range(count * MORE)]
+
+
+def seeded(rewritten, args):
+    torch.manual_seed(1)
+    return results(rewritten, args, True)
+
+
+def assert_right(program, got, args):
+    if not program.dropout:
+        wide = torch.float64 if args[0].dtype == torch.float32 else torch.float32
+        return assert_within_contract(got, *(results(program.function, args, True, x) for x in (None, wide)))
+    # The output is linear in the values, so these sums are equal if both passes drop the same weights.
+    by_output, by_values = got[0].double() * probe(got[0]), got[3].double() * args[2]
+    assert (by_output.sum() - by_values.sum()).abs() < 0.03 * (by_output.norm() + by_values.norm())
+    assert all(x.isfinite().all() for x in got)
+
+
+def differs(got, first):
+    """Only the gradient of a learned bias is summed in no fixed order."""
+    exact = [(a != b).any() for a, b in zip(got[:4], first[:4], strict=True)]
+    sums = [~((a - b).float().norm() <= 0.01 * b.float().norm()) for a, b in zip(got[4:], first[4:], strict=True)]
+    return torch.stack(exact + sums)
+
+
+@pytest.mark.parametrize(("family", "seed"), SEEDS)
+def test_every_call_is_right(family, seed):
+    program = programs.build(family, seed)
+    print(program.description)
+    compiler = "aot_eager" if seed % 3 else "inductor"
+    rewritten = compiled(program.function, len(program.calls) > 1, kernel=program.kernel, compiler=compiler)
+    with attnrewrite.record() as report, expecting(program.schemes):
+        firsts = [seeded(rewritten, args) for args in program.calls]
+    assert report.sites and all(site.kernel == program.kernel for site in report.sites), report
+    for args, first in zip(program.calls, firsts, strict=True):
+        assert_right(program, first, args)
+    torch.cuda.empty_cache()
+
+    wrong = 0
+    for repeat in range(REPEATS):
+        poison_free_memory()
+        n = repeat % len(firsts)
+        wrong += differs(seeded(rewritten, program.calls[n]), firsts[n]).int()
+    assert not wrong.any(), f"of {REPEATS} calls, so many changed the output and each gradient: {wrong.tolist()}"

@@ -1,0 +1,47 @@
+"""NVIDIA's compute-sanitizer on a small program of each scheme. Run as a module, this file is that program."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from attnrewrite.kernels.triton import choice, passes
+from tests.gpu import programs
+from tests.gpu.watching import expecting
+from tests.helpers import compiled, results
+from tests.production.programs import ROOT
+
+pytestmark = pytest.mark.gpu
+SMALL = 2**21  # scores
+SCHEMES = [["hopper", "split", "pooled"], ["empty_key_blocks", "plain", "sparse"], ["jagged", "boxes"]]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+@pytest.mark.parametrize("families", SCHEMES, ids=" ".join)
+def test_no_fault_is_found(families, tool):
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    command += ["--target-processes=application-only", sys.executable, "-m", __name__, *families]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or all tensors would be one allocation
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr[-3000:]
+
+
+def run(family):
+    """On a single multiprocessor, so that each program still draws many items."""
+    program = programs.build(family, 0, scores=SMALL)
+    with (
+        mock.patch.object(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0),
+        mock.patch.object(passes, "multiprocessors", lambda device: 1),
+        expecting(program.schemes),
+    ):
+        got = results(compiled(program.function, False, kernel=program.kernel), program.calls[0], True)
+    assert all(x.isfinite().all() for x in got)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        torch._dynamo.reset()
+        run(name)
