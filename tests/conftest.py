@@ -25,10 +25,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()
     seen, thins = Counter(), not (torch.cuda.is_available() or os.environ.get("EXHAUSTIVE"))
     for item in items:
-        if thins and (mark := item.get_closest_marker("thinned")) and mark.kwargs.get("only", "triton") in item.nodeid:
+        if thins and (mark := item.get_closest_marker("thinned")) and "triton" in item.nodeid:
             (step,) = mark.args
             seen[item.function, step] += 1
-            if not step or seen[item.function, step] % step != 1:
+            if (seen[item.function, step] - 1) % step:
                 item.add_marker(pytest.mark.skip(reason="slow without a GPU; set EXHAUSTIVE=1"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
