@@ -4,21 +4,32 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from torch import fx
 
 from ..spec import AttentionSpec, masks
 from ..spec import algebra as al
-from ..spec.expr import MINUS_INF, SCORE, Expr, const, walk
+from ..spec.expr import SCORE, TRUE, Expr, walk
+from . import normalisers
 from .mismatch import Mismatch
 
 NOT_LINEAR = "makes the weights more than one softmax times a gate", "keep later steps linear"
 # operator that may not remain -> problem and advice
 LEFT_OVER = {
+    "foreign_shift": (
+        "can be 0/0 in a row, as the maximum that is subtracted is not that of the masked scores",
+        "mask the scores before taking their maximum, or use `softmax`",
+    ),
+    "logsumexp_of_fills": (
+        "is no softmax in a row that a finite fill may cover, where the logsumexp rounds to the fill",
+        "use `softmax`, or mask with -inf",
+    ),
     "no_grad": ("stops the gradient inside the attention", "detach the queries and keys instead"),
     "dropout": ("is not linear and follows the dropout", "apply dropout last"),
     "nan_to_zero": ("cleans up NaN elsewhere than right after the softmax", "move it there"),
-    **dict.fromkeys(("softmax", "log_softmax", "row_max", "row_sum", "row_logsumexp"), NOT_LINEAR),
+    **dict.fromkeys(("softmax", "log_softmax", "exp_over_sum", "exp_minus_logsumexp"), NOT_LINEAR),
+    **dict.fromkeys(("row_max", "row_sum", "row_logsumexp"), NOT_LINEAR),
 }
 
 
@@ -34,13 +45,15 @@ def read_spec(
 
 
 def _split(weight: Expr) -> tuple[AttentionSpec, Expr | None]:
-    spec = _peel(AttentionSpec(al.transform(weight, _recognise_softmax)))
-    core = spec.score
-    if core.op == "nan_to_zero" and core.args[0].op == "softmax":
-        spec, core = replace(spec, zero_nan_rows=True), core.args[0]
-    if core.op == "softmax":
-        return replace(spec, score=core.args[0]), core.args[1] if core.args[1:] else None
-    return replace(spec, softmax=False, zero_nan_rows=False), None
+    core, gate, kept, dropout = _peel(al.transform(weight, normalisers.recognise))
+    cleaned = core.op == "nan_to_zero"
+    normaliser = normalisers.as_softmax(core.args[0] if cleaned else core, cleaned)
+    if normaliser.op == "softmax":
+        logit, *sink = normaliser.args
+        spec = AttentionSpec(logit, gate=al.where(kept, gate, al.ZERO), dropout=dropout)
+        return replace(spec, zero_nan_rows=cleaned or kept is not TRUE), sink[0] if sink else None
+    score = normaliser if normaliser.op in LEFT_OVER else core
+    return AttentionSpec(score, kept, gate, softmax=False, dropout=dropout), None
 
 
 def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
@@ -50,75 +63,29 @@ def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
     return next((problem for op, problem in LEFT_OVER.items() if op in operators), None)
 
 
-def _peel(spec: AttentionSpec) -> AttentionSpec:
-    """Moves the outer factors that are free of the score into the gate."""
-    x = spec.score
-    varying = [arg.uses(SCORE) for arg in x.args]
-    if x.op == "dropout" and not spec.dropout:
-        return _peel(replace(spec, score=x.args[0], dropout=x.value))
-    if x.op == "mul" and sum(varying) == 1:
-        rest, factor = x.args if varying[0] else x.args[::-1]
-        return _peel(replace(spec, score=rest, gate=al.mul(spec.gate, factor)))
-    if x.op == "div" and varying == [True, False]:
-        return _peel(replace(spec, score=x.args[0], gate=al.div(spec.gate, x.args[1])))
-    if x.op == "where" and varying == [False, True, False] and x.args[2] is al.ZERO:
-        return _peel(replace(spec, score=x.args[1], gate=al.where(x.args[0], spec.gate, al.ZERO), zero_nan_rows=True))
-    return spec
+class _Factors(NamedTuple):
+    """A weight is `dropout(core * gate)` where `kept` holds. Elsewhere it is zero, even if the gate is not finite."""
+
+    core: Expr
+    gate: Expr = al.ONE
+    kept: Expr = TRUE
+    dropout: float = 0.0
 
 
-def _recognise_softmax(x: Expr) -> Expr:
-    """Folds the spellings of a softmax, and drops shifts that are the same for a whole row."""
-    inner = x.args[0] if x.args else x
-    if x.op == "div" and x.args[1] is Expr("row_sum", "float", (inner,)) and (logit := _logarithm(inner)):
-        return _softmax(logit)
-    if x.op == "exp" and inner.op == "log_softmax":
-        return _softmax(inner.args[0])
-    if x.op == "exp" and inner.op == "add" and inner.args[1] is al.neg(Expr("row_logsumexp", "float", inner.args[:1])):
-        return _softmax(inner.args[0])
-    return _softmax(inner) if x.op == "softmax" and len(x.args) == 1 else x
-
-
-def _logarithm(x: Expr) -> Expr | None:
-    """Of an exponential that may have been masked to zero."""
-    if x.op == "exp":
-        return x.args[0]
-    if x.op == "where" and x.args[2] is al.ZERO:
-        kept = al.ZERO if x.args[1] is al.ONE else _logarithm(x.args[1])
-        return kept and al.where(x.args[0], kept, MINUS_INF)
-    if x.op == "mul" and (a := _logarithm(x.args[0])) and (b := _logarithm(x.args[1])):
-        return al.add(a, b)
-    return None
-
-
-def _softmax(logit: Expr) -> Expr:
-    return Expr("softmax", "float", (_drop_row_shift(logit),))
-
-
-def _drop_row_shift(x: Expr, last: bool = True) -> Expr:
-    """Only a row's own statistics go. Any other shift stays, since a huge one swallows the scores in eager too.
-
-    A shift lifts a row of fills back to zero, which matters unless it is the `last` step that adds anything.
-    """
-    if x.op == "add":
-        a, b = sorted(x.args, key=_is_row_statistic)
-        if _is_row_statistic(b):
-            return _drop_row_shift(a, last) if last or not _may_hold_fills(a) else x
-        return al.add(_drop_row_shift(a, last and _only_masks(b)), _drop_row_shift(b, last and _only_masks(a)))
-    if x.op == "where" and masks.is_void(x.args[2]):  # no shift brings the scores near such a fill
-        return al.where(x.args[0], _drop_row_shift(x.args[1], last and x.args[2] is MINUS_INF), x.args[2])
-    gain, rest = masks.factor(x)
-    return al.mul(_drop_row_shift(rest, last), const(gain)) if rest is not x else x
-
-
-def _only_masks(term: Expr) -> bool:
-    return set(al.choices(term) or [None]) <= {0.0, MINUS_INF.value}
-
-
-def _may_hold_fills(x: Expr) -> bool:
-    return any(masks.is_fill(y) or (y.op == "load" and y.kind == "float") for y in walk(x))
-
-
-def _is_row_statistic(x: Expr) -> bool:
-    if x.op == "no_grad" or (x.op == "mul" and x.args[1].is_const):
-        return _is_row_statistic(x.args[0])
-    return x.op in ("row_max", "row_logsumexp")
+def _peel(weight: Expr) -> _Factors:
+    """Takes off the outer steps that are free of the score."""
+    found = _Factors(weight)
+    while True:
+        x = found.core
+        varying = [arg.uses(SCORE) for arg in x.args]
+        if x.op == "dropout" and not found.dropout:
+            found = found._replace(core=x.args[0], dropout=x.value)
+        elif x.op == "mul" and sum(varying) == 1:
+            rest, factor = x.args if varying[0] else x.args[::-1]
+            found = found._replace(core=rest, gate=al.mul(found.gate, factor))
+        elif x.op == "div" and varying == [True, False]:
+            found = found._replace(core=x.args[0], gate=al.div(found.gate, x.args[1]))
+        elif x.op == "where" and varying == [False, True, False] and x.args[2] is al.ZERO:
+            found = found._replace(core=x.args[1], kept=al.and_(found.kept, x.args[0]))
+        else:
+            return found
