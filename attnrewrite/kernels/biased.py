@@ -22,7 +22,7 @@ from .forms import NO_CLEAN_GRADIENTS, Form
 from .provider import Refusal, learned_slots, trains
 
 MAX_BIAS = 2**29  # elements
-OUT_OF_REACH = -5e8  # a key this far below a row's peak is as good as masked
+OUT_OF_REACH = -5e8  # a fill this far below a row's peak is taken for a true mask
 
 
 class Dense(NamedTuple):
@@ -31,6 +31,7 @@ class Dense(NamedTuple):
     bias: Tensor  # float32, over all keys, and zero at each row's peak
     peak: Tensor  # what was taken off each row; -inf where it has no key
     filled: Tensor  # rows whose scores are all replaced
+    hidden: Tensor  # pairs without weight; an added fill that a score could overcome is none of them
 
     @property
     def empty(self) -> Tensor:
@@ -71,7 +72,9 @@ def densify(spec: AttentionSpec, form: Form, operands: Operands) -> Dense:
     logits = block(logit_without_score(spec)).expand(-1, -1, -1, operands.k.size(2))
     peak = logits.amax(-1, keepdim=True)
     lit = TRUE if form.keep is TRUE else al.and_(spec.mask, form.keep)
-    return Dense(torch.where(peak == -math.inf, 0.0, logits - peak), peak, ~block(lit).any(-1, keepdim=True))
+    bias = torch.where(peak == -math.inf, 0.0, logits - peak)
+    hidden = (bias <= masks.VOID / 2) | (~block(lit) & (bias <= OUT_OF_REACH))
+    return Dense(bias, peak, ~block(lit).any(-1, keepdim=True), hidden)
 
 
 def blind_rows(spec: AttentionSpec, form: Form, peak: Tensor, filled: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -79,6 +82,6 @@ def blind_rows(spec: AttentionSpec, form: Form, peak: Tensor, filled: Tensor, q:
     if not may_add_fills(form):
         return filled
     q_norm, k_norm = (torch.linalg.vector_norm(x.detach().float(), dim=-1, keepdim=True) for x in (q, k))
-    bound = q_norm * k_norm.amax((1, 2), keepdim=True) * form.scale
+    bound = q_norm * k_norm.nan_to_num(0.0, 0.0).amax((1, 2), keepdim=True) * form.scale
     rounded_away = bound < -peak * (torch.finfo(getattr(torch, spec.fill_dtype or "float32")).eps / 4)
     return filled | (peak <= masks.VOID) | (rounded_away & (peak <= masks.FAINT))

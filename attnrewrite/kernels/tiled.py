@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from .. import private
 from ..spec import AttentionSpec, Operands, masks
-from ..spec.algebra import ONE
+from ..spec.algebra import ONE, ZERO, where
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ..spec.evaluate import Block, Span, padded_extents
-from ..spec.expr import BATCH, HEAD, SCORE, TRUE
+from ..spec.expr import BATCH, HEAD, KEY, QUERY, SCORE, TRUE
 from . import buckets
 from .calls import Call, Gradients
 from .fused import FusedProvider
@@ -51,11 +52,13 @@ class Tiled(FusedProvider):
         if call.spec.jagged:
             return buckets.forward(forward, call, out)
         forward(call, out)
+        confine_output(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         if call.spec.jagged:
             return buckets.backward(backward, call, grad, into)
         backward(call, grad, into)
+        confine_gradients(call, grad, into)
 
 
 TILED = Tiled()
@@ -79,6 +82,7 @@ class _Rows:
     weights: Tensor  # before gate and dropout
     sink_weights: Tensor | None
     drop: Tensor | None
+    confined_to: Tensor | None  # the mask, if the zeros that it leaves must not be multiplied by NaN
 
     def stack(self, x: Tensor) -> Tensor:
         return x.reshape(*self.q.shape[:3], -1)
@@ -88,7 +92,18 @@ class _Rows:
 
     def scaled(self, x: Tensor, spec: AttentionSpec) -> Tensor:
         x = x if self.drop is None else x * self.drop
-        return x if spec.gate is ONE else x * self.block(spec.gate)
+        return x if spec.gate is ONE else x * self.block(where(spec.mask, spec.gate, ZERO))
+
+    def product(self, pairs: Tensor, tokens: Tensor, transposed: bool = False) -> Tensor:
+        """`pairs @ tokens`, summed over the keys, or over the queries if `transposed`."""
+        pairs = self.stack(pairs)
+        plain = (pairs.mT if transposed else pairs) @ tokens
+        if self.confined_to is None:
+            return plain
+        keep = self.stack(self.confined_to.expand_as(self.weights))
+        pairs, keep = (x.mT if transposed else x for x in (pairs.where(keep, 0.0), keep.float()))
+        meets_nan = keep @ (~tokens.isfinite()).float() > 0
+        return torch.where(meets_nan, plain, pairs @ tokens.nan_to_num(0.0, 0.0, 0.0))
 
 
 def _spans(length: int, step: int) -> list[Span]:
@@ -110,7 +125,7 @@ def _boxes(call: Call) -> Iterator[list[Span]]:
         yield [b, h, i, j]
 
 
-def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
+def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_Rows]:
     spec, (q, _, _, sink, tensors, sizes) = call.spec, call.operands
     group = q.size(1) // k.size(1)
     generator = None if call.seed is None else torch.Generator(q.device).manual_seed(int(call.seed))
@@ -136,7 +151,9 @@ def _blocks(call: Call, k: Tensor) -> Iterator[_Rows]:
             weights, sink_weights = _softmax(weights, extra, spec.zero_nan_rows)
         if generator:
             drop = torch.empty_like(weights).bernoulli_(1 - spec.dropout, generator=generator).div_(1 - spec.dropout)
-        yield _Rows(block, (b, h, i), keys, stacked, weights, sink_weights, drop)
+        yield _Rows(
+            block, (b, h, i), keys, stacked, weights, sink_weights, drop, block(spec.mask) if confined else None
+        )
 
 
 def _softmax(logits: Tensor, sink: Tensor | None, zero_nan_rows: bool) -> tuple[Tensor, Tensor | None]:
@@ -148,22 +165,24 @@ def _softmax(logits: Tensor, sink: Tensor | None, zero_nan_rows: bool) -> tuple[
     return (weights, None) if sink is None else (weights[..., :-1], weights[..., -1])
 
 
-def forward(call: Call, out: Tensor) -> None:
+def forward(call: Call, out: Tensor, confined: bool = False) -> None:
+    """If `confined`, what is not finite reaches only the pairs that the mask keeps. That takes thrice the products."""
     k, v = call.operands.k.float(), call.operands.v.float()
     with torch.autocast(out.device.type, enabled=False):
-        for rows in _blocks(call, k):
-            out[rows.queries] = rows.unstack(rows.stack(rows.scaled(rows.weights, call.spec)) @ v[rows.keys])
+        for rows in _blocks(call, k, confined):
+            out[rows.queries] = rows.unstack(rows.product(rows.scaled(rows.weights, call.spec), v[rows.keys]))
 
 
-def backward(call: Call, grad: Tensor, into: Gradients) -> None:
+def backward(call: Call, grad: Tensor, into: Gradients, confined: bool = False) -> None:
     spec, k, v = call.spec, call.operands.k.float(), call.operands.v.float()
     dk, dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
     formulas = gradients(spec.score, spec.gate, tuple(into.tensors))
     with torch.autocast(grad.device.type, enabled=False):
-        for rows in _blocks(call, k):
+        for rows in _blocks(call, k, confined):
             block, dout = rows.block, rows.stack(grad[rows.queries].float())
-            dv[rows.keys] += rows.stack(rows.scaled(rows.weights, spec)).mT @ dout
+            dv[rows.keys] += rows.product(rows.scaled(rows.weights, spec), dout, transposed=True)
             dused = rows.unstack(dout @ v[rows.keys].mT)
+            dused = dused if rows.confined_to is None else dused.where(rows.confined_to, 0.0)
             dlogit = rows.scaled(dused, spec)
             if spec.softmax:
                 delta = (dlogit * rows.weights).sum(-1, keepdim=True)
@@ -178,10 +197,41 @@ def backward(call: Call, grad: Tensor, into: Gradients) -> None:
                 share = block(formula, given)
                 share = share if spec.mask is TRUE else torch.where(block(spec.mask), share, 0.0)
                 if leaf is SCORE:
-                    dscores = rows.stack(share.expand_as(dlogit))
-                    into.q[rows.queries] = rows.unstack(dscores @ k[rows.keys])
-                    dk[rows.keys] += dscores.mT @ rows.q
+                    dscores = share.expand_as(dlogit).contiguous()
+                    into.q[rows.queries] = rows.unstack(rows.product(dscores, k[rows.keys]))
+                    dk[rows.keys] += rows.product(dscores, rows.q, transposed=True)
                 else:
                     block.scatter_add(into.tensors[leaf.value], leaf, share)
     into.k.copy_(dk)
     into.v.copy_(dv)
+
+
+def confine_output(call: Call, out: Tensor) -> None:
+    """Redoes a window's output if a NaN may have spread in it, through the zero weights of a block.
+
+    Code that copies out each query's window never multiplies by a token outside it, so no NaN spreads there.
+    """
+    if _may_have_spread(call, [out]):
+        forward(call, out, confined=True)
+
+
+def confine_gradients(call: Call, grad: Tensor, into: Gradients) -> None:
+    """The same for the backward pass."""
+    if _may_have_spread(call, into.as_list()):
+        for total in into.tensors.values():
+            total.zero_()
+        backward(call, grad, into, confined=True)
+
+
+def _may_have_spread(call: Call, results: list[Tensor]) -> bool:
+    """Only the CPU can look at results without a wait."""
+    if not results[0].is_cpu or not may_be_windows(call.spec):
+        return False
+    return not all(math.isfinite(x.sum()) or x.isfinite().all() for x in results)  # a sum is quicker, but can overflow
+
+
+@lru_cache(maxsize=1024)
+def may_be_windows(spec: AttentionSpec) -> bool:
+    """Whether the keys that a query sees move with it, other than by a causal mask."""
+    band, rest = masks.split_band(spec.mask)
+    return not spec.jagged and (band.low is not None or (rest.uses(QUERY) and rest.uses(KEY)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import INF, TRITON_DEVICE, check, check_fused, check_left_alone, needs_triton, qkv
+from tests.helpers import INF, TRITON_DEVICE, check, check_fused, check_left_alone, compiled, needs_triton, qkv, results
 
 N, H, W = 42, 6, 7
 
@@ -176,3 +176,27 @@ def test_a_padded_source_is_visited_in_boxes():
         return over_windows(q.flatten(2).mT, k, v)
 
     assert "boxes" in check_fused(f, *torch.randn(3, 1, 16, 8, 30, device=TRITON_DEVICE), kernel="triton").reason
+
+
+def gated_by_slot(q, k, v):
+    """The gate's formula is infinite just outside the window."""
+    index, slots = shifted(N, 5, q), torch.arange(5).expand(2, 4, N, 5)
+    weights = torch.einsum("...nd,...nwd->...nw", q, k[:, :, index]).softmax(-1) / (slots + 1)
+    return torch.einsum("...nw,...nwd->...nd", weights, v[:, :, index])
+
+
+@pytest.mark.parametrize("kernel", ["cpp", "tiled"])
+def test_a_gate_counts_only_inside_its_window(kernel):
+    assert "neighbourhood" in check_fused(gated_by_slot, *qkv(N), kernel=kernel).mask
+
+
+@pytest.mark.parametrize("kernel", ["cpp", "tiled", "sdpa"])
+@pytest.mark.parametrize("fn", [indexed, causal_unfold, on_two_axes, halo_blocks])
+def test_nan_reaches_only_the_windows_that_hold_it(fn, kernel):
+    fused = compiled(fn, kernel=kernel)
+    check_fused(fn, *qkv(N), rewritten=fused)
+    for operand, value in [(0, torch.nan), (1, torch.nan), (2, torch.nan), (2, INF)]:
+        args = qkv(N)
+        args[operand][0, 1, 20, 3] = value
+        check(fn, *args, rewritten=fused)
+        assert torch.equal(*(results(f, args, True)[0].isfinite() for f in (fn, fused)))

@@ -10,7 +10,7 @@ from .. import processor
 from ..calls import Call, Gradients
 from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, too_long
-from ..tiled import narrow_band
+from ..tiled import confine_gradients, confine_output, narrow_band
 from . import run
 from .build import BuildError, Unavailable
 from .problem import Statistic
@@ -41,6 +41,10 @@ class Cpp(FusedProvider):
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         run.forward(call, out, stats)
+        if call.seed is None:  # `tiled` cannot repeat the draws
+            confine_output(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         run.backward(call, out, stats, grad, into)
+        if call.seed is None:
+            confine_gradients(call, grad, into)

@@ -130,7 +130,7 @@ def _densify(spec: AttentionSpec, form: Form, operands: Operands) -> list[Tensor
     inexact = torch.zeros((), dtype=torch.bool, device="cpu")
     if biased.may_add_fills(form) and trains(operands):
         inexact = ((dense.peak <= masks.FAINT) & ~dense.empty).any().cpu()
-    hidden = dense.bias < 0 if biased.only_masks(form) else dense.bias <= biased.OUT_OF_REACH
+    hidden = dense.bias < 0 if biased.only_masks(form) else dense.hidden
     hidden = hidden.expand(batch if biased.logit_without_score(spec).uses(HEAD) else -1, -1, queries, -1)
     summaries = [dense.peak, dense.filled, inexact, hidden.contiguous()]
     if not biased.only_masks(form):

@@ -1,7 +1,8 @@
 """PyTorch's CPU flash kernel.
 
 It takes a mask only as an added bias, and keeps one logsumexp a row. That differs from eager in rows without an
-ordinary key, and where a masked key is NaN. The logsumexp shows such rows at no cost, and `tiled` redoes the call.
+ordinary key, where a masked key or bias is NaN, and in the gradients of large scores. The logsumexp shows such rows
+at no cost, and `tiled` redoes the call.
 """
 
 from __future__ import annotations
@@ -17,18 +18,19 @@ from torch import Tensor
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block
-from ...spec.expr import TRUE, Expr, const
+from ...spec.expr import KEY, QUERY, TRUE, Expr, const
 from .. import processor, tiled
 from ..biased import is_too_large
 from ..calls import Call, Gradients
 from ..forms import form_of, softmax_form
 from ..fused import FusedProvider
-from ..provider import Offer, Rank, Refusal, Target, learned_slots
+from ..provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from .stock import checkpoint_refusal
 
 aten = torch.ops.aten
 LOWEST = const(torch.finfo(torch.float32).min)
-PRECISE_LOGSUMEXP = 1e3  # beyond this, its rounding shows in the gradients
+# Beyond these, the rounding of the logsumexp shows in the gradients.
+PRECISE_LOGSUMEXP = {torch.float32: 256.0, torch.float16: 1e3, torch.bfloat16: 1e3}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class _Form:
     scale: float
     causal: bool
     bias: Expr
-    floor: float | None
+    floor: float
 
 
 @lru_cache(maxsize=1024)
@@ -47,10 +49,12 @@ def _form(spec: AttentionSpec) -> _Form:
     assert form is not None
     causal = band == masks.Band(high=const(0))
     keep = al.and_(rest if causal else spec.mask, form.keep)
-    fill = max(form.fill, masks.FAINT if spec.fill_dtype else -math.inf)
+    fill, bias = max(form.fill, masks.FAINT if spec.fill_dtype else -math.inf), form.bias
+    if causal and bias.uses(QUERY) and bias.uses(KEY):  # the kernel adds it above the diagonal too, where it may be NaN
+        bias = al.where(al.le(KEY, QUERY), bias, al.ZERO)
     if keep is TRUE and fill == -math.inf:
-        return _Form(form.scale, causal, form.bias, None)
-    bias = al.where(keep, al.apply("maximum", form.bias, LOWEST), LOWEST)
+        return _Form(form.scale, causal, bias, -math.inf)
+    bias = al.where(keep, al.apply("maximum", bias, LOWEST), LOWEST)
     return _Form(form.scale, causal, bias, max(masks.VOID / 2, fill) + masks.UNDERFLOW)
 
 
@@ -77,7 +81,8 @@ class CpuFlash(FusedProvider):
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)
-        if form.bias is al.ZERO and not spec.zero_nan_rows and not checkpoint_refusal(operands, target):
+        needs_no_check = form.bias is al.ZERO and not spec.zero_nan_rows and not trains(operands)
+        if needs_no_check and not checkpoint_refusal(operands, target):
             return _flash(operands, form, [])[0]
         return super().call(spec, operands, target, heads_last)
 
@@ -89,22 +94,24 @@ class CpuFlash(FusedProvider):
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         form = _form(call.spec)
         result, lse = _flash(call.operands, form, call.summaries)
-        inexact = (call.spec.zero_nan_rows and lse.isnan().any()) or (form.floor and not (lse > form.floor).all())
+        inexact = not (lse > form.floor).all()
         stats[:, :, 0] = torch.inf if inexact else lse
         if inexact:
             tiled.forward(call, out)
         else:
             out.copy_(result)
+        tiled.confine_output(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         form, lse = _form(call.spec), stats[:, :, 0]
-        if not (lse.abs() <= PRECISE_LOGSUMEXP).all():
-            return tiled.backward(call, grad, into)
+        if not (lse.abs() <= PRECISE_LOGSUMEXP[out.dtype]).all():
+            return tiled.TILED.backward(call, out, stats, grad, into)
         padded = _padded(grad, *call.operands[:3], out)
         options = {"attn_mask": call.summaries[0], "scale": form.scale}
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*padded, lse, 0.0, form.causal, **options)
         for target, result in zip(into[:3], grads, strict=True):
             target.copy_(result[..., : target.size(3)])
+        tiled.confine_gradients(call, grad, into)
 
 
 def _flash(operands: Operands, form: _Form, bias: list[Tensor]) -> tuple[Tensor, Tensor]:

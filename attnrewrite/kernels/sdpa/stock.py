@@ -33,6 +33,7 @@ def needs_bias(spec: AttentionSpec, form: Form) -> bool:
 
 class Stock(Provider):
     name = "sdpa"
+    may_be_unfused = False  # PyTorch's math kernel adds even a causal mask, which does not hide a NaN
 
     @property
     def key(self) -> str:
@@ -69,22 +70,48 @@ class Stock(Provider):
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form, (q, k, v) = form_of(spec), operands[:3]
         assert form is not None
-        if not needs_bias(spec, form):
-            return cleaned(spec, self.attend(q, k, v, None, spec.dropout, spec.mask is not TRUE, form.scale))
-        dense = biased.densify(spec, form, operands)
-        hidden, blind = dense.bias <= biased.OUT_OF_REACH, biased.blind_rows(spec, form, *dense[1:], q, k)
-        bias = dense.bias.masked_fill(hidden, -math.inf).to(q.dtype)
-        # Adding -inf does not hide a key that is NaN. So such keys are zeroed, and spoil the rows that see them.
-        broken = ~k.detach().isfinite().all(-1, keepdim=True)
+        causal = spec.mask is not TRUE
+        if needs_bias(spec, form):
+            return cleaned(spec, self._with_bias(spec, form, operands))
+        if self.may_be_unfused and (causal or spec.zero_nan_rows):
+            return cleaned(spec, self._without_nan_inputs(spec, form, operands))
+        return cleaned(spec, self.attend(q, k, v, None, spec.dropout, causal, form.scale))
+
+    def _with_bias(self, spec: AttentionSpec, form: Form, operands: Operands) -> Tensor:
+        """Adding -inf does not hide a key that is NaN. So such keys are zeroed, and spoil the rows that see them."""
+        (q, k, v), dense = operands[:3], biased.densify(spec, form, operands)
+        blind, broken = biased.blind_rows(spec, form, dense.peak, dense.filled, q, k), _not_finite(k)
+        bias = dense.bias.masked_fill(dense.hidden, -math.inf).to(q.dtype)
+        seen = bias != -math.inf
         broken_by_head = broken[..., 0].repeat_interleave(q.size(1) // k.size(1), 1).to(q.dtype)
-        spoilt = (torch.einsum("bhij,bhj->bhi", (bias > -math.inf).to(q.dtype), broken_by_head)[..., None] > 0) & ~blind
-        q, k = q.masked_fill(blind, 0.0), k.masked_fill(broken, 0.0)
+        spoilt = (torch.einsum("bhij,bhj->bhi", seen.to(q.dtype), broken_by_head)[..., None] > 0) & ~blind
+        if spec.zero_nan_rows:  # these rows must not reach the kernel as NaN, or they would spoil all gradients
+            spoilt = spoilt | (_not_finite(q) & ~dense.filled) | ~(dense.peak < math.inf)
+            blind, bias = blind | spoilt, bias.masked_fill(~(dense.peak < math.inf), 0.0)
+        unused = ~(seen & ~dense.filled).any((1, 2), keepdim=True).mT  # a finite key could overflow, too
+        q, k = q.masked_fill(blind, 0.0), k.masked_fill(broken | unused, 0.0)
         out = self.attend(q, k, v, bias, spec.dropout, False, form.scale)
-        return cleaned(spec, out.masked_fill(spoilt, math.nan).masked_fill(dense.empty, 0.0))
+        return out.masked_fill(spoilt, math.nan).masked_fill(dense.empty, 0.0)
+
+    def _without_nan_inputs(self, spec: AttentionSpec, form: Form, operands: Operands) -> Tensor:
+        """The same for dense and causal attention, with no bias."""
+        (q, k, v), causal = operands[:3], spec.mask is not TRUE
+        broken_queries, broken = _not_finite(q), _not_finite(k)
+        queries, keys = (torch.arange(x.size(2), device=x.device)[:, None] for x in (q, k))
+        first_broken = torch.where(broken, keys if causal else 0, torch.iinfo(keys.dtype).max).amin(2, keepdim=True)
+        spoilt = broken_queries | (queries >= first_broken.repeat_interleave(q.size(1) // k.size(1), 1))
+        q, k = q.masked_fill(broken_queries, 0.0), k.masked_fill(broken, 0.0)
+        return self.attend(q, k, v, None, spec.dropout, causal, form.scale).masked_fill(spoilt, math.nan)
+
+
+def _not_finite(tokens: Tensor) -> Tensor:
+    return ~tokens.detach().isfinite().all(-1, keepdim=True)
 
 
 class Public(Stock):
     """For devices whose kernels only PyTorch knows, such as XPU and MPS."""
+
+    may_be_unfused = True
 
     def runs_on(self, device: str) -> bool:
         return device not in ("cpu", "cuda", "npu")
@@ -102,6 +129,7 @@ class Public(Stock):
 class Math(Stock):
     variant = "math"
     only_by_name = True
+    may_be_unfused = True
 
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer:
         return Offer(Rank.NO_GAIN, "PyTorch's math kernel holds the whole score matrix")
