@@ -126,8 +126,14 @@ def _attend_packed(
     q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Settings], scale: float, lse: bool
 ) -> list[Tensor]:
     layout = packing.pack(tuple(map(_windows, settings)), q.device)
-    hold((layout.order, layout.inverse, *layout.vectors))
-    q, k, v = (x.index_select(0, layout.order).transpose(0, 1)[None] for x in (q, k, v))
+    hold(layout.tensors)
     spec = AttentionSpec(al.mul(SCORE, const(scale)), packing.mask(len(settings[0])))
-    results = attend(spec, Operands(q, k, v, None, layout.vectors, []), True, lse, STORES_THE_MASK)
-    return [x[0].transpose(0, 1).index_select(0, layout.inverse) for x in results]
+    places = [vectors[0].numel() for vectors in layout.batches]
+    parts = [x.index_select(0, layout.order).split(places) for x in (q, k, v)]
+    results = []
+    for vectors, *qkv in zip(layout.batches, *parts, strict=True):
+        q, k, v = (x.unflatten(0, vectors[0].shape).transpose(1, 2) for x in qkv)
+        padded = attend(spec, Operands(q, k, v, None, vectors, []), True, lse, STORES_THE_MASK)
+        results.append([x.transpose(1, 2).flatten(0, 1) for x in padded])
+    joined = [torch.cat(x) for x in zip(*results, strict=True)] if len(results) > 1 else results[0]
+    return [x.index_select(0, layout.inverse) for x in joined]

@@ -62,6 +62,25 @@ def test_packed_grids(grids, device):
     compare(packed, reference, [x.to(device) for x in tensors(len(keep))])
 
 
+@pytest.mark.parametrize("kernel", ["cpp", "tiled", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("spoilt", ["query", "key", "value", "gradient"])
+def test_nan_stays_in_its_packed_grid(spoilt, kernel, monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", kernel)
+    monkeypatch.setattr("attnrewrite.kernels.tiled.may_be_windows", lambda spec: False)  # as on a GPU
+    device = TRITON_DEVICE if kernel == "triton" else "cpu"
+    grids, middle = [(5, 5), (7, 6), (3, 4), (6, 5)], slice(25, 67)
+
+    def run(q, k, v, upstream):
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = neighborhood_attention(*leaves, 3, grid_shapes=grids)
+        return [torch.cat([x[:25], x[67:]]) for x in (out, *torch.autograd.grad(out, leaves, upstream))]
+
+    args = dict(zip(("query", "key", "value", "gradient"), torch.randn(4, 109, 1, 16, device=device), strict=True))
+    want = run(*args.values())
+    args[spoilt][middle] = torch.nan
+    torch.testing.assert_close(run(*args.values()), want, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("backend", ["aot_eager", "attnrewrite"])
 def test_under_compile_without_a_graph_break(backend, device):

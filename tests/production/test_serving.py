@@ -137,7 +137,7 @@ def test_a_graph_keeps_the_cached_tensors_that_it_reads(monkeypatch):
 
     def pack(*arguments):
         layout = cached(*arguments)
-        used.extend(map(weakref.ref, (layout.order, layout.inverse, *layout.vectors)))
+        used.extend(map(weakref.ref, layout.tensors))
         return layout
 
     cached, used = packing.pack, []
