@@ -1,4 +1,4 @@
-"""Decides which sites to rewrite for a device that need not be here. The program is taken to be for inference."""
+"""Decides which sites to rewrite for a device that need not be here. Kernels are ranked for inference."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import torch
 from ..kernels import Refusal, Target
 from ..kernels.biased import may_add_fills
 from ..kernels.forms import form_of
-from ..kernels.provider import Rank
+from ..kernels.provider import Rank, trains
 from ..kernels.sdpa.stock import Public
 from ..options import Options
 from ..planner import Plan, plan
 from ..spec import AttentionSpec, Operands, Original
+from ..spec.filled_rows import keeps_a_plain_score
 from .stored import Stored
 
 TARGETS = {"cpu": Target("cpu"), "cuda": Target("cuda", (9, 0), assumed=True), "npu": Target("npu", assumed=True)}
@@ -25,7 +26,6 @@ class Planner:
     target: str | None  # None is the device of the program's tensors
     portable: bool
 
-    @torch.no_grad()
     def __call__(
         self, spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
     ) -> Plan:
@@ -33,12 +33,16 @@ class Planner:
             target = TARGETS[self.target]
         if self.portable:
             return _portably(spec, operands, target, options, original)
-        chosen = plan(spec, operands, target, options, original)
+        with torch.no_grad():
+            chosen = plan(spec, operands, target, options, original)
         return replace(chosen, provider=chosen.provider and Stored(options.kernel, options.exclude))
 
 
 def _portably(spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original) -> Plan:
-    verdict = Refusal("it would need the sequences padded") if spec.jagged else PUBLIC.assess(spec, operands, target)
+    with torch.no_grad():
+        verdict = (
+            PUBLIC.assess(spec, operands, target) if not spec.jagged else Refusal("it would need the sequences padded")
+        )
     if original != "matrix":
         return Plan(None, None, "PyTorch's own operators gain nothing here", {})
     if isinstance(verdict, Refusal) or (verdict.rank is Rank.NO_GAIN and not options.force):
@@ -46,7 +50,13 @@ def _portably(spec: AttentionSpec, operands: Operands, target: Target, options: 
         return Plan(
             None, None, f"scaled_dot_product_attention cannot take it, as {verdict.reason}; {advice}", {}, advice
         )
-    form, reason = form_of(spec), "scaled_dot_product_attention is PyTorch's own"
-    if spec.zero_nan_rows or (form and may_add_fills(form)):
-        reason += "; for inference only, as its gradients can differ in rows that are filled everywhere or NaN"
-    return Plan(PUBLIC, "sdpa", reason, {})
+    if trains(operands) and _may_add_fills_to_a_whole_row(spec):
+        advice = "export a `forward` that runs under `torch.no_grad()`, or rewrite it without `portable`"
+        problem = "scaled_dot_product_attention gives wrong gradients in a row that an added mask fills everywhere"
+        return Plan(None, None, f"{problem}; {advice}", {}, advice)
+    return Plan(PUBLIC, "sdpa", "scaled_dot_product_attention is PyTorch's own", {})
+
+
+def _may_add_fills_to_a_whole_row(spec: AttentionSpec) -> bool:
+    form = form_of(spec)
+    return form is not None and may_add_fills(form) and not keeps_a_plain_score(spec)
