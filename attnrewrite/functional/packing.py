@@ -22,7 +22,8 @@ from ..spec.isolation import isolated
 from ..spec.neighborhood import Window
 
 BOXES = {1: (1,), 2: (8, 8), 3: (4, 4, 4)}  # tokens in a box lie together, and fill one tile
-MIN_SHARE = 0.5  # of its batch's longest grid, that a grid must have
+MAX_WASTE = 1.125  # places in a batch for each token
+FREE_PLACES_ON_CPU, FREE_PLACES = 64, 4096  # cost less than one more call
 ALIGNMENT = 16  # tokens; Triton compiles anew when a length or stride stops being a multiple of this
 
 
@@ -53,7 +54,7 @@ def pack(grids: tuple[tuple[Window, ...], ...], device: torch.device) -> Packing
     lengths = [len(order) for order, _ in packed]
     starts = list(accumulate(lengths, initial=0))
     orders, batches, inverse, place = [], [], torch.empty(starts[-1], dtype=torch.int64), 0
-    for members in _of_similar_length(lengths):
+    for members in _of_similar_length(lengths, FREE_PLACES_ON_CPU if device.type == "cpu" else FREE_PLACES):
         width, padded = math.ceil(lengths[members[0]] / ALIGNMENT) * ALIGNMENT, []
         for n in members:
             (order, vectors), missing = packed[n], width - lengths[n]
@@ -65,13 +66,16 @@ def pack(grids: tuple[tuple[Window, ...], ...], device: torch.device) -> Packing
     return Packing(torch.cat(orders).to(device), inverse.to(device), batches)
 
 
-def _of_similar_length(lengths: list[int]) -> list[list[int]]:
+def _of_similar_length(lengths: list[int], free: int) -> list[list[int]]:
     """The numbers of the grids in each batch, longest first."""
     batches: list[list[int]] = []
+    tokens = 0  # in the last batch
     for n in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
-        if not batches or lengths[n] < MIN_SHARE * lengths[batches[-1][0]]:
+        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > MAX_WASTE * (tokens + lengths[n]) + free:
             batches.append([])
+            tokens = 0
         batches[-1].append(n)
+        tokens += lengths[n]
     return batches
 
 

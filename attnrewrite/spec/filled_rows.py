@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from . import algebra as al
 from .attention import AttentionSpec
-from .expr import KEY, MINUS_INF, QUERY, SCORE, const
+from .expr import KEY, MINUS_INF, QUERY, const
 from .masks import is_scale_or_cap
 
 
@@ -16,4 +16,4 @@ def keeps_a_plain_score(spec: AttentionSpec) -> bool:
     logit = al.where(spec.mask, spec.score, MINUS_INF)
     has_diagonal = spec.lengths is not None and spec.lengths[0] <= spec.lengths[1]
     keys = (const(0), QUERY) if has_diagonal else (const(0),)
-    return logit.uses(SCORE) and any(is_scale_or_cap(al.substitute(logit, {KEY: key})) for key in keys)
+    return any(is_scale_or_cap(al.substitute(logit, {KEY: key})) for key in keys)

@@ -115,7 +115,8 @@ def test_keys(mask, value, kernel, monkeypatch):
 
     q, k, v = tensors()
     k[:, :, 50:] = value
-    run(f, (q, k, v, padding([50], N)), kernel, monkeypatch)
+    for train in (True, False) if kernel == "sdpa on the CPU" else (True,):  # inference calls PyTorch directly
+        run(f, (q, k, v, padding([50], N)), kernel, monkeypatch, train=train)
 
 
 @pytest.mark.parametrize("kernel", GENERATED + WITH_A_BIAS)

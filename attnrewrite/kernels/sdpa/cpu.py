@@ -87,7 +87,8 @@ class CpuFlash(FusedProvider):
         return super().call(spec, operands, target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-        form = _form(spec)
+        if (form := _form(spec)).bias is al.ZERO:
+            return []
         bias = Block.whole(operands.extents, operands.tensors, operands.sizes, operands.q.device)(form.bias)
         return [bias.expand(-1, -1, -1, operands.k.size(2)).contiguous()]
 
@@ -107,7 +108,7 @@ class CpuFlash(FusedProvider):
         if not (lse.abs() <= PRECISE_LOGSUMEXP[out.dtype]).all():
             return tiled.TILED.backward(call, out, stats, grad, into)
         padded = _padded(grad, *call.operands[:3], out)
-        options = {"attn_mask": call.summaries[0], "scale": form.scale}
+        options = {"attn_mask": call.summaries[0] if call.summaries else None, "scale": form.scale}
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*padded, lse, 0.0, form.causal, **options)
         for target, result in zip(into[:3], grads, strict=True):
             target.copy_(result[..., : target.size(3)])
