@@ -9,10 +9,11 @@ import logging
 import math
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -126,8 +127,45 @@ def _stand_in_for_unknown_types(spec: dict[str, Any]) -> None:
 
 
 def save(archive: Archive, path: Path) -> None:
-    with _quietly(), replacing(path) as file:
-        torch.export.save(archive.program, file, extra_files=archive.extra_files)
+    """Torch's writer aborts the process if an exception passes through it.
+
+    So it gets a file that never raises, and a thread of its own, where no signal handler runs.
+    """
+    with _quietly(), replacing(path) as file, ThreadPoolExecutor(1) as thread, _Unfailing(file) as sink:
+        thread.submit(torch.export.save, archive.program, sink, extra_files=archive.extra_files).result()
+        if sink.error:
+            raise sink.error
+
+
+class _Unfailing(io.RawIOBase):
+    """Keeps the first error for later. From then on, or once it is closed, it discards what it is given."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.error: Exception | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._attempt(self.file.write, data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._attempt(self.file.seek, offset, whence)
+
+    def flush(self) -> None:
+        self._attempt(self.file.flush)
+
+    def _attempt(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return 0 if self.error or self.closed else step(*arguments)
+        except Exception as error:
+            self.error = error
+            return 0
 
 
 @contextlib.contextmanager

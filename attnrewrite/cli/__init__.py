@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable
@@ -12,9 +13,10 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..archive.container import BadFile, check_head
+from ..archive.container import BadFile, check_head, is_original_program
 
 FILE = click.Path(path_type=Path, readable=False)
+WORDS = "attnrewrite.words"  # the arguments of a command, in the order given
 
 
 class Failure(click.ClickException):
@@ -57,6 +59,40 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
             ) from error
 
 
+def _check_reports(**reports: Path | None) -> None:
+    """In `explain --json *.pt2`, the shell makes the first model the value of the option."""
+    for option, path in reports.items():
+        if path and str(path) != "-" and (path.suffix.lower() == ".pt2" or _is_binary(path)):
+            raise Failure(
+                f"--{option} would write the report to {path}, which may be a model; "
+                "name a text file, and one model at a time"
+            )
+
+
+def _is_binary(path: Path) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        with path.open("rb") as file:
+            return b"\0" in file.read(4096)
+    except OSError:
+        return True  # nobody can tell what would be lost
+
+
+def _check_output_is_meant(source: Path, output: Path) -> None:
+    """`rewrite -o *.pt2` names two models side by side. The result of an earlier run may be replaced all the same."""
+    words = click.get_current_context().meta[WORDS]
+    side_by_side = any((Path(a), Path(b)) == (output, source) for a, b in itertools.pairwise(words))
+    if side_by_side and output.resolve() != source.resolve() and is_original_program(output):
+        raise Failure(f"{output} holds another model; to replace it, name the source first: {source} -o {output}")
+
+
+class _KeepsWords(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[WORDS] = list(args)
+        return super().parse_args(ctx, args)
+
+
 def _planning(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option(
@@ -88,7 +124,7 @@ def main() -> None:
     """
 
 
-@main.command()
+@main.command(cls=_KeepsWords)
 @click.argument("source", type=FILE)
 @click.option("-o", "--output", type=FILE, required=True, help="The .pt2 file to write.")
 @click.option("--report", type=FILE, help="Also write the report, as .json, .html or .txt.")
@@ -99,6 +135,8 @@ def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **plan
     if "-" in (str(output), str(report)):
         raise Failure("rewrite writes files, and not to '-'; name a file")
     _check_outputs([output, report], [] if source.resolve() == output.resolve() else [source])
+    _check_reports(report=report)
+    _check_output_is_meant(source, output)
     _commands(source).rewrite(source, output, report, trust, planning)
 
 
@@ -126,6 +164,7 @@ def explain(
     module, _, factory = source.partition(":")
     is_factory = not os.path.exists(source) and all(x.isidentifier() for x in f"{module}.{factory}".split("."))
     _check_outputs([as_json, html], [Path(source)])
+    _check_reports(json=as_json, html=html)
     commands = _commands() if is_factory else _commands(Path(source))
     if is_factory:
         report = commands.explain_factory(module, factory, planning)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -26,6 +28,8 @@ from ..report import Report, record, save, start_logging
 from ..report.table import plain
 from . import Failure, comparison, diagnosis
 
+STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 @contextlib.contextmanager
 def _step(doing: str, complaint: str) -> Iterator[None]:
@@ -41,6 +45,27 @@ def _step(doing: str, complaint: str) -> Iterator[None]:
             raise
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {first_line(error)}"
         raise Failure(f"{complaint} failed while {doing} ({cause}); ATTNREWRITE_LOG=debug shows where") from error
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """A signal becomes an error like any other, so that the unfinished file is removed."""
+
+    def interrupt(number: int, frame: object) -> None:
+        for each in before:
+            signal.signal(each, signal.SIG_IGN)  # a second one must not cut the cleanup short
+        raise OSError(None, f"stopped by {signal.Signals(number).name}")
+
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {x: handler for x in numbers if (handler := signal.getsignal(x)) not in (signal.SIG_IGN, None)}
+    with _step("writing", str(path)):
+        try:
+            for number in before:
+                signal.signal(number, interrupt)
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 def _options(planning: dict[str, Any]) -> dict[str, Any]:
@@ -71,10 +96,10 @@ def _rewrite(path: Path, trust: bool, planning: dict[str, Any]) -> tuple[program
 
 def rewrite(source: Path, output: Path, report_file: Path | None, trust: bool, planning: dict[str, Any]) -> None:
     archive, report = _rewrite(source, trust, planning)
-    with _step("writing", str(output)):
+    with _writing(output):
         programs.save(archive, output)
     if report_file:
-        with _step("writing", str(report_file)):
+        with _writing(report_file):
             save(report, report_file)
     Console().print(report, plain(f"wrote {output}"))
 
@@ -107,9 +132,10 @@ def explain_factory(module: str, factory: str, planning: dict[str, Any]) -> Repo
 def present(report: Report, as_json: Path | None, html: Path | None) -> None:
     for path, form in ((as_json, report.to_json), (html, report.to_html)):
         if str(path) == "-":
-            click.echo(form())
+            with _step("writing", "the standard output"):
+                click.echo(form())
         elif path:
-            with _step("writing", str(path)):
+            with _writing(path):
                 write_text(path, form())
     if "-" not in (str(as_json), str(html)):
         Console().print(report)
