@@ -12,7 +12,8 @@ import torch
 from torch import fx
 from torch._dynamo.backends import registry
 
-from . import inductor
+from . import inductor, private
+from .double_backward import refusing_double_backward, trains_fused_attention
 from .options import parse_options
 from .report import Report, publish, record, reporting, start_logging
 from .retrace import retrace_if_it_helps, split_attentions
@@ -36,6 +37,10 @@ def backend(
     if chosen.compiler == "inductor" and not asked_for_inductor and not inductor.can_compile(graph):
         log.info("Inductor needs triton-ascend on an NPU, so the rest of this graph goes to aot_eager")
         chosen = replace(chosen, compiler="aot_eager")
+    private.recompile_for_forward_ad()
+    if private.in_forward_ad() and chosen.compiler in ("inductor", "aot_eager"):
+        log.info("AOTAutograd would drop the tangents of dual inputs, so this graph runs eagerly")
+        chosen = replace(chosen, compiler="eager")
     chosen = replace(chosen, tunes=inductor.autotunes(mode, chosen.inductor))
     if chosen.compiler == "inductor":
         compiler = inductor.compiler(mode, chosen.inductor)
@@ -45,7 +50,10 @@ def backend(
     findings = Report(warnings=split_attentions(graph))
     findings.sites = rewrite_graphs(graph, chosen, planner=plan_by_timing)
     retrace_if_it_helps(graph, findings.sites)
+    trains = trains_fused_attention(graph, any(site.rewritten for site in findings.sites))
     compiled = compiler(graph, example_inputs)
+    if chosen.compiler != "eager" and trains:
+        compiled = refusing_double_backward(compiled)
     publish(findings)  # only now: a compiler may make Dynamo start this graph over
     return reporting(wrap(compiled) if wrap else compiled, findings)
 

@@ -12,6 +12,8 @@ from torch.backends import cuda
 
 from .capture.modes import SDPA_FLAGS
 from .kernels import Provider, Target
+from .kernels.provider import has_backward
+from .kernels.snapshots import snapshot
 from .options import PIN, Options, pinned_kernels
 from .planner import plan
 from .spec import AttentionSpec, Operands
@@ -59,6 +61,18 @@ def attend(
     exclude: Names = (),
     kernel: Names = (),
 ) -> list[Tensor]:
-    """The output and, on request, the logsumexp."""
+    """The output and, on request, the logsumexp.
+
+    The caller may edit the output, the sink and the captured tensors before the backward pass.
+    """
+    if has_backward(operands) and not spec.frozen:  # a frozen mask is our own copy
+        sink = None if operands.sink is None else snapshot(operands.sink)
+        operands = operands._replace(sink=sink, tensors=list(map(snapshot, operands.tensors)))
     provider, target = choose(spec, operands, with_lse, exclude, kernel)
-    return provider.results(spec, operands, target, heads_last, with_lse)
+    out, *lse = provider.results(spec, operands, target, heads_last, with_lse)
+    return [editable(out, provider, spec, operands), *lse]
+
+
+def editable(out: Tensor, provider: Provider, spec: AttentionSpec, operands: Operands) -> Tensor:
+    """The provider's output, or a copy if its backward pass will read it."""
+    return snapshot(out) if has_backward(operands) and provider.keeps_output(spec, operands) else out

@@ -17,6 +17,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .capture.calls import example
+from .exposure import drop_needless_snapshots
 from .files import fingerprint
 from .kernels import Target, packages
 
@@ -32,7 +33,8 @@ class _Respell(CustomGraphPass):
         self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
 
     def __call__(self, graph: fx.Graph) -> None:
-        for step in (*self.theirs, self._respell) if self.old is EXP else (self._respell, *self.theirs):
+        before, after = (*self.theirs, self._respell), (self._respell, drop_needless_snapshots, *self.theirs)
+        for step in before if self.old is EXP else after:
             step(graph)
 
     def _respell(self, graph: fx.Graph) -> None:

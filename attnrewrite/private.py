@@ -123,6 +123,44 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def recompile_for_forward_ad() -> None:
+    """Makes Dynamo compile anew when a call comes inside a `dual_level`, and this one did not, or the reverse."""
+    if torch._guards.TracingContext.try_get():
+        guards = torch._dynamo.guards
+        guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(guards.GuardBuilder.DUAL_LEVEL))
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def autograd_kernel(op: Operator, backward: Callable[..., Any], save: Callable[..., None] | None) -> Callable[..., Any]:
+    """The kernel that `torch.library.register_autograd` would register. It takes the dispatch keys first."""
+    return torch._library.autograd.make_autograd_impl(op, torch._library.autograd.Info(backward, save))
+
+
+def compiled_backward_nodes(outputs: Sequence[Any]) -> set[Any]:
+    """AOTAutograd's nodes behind the outputs of a graph. It makes views of other outputs outside its node."""
+    tracked = (x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad)
+    nodes = {y.grad_fn for x in tracked for y in (x, x._base) if y is not None}
+    return {node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"}
+
+
+def current_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+@contextlib.contextmanager
+def watching_saved_tensors(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Shows `note` each tensor that autograd saves, and keeps none. It also works under `faking`, which stops hooks."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
 def argument_names(op: Operator) -> list[tuple[str, Any]]:
     """The name and default of each argument."""
     return [(a.name, a.default_value) for a in op._schema.arguments]
@@ -277,6 +315,7 @@ def try_ahead_of_dispatch(op: Operator, shortcut: Callable[..., Any]) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         busy = kwargs or c.is_grad_enabled() or c._len_torch_dispatch_stack() or c._len_torch_function_stack()
         busy = busy or c._are_functorch_transforms_active() or c._autograd._profiler_enabled()
-        return (not busy and shortcut(*args)) or dispatch(*args, **kwargs)
+        result = None if busy or in_forward_ad() else shortcut(*args)
+        return dispatch(*args, **kwargs) if result is None else result
 
     op._op = call

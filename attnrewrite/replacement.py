@@ -14,7 +14,9 @@ from .capture import Program, calls, dtensors
 from .capture.calls import example
 from .capture.sizes import size_node, size_nodes
 from .capture.templates import signature, stand_in
+from .exposure import Exposure, kept_by
 from .kernels import Provider, Target
+from .kernels.snapshots import SNAPSHOT
 from .options import Options
 from .patterns import Match, Wiring
 from .patterns.consumers import wanted_order
@@ -108,25 +110,29 @@ class _Recipe:
 class Replacer:
     """Remembers what it computed from masks alone, so that layers with the same mask share that work."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, for_a_file: bool) -> None:
+        self.program, self.for_a_file = program, for_a_file
+        self._exposure = Exposure(program)
         self._shared: dict[Hashable, fx.Node] = {}
 
-    def build(self, match: Match, provider: Provider, target: Target) -> fx.Node:
+    def build(self, match: Match, operands: Operands, provider: Provider, target: Target) -> fx.Node:
         """Inserts the replacement ahead of the second product, and returns its result."""
         program, site = self.program, match.second
         recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end))
         inputs = sources = inputs_of(program, match)
         if match.shard:
             inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]
+        needs_copies = program.needs_grad(site) and program.modes[site].grad and not provider.takes_snapshots
+        if needs_copies:
+            inputs = self._with_safe_inputs(match, inputs)
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
         result, wanted = example(template.result), example(match.end)
         if (not match.shard and result.shape != wanted.shape) or result.dtype != wanted.dtype:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
-        inputs = [self._copy_if_edited(x, source, site) for x, source in zip(inputs, sources, strict=True)]
         own = set(inputs[:3])
         result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
-        result = self._copy_if_edited(result, match.end, site)
+        if needs_copies and provider.keeps_output(match.wiring.spec, operands):
+            result = self._copy(result, match.end, site, self._exposure.escapes(match.end))
         if shard := match.shard:
             shape = size_nodes(program, wanted.shape, site)
             args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want
@@ -139,16 +145,34 @@ class Replacer:
         value, storage = _part_of(self.program, node, take), self.program.storage(node)
         return self._share(self.program.insert(dtensors.local_part, (node, *take), {}, value, site, storage), set())
 
-    def _copy_if_edited(self, node: fx.Node, original: fx.Node, site: fx.Node) -> fx.Node:
-        """Kernels keep their inputs and output for the backward pass, which the model may go on to change in place."""
+    def _with_safe_inputs(self, match: Match, inputs: list[fx.Node]) -> list[fx.Node]:
+        """Kernels keep their inputs for the backward pass, so they get a copy of each that may change before then."""
+        program, site, safe = self.program, match.second, []
+        for n, (node, source) in enumerate(zip(inputs, inputs_of(program, match), strict=True)):
+            value, is_qkv = example(node), n < 3
+            on_device = isinstance(value, Tensor) and value.device == example(site).device
+            if on_device and not (is_qkv and value.dtype != match.wiring.dtype):  # else `make_operands` copies it
+                recomputed = program.modes[site].checkpointed  # by the original too, from the edited tensor
+                exposed = not recomputed and self._exposure.is_exposed(source)
+                node = self._copy(node, source, site, exposed and not (is_qkv and self._was_kept(match, source)))
+            safe.append(node)
+        return safe
+
+    def _was_kept(self, match: Match, source: fx.Node) -> bool:
+        """Whether the original keeps this very memory, and no copy such as `q * scale`."""
         program = self.program
-        if not isinstance(example(node), Tensor) or not program.needs_grad(site):
+        kept = (x for product in {match.first, match.second} for x in kept_by(program, product))
+        return any(program.storage(x) is program.storage(source) for x in kept)
+
+    def _copy(self, node: fx.Node, original: fx.Node, site: fx.Node, exposed: bool) -> fx.Node:
+        """A copy, if the graph's caller or the graph itself may edit the original. For the latter `clone` will do."""
+        program = self.program
+        if not exposed and not program.writers(original, after=site):
             return node
-        if not program.writers(original, after=site):
-            return node
+        operator = SNAPSHOT if exposed and not self.for_a_file else aten.clone.default
         with program.tracing(site):
-            value = example(node).detach().clone()
-        return program.insert(aten.clone.default, (node,), {}, value, site)
+            value = operator(example(node).detach())
+        return self._share(program.insert(operator, (node,), {}, value, site), set())
 
     def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
         """`own` grows to hold what derives from this layer's queries, keys and values."""

@@ -76,7 +76,7 @@ class _Rewriter:
             with self._reporting([candidate]):
                 found = match(program, candidate)
                 groups[found.first][candidate] = found
-        replacer = Replacer(program)
+        replacer = Replacer(program, for_a_file=self.assume_gradients)
         for group in groups.values():
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)
@@ -128,9 +128,9 @@ class _Rewriter:
         if not declined:
             built = [
                 replacer.build(
-                    found, x.provider, replace(target_of(program, found, self.options), fallbacks=x.fallbacks)
+                    found, values, x.provider, replace(target_of(program, found, self.options), fallbacks=x.fallbacks)
                 )
-                for found, x in zip(matches, plans, strict=True)
+                for found, values, x in zip(matches, operands, plans, strict=True)
                 if x.provider
             ]
             self.commit(program, matches, built, redundant)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..dispatch import attend, choose
+from ..dispatch import attend, choose, editable
 from ..kernels import CSR
 from ..kernels.kept import hold
 from ..kernels.provider import trains
@@ -66,6 +66,7 @@ def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tenso
     if provider is CSR:  # nothing else could stand in, as only the pairs hold the mask
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
         hold(pairs)
-        return CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs)[0]
+        out = CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs)[0]
+        return editable(out, CSR, plain, operands)
     hold([mask.dense])
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

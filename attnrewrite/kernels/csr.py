@@ -36,6 +36,10 @@ class Csr(FusedProvider):
             return Offer(Rank.NO_GAIN, f"{share}, and tiles win from {crossover:.1%} on")
         return Offer(Rank.VENDOR, f"only {share}", skips=True)
 
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        """It counts the pairs of a mask that may change."""
+        return not masks.is_fixed(spec)
+
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if _on_triton(out.device):
             csr_gpu.forward(call, _by_query(call), out, stats)

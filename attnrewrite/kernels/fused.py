@@ -1,10 +1,14 @@
-"""The operator pair behind every provider that brings its own forward and backward pass."""
+"""The operator pair behind every provider that brings its own forward and backward pass.
+
+It exists twice. A captured graph replays launches, and so would freeze a value that a pass reads on the host. Such
+calls go through the second pair, whose tag makes Inductor leave it out of CUDA and NPU graphs.
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import torch
@@ -13,6 +17,7 @@ from torch import Tensor
 from ..spec import AttentionSpec, Operands, parse
 from . import faults, replay
 from .calls import Call, Gradients, Route, parse_route
+from .derivatives import refuse_double_backward, register_backward
 from .provider import Provider, Target, provider_of
 from .seeds import draw_seed
 
@@ -31,13 +36,17 @@ class FusedProvider(Provider):
         """Work that stays in the graph ahead of the kernel, where layers with the same mask share it."""
         return []
 
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        """Whether the host may read values from the device, such as offsets or a seed, after the first call."""
+        return self.runs_on("cuda") or self.runs_on("npu")
+
     @abstractmethod
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         """Fills `out` and `stats`."""
 
     @abstractmethod
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        """Fills `into`, whose `tensors` start at zero."""
+        """Fills `into`, whose `tensors` start at zero. Unless it `keeps_output`, `out` has only the right shape."""
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         return self.run(spec, operands, target, heads_last)[0]
@@ -65,7 +74,8 @@ class FusedProvider(Provider):
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
         learned = tuple(n for n, x in enumerate(operands.tensors) if spec.dropout and x.requires_grad)
         route = Route(self.key, target.fallbacks, target.tunes, learned).text
-        return torch.ops.attnrewrite.attention(*operands, summaries, seed, spec.text, route, heads_last, with_lse)
+        operator = UNCAPTURED if self.reads_on_host(spec) else CAPTURABLE
+        return operator(*operands, summaries, seed, spec.text, route, heads_last, with_lse)
 
 
 _ARGUMENTS = (
@@ -73,13 +83,9 @@ _ARGUMENTS = (
     "Tensor[] summaries, Tensor? seed, str spec, str route"
 )
 LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
-LIBRARY.define(
-    f"attention({_ARGUMENTS}, bool heads_last, bool with_lse) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
-)
-LIBRARY.define(
-    f"attention_backward({_ARGUMENTS}, Tensor out, Tensor stats, Tensor grad, Tensor? lse_grad, int[] learned) "
-    "-> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
+_FORWARD_SCHEMA = f"({_ARGUMENTS}, bool heads_last, bool with_lse) -> Tensor[]"
+_BACKWARD_SCHEMA = (
+    f"({_ARGUMENTS}, Tensor? out, Tensor stats, Tensor grad, Tensor? lse_grad, int[] learned) -> Tensor[]"
 )
 
 
@@ -125,8 +131,12 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     provider, call = _unpack(arguments)
     out, stats, grad, lse_grad, learned = arguments[10:]
     grads = Gradients.empty(call.operands, learned)
-    faults.backward(provider, call._replace(lse_grad=lse_grad), out, stats, grad, grads)
+    faults.backward(provider, call._replace(lse_grad=lse_grad), grad if out is None else out, stats, grad, grads)
     return grads.as_list()
+
+
+def _allocate_gradients(*arguments: Any) -> list[Tensor]:
+    return Gradients.empty(Operands(*arguments[:6]), arguments[-1]).as_list()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -134,14 +144,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.captured = len(tensors)
     ctx.learned = [n for n, x in enumerate(tensors) if x.requires_grad]
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(q, k, v, sink, seed, *output[:2], *tensors, *summaries)
+    out = output[0] if _provider(ctx.route).keeps_output(parse(ctx.spec), Operands(*inputs[:6])) else None
+    ctx.save_for_backward(q, k, v, sink, seed, out, output[1], *tensors, *summaries)
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _differentiate(backward: Callable[..., list[Tensor]], ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     upstream = grads[0], grads[2] if len(grads) > 2 else None
     q, k, v, sink, seed, out, stats, *rest = ctx.saved_tensors
     tensors, summaries = rest[: ctx.captured], rest[ctx.captured :]
-    dq, dk, dv, *more = torch.ops.attnrewrite.attention_backward(
+    dq, dk, dv, *more = backward(
         q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.route, out, stats, *upstream, ctx.learned
     )
     dsink = None if sink is None else more.pop(0)
@@ -150,17 +161,20 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return dq, dk, dv, dsink, dtensors, dsizes, [None] * len(summaries), None, None, None, None, None
 
 
-def _refuse_second_order(ctx: Any, *grads: Any) -> None:
-    raise RuntimeError("attnrewrite's fused attention has no double backward; run this part without torch.compile")
+def _define_pair(name: str, *tags: torch.Tag) -> Callable[..., list[Tensor]]:
+    """Gives the forward operator."""
+    for operator, schema, run, allocate in (
+        (name, _FORWARD_SCHEMA, _attention, _allocate_outputs),
+        (f"{name}_backward", _BACKWARD_SCHEMA, _attention_backward, _allocate_gradients),
+    ):
+        LIBRARY.define(operator + schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+        replay.implement(LIBRARY, operator, run, _replays)
+        torch.library.register_fake(f"attnrewrite::{operator}", allocate, lib=LIBRARY)
+    backward = getattr(torch.ops.attnrewrite, f"{name}_backward")
+    register_backward(LIBRARY, name, partial(_differentiate, backward), _save)
+    register_backward(LIBRARY, f"{name}_backward", refuse_double_backward)
+    return getattr(torch.ops.attnrewrite, name)
 
 
-replay.implement(LIBRARY, "attention", _attention, _replays)
-replay.implement(LIBRARY, "attention_backward", _attention_backward, _replays)
-torch.library.register_fake("attnrewrite::attention", _allocate_outputs, lib=LIBRARY)
-torch.library.register_fake(
-    "attnrewrite::attention_backward",
-    lambda *arguments: Gradients.empty(Operands(*arguments[:6]), arguments[-1]).as_list(),
-    lib=LIBRARY,
-)
-torch.library.register_autograd("attnrewrite::attention", _differentiate, setup_context=_save, lib=LIBRARY)
-torch.library.register_autograd("attnrewrite::attention_backward", _refuse_second_order, lib=LIBRARY)
+CAPTURABLE = _define_pair("attention")
+UNCAPTURED = _define_pair("attention_uncaptured", torch.Tag.cudagraph_unsafe)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import private
+from ..spec import AttentionSpec, Operands
 from .calls import Call, Gradients
 from .fused import FusedProvider
 
@@ -23,6 +24,9 @@ class LibraryProvider(FusedProvider):
     @abstractmethod
     def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The output, for these tensors in the place of the call's own."""
+
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        return False
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         with private.like_user_code(), torch.no_grad():

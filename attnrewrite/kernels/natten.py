@@ -53,6 +53,9 @@ class Natten(LibraryProvider):
             return Refusal("it has no backward pass on the CPU")
         return Offer(Rank.NO_GAIN, "without its CUDA library, NATTEN computes the whole score matrix")
 
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        return False
+
     def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         natten, windows = packages.require(_package(), self.name), recognise(call.spec.mask, call.spec.lengths)
         if windows is None:

@@ -74,6 +74,7 @@ class Provider(ABC):
     takes_jagged = False  # if not, it is never asked about a jagged spec
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
+    takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
 
     def __init__(self) -> None:
         _BY_KEY[self.key] = self
@@ -98,6 +99,10 @@ class Provider(ABC):
         `heads_last` is a wish that the memory order be batch, queries, heads.
         """
 
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        """Whether its backward pass may read the output. If so, a caller who could edit that gets a copy."""
+        return True
+
     def results(
         self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool, with_lse: bool
     ) -> list[torch.Tensor]:
@@ -121,6 +126,12 @@ def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:
 def trains(operands: Operands) -> bool:
     """Whether the queries, keys or values need a gradient."""
     return torch.is_grad_enabled() and any(x.requires_grad for x in operands[:3])
+
+
+def has_backward(operands: Operands) -> bool:
+    """Whether any operand needs a gradient."""
+    sink_learns = operands.sink is not None and operands.sink.requires_grad and torch.is_grad_enabled()
+    return trains(operands) or sink_learns or bool(learned_slots(operands))
 
 
 def learned_slots(operands: Operands) -> list[int]:

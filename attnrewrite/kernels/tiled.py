@@ -48,6 +48,12 @@ class Tiled(FusedProvider):
             return Offer(Rank.TAILORED, f"visits only a band of {share:.0%} of the keys", skips=True)
         return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
 
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        return False
+
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        return bool(spec.dropout or spec.jagged)
+
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if call.spec.jagged:
             return buckets.forward(forward, call, out)

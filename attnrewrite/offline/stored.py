@@ -18,6 +18,8 @@ from ..dispatch import attend
 from ..files import fingerprint
 from ..kernels import Offer, Provider, Target
 from ..kernels.fused import LIBRARY, allocate_output
+from ..kernels.provider import has_backward
+from ..kernels.snapshots import snapshot
 from ..options import kernel_names, pinned_kernels
 from ..spec import AttentionSpec, Operands, parse
 from ..spec.expr import find
@@ -56,6 +58,8 @@ def _run(*arguments: Any) -> Tensor:
     if operands.q.numel() == 0 or operands.k.numel() == 0:
         return outline.zero_().add_(sum(x[:0].sum() for x in operands[:3]))  # which keeps it in their graph
     names = kernel_names("the file", exclude.split()), kernel_names("the file", kernel.split())
+    if has_backward(operands):  # the file does not say whether the original kept these, or copies such as `q * scale`
+        operands = operands._replace(q=snapshot(operands.q), k=snapshot(operands.k), v=snapshot(operands.v))
     with torch.autocast(outline.device.type, enabled=False):
         (out,) = attend(spec, operands, heads_last, False, *names)
     return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_last else out.contiguous()
@@ -68,6 +72,7 @@ LIBRARY.impl("stored_attention", _run, "CompositeImplicitAutograd")
 class Stored(Provider):
     kernel: tuple[str, ...]
     exclude: tuple[str, ...]
+    takes_snapshots = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
         raise NotImplementedError("it stands in for the planner's choice")

@@ -39,6 +39,9 @@ class Cpp(FusedProvider):
             return Offer(Rank.FALLBACK, "generated for these formulas, though PyTorch may multiply faster on this CPU")
         return Offer(Rank.TAILORED, "generated for these formulas" + "; skips masked keys" * skips, skips)
 
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        return spec.softmax
+
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         run.forward(call, out, stats)
         if call.seed is None:  # `tiled` cannot repeat the draws

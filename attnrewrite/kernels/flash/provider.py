@@ -138,6 +138,9 @@ class FlashAttention(ForeignProvider):
                 return Refusal("its ALiBi counts distances from the diagonal that ends in the bottom right corner")
         return fit
 
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        return bool(spec.dropout)
+
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         summaries, form = _safe_offsets(spec, operands) if spec.jagged else [], form_of(spec)
         if form and form.bias is not al.ZERO and (alibi := read_alibi(form.bias)):

@@ -86,6 +86,10 @@ class Npu(ForeignProvider):
             return Offer(Rank.NO_GAIN, "npu_fusion_attention would need the mask as a bias of over 2 GiB")
         return Offer(Rank.GENERAL, "npu_fusion_attention takes the whole mask or bias")
 
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        form = form_of(spec)
+        return bool(spec.dropout or spec.jagged) or not (form and form.is_plain and is_band(spec.mask))
+
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         form = form_of(spec)
         assert form is not None

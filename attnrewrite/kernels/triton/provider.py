@@ -21,7 +21,7 @@ from ..fused import FusedProvider
 from ..provider import Offer, Rank, Refusal, Target, learned_slots, too_long
 from . import run
 from .build import is_interpreted
-from .choice import wants_coarse_map
+from .choice import is_one_tile, wants_coarse_map
 from .layout import PITCH, Statistic
 from .tile_map import tile_map
 from .tiling import Tiling, tiling_of
@@ -67,6 +67,14 @@ class Triton(FusedProvider):
         if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries
+
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        """A softmax needs each row's `out . dout`, which a single tile gets from its weights."""
+        fixed = all(private.is_static(n) for x in operands[:3] for n in x.shape[1:])
+        return spec.softmax and not (fixed and is_one_tile(spec, operands))
+
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        return False
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if call.spec.jagged and is_interpreted():  # which skips the kernel's assertion

@@ -40,6 +40,7 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
     if one_tile := choice.is_one_tile(call.spec, call.operands):
         with suppress(NoTile):
             return _run("backward", call, [q, k, v, grad, *into[:3]], [stats, dlse, *sink], into.tensors)
+        forward(call, out := grad.new_empty(grad.shape), torch.empty_like(stats))  # one tile does not keep its output
     delta = stats.new_empty((*stats.shape[:2], stats.size(3)))
     revisited = None
     if tiling_of(call.spec).revisits:  # the pooled forward pass skips nothing

@@ -1,0 +1,62 @@
+"""Makes a double backward through a compiled graph with fused attention raise.
+
+AOTAutograd has none, but says so only if a tensor that it saved needs a gradient. If it saved only intermediates,
+its gradients come back as constants, and a gradient penalty that is added to a loss silently counts for nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from . import private
+from .capture.calls import example, graphs_of
+from .kernels.derivatives import refuse_double_backward, refuse_tangents
+
+
+def trains_fused_attention(module: fx.GraphModule, rewritten: bool) -> bool:
+    """Besides rewritten sites, there are those of stored programs and the calls of `functional`."""
+    nodes = [x for graph in graphs_of(module) for x in graph.nodes]
+    homes = (f"{getattr(x.target, '__module__', '')}." for x in nodes)
+    fused = rewritten or any("attnrewrite." in home for home in homes)
+    return fused and any(getattr(example(x), "requires_grad", False) for x in nodes)
+
+
+def refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        outputs = compiled(*args)
+        for node in private.compiled_backward_nodes(outputs):
+            node.register_hook(_mark_gradients)
+        return outputs
+
+    return run
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Hands on a gradient, as a function of the tensors that it truly depends on."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.detach()
+
+    backward = staticmethod(refuse_double_backward)
+
+
+def _mark_gradients(gradients: Sequence[Tensor | None], upstream: Any) -> tuple[Tensor | None, ...] | None:
+    """`create_graph=True` alone stays legal: only differentiating these gradients raises."""
+    refuse_tangents(upstream)
+    if not torch.is_grad_enabled():
+        return None
+    leaves = _leaves_behind(private.current_autograd_node())
+    return tuple(None if x is None else _FirstOrderOnly.apply(x, *leaves) for x in gradients)
+
+
+def _leaves_behind(root: Any) -> list[Tensor]:
+    seen, pending = {root}, [root]
+    while pending:
+        pending += (new := {node for node, _ in pending.pop().next_functions if node is not None} - seen)
+        seen |= new
+    return [node.variable for node in seen if node.name() == "torch::autograd::AccumulateGrad"]

@@ -1,0 +1,150 @@
+"""A derivative that the kernels lack is eager's or an error, and never zero."""
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward
+from torch.func import grad, jacfwd, jvp, vmap
+
+import attnrewrite
+from attnrewrite import functional
+from tests.helpers import INF, compiled, grid, scores
+
+
+def window(x):
+    q, k, v = x * 2, x.cos(), x.sin()
+    i, j = grid(q, k)
+    return scores(q, k).masked_fill((i - j).abs() > 3, -INF).softmax(-1) @ v
+
+
+def direct(x):
+    q, k, v = (y.transpose(1, 2) for y in (x * 2, x.cos(), x.sin()))
+    return functional.attention(q, k, v, window=(3, 3)).transpose(1, 2)
+
+
+class Module(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def example():
+    return torch.randn(1, 2, 12, 16)
+
+
+def stored():
+    program = torch.export.export(Module(window), (example(),))
+    return attnrewrite.rewrite(program, options={"force": True}).module()
+
+
+UNCOMPILED = {
+    "functional": lambda: direct,
+    "stored": stored,
+    "an export of functional": lambda: torch.export.export(Module(direct), (example(),)).module(),
+}
+
+
+def by_duals(fn, x, tangent):
+    with forward.dual_level():
+        x = forward.make_dual(x, tangent)
+        return forward.unpack_dual(x + fn(x)).tangent
+
+
+def by_jvp(fn, x, tangent):
+    return jvp(lambda x: x + fn(x), (x,), (tangent,))[1]
+
+
+def by_a_dual_gradient(fn, x, tangent):
+    out = fn(x := x.clone().requires_grad_())
+    with forward.dual_level():
+        return forward.unpack_dual(torch.autograd.grad(out, x, forward.make_dual(x.detach(), tangent))[0]).tangent
+
+
+def with_a_gradient_penalty(fn, x):
+    out = fn(x * 1)
+    (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    return slope, x.sum() + slope.square().sum()
+
+
+@pytest.mark.parametrize("way", [by_duals, by_jvp, by_a_dual_gradient, lambda fn, x, _: jacfwd(fn)(x)])
+@pytest.mark.parametrize("route", UNCOMPILED)
+def test_forward_mode_raises_outside_the_backend(route, way):
+    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|Batching rule"):
+        way(UNCOMPILED[route](), example(), example())
+
+
+def test_a_call_without_tangents_runs_inside_a_dual_level():
+    x = example()
+    with forward.dual_level():
+        torch.testing.assert_close(direct(x), window(x))
+
+
+@pytest.mark.parametrize("way", [by_duals, by_jvp])
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
+def test_tangents_through_a_warmed_up_graph(compiler, way):
+    x, tangent, fn = example(), example(), compiled(window, compiler=compiler)
+    fn(x)
+    torch.testing.assert_close(way(fn, x, tangent), way(window, x, tangent))
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda x: by_jvp(window, x, x.flip(-1)),
+        lambda x: by_duals(window, x, x.flip(-1)),
+        grad(lambda x: window(x).square().sum()),
+        grad(lambda x: grad(lambda y: window(y).sum())(x).square().sum()),
+        vmap(window),
+    ],
+)
+def test_transforms_inside_the_compiled_code(transformed):
+    x = example()
+    torch.testing.assert_close(compiled(lambda x: transformed(x), compiler="aot_eager")(x), transformed(x))
+
+
+COMPILED = {
+    "eager": lambda: compiled(window),
+    "aot_eager": lambda: compiled(window, compiler="aot_eager"),
+    "inductor": lambda: compiled(window, compiler="inductor"),
+    "compiled functional": lambda: compiled(direct, compiler="aot_eager"),
+    "compiled stored": lambda: compiled(stored(), compiler="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("route", UNCOMPILED | COMPILED)
+def test_a_double_backward_raises_but_create_graph_works(route):
+    x = example().requires_grad_()
+    with torch._functorch.config.patch(donated_buffer=False):  # which would refuse `create_graph` itself
+        slope, loss = with_a_gradient_penalty((UNCOMPILED | COMPILED)[route](), x)
+    torch.testing.assert_close(slope, with_a_gradient_penalty(window, x)[0])
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(loss, x)
+
+
+@pytest.mark.parametrize("ending", [lambda out: out, lambda out: out.exp().mT[0]])
+def test_a_double_backward_raises_if_the_graph_saved_no_input(ending):
+    def fn(x):
+        x = x.cumsum(-1) / 8
+        return ending(scores(x, x).softmax(-1) @ x)
+
+    x = example().requires_grad_()
+    with torch._functorch.config.patch(donated_buffer=False):
+        _, loss = with_a_gradient_penalty(compiled(fn, compiler="aot_eager"), x)
+    with pytest.raises(RuntimeError, match="double backward"):
+        loss.backward()
+
+
+def test_a_dual_gradient_into_inductor_raises():
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        by_a_dual_gradient(compiled(window, compiler="inductor"), example(), example())
+
+
+@pytest.mark.parametrize("route", UNCOMPILED)
+def test_torch_func_raises_outside_the_backend(route):
+    fn, x = UNCOMPILED[route](), example()
+    with pytest.raises(RuntimeError, match=r"under torch\.func"):
+        grad(lambda x: fn(x).sum())(x)
+    with pytest.raises(RuntimeError, match="Batching rule"):
+        vmap(fn)(x[None])
