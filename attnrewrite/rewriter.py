@@ -16,6 +16,7 @@ from . import private
 from .capture import Mode, Program, calls, liveness
 from .capture.modes import body_of, sdpa_is_free
 from .capture.templates import signature
+from .collectives import check_collectives
 from .kernels import Target
 from .options import PIN, Options
 from .patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
@@ -118,6 +119,9 @@ class _Rewriter:
         program = replacer.program
         matches = [x.padded if x.padded and not self._plan(program, x)[0].provider else x for x in group.values()]
         redundant = _redundant_nodes(program, matches)
+        for found in matches:
+            if found.shard and not self.options.force:
+                check_collectives(program, found, found.shard, redundant)
         plans, operands = zip(*(self._plan(program, found) for found in matches), strict=True)
         declined, sites = next((x for x in plans if x.provider is None), None), {}
         for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=True):

@@ -37,6 +37,7 @@ class Layer(nn.Module):
             mixed = attention(q, k, v, at)
         else:
             q, k, v = (DTensor.from_local(part.contiguous(), mesh, [Shard(2)]) for part in (q, k, v))
+            k, v = (part.redistribute(placements=[Replicate()]) for part in (k, v))
             mixed = attention(q, k, v, DTensor.from_local(at, mesh, [Replicate()]))
             mixed = mixed.redistribute(placements=[Shard(2)]).to_local()
         return x + self.out(mixed.transpose(1, 2).flatten(2))

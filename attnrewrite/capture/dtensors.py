@@ -5,14 +5,17 @@ Nothing here imports `torch.distributed.tensor` before the user has.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import private
@@ -25,6 +28,7 @@ from .templates import Template, stand_in
 Place = tuple[int, int] | str
 REPLICATED, SUMMED, UNKNOWN = "replicated", "summed", "unknown"
 Slice = tuple[int, int, int, int]  # dimension, runs, ranks, rank
+COLLECTIVE = re.compile(r"(_?c10d\w*|_dtensor)\.\w*(all_?to_?all|broadcast|gather|reduce|scatter)\w*")
 
 
 class Take(NamedTuple):
@@ -57,6 +61,26 @@ def occur_in(module: fx.GraphModule) -> bool:
 def may_communicate(module: fx.GraphModule) -> bool:
     names = (f"{getattr(x.target, '__module__', '')} {x.target}" for graph in graphs_of(module) for x in graph.nodes)
     return occur_in(module) or any("c10d" in name or "torch.distributed" in name for name in names)
+
+
+class _Noting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.collectives: list[str] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(held(x) is not x for x in tree_leaves((args, kwargs))):
+            return NotImplemented  # the wrapper then calls operators on its local tensor, which come here again
+        if COLLECTIVE.match(str(op)):
+            self.collectives.append(op.overloadpacket.__name__)
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def noting_collectives() -> Iterator[list[str]]:
+    """Gives a list that gets the name of each collective, also of those that DTensor adds by itself."""
+    with private.in_this_thread(mode := _Noting()):
+        yield mode.collectives
 
 
 def own_example(node: fx.Node) -> Any:

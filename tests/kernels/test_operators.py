@@ -2,6 +2,8 @@ from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 from attnrewrite.kernels import PROVIDERS
 from attnrewrite.spec import AttentionSpec, Operands
@@ -84,3 +86,26 @@ def test_offsets_past_31_bits():
     q, k, v = (storage.as_strided((1, 1, 129, 16), (0, 0, 2**24, 1), 16 * n).normal_() for n in range(3))
     want = causal(q.float(), k.float(), v.float())
     assert (compiled(causal, kernel="triton")(q, k, v) - want).norm() < 2e-3 * want.norm()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dropout", "capturable"),
+    [
+        ("tiled", 0.0, True),
+        ("tiled", 0.5, False),
+        ("csr", 0.0, False),
+        pytest.param("triton", 0.5, True, marks=needs_triton),
+    ],
+)
+def test_routes_that_read_on_the_host_are_kept_out_of_captured_graphs(kernel, dropout, capturable):
+    def fn(q, k, v, keep):
+        return torch.dropout(scores(q, k).masked_fill(~keep, -INF).softmax(-1), dropout, True) @ v
+
+    def note(graph, _):
+        operators.extend(x.target for x in graph.graph.nodes if "attnrewrite.attention" in str(x.target))
+        return make_boxed_func(graph.forward)
+
+    operators, device = [], TRITON_DEVICE if kernel == "triton" else "cpu"
+    args = [x.to(device) for x in (*qkv(), torch.rand(24, 24) < 0.5)]
+    results(compiled(fn, kernel=kernel, compiler=aot_autograd(fw_compiler=note)), args, train=True)
+    assert [torch.Tag.cudagraph_unsafe in x.tags for x in operators] == [not capturable] * 2
