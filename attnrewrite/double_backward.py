@@ -28,7 +28,7 @@ def trains_fused_attention(module: fx.GraphModule, rewritten: bool) -> bool:
 def refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         outputs = compiled(*args)
-        for node in private.compiled_backward_nodes(outputs):
+        for node in private.compiled_backward_nodes(outputs if isinstance(outputs, tuple | list) else [outputs]):
             node.register_hook(_mark_gradients)
         return outputs
 
@@ -45,6 +45,7 @@ class _FirstOrderOnly(torch.autograd.Function):
     backward = staticmethod(refuse_double_backward)
 
 
+@private.eager_unless_inlined
 def _mark_gradients(gradients: Sequence[Tensor | None], upstream: Any) -> tuple[Tensor | None, ...] | None:
     """`create_graph=True` alone stays legal: only differentiating these gradients raises."""
     refuse_tangents(upstream)

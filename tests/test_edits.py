@@ -270,3 +270,19 @@ def test_inductor_drops_the_copy_of_a_direct_call_whose_output_stays_in_the_grap
         "attnrewrite.attention.default",
         "attnrewrite.attention_backward.default",
     }
+
+
+@needs_triton
+@pytest.mark.parametrize("tile_fits", [True, False])
+def test_a_single_tile_does_without_its_output(tile_fits, monkeypatch):
+    from attnrewrite.kernels.triton import passes, run
+
+    def prepare(problem, route):
+        if problem.which == "backward" and not tile_fits:
+            raise passes.NoTile
+        return passes.prepare(problem, route)
+
+    monkeypatch.setattr(run, "prepare", prepare)
+    args = [x.to(TRITON_DEVICE) for x in qkv()]
+    check_edits(causal, compiled(causal, kernel="triton"), args)
+    assert snapshots(causal, args, kernel="triton") == []

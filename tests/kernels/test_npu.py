@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 import attnrewrite
 from attnrewrite import functional
 from attnrewrite.kernels import Target
 from tests.doubles import pretend, torch_npu
-from tests.helpers import INF, check, check_fused, check_left_alone, grid, padding, qkv
+from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, padding, qkv, results
 from tests.kernels.cases import added, build, left_padded, masked_by, small
 
 
@@ -129,3 +131,18 @@ def test_a_floor_that_an_added_mask_reaches_is_refused():
 
     args = *(x.half() for x in qkv(6)), torch.where(padding([6, 0], 6), 0.0, -65504.0)
     check_left_alone(f, *args, kernel="npu", train=False, wide=False, because="cannot tell a fill of -65504")
+
+
+@pytest.mark.parametrize(("name", "capturable"), [("window", True), ("prefix", False), ("packed", False)])
+def test_offsets_and_prefixes_are_kept_out_of_captured_graphs(name, capturable):
+    def packed(x, offsets):
+        return functional.attention(x, x, x, cu_seqlens_q=offsets)
+
+    def note(graph, _):
+        operators.extend(x.target for x in graph.graph.nodes if "attnrewrite.attention" in str(x.target))
+        return make_boxed_func(graph.forward)
+
+    operators = []
+    fn, args = (packed, (torch.randn(30, 2, 16), torch.tensor([0, 11, 30]))) if name == "packed" else build(name)
+    results(compiled(fn, compiler=aot_autograd(fw_compiler=note)), args, train=True)
+    assert torch_npu.calls and [torch.Tag.cudagraph_unsafe in x.tags for x in operators] == [not capturable] * 2

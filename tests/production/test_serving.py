@@ -88,7 +88,7 @@ def test_reduce_overhead_follows_the_mask(mask, device, train, monkeypatch):
     if device == "cuda":
         assert not ran_on_the_host and not counters["inductor"]["cudagraph_skips"]
     else:
-        assert len(ran_on_the_host) == 1 + train
+        assert len(ran_on_the_host - {"attnrewrite::snapshot"}) == 1 + train
 
 
 @pytest.mark.gpu
