@@ -21,7 +21,8 @@ from .kernels.snapshots import SNAPSHOT
 
 MAKES_NEW_DATA = re.compile(
     r"i?matmul|linear|b?mm|addmm|baddbmm|conv\dd|convolution|embedding|snapshot|.*attention.*|.*_norm|normalize"
-    r"|(log_)?softmax|cross_entropy|sum|mean|cumsum|square|exp|tanh|sigmoid|relu|gelu|silu|softplus|neg|tril|triu"
+    r"|(log_)?softmax|cross_entropy|sum|mean|cumsum|square|exp|tanh|sigmoid|relu|gelu|silu|softplus|elu|neg|sin|cos"
+    r"|log|r?sqrt|tril|triu"
 )
 ARITHMETIC = re.compile(r"i?(add|sub|mul|div|truediv)_?|einsum|where|masked_fill_?|index|getitem|gather|index_select")
 STORES = ("copy_", "setitem")  # into their first argument
@@ -34,7 +35,7 @@ class Exposure:
 
     def is_exposed(self, node: fx.Node) -> bool:
         """Whether the tensor may share its memory with an input or an output of the graph."""
-        if node not in self._exposed:
+        if (node := self._first_alias(node)) not in self._exposed:
             origins = list(_reach([node], self._same_data_before))
             self._exposed[node] = any(map(_is_input, origins)) or self.escapes(*origins)
         return self._exposed[node]
@@ -43,12 +44,26 @@ class Exposure:
         """Whether one of the tensors may share its memory with an output of the graph."""
         return any(x.op == "output" for x in _reach(nodes, self._same_data_after))
 
+    def is_exposed_copy(self, node: fx.Node) -> bool:
+        """Whether eager gives the tensor memory of its own, but a compiler may not, as for the clone of an input."""
+        aliases = self.program.storage(node).nodes
+        if any(_is_input(x) or any(user.op == "output" for user in x.users) for x in aliases):
+            return False
+        return _ThroughPlainCopies(self.program).is_exposed(node)
+
+    def _first_alias(self, node: fx.Node) -> fx.Node:
+        return next(iter(self.program.storage(node).nodes), node)
+
+    def _aliases(self, node: fx.Node) -> Iterable[fx.Node]:
+        """A search reaches all of them through the first, in linear time."""
+        return self.program.storage(node).nodes if node is (first := self._first_alias(node)) else [first]
+
     def _same_data_before(self, node: fx.Node) -> Iterator[fx.Node]:
-        yield from self.program.storage(node).nodes
+        yield from self._aliases(node)
         yield from (x for x in _tensor_inputs(node) if self._may_hand_on(node, x))
 
     def _same_data_after(self, node: fx.Node) -> Iterator[fx.Node]:
-        yield from self.program.storage(node).nodes
+        yield from self._aliases(node)
         for user in node.users:
             if calls.name_of(user) in STORES:
                 yield user.all_input_nodes[0]
@@ -66,6 +81,17 @@ class Exposure:
         if ARITHMETIC.fullmatch(name):
             return not any(_depends_on_an_input(x) for x in _tensor_inputs(step) if x is not source)
         return not MAKES_NEW_DATA.fullmatch(name)
+
+
+class _ThroughPlainCopies(Exposure):
+    """Follows only views, and those steps of torch's own that keep the shape and the strides."""
+
+    def _may_hand_on(self, step: fx.Node, source: fx.Node) -> bool:
+        if self.program.storage(step) is self.program.storage(source):
+            return True
+        values = [x for x in map(example, (step, source)) if isinstance(x, Tensor)]
+        alike = len(values) == 2 and len({signature((x.shape, x.stride())) for x in values}) == 1
+        return alike and (calls.is_aten(step) or calls.is_traceable(step)) and super()._may_hand_on(step, source)
 
 
 def drop_needless_snapshots(graph: fx.Graph) -> None:

@@ -159,8 +159,10 @@ class Replacer:
         return safe
 
     def _was_kept(self, match: Match, source: fx.Node) -> bool:
-        """Whether the original keeps this very memory, and no copy such as `q * scale`."""
+        """Whether the original keeps the very memory that the caller has, and no copy such as `q * scale`."""
         program = self.program
+        if self._exposure.is_exposed_copy(source):
+            return False
         kept = (x for product in {match.first, match.second} for x in kept_by(program, product))
         return any(program.storage(x) is program.storage(source) for x in kept)
 

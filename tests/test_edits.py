@@ -120,6 +120,13 @@ def test_operands_of_which_eager_keeps_a_copy(compiler, dynamic):
     check_edits(fn, compiled(fn, dynamic, compiler=compiler), qkv(kv_heads=2), edited=[0, 1, 2])
 
 
+def test_operands_whose_clone_inductor_drops():
+    def fn(q, k, v):
+        return dense(q.clone(), F.dropout(k, 0.0) * 1.0, v.clone()[:, :, :])
+
+    check_edits(fn, compiled(fn, compiler="inductor"), qkv(), edited=[0, 1, 2])
+
+
 def test_operands_that_a_product_has_to_rearrange():
     def fn(*args):
         return dense(*(x.transpose(1, 2) for x in args))

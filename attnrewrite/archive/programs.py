@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -132,7 +132,9 @@ def save(archive: Archive, path: Path) -> None:
     So it gets a file that never raises, and a thread of its own, where no signal handler runs.
     """
     with _quietly(), replacing(path) as file, ThreadPoolExecutor(1) as thread, _Unfailing(file) as sink:
-        thread.submit(torch.export.save, archive.program, sink, extra_files=archive.extra_files).result()
+        thread.submit(
+            torch.export.save, archive.program, cast(BinaryIO, sink), extra_files=archive.extra_files
+        ).result()
         if sink.error:
             raise sink.error
 

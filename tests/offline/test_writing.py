@@ -81,16 +81,20 @@ def test_a_write_that_fails(folder, refused, monkeypatch, name, size):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_amid_torchs_writer(folder, refused, monkeypatch, number):
-    write, close, closed = programs._Unfailing.write, programs._Unfailing.close, threading.Event()
+    write, closed = programs._Unfailing.write, threading.Event()
 
     def signalling_write(sink, data):
-        if not closed.is_set():
+        if not sink.closed:
             signal.pthread_kill(threading.main_thread().ident, number)
             closed.wait(60)
         return write(sink, data)
 
+    def noting_exit(sink, *error):
+        sink.close()
+        closed.set()
+
     monkeypatch.setattr(programs._Unfailing, "write", signalling_write)
-    monkeypatch.setattr(programs._Unfailing, "close", lambda sink: close(sink) or closed.set())
+    monkeypatch.setattr(programs._Unfailing, "__exit__", noting_exit)
     handler = signal.getsignal(number)
     refused(*WRITES["out.pt2"], because=f"stopped by {number.name}")
     assert contents() == folder and signal.getsignal(number) == handler
