@@ -118,11 +118,15 @@ class Replacer:
     def build(self, match: Match, operands: Operands, provider: Provider, target: Target) -> fx.Node:
         """Inserts the replacement ahead of the second product, and returns its result."""
         program, site = self.program, match.second
+        needs_copies = program.needs_grad(site) and program.modes[site].grad and not provider.takes_snapshots
+        keeps_output = needs_copies and provider.keeps_output(match.wiring.spec, operands)
+        escapes = keeps_output and self._exposure.escapes(match.end)
+        if escapes and provider.writes_a_spare_output:  # which costs less than a copy
+            target, keeps_output = replace(target, output_may_change=True), False
         recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end))
         inputs = sources = inputs_of(program, match)
         if match.shard:
             inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]
-        needs_copies = program.needs_grad(site) and program.modes[site].grad and not provider.takes_snapshots
         if needs_copies:
             inputs = self._with_safe_inputs(match, inputs)
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
@@ -131,8 +135,8 @@ class Replacer:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
         own = set(inputs[:3])
         result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
-        if needs_copies and provider.keeps_output(match.wiring.spec, operands):
-            result = self._copy(result, match.end, site, self._exposure.escapes(match.end))
+        if keeps_output:
+            result = self._copy(result, match.end, site, escapes)
         if shard := match.shard:
             shape = size_nodes(program, wanted.shape, site)
             args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want

@@ -293,3 +293,18 @@ def test_a_single_tile_does_without_its_output(tile_fits, monkeypatch):
     args = [x.to(TRITON_DEVICE) for x in qkv()]
     check_edits(causal, compiled(causal, kernel="triton"), args)
     assert snapshots(causal, args, kernel="triton") == []
+
+
+@needs_triton
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (2, 130), (24, 24)], ids=["plain", "split", "pooled"])
+def test_triton_writes_its_output_twice_instead_of_copying_it(queries, keys):
+    args = [x.to(TRITON_DEVICE) for x in qkv(queries, keys)]
+    check_edits(dense, compiled(dense, dynamic=queries == 24, kernel="triton"), args)
+    assert snapshots(dense, args, kernel="triton") == []
+
+
+@needs_triton
+def test_a_stand_in_fills_the_spare_output_too(monkeypatch):
+    monkeypatch.setattr("attnrewrite.kernels.triton.run.forward", lambda *arguments: 1 / 0)
+    with pytest.warns(UserWarning, match="runs in its place"):
+        check_edits(dense, compiled(dense, kernel="triton", strict=False), [x.to(TRITON_DEVICE) for x in qkv(70)])

@@ -19,11 +19,12 @@ class Route(NamedTuple):
     fallbacks: tuple[str, ...] = ()
     tunes: bool = False
     learned: tuple[int, ...] = ()  # with dropout, the slots whose gradients the backward pass is rehearsed with
+    spare: bool = False  # see `Call.spare`
 
     @property
     def text(self) -> str:
         """Compiled code has the shapes of the results built in. The fingerprint keeps caches from serving old code."""
-        notes = *["+tuned"] * self.tunes, *map(str, self.learned), f"+{fingerprint()}"
+        notes = *["+tuned"] * self.tunes, *["+spare"] * self.spare, *map(str, self.learned), f"+{fingerprint()}"
         return " ".join((self.kernel, *self.fallbacks, *notes))
 
 
@@ -31,7 +32,7 @@ class Route(NamedTuple):
 def parse_route(text: str) -> Route:
     kernel, *words = text.split(" ")
     fallbacks, learned = (x for x in words if x[:1].isalpha()), map(int, filter(str.isdecimal, words))
-    return Route(kernel, tuple(fallbacks), "+tuned" in words, tuple(learned))
+    return Route(kernel, tuple(fallbacks), "+tuned" in words, tuple(learned), "+spare" in words)
 
 
 class Padding(NamedTuple):
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     lse: Tensor | None = None  # float32 [batch, heads, queries], for the forward pass to fill
     lse_grad: Tensor | None = None
     padding: Padding | None = None  # only from `buckets.py`
+    spare: Tensor | None = None  # for the forward pass to fill like the output; the backward pass reads this one
 
 
 class Gradients(NamedTuple):

@@ -125,6 +125,8 @@ def _forward_by(call: Call, out: Tensor, stats: Tensor, key: str) -> None:
         result, *lse = _attend(call, call.operands, key, call.lse is not None)
     out.copy_(result)
     stats.fill_(MARK)
+    if call.spare is not None:
+        call.spare.copy_(result)
     if call.lse is not None:
         call.lse.copy_(lse[0])
 

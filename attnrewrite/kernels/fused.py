@@ -55,7 +55,7 @@ class FusedProvider(Provider):
         self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool, with_lse: bool
     ) -> list[Tensor]:
         if with_lse:
-            return self.run(spec, operands, target, heads_last, with_lse)[::2]
+            return self.run(spec, operands, target, heads_last, with_lse)[:3:2]
         return [self.call(spec, operands, target, heads_last)]
 
     def run(
@@ -67,13 +67,13 @@ class FusedProvider(Provider):
         with_lse: bool = False,
         summaries: list[Tensor] | None = None,
     ) -> list[Tensor]:
-        """The output, the statistics and, on request, each row's logsumexp."""
+        """The output and the statistics; then, each on request, the rows' logsumexp and a spare output."""
         seed = draw_seed(operands.q.device, target) if spec.dropout else None
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
         learned = tuple(n for n, x in enumerate(operands.tensors) if spec.dropout and x.requires_grad)
-        route = Route(self.key, target.fallbacks, target.tunes, learned).text
+        route = Route(self.key, target.fallbacks, target.tunes, learned, target.output_may_change).text
         operator = UNCAPTURED if self.reads_on_host(spec) else CAPTURABLE
         return operator(*operands, summaries, seed, spec.text, route, heads_last, with_lse)
 
@@ -117,14 +117,17 @@ def allocate_output(q: Tensor, k: Tensor, v: Tensor, heads_last: bool) -> Tensor
 def _allocate_outputs(*arguments: Any) -> list[Tensor]:
     (q, k, v), provider = arguments[:3], _provider(arguments[9])
     out, stats = allocate_output(q, k, v, arguments[10]), provider.new_statistics(q)
-    return [out, stats, stats.new_empty(q.shape[:3])] if arguments[11] else [out, stats]
+    lse = [stats.new_empty(q.shape[:3])] if arguments[11] else []
+    spare = [allocate_output(q, k, v, arguments[10])] if parse_route(arguments[9]).spare else []
+    return [out, stats, *lse, *spare]
 
 
 def _attention(*arguments: Any) -> list[Tensor]:
     provider, call = _unpack(arguments)
-    out, stats, *lse = _allocate_outputs(*arguments)
-    faults.forward(provider, call._replace(lse=lse[0]) if lse else call, out, stats)
-    return [out, stats, *lse]
+    results = _allocate_outputs(*arguments)
+    lse, spare = results[2] if arguments[11] else None, results[-1] if call.route.spare else None
+    faults.forward(provider, call._replace(lse=lse, spare=spare), *results[:2])
+    return results
 
 
 def _attention_backward(*arguments: Any) -> list[Tensor]:
@@ -140,16 +143,18 @@ def _allocate_gradients(*arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.route, *_ = inputs
+    q, k, v, sink, tensors, ctx.sizes, summaries, seed, ctx.spec, ctx.route, _, ctx.with_lse = inputs
     ctx.captured = len(tensors)
     ctx.learned = [n for n, x in enumerate(tensors) if x.requires_grad]
-    ctx.mark_non_differentiable(output[1])
-    out = output[0] if _provider(ctx.route).keeps_output(parse(ctx.spec), Operands(*inputs[:6])) else None
+    spare = output[-1:] if parse_route(ctx.route).spare else []
+    ctx.mark_non_differentiable(output[1], *spare)
+    keeps_output = _provider(ctx.route).keeps_output(parse(ctx.spec), Operands(*inputs[:6]))
+    out = (spare or output)[0] if keeps_output else None
     ctx.save_for_backward(q, k, v, sink, seed, out, output[1], *tensors, *summaries)
 
 
 def _differentiate(backward: Callable[..., list[Tensor]], ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    upstream = grads[0], grads[2] if len(grads) > 2 else None
+    upstream = grads[0], grads[2] if ctx.with_lse else None
     q, k, v, sink, seed, out, stats, *rest = ctx.saved_tensors
     tensors, summaries = rest[: ctx.captured], rest[ctx.captured :]
     dq, dk, dv, *more = backward(

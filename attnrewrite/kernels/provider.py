@@ -27,6 +27,7 @@ class Target:
     fallbacks: tuple[str, ...] = ()  # the keys of the providers to try if a kernel fails there; without any, it raises
     on_mesh: bool = False  # in a graph with DTensors
     any_address: bool = False  # whether traced code may later get inputs at odd addresses, which Inductor would copy
+    output_may_change: bool = False  # before the backward pass; only for a provider that `writes_a_spare_output`
     shard: int | None = None  # the number of this rank's part of a sharded attention
 
     @staticmethod
@@ -74,6 +75,7 @@ class Provider(ABC):
     takes_jagged = False  # if not, it is never asked about a jagged spec
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
+    writes_a_spare_output = False  # whether it is a `FusedProvider` that heeds `Call.spare`
     takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
 
     def __init__(self) -> None:

@@ -49,6 +49,8 @@ def test_every_call_is_right(family, seed):
     assert report.sites and all(site.kernel == program.kernel for site in report.sites), report
     for args, first in zip(program.calls, firsts, strict=True):
         assert_right(program, first, args)
+    if seed % 4 == 1 and not program.dropout:  # inference has kernels of its own
+        torch.testing.assert_close(results(rewritten, program.calls[0], False)[0], firsts[0][0], atol=0.01, rtol=0.01)
     torch.cuda.empty_cache()
 
     wrong = 0

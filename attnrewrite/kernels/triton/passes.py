@@ -117,6 +117,8 @@ class Launcher:
         problem, programs = self.problem, self.grid.programs
         env = (*problem.extents[2:], *Slots.pack(captured), *problem.sizes)
         sources = [describe(x) if describe else x for x, describe in zip(matrices, self.describers, strict=True)]
+        if problem.which == "forward" and arguments[0] is not None and (describe := self.describers[-1]):
+            arguments = describe(arguments[0]), *arguments[1:]  # the spare output lies as the output does
         listing = listings[self.listing] if listings else None
         scratch: tuple[Any, ...] = ()
         if self.work:

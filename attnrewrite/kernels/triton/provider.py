@@ -38,6 +38,7 @@ class Triton(FusedProvider):
     gives_logsumexp = True
     takes_jagged = True
     replays = True
+    writes_a_spare_output = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if refusal := missing_support(spec, operands, target):

@@ -30,7 +30,7 @@ Vector = Tensor | tuple[Any, ...] | None  # a tuple is a tensor and its strides
 def forward(call: Call, out: Tensor, stats: Tensor) -> None:
     check_tile_map(call.spec)
     key_norm = call.summaries[-1].contiguous() if tiling_of(call.spec).needs_key_norm else None
-    _run("forward", call, [*map(readable, call.operands[:3]), out], [stats, _sink(call), key_norm])
+    _run("forward", call, [*map(readable, call.operands[:3]), out], [call.spare, stats, _sink(call), key_norm])
 
 
 def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:

@@ -52,7 +52,7 @@ def revisit(
 
 @triton.jit(do_not_specialize=["low", "high", "wave"])
 def forward_kernel(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Spare: tl.tensor,
     Stats: tl.tensor, Sink: tl.tuple, KeyNorm: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, listing_strides: tl.tuple,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor,
@@ -91,3 +91,5 @@ def forward_kernel(
         state = revisit(state, revisited, fresh, plan, q, keys, b, h, rows, env, random, OTHER, STAGES)
     out = finish(state[0], state[1], state[2], revisited, Stats, Sink, pair, i, env)
     store_rows(Out, out_strides, b, h, first, env, 0, out, VALUE_DIM)
+    if Spare is not None:
+        store_rows(Spare, out_strides, b, h, first, env, 0, out, VALUE_DIM)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from .rings import (
         ROWS,
+        as_block,
         as_operand,
         by_row_of,
         new_buffers,
@@ -115,7 +116,7 @@ def attend_beside_products(
 
 @gluon.jit
 def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
-    Out, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, board, site = arguments
+    Out, Spare, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, board, site = arguments
     KEYS: gl.constexpr = rings[0][0].shape[1]
     GROUPS: gl.constexpr = outs.shape[0]
     heads, zero = site[3], gl.to_tensor(0)
@@ -156,7 +157,10 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                 write_number(board[3].index(slot_of(board, turn) * GROUPS + GROUP), again.to(gl.int32))
             peak, total, tokens = by_row_of(peak, acc), by_row_of(total, acc), by_row_of(tokens, acc)
             out = finish(acc, peak, total, revisited, Stats, Sink, pair, tokens, env)
-            store_tile(Out, corner(b, h, first, env, 0), outs.index(GROUP), out, 0)
+            at, buffer = corner(b, h, first, env, 0), outs.index(GROUP)
+            store_tile(Out, at, buffer, out, 0)
+            if Spare is not None:
+                tma.async_copy_shared_to_global(Spare, at, as_block(buffer, Spare))
         release(board, turn)
         turn += 1
     tma.store_wait(0)
@@ -164,7 +168,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
 
 @gluon.jit(do_not_specialize=["low", "high", "wave", "items"])
 def hopper_forward_kernel(
-    Q: gl.tensor, K: gl.tensor, V: gl.tensor, Out: gl.tensor,
+    Q: gl.tensor, K: gl.tensor, V: gl.tensor, Out: gl.tensor, Spare: gl.tensor,
     Stats: gl.tensor, Sink: gl.tuple, KeyNorm: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, env: gl.tuple,
     Matrix: gl.tensor, Counter: gl.tensor, items: gl.tensor, listing_strides: gl.tuple,
     heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor,
@@ -178,6 +182,6 @@ def hopper_forward_kernel(
     site = Listings, listing_strides, env, heads, group, low, high, wave, items, None
     await_inputs()
     specialise(
-        (Out, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, board, site),
+        (Out, Spare, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, board, site),
         ((Q,), (own_ring,), (K, V, Matrix), rings, Counter, board, site), GROUPS, 0, 1,
     )  # fmt: skip

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @triton.jit(do_not_specialize=["low", "high", "batch"])
 def pooled_forward_kernel(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Spare: tl.tensor,
     Stats: tl.tensor, Sink: tl.tuple, KeyNorm: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, listing_strides: tl.tuple,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, batch: tl.tensor,
@@ -52,6 +52,8 @@ def pooled_forward_kernel(
         acc = tl.dot(weights.to(v.dtype), v, input_precision=PRECISION)
         out = finish(acc, peak, total, None, Stats, Sink, pair_of(b, h, heads), tl.arange(0, OWN), env)
         store_rows(Out, out_strides, b, h, 0, env, 0, out, VALUE_DIM)
+        if Spare is not None:
+            store_rows(Spare, out_strides, b, h, 0, env, 0, out, VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=["low", "high", "batch"])

@@ -53,7 +53,7 @@ def clear_padding(Stats: tl.tensor, pairs: tl.tensor, env: tl.tuple) -> None:
 
 @triton.jit(do_not_specialize=["low", "high", "pack", "chunk", "chunks"])
 def split_forward_kernel(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Spare: tl.tensor,
     Stats: tl.tensor, Sink: tl.tuple, KeyNorm: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, env: tl.tuple,
     Counters: tl.tensor, Parts: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, listing_strides: tl.tuple,
@@ -107,5 +107,7 @@ def split_forward_kernel(
     clear_padding(Stats, pair_of(b, h, heads), env)
     out = finish(state[0], state[1], state[2], revisited, Stats, Sink, pair_of(b, h, heads), i, env)
     features = tl.arange(0, VALUE_BLOCK)[None, :]
-    pointers = row_pointers(Out, out_strides, b, heads_down, rows[0], features)
-    tl.store(pointers, out.to(Out.dtype.element_ty), real[:, None] & (features < VALUE_DIM))
+    out, inside = out.to(Out.dtype.element_ty), real[:, None] & (features < VALUE_DIM)
+    tl.store(row_pointers(Out, out_strides, b, heads_down, rows[0], features), out, inside)
+    if Spare is not None:
+        tl.store(row_pointers(Spare, out_strides, b, heads_down, rows[0], features), out, inside)
