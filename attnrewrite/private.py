@@ -239,6 +239,14 @@ def is_natural(owner: torch.SymInt, part: Any) -> bool:
     return bool(owner.node.shape_env.bound_sympy(part).lower >= 0)
 
 
+def stays_within(owner: torch.SymInt, part: Any, limit: int) -> bool:
+    """Whether a sympy part of a symbolic integer is no larger than the limit, with a guard unless it depends on data."""
+    env = owner.node.shape_env
+    if -limit <= (known := env.bound_sympy(part)).lower and known.upper <= limit:
+        return True
+    return not free_unbacked_symbols(part) and all(env.evaluate_expr(x) for x in (part <= limit, part >= -limit))
+
+
 @cache
 @isolated
 def _initial_dispatch_keys() -> tuple[Any, Any]:

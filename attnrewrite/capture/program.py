@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import operator
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -31,6 +33,13 @@ class Storage:
     nodes: dict[fx.Node, None] = field(default_factory=dict)
     written: bool = False  # by Dynamo's own run of the graph
     reshapers: list[fx.Node] = field(default_factory=list)  # see `calls.RESHAPERS`
+    detached: set[fx.Node] = field(default_factory=set)  # those of the nodes that stop the gradient
+    suspects: list[fx.Node] | None = None  # in order, the users that are not yet known to leave it alone
+
+    def may_be_written_by(self, user: fx.Node) -> bool:
+        if isinstance(user.target, private.Operator):
+            return bool(private.written_arguments(user.target))
+        return self.written or calls.may_write(user)
 
 
 class Program:
@@ -47,6 +56,7 @@ class Program:
         self._needs_grad: dict[fx.Node, bool] = {}
         self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
+        self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)
@@ -63,6 +73,15 @@ class Program:
     def _join(self, node: fx.Node, storage: Storage) -> None:
         self._storages[node] = storage
         storage.nodes[node] = None
+        if calls.detaches(node):
+            storage.detached.add(node)
+
+    @cached_property
+    def lengths(self) -> set[Any]:
+        """The sympy expressions that are the length of an axis, and the `n` of one such as `2 * n + 1`."""
+        tensors = filter(private.is_plain, map(example, self.graph.nodes))
+        found = {private.symbolic(n) for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
+        return found.union(*(x.free_symbols for x in found if len(x.free_symbols) == 1 and x.is_polynomial()))
 
     def needs_grad(self, node: fx.Node) -> bool:
         return self._needs_grad.get(node, getattr(example(node), "requires_grad", False))
@@ -226,6 +245,9 @@ class Program:
         if private.is_plain(value):
             self._join(node, storage or Storage())
         self._needs_grad[node] = self._inherits_gradient(node)
+        for read in set(map(self.storage, node.all_input_nodes)):
+            if read.suspects is not None and read.may_be_written_by(node):
+                insort(read.suspects, node)
         return node
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
@@ -235,11 +257,13 @@ class Program:
         if new in self._needs_grad and new not in old.all_input_nodes:
             self._needs_grad[new] = self.needs_grad(old)
         if self.storage(new) is not (storage := self.storage(old)):
+            storage.suspects = None
             for alias in list(self.storage(new).nodes):
                 self._join(alias, storage)
 
     def erase(self, node: fx.Node) -> None:
         self.storage(node).nodes.pop(node, None)
+        self.storage(node).detached.discard(node)
         self.graph.erase_node(node)
 
     def is_erased(self, node: fx.Node) -> bool:
@@ -262,15 +286,18 @@ class Program:
     def writers(self, node: fx.Node, after: fx.Node | None = None, before: fx.Node | None = None) -> list[fx.Node]:
         """The nodes strictly between two others that may change this tensor, in order."""
         storage = self.storage(self.current(node))
-        found = set()
-        for user in {user for alias in storage.nodes for user in alias.users}:
-            if (after is None or after < user) and (before is None or user < before):
-                if not storage.written and not calls.may_write(user):
-                    continue
-                written = self.written_by(user)
-                if written is None or any(self.storage(x) is storage for x in written):
-                    found.add(user)
-        return sorted(found)
+        if storage.suspects is None:
+            users = {user for alias in storage.nodes for user in alias.users}
+            storage.suspects = sorted(filter(storage.may_be_written_by, users))
+        start = 0 if after is None else bisect_right(storage.suspects, after)
+        end = len(storage.suspects) if before is None else bisect_left(storage.suspects, before)
+        found = [user for user in storage.suspects[start:end] if self._may_change(user, storage)]
+        storage.suspects[start:end] = found
+        return found
+
+    def _may_change(self, user: fx.Node, storage: Storage) -> bool:
+        written = [] if self.is_erased(user) else self.written_by(user)
+        return written is None or any(self.storage(x) is storage for x in written)
 
     def as_read(self, node: fx.Node, reader: fx.Node) -> fx.Node | None:
         """The ATen node that last set the tensor, as `reader` sees it; None if no one node did."""
@@ -279,8 +306,8 @@ class Program:
             writers = self.writers(node, node, reader)
             if not writers:
                 return node
-            last, aliases = writers[-1], self.storage(node).nodes
-            if any(map(calls.detaches, aliases)) and any(map(self.needs_grad, aliases)):
+            last, storage = writers[-1], self.storage(node)
+            if storage.detached and any(map(self.needs_grad, storage.nodes)):
                 return None  # the aliases share values but not gradients
             if calls.is_aten(last):
                 return self._seen_as(last, node) if self.written_by(last) == last.all_input_nodes[:1] else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,10 +47,13 @@ def size_node(program: Program, expression: Any, before: fx.Node) -> fx.Node | i
     def leaf(wanted: Any) -> fx.Node | int:
         if isinstance(wanted, int):
             return wanted
-        for node in program.graph.nodes:
+        last = program.size_holders.get(wanted)  # so that not every layer searches the whole graph
+        likely = [last] if last and not program.is_erased(last) and last < before else []
+        for node in chain(likely, program.graph.nodes):
             if node is before:
                 break
             value = example(node)
+            program.size_holders[wanted] = node
             if private.denotes(value, wanted):
                 return node
             for dim, size in enumerate(value.shape if private.is_plain(value) else ()):

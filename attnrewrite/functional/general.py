@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from .. import private
-from ..dispatch import attend
 from ..kernels import Target
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
-from ..spec.expr import BATCH, KEY, POSITION, QUERY, SCORE, TRUE, Expr, const, load, size
+from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
 from ..spec.jagged import Jagged, Sequences
 from ..spec.linear import MAX_EXTENT
-from . import mask_mods
+from . import changing, mask_mods
 from .common import check_count, check_dropout, check_heads, check_offsets, checked, shapes, without_tokens
 from .recording import MaskMod, Recorder, Recording
 
@@ -159,6 +158,15 @@ def _spec(
     return spec.with_formulas(*formulas), tensors, sizes
 
 
+def _side(reach: int | None, as_size: Expr, place: Hashable, compiled: bool) -> Expr | None:
+    """One side of the window. It becomes a size once it changes, which Dynamo sees to in compiled code."""
+    if reach is None:
+        return None
+    if isinstance(reach, torch.SymInt):
+        return as_size
+    return const(reach) if compiled or reach == 0 or changing.are_first(place, (reach,)) else as_size
+
+
 @torch.compiler.allow_in_graph
 def _attend(
     q: Tensor,
@@ -177,18 +185,14 @@ def _attend(
     int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     mask, tensors, sizes = TRUE, list[Tensor](), list[int]()
     if recorded:
-        recording = Recording(*recorded)
-        mask, sizes = mask_mods.formula_of(recording, extents, bool(offsets), compiled)
-        tensors = [x.detach().to(q.device) for x in recording.tensors]
+        mask, tensors, sizes = mask_mods.mask_of(Recording(*recorded), extents, offsets, q.device, compiled)
     elif stored is not None:
-        index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, stored.shape, strict=True))
-        mask, tensors = load(0, "bool", index), [stored]
+        mask, tensors = mask_mods.load_of(stored), [stored]
     queries, keys = extents[2:]
     if from_the_end and not offsets and queries == 1:  # its diagonal is the last key
         right = None
     reach = [
-        size(len(sizes) + 2 + n) if isinstance(x, torch.SymInt) else x if x is None else const(x)
-        for n, x in enumerate((left, right))
+        _side(x, size(len(sizes) + 2 + n), (mask, bool(offsets), n), compiled) for n, x in enumerate((left, right))
     ]
     band = *reach, from_the_end and bool(offsets or queries != keys)
     slots = len(tensors), len(sizes)
@@ -198,5 +202,5 @@ def _attend(
         spec = replace(spec, lengths=(int(queries), int(keys)))
     q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))
     operands = Operands(q, k, v, None, [tensors[n] for n in tensor_slots], [sizes[n] for n in size_slots])
-    results = [x.transpose(1, 2) for x in attend(spec, operands, True, with_lse)]
+    results = [x.transpose(1, 2) for x in changing.attend(spec, operands, True, with_lse)]
     return [(x.squeeze(0) if offsets else x).contiguous() for x in results]

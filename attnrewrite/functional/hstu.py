@@ -8,11 +8,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..dispatch import attend
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
 from ..spec.jagged import MAX_TOKENS, Jagged, Sequences
+from .changing import attend
 from .common import (
     check_count,
     check_dropout,

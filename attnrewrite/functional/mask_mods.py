@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,11 +12,15 @@ from torch import Tensor
 
 from ..spec import algebra as al
 from ..spec import linear
-from ..spec.expr import BATCH, HEAD, POSITION, Expr, Kind, const, find, load, size
+from ..spec.evaluate import Block
+from ..spec.expr import BATCH, HEAD, MAX_DEPTH, MAX_NODES, POSITION, Expr, Kind, const, find, load, size, walk
+from . import changing, index_checks
+from .changing import Form
+from .index_checks import Index
 from .recording import MaskMod, Recording, Reference, Step
 
 Outline = tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each tensor
-MAX_FACTOR = 2**38  # times an index, it fits in 64 bits
+ROOM = 16  # of a spec's depth, for the window that joins the formula
 AXES = dict(zip(POSITION, ("sequences or batches", "heads", "queries", "keys"), strict=True))
 
 
@@ -61,7 +66,8 @@ ON_BOOLEANS = _spelled(
     }
 )
 CASTS, CONSTANTS = ("to", "bool", "int", "long"), {"new_ones": 1, "ones_like": 1, "new_zeros": 0, "zeros_like": 0}
-NEVER_OVERFLOW = ("floordiv", "floor_divide", "div", "mod", "remainder", "minimum", "maximum", "clamp", "clip")
+# Their results may wrap around. Others never do, but their operands must be wrapped first.
+MAY_OVERFLOW = ("add", "radd", "iadd", "sub", "isub", "rsub", "mul", "rmul", "imul", "neg", "abs")
 NAMES = (*ON_INTEGERS, *ON_BOOLEANS, *al.COMPARISONS, *CASTS, *CONSTANTS, "where", "getitem")
 
 
@@ -77,7 +83,7 @@ def _kind(dtype: torch.dtype) -> Kind:
 
 def _step(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, Any]) -> _Value:
     values, kind = [x for x in (*args, *named.values()) if isinstance(x, _Value)], _kind(dtype)
-    if any(x.missing for x in values[name == "getitem" :]):
+    if any(x.missing for x in values[name == "getitem" :]) or torch.uint64 in (dtype, *(x.dtype for x in values)):
         raise _Unknown
     if name == "getitem":
         source, *index = args
@@ -94,18 +100,28 @@ def _step(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, Any])
         raise _Unknown
 
     def operand(x: Any) -> Any:
-        return al.to_kind(x.formula, kind) if isinstance(x, _Value) else x
+        if not isinstance(x, _Value):
+            return x
+        formula = al.to_kind(x.formula, kind)
+        narrows = kind == "int" and name not in MAY_OVERFLOW and not _holds(dtype, x.dtype)
+        return _wrapped(formula, dtype) if narrows else formula
 
     if name in CASTS:
-        narrows = kind == "int" and args[0].dtype.itemsize > dtype.itemsize
-        return _Value(_wrapped(operand(args[0]), dtype) if narrows else operand(args[0]), dtype)
+        return _Value(operand(args[0]), dtype)
     if name == "where" and len(args) == 3:
         return _Value(al.where(args[0].formula, *map(operand, args[1:])), dtype)
     rule = (ON_BOOLEANS if kind == "bool" else ON_INTEGERS).get(name)
     if rule is None:
         raise _Unknown
     result = rule(*map(operand, args), **{key: operand(x) for key, x in named.items()})
-    return _Value(_wrapped(result, dtype) if kind == "int" and name not in NEVER_OVERFLOW else result, dtype)
+    return _Value(_wrapped(result, dtype) if kind == "int" and name in MAY_OVERFLOW else result, dtype)
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype | None) -> bool:
+    """Whether an integer dtype has all the values of another."""
+    if narrow is None or narrow == torch.bool:
+        return narrow is not None
+    return torch.iinfo(wide).min <= torch.iinfo(narrow).min and torch.iinfo(narrow).max <= torch.iinfo(wide).max
 
 
 def _comparable(*sides: _Value) -> list[Expr]:
@@ -133,7 +149,9 @@ def _wrapped(x: Expr, dtype: Any) -> Expr:
 
 
 @lru_cache(maxsize=256)
-def _formula(steps: tuple[Step, ...], result: Reference, outline: Outline, numbers: tuple[Expr, ...]) -> Expr | None:
+def _formula(
+    steps: tuple[Step, ...], result: Reference, outline: Outline, numbers: tuple[Expr, ...], deepest: float = math.inf
+) -> Expr | None:
     values = [_Value(x, torch.int64) for x in POSITION]
     tensors = [_Value(load(n, _kind(dtype), ()), dtype, rank) for n, (dtype, rank) in enumerate(outline)]
 
@@ -146,6 +164,8 @@ def _formula(steps: tuple[Step, ...], result: Reference, outline: Outline, numbe
     try:
         for name, dtype, args, named in steps:
             values.append(_step(name, dtype, list(map(read, args)), {key: read(x) for key, x in named}))
+            if values[-1].formula.depth > deepest:
+                return None
     except _Unknown:
         return None
     return None if read(result).missing else read(result).formula
@@ -156,49 +176,78 @@ def _outline(recording: Recording) -> Outline:
 
 
 def has_formula(recording: Recording) -> bool:
-    signs = tuple([0.0 if isinstance(n, float | torch.SymFloat) else 1 if n > 0 else 0 for n in recording.numbers])
-    huge = [n for n in recording.numbers if isinstance(n, int) and not -MAX_FACTOR < n < MAX_FACTOR]
-    if huge and "mul" in [step[0][-3:] for step in recording.steps]:
+    integers = [n for n in recording.numbers if not isinstance(n, float | torch.SymFloat)]
+    if [n for n in integers if not linear.INT64[0] <= n <= linear.INT64[1]]:
         return False
-    return _has_formula(recording.steps, recording.result, _outline(recording), signs)
+    forms = tuple([changing.form_for(n, n).name for n in recording.numbers])
+    return _has_formula(recording.steps, recording.result, _outline(recording), forms)
 
 
 @torch.compiler.assume_constant_result
-def _has_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, signs: tuple[float, ...]) -> bool:
-    return _formula(steps, result, outline, tuple(size(n) if x else const(x) for n, x in enumerate(signs))) is not None
+def _has_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, forms: tuple[str, ...]) -> bool:
+    return _has_small_formula(steps, result, outline, forms)
 
 
 @lru_cache(maxsize=256)
-def _first_numbers(steps: tuple[Step, ...]) -> dict[int, int]:
-    return {}
+def _has_small_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, forms: tuple[str, ...]) -> bool:
+    """For any numbers of these forms."""
+    ranks = tuple(rank for _, rank in outline)
+    numbers = tuple(changing.leaf(Form[form], sum(ranks) + n, len(ranks) + n) for n, form in enumerate(forms))
+    formula = _formula(steps, result, outline, numbers, MAX_DEPTH)
+    return formula is not None and _fits_in_a_spec(_within_bounds(formula, frozenset(), ranks)[0])
 
 
-def formula_of(recording: Recording, extents: Sequence[int], packed: bool, compiled: bool) -> tuple[Expr, list[int]]:
-    """The formula, whose loads stay within the recording's tensors, and its sizes.
+@lru_cache(maxsize=256)
+def _fits_in_a_spec(formula: Expr) -> bool:
+    return formula.depth + ROOM <= MAX_DEPTH and sum(1 for _ in walk(formula)) <= MAX_NODES // 2
 
-    An integer that changes becomes a size, so that it builds no further kernel. Dynamo sees to that in compiled code.
-    """
-    sizes, numbers = [n for x in recording.tensors for n in x.shape], []
-    first = _first_numbers(recording.steps)
-    for n, number in enumerate(recording.numbers):
-        if isinstance(number, float | torch.SymFloat):
-            numbers.append(const(float(number)))
-            continue
-        varies = isinstance(number, torch.SymInt) or (not compiled and first.setdefault(n, number) != number)
-        varies = varies and 0 < number <= linear.MAX_EXTENT
-        numbers.append(size(len(sizes)) if varies else const(int(number)))
-        sizes += [number] if varies else []
-    formula = _formula(recording.steps, recording.result, _outline(recording), tuple(numbers))
-    assert formula is not None
+
+def mask_of(
+    recording: Recording, extents: Sequence[int], offsets: list[Tensor], device: torch.device, compiled: bool
+) -> tuple[Expr, list[Tensor], list[int]]:
+    """The formula, whose loads stay within its tensors, and those tensors and its sizes."""
+    formula, tensors, sizes = _with_numbers(recording, device, compiled)
+    fitting = _fitting_indices(formula, tensors, extents, bool(offsets))
+    formula, unchecked = _within_bounds(formula, fitting, tuple(x.ndim for x in recording.tensors))
+    index_checks.check(unchecked, extents, tensors, sizes, offsets, compiled)
+    if _fits_in_a_spec(formula):
+        return formula, tensors, sizes
+    values = Block.whole(extents, tensors, sizes, device)(formula)  # its numbers made it longer than expected
+    return load_of(values), [values], []
+
+
+def load_of(mask: Tensor) -> Expr:
+    """The formula for a stored mask in the first slot."""
+    return load(0, "bool", tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, mask.shape, strict=True)))
+
+
+def _with_numbers(recording: Recording, device: torch.device, compiled: bool) -> tuple[Expr, list[Tensor], list[int]]:
+    """In compiled code, Dynamo decides which numbers change."""
+    numbers = recording.numbers
+    if compiled:
+        chosen = [changing.form_for(n, n) if isinstance(n, torch.SymInt) else Form.CONSTANT for n in numbers]
+    else:
+        chosen = changing.forms_of(recording.steps, numbers)
+    for forms in (chosen, [Form.CONSTANT] * len(numbers)):  # a divisor may be positive only for these very numbers
+        tensors = [x.detach().to(device) for x in recording.tensors]
+        sizes = [n for x in tensors for n in x.shape]
+        leaves = tuple(changing.passed(*pair, tensors, sizes, device) for pair in zip(numbers, forms, strict=True))
+        if formula := _formula(recording.steps, recording.result, _outline(recording), leaves):
+            return formula, tensors, sizes
+    raise ValueError("mask_mod divides by zero")
+
+
+def _fitting_indices(formula: Expr, tensors: list[Tensor], extents: Sequence[int], packed: bool) -> frozenset[Index]:
+    """The numbers and plain positions that need no check."""
     fitting = set()
     for slot, dim, index in _plain_indices(formula):
-        shape = recording.tensors[slot].shape
+        shape = tensors[slot].shape
         if -1 < index.value < shape[dim] if index.is_const else extents[POSITION.index(index)] <= shape[dim]:
-            fitting.add((slot, dim, index))
+            fitting.add(Index(slot, dim, index))
         elif not -shape[dim] <= index.value < 0 if index.is_const else not packed or index in (BATCH, HEAD):
             count = index.value if index.is_const else f"{extents[POSITION.index(index)]} {AXES[index]}"
             raise ValueError(f"mask_mod indexes dimension {dim} of a tensor of shape {tuple(shape)} by {count}")
-    return _within_bounds(formula, frozenset(fitting), tuple(x.ndim for x in recording.tensors)), sizes
+    return frozenset(fitting)
 
 
 @lru_cache(maxsize=256)
@@ -208,12 +257,17 @@ def _plain_indices(formula: Expr) -> list[tuple[int, int, Expr]]:
 
 
 @lru_cache(maxsize=256)
-def _within_bounds(formula: Expr, fitting: frozenset[tuple[int, int, Expr]], ranks: tuple[int, ...]) -> Expr:
-    """A negative index counts from the end, and one that is out of range is clamped."""
+def _within_bounds(formula: Expr, fitting: frozenset[Index], ranks: tuple[int, ...]) -> tuple[Expr, list[Index]]:
+    """A negative index counts from the end. All are clamped, as kernels also ask about tokens that do not exist.
+
+    Also the indices that are left to check.
+    """
+    unchecked: dict[Index, None] = {}
 
     def bounded(slot: int, dim: int, index: Expr) -> Expr:
         if (slot, dim, index) in fitting:
             return index
+        unchecked[Index(slot, dim, index)] = None
         length = size(sum(ranks[:slot]) + dim)
         if not linear.nonnegative(index):
             index = al.clamp(al.where(al.lt(index, const(0)), al.add(index, length), index), const(0))
@@ -224,7 +278,7 @@ def _within_bounds(formula: Expr, fitting: frozenset[tuple[int, int, Expr]], ran
             return x
         return load(x.value, x.kind, tuple(bounded(x.value, dim, index) for dim, index in enumerate(x.args)))
 
-    return al.transform(formula, rule)
+    return al.transform(formula, rule), list(unchecked)
 
 
 def _within_sequences(mask_mod: MaskMod, offsets: list[Tensor]) -> MaskMod:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import STORES_THE_MASK, attend
+from ..dispatch import STORES_THE_MASK
 from ..kernels.kept import hold
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import SCORE, const
 from ..spec.neighborhood import MAX_RANK, Window, mask_of
 from . import packing
+from .changing import attend
 from .common import check_heads, checked, shapes
 
 PerAxis = int | Sequence[int]

@@ -17,6 +17,7 @@ Reference = tuple[str, Any]
 Step = tuple[str, torch.dtype, tuple[Reference, ...], tuple[tuple[str, Reference], ...]]  # name, result, arguments
 KEYWORDS = ("min", "max", "rounding_mode", "dtype")
 CHOICES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
+MAX_STEPS = 1500  # a longer function would take a kernel too long to build
 
 
 class Recording(NamedTuple):
@@ -35,6 +36,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """`names` are the functions that can be recorded."""
         super().__init__()
         self.values = [torch.empty(0, dtype=torch.int64, device=device) for _ in range(4)]
+        self.references: dict[Tensor, Reference] = {x: ("step", n) for n, x in enumerate(self.values)}
         self.names = names
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []
@@ -65,11 +67,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         whole = [x for x in tensors[1 if indexes else 0 :] if x.numel() != 0 and x.ndim > 0]
         if name not in self.names or whole or [key for key in kwargs if key not in KEYWORDS]:
             raise _Unknown
+        if len(self.steps) >= MAX_STEPS:
+            raise _Unknown
         if name == "where" and function is not torch.where:  # the method's condition comes second
             flat = [*flat[1:2], *flat[:1], *flat[2:]]
         arguments, named = [self._refer(x) for x in flat], [(key, self._refer(x)) for key, x in kwargs.items()]
         result = args[0].new_empty(0) if indexes else function(*args, **kwargs)
         self.steps.append((name, result.dtype, tuple(arguments), tuple(named)))
+        self.references[result] = "step", len(self.values)  # an in-place step gives a known tensor a new value
         self.values.append(result)
         return result
 
@@ -81,10 +86,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return "number", len(self.numbers) - 1
         if not isinstance(x, Tensor):
             raise _Unknown
-        for kind, known in (("step", self.values), ("tensor", self.tensors)):
-            for n in reversed(range(len(known))):  # an in-place step gives a known tensor a new value
-                if known[n] is x:
-                    return kind, n
-        self.missed = self.missed or x.numel() == 0
-        self.tensors.append(x)
-        return "tensor", len(self.tensors) - 1
+        if x not in self.references:
+            self.missed = self.missed or x.numel() == 0
+            self.references[x] = "tensor", len(self.tensors)
+            self.tensors.append(x)
+        return self.references[x]

@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..dispatch import attend, choose, editable
+from ..dispatch import choose, editable
 from ..kernels import CSR
 from ..kernels.kept import hold
 from ..kernels.provider import trains
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import POSITION, SCORE, const, load
+from .changing import attend
 from .common import check_dropout, check_heads, checked, shapes
 from .sparse_masks import SparseMask
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from ..spec import linear
-from ..spec.expr import Expr
+from ..spec.expr import SHALLOW, Expr, walk
 
 ARITHMETIC = {
     "add": "{0} + {1}",
@@ -34,11 +34,16 @@ class Statements(ABC):
         """A name or a literal for the value."""
         if x.op in ("const", "var"):
             return self._literal(x) if x.is_const else x.value
+        for deep in walk(x, known=self._names, deeper_than=SHALLOW):  # operands first, which keeps the stack short
+            self._define(deep)
         if x not in self._names:
-            text = self._compute(x)
-            self._names[x] = f"x{len(self._names)}"
-            self._assign(x, self._names[x], text)
+            self._define(x)
         return self._names[x]
+
+    def _define(self, x: Expr) -> None:
+        text = self._compute(x)
+        self._names[x] = f"x{len(self._names)}"
+        self._assign(x, self._names[x], text)
 
     @abstractmethod
     def _literal(self, x: Expr) -> str: ...

@@ -120,7 +120,7 @@ def provider_of(key: str) -> Provider:
 
 def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:
     """For generated code, whose index arithmetic counts on that limit."""
-    if max(private.hint(n) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
+    if max(abs(private.hint(n)) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
         return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
     return None
 

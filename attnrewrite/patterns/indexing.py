@@ -31,8 +31,13 @@ def _arange(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Exp
     dtype = example(node).dtype
     if not all(isinstance(x, int | torch.SymInt) for x in limits) or dtype.itemsize < 4:
         return None
-    start, step = map(lifter.sizes, limits)
-    return al.to_kind(al.add(start, al.mul(join(index[0]), step)), kind_of(dtype))
+    start, step = map(lifter.size, limits)
+    if not (start and step) or not (linear.is_modest(start) and linear.is_modest(step)):
+        return None
+    element = al.add(start, al.mul(join(index[0]), step))
+    if dtype.is_floating_point:
+        return None if linear.may_overflow(element) else al.to_kind(element, "float")
+    return convert(element, None, dtype)
 
 
 def _eye(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
@@ -65,7 +70,7 @@ def _start(lifter: Lifter, start: Any, size: Any) -> Expr | None:
     start = 0 if start is None else example(start)
     if isinstance(start, torch.Tensor) or private.hint(start) is None:
         return None
-    return lifter.sizes(start if start >= 0 else torch.sym_max(start + size, 0))
+    return lifter.size(start if start >= 0 else torch.sym_max(start + size, 0))
 
 
 def _slice(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,15 +11,18 @@ from torch import fx
 from .. import private
 from ..capture import Program, calls
 from ..capture.calls import example
+from ..capture.sizes import fold_size
 from ..spec import algebra as al
+from ..spec import linear
 from ..spec.expr import KEY, QUERY, Expr, const, find, load, walk
 from . import frozen, indexing, pointwise, views
 from .coords import Coord, Sizes, join
 from .digits import Index, broadcast, flat
-from .mismatch import Mismatch
+from .mismatch import Mismatch, Unproven
 
 MAX_DEPTH = 48
-MAX_FORMULA = 200
+MAX_ELEMENTS = 5000  # that are lifted for one site
+MAX_FORMULA, MAX_FORMULA_DEPTH = 200, 150
 LOADABLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 LOADABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
@@ -50,6 +54,7 @@ class Lifter:
             opaque = (
                 not calls.is_aten(node)
                 or self._depth > MAX_DEPTH
+                or len(self._known) > MAX_ELEMENTS
                 or not can_look_through(self.program, node, self.site)
             )
             self._depth += 1
@@ -59,7 +64,7 @@ class Lifter:
                 formula = None
             finally:
                 self._depth -= 1
-            self._known[node, index] = formula
+            self._known[node, index] = formula if formula and formula.depth <= MAX_FORMULA_DEPTH else None
         return self._known[node, index]
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
@@ -75,7 +80,9 @@ class Lifter:
                 return self.lift(argument, node, broadcast(index, value.shape))
             return self.number(argument)
 
-        return pointwise.formula(node, read, exact)
+        formula = pointwise.formula(node, read, exact)
+        learned = exact and self.program.needs_grad(node)
+        return None if formula and learned and pointwise.may_miss_a_kink(node, read) else formula
 
     def _is_worth_inlining(self, node: fx.Node, index: Index[Coord], formula: Expr) -> bool:
         if al.choices(formula) and not find("load", formula):
@@ -106,13 +113,30 @@ class Lifter:
         """A Python number, or a node that computes one."""
         value = example(argument)
         if isinstance(value, torch.SymInt):
-            return self.sizes(value)
+            return self.size(value) or load(self._slot(argument), "int", ())
         fixed = fixed_number(value)
         if fixed is not None:
             return const(fixed)
         if isinstance(value, torch.SymFloat):
             return load(self._slot(argument), "float", ())
         raise Mismatch(self.site, f"depends on a {type(value).__name__}, which cannot be passed to a kernel")
+
+    def size(self, value: int | torch.SymInt) -> Expr | None:
+        """An integer as a formula of sizes; None if it is made of numbers that are larger than formulas assume."""
+        if private.is_static(value):
+            return const(int(value))
+
+        def is_small(part: Any) -> bool:
+            if isinstance(part, int):
+                return abs(part) < linear.MODEST
+            with suppress(Unproven):
+                return part in self.program.lengths or private.stays_within(value, part, linear.MAX_EXTENT)
+            return False
+
+        if not fold_size(private.symbolic(value), is_small, lambda _, a, b: a and b):
+            return None
+        formula = self.sizes(value)
+        return None if linear.may_overflow(formula) else formula
 
 
 def fixed_number(value: Any) -> bool | int | float | None:

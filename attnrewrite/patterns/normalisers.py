@@ -7,6 +7,7 @@ A softmax gives it the average.
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from ..spec import AttentionSpec, masks
 from ..spec import algebra as al
@@ -68,6 +69,7 @@ def _split(logit: Expr) -> AttentionSpec:
     return masks.normalise(AttentionSpec(logit))
 
 
+@lru_cache(maxsize=1024)
 def _without_vanishing_fills(x: Expr, level: float = EXP_IS_ZERO) -> Expr:
     """A fill whose exponential is zero is a true mask."""
     if x.is_const:
@@ -113,6 +115,7 @@ def _peaks_at_zero(spec: AttentionSpec) -> bool:
     return kept.score is measured.score or not masks.fills(measured).ceiling.uses(SCORE)
 
 
+@lru_cache(maxsize=1024)
 def _logarithm(x: Expr) -> Expr | None:
     """Of an exponential that may have been masked to zero."""
     if x.op == "exp":
@@ -129,6 +132,7 @@ def _softmax(logit: Expr) -> Expr:
     return Expr("softmax", "float", (_drop_row_shift(logit),))
 
 
+@lru_cache(maxsize=1024)
 def _drop_row_shift(x: Expr, last: bool = True) -> Expr:
     """Only a row's own statistics go. Any other shift stays, since a huge one swallows the scores in eager too.
 

@@ -35,39 +35,55 @@ class ScorePath:
         return source
 
     def _may_carry(self, node: fx.Node, reader: fx.Node) -> bool:
-        node = self.program.current(node)
-        return any(map(self._derives, (node, *self.program.writers(node, node, reader))))
+        return any(map(self._derives, self._setters(node, reader)))
 
-    def _derives(self, node: fx.Node) -> bool:
-        if node not in self._carries:
-            self._carries[node] = self.first < node and any(self._may_carry(x, node) for x in calls.data_inputs(node))
-        return self._carries[node]
+    def _setters(self, node: fx.Node, reader: fx.Node) -> list[fx.Node]:
+        """The nodes from the first product on that may have given a tensor the values which `reader` sees."""
+        node = self.program.current(node)
+        setters = node, *self.program.writers(node, max(node, self.first.prev), reader)
+        return [x for x in setters if not x < self.first]
+
+    def _derives(self, root: fx.Node) -> bool:
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if node not in self._carries:
+                sources = [y for x in calls.data_inputs(node) for y in self._setters(x, node)]
+                unknown = [x for x in sources if x not in self._carries]
+                if (carries := any(map(self._carries.get, sources))) or not unknown:
+                    self._carries[node] = carries
+                else:
+                    pending += [node, *unknown]
+        return self._carries[root]
 
     def follow(self, node: fx.Node, reader: fx.Node, index: Index[Axis]) -> Index[Axis]:
         """The index in the first product that an index in the weights comes from.
 
         This takes one branch and trusts unknown operators to be elementwise. Lifting then proves it for all.
         """
-        source = self.source(node, reader)
-        if source is None:
-            raise Mismatch(reader, "does not pass the scores on")
-        if source is self.first:
-            return index
+        while (source := self.source(node, reader)) is not self.first:
+            if source is None:
+                raise Mismatch(reader, "does not pass the scores on")
+            node, reader, index = self._step_back(source, index)
+        return index
+
+    def _step_back(self, source: fx.Node, index: Index[Axis]) -> tuple[fx.Node, fx.Node, Index[Axis]]:
+        """The input that carries the scores, its reader, and the index in it."""
         if not isinstance(example(source), torch.Tensor) or not has_known_shape(example(source)):
             raise Mismatch(source, "gives an empty tensor, or one whose shape depends on data")
         if (row := read_row_operation(self.program, source)) and row.sink:
-            return self.follow(row.source, row.reader, index)
+            return row.source, row.reader, index
         if views.is_view(source):
             inner = views.source_index(source, index)
             if inner is None:
                 raise Mismatch(source, "cuts the scores or mixes their axes", "apply it to the queries or keys instead")
-            return self.follow(calls.arguments(source)["input"], source, inner)
+            return calls.arguments(source)["input"], source, inner
         shape = example(source).shape
         carriers = [x for x in calls.data_inputs(source) if _fits(example(x), shape) and self.source(x, source)]
         if not carriers:
             raise not_elementwise(source)
         widest = max(carriers, key=lambda x: private.hint(example(x).numel()))  # not a statistic of each row
-        return self.follow(widest, source, broadcast(index, example(widest).shape))
+        return widest, source, broadcast(index, example(widest).shape)
 
 
 def _fits(value: object, shape: torch.Size) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import fx
 
 from ..capture import calls
 from ..spec import algebra as al
-from ..spec import linear
-from ..spec.expr import Expr, Kind, const
+from ..spec import clamps, linear, masks
+from ..spec.expr import MAX_NODES, MINUS_INF, Expr, Kind, const, walk
 
 Rule = Callable[..., Expr | None]
 
@@ -59,6 +60,17 @@ def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     return al.neg(al.apply("clamp_min", al.neg(x), al.neg(high))) if high else x
 
 
+def _clamp_by_tensors(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    """Its gradient at a bound is not always that of a clamp by numbers."""
+    if x.kind == "int":
+        return al.clamp(x, low, high)
+    if low and not high and masks.is_fill(low):  # in a form that shows the fill
+        tie = clamps.shares(0, 0, tensors=2)[0]
+        if op := {0.5: "maximum", clamps.shares(0, 0, tensors=1)[0]: "clamp_min"}.get(tie):
+            return al.apply(op, x, low)
+    return al.apply("clamp", x, low or MINUS_INF, high or const(math.inf))
+
+
 def _pow(x: Expr, exponent: Expr) -> Expr | None:
     powers = {1: lambda: x, 2: lambda: al.mul(x, x), 0.5: lambda: al.apply("sqrt", x)}
     return powers[exponent.value]() if exponent.is_const and exponent.value in powers else None
@@ -102,6 +114,7 @@ SELECTIONS: dict[str, tuple[str, Rule]] = {
     "maximum": ("input other", _extreme("maximum")),
     "minimum": ("input other", _extreme("minimum")),
     "clamp": ("input min max", _clamp),
+    "clamp_by_tensors": ("input min max", _clamp_by_tensors),
     "relu": ("input", _relu),
     "to": ("input", _same),
     "copy": ("src", _same),
@@ -150,6 +163,8 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
         return _compare(name, named["input"], named["other"], read) if dtype == torch.bool else None
     if dtype == torch.bool:
         name = BITWISE.get(name, name)
+    if name == "clamp" and any(isinstance(calls.example(named.get(x)), torch.Tensor) for x in ("min", "max")):
+        name = "clamp_by_tensors"
     entry = ARITHMETIC.get(name) or SELECTIONS.get(name) or LOGIC.get(name)
     if entry is None or (name in ARITHMETIC and dtype in (torch.uint8, torch.int8, torch.int16)):
         return None
@@ -175,6 +190,21 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
     return result and al.to_kind(result, kind_of(dtype))
 
 
+def may_miss_a_kink(node: fx.Node, read: Callable[[Any], Expr]) -> bool:
+    """Whether a kernel's rounding could put an operand beside a kink that eager hits, which changes the gradient.
+
+    `(1 - 41 / 41).clamp(min=0)` is at its bound, but `1 - 41 * (1 / 41)` is not zero in float32.
+    """
+    name = functional_name(node)
+    if name not in ("abs", "relu", "clamp", "maximum", "minimum"):
+        return False
+    operands = list(map(read, node.all_input_nodes))
+    if name in ("abs", "relu") and "add" not in operands[0].operators:  # a product is zero however it is rounded
+        return False
+    factors = (x.args[1] for x in walk(*operands) if x.kind == "float" and x.op in ("mul", "div"))
+    return any(x.is_const and abs(math.frexp(x.value)[0]) not in (0, 0.5) for x in factors)
+
+
 def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> Expr | None:
     values = [calls.example(x) for x in (left, right)]
     common = torch.result_type(*map(_plain, values))
@@ -186,6 +216,7 @@ def _plain(number: Any) -> Any:
     return 0 if isinstance(number, torch.SymInt) else 0.0 if isinstance(number, torch.SymFloat) else number
 
 
+@lru_cache(maxsize=MAX_NODES)
 def _is_reproducible(x: Expr) -> bool:
     """Whether a kernel gets eager's very bits, which a comparison or a cast to an integer needs."""
     if x.op == "round":
@@ -208,7 +239,8 @@ def convert(x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr | 
         return al.round_to(al.to_kind(x, "float"), name) if name in ("float32", "float16", "bfloat16") else None
     if target == torch.bool:
         return al.to_kind(x, "bool") if _is_reproducible(x) else None
-    if x.kind == "float" and not (values and all(map(math.isfinite, values))):
+    fits = values and all(linear.INT64[0] <= value <= linear.INT64[1] for value in values)
+    if not fits and (values or x.kind == "float"):
         return None
     x, limits = al.to_kind(x, "int"), torch.iinfo(target)
     low, high = linear.magnitudes(x)

@@ -8,16 +8,22 @@ from torch import fx
 from ..capture import calls
 from ..capture.calls import example
 from ..spec import algebra as al
-from ..spec.expr import KEY, SCORE, Expr, const
+from ..spec.expr import KEY, MAX_DEPTH, SCORE, Expr, const
 from . import pointwise
 from .coords import Coord, Sizes, join
 from .digits import Index, broadcast, extent, flat, put, same
-from .lift import Lifter, can_look_through, fixed_number
+from .lift import MAX_ELEMENTS, Lifter, can_look_through, fixed_number
 from .mismatch import Mismatch
 from .path import ScorePath, not_elementwise
 from .products import Product
 from .roles import Roles
 from .rows import RowOperation, read_row_operation
+
+MAX_NESTING = 16  # steps on the stack; a longer chain is lifted in pieces, from the first product on
+
+
+class _LiftFirst(Exception):
+    """Holds the tensor, reader and index at which the stack grew too deep."""
 
 
 class ScoreLifter(Lifter):
@@ -34,13 +40,32 @@ class ScoreLifter(Lifter):
         self._dtypes = {torch.float32, example(first.node).dtype, example(site).dtype}
         self._weights: dict[tuple[fx.Node, Index[Coord]], Expr] = {}
         self._dropouts: list[fx.Node] = []
+        self._nesting = 0
+
+    def weight(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr:
+        """Like `lift`, for a chain of any length."""
+        pending = [(node, reader, index)]
+        while pending:
+            self._nesting = 0
+            try:
+                formula = self.lift(*pending[-1])
+                pending.pop()
+            except _LiftFirst as earlier:
+                pending.append(earlier.args)
+        return formula
 
     def lift(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr:
         source = self.path.source(node, reader)
         if source is None:
             return super().lift(node, reader, index)
         if (source, index) not in self._weights:
+            if self._nesting >= MAX_NESTING:
+                raise _LiftFirst(node, reader, index)
+            self._nesting += 1
             formula = self._lift_scores(source, index)
+            self._nesting -= 1
+            if formula.depth > MAX_DEPTH or len(self._weights) > MAX_ELEMENTS:
+                raise Mismatch(source, "ends more steps on the scores than a kernel takes", "gather them in one bias")
             operator = source.all_input_nodes[0] if calls.is_item_of_tuple(source) else source
             blocked = not can_look_through(self.program, operator, self.site)
             self._weights[source, index] = Expr("no_grad", "float", (formula,)) if blocked else formula

@@ -77,7 +77,7 @@ def _unpadded(program: Program, reading: Reading, read: Callable[[Roles, Sizes],
 
 def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Roles, sizes: Sizes) -> Reading:
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
-    weight = lifter.lift(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
+    weight = lifter.weight(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, coarse=example(first.node).dtype == torch.bfloat16)
     return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)

@@ -1,7 +1,7 @@
 """Builds compound expressions, folding constants and keeping masks in a few normal forms.
 
 Operands of one operator must be of one kind: convert with `to_kind` first. No rule changes a finite float
-result by more than rounding.
+result by more than rounding, or an integer at all, even one that wraps around.
 """
 
 from __future__ import annotations
@@ -9,16 +9,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
 
 from . import linear
-from .expr import FALSE, TRUE, Expr, Kind, const, find, walk
+from .expr import FALSE, MAX_NODES, TRUE, Expr, Kind, const, find, var, walk
 
 ZERO, ONE = const(0.0), const(1.0)
 MAX_CHOICES = 4
+MAX_SPLITS = 4  # absolute values in one comparison, each of which doubles its cases
+LONGEST_AXIS = 2**40  # no memory holds more
 
 
 def _by_torch(fn: Callable[..., torch.Tensor]) -> Callable[..., float]:
@@ -39,7 +41,8 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "mod": operator.mod,
     "maximum": max,
     "minimum": min,
-    "clamp_min": max,  # differs from "maximum" in its gradient at a tie
+    "clamp_min": max,  # by a number; differs from "maximum" in its gradient at a tie
+    "clamp": lambda x, low, high: min(max(x, low), high),  # between tensors
     "abs": abs,
     "exp": _by_torch(torch.exp),
     "log": _by_torch(torch.log),
@@ -73,7 +76,8 @@ def _fold(fn: Callable[..., Any], args: tuple[Expr, ...]) -> Expr | None:
             left, right = (_fold(fn, (*args[:n], branch, *args[n + 1 :])) for branch in x.args[1:])
             assert left and right
             return where(x.args[0], left, right)
-    return const(fn(*(x.value for x in args)))
+    value = fn(*(x.value for x in args))
+    return const(linear.wrapped(value) if type(value) is int else value)
 
 
 def apply(op: str, *args: Expr) -> Expr:
@@ -129,7 +133,7 @@ def _by_difference(a: Expr, b: Expr) -> bool:
     """Integers are compared as `sum <= 0`, unless that sum could overflow, as with hashes and sentinels in data."""
     if a.kind != "int" or (choices(a) and choices(b)):
         return False
-    return not any(find("load", x) and max(map(abs, linear.magnitudes(x))) >= 2**60 for x in (a, b))
+    return linear.is_modest(a) and linear.is_modest(b)
 
 
 def le(a: Expr, b: Expr) -> Expr:
@@ -140,11 +144,17 @@ def le(a: Expr, b: Expr) -> Expr:
     if high <= 0 or low > 0:
         return const(high <= 0)
     for x, weight in linear.terms(excess).items():
-        if x.op == "abs":
+        if x.op == "abs" and _cases_to_split(excess) <= MAX_SPLITS and linear.is_modest(mul(x, const(weight))):
             rest = sub(excess, mul(x, const(weight)))
             sides = [le(add(rest, mul(x.args[0], const(sign * weight))), const(0)) for sign in (1, -1)]
             return and_(*sides) if weight > 0 else or_(*sides)
     return Expr("le", "bool", (excess, const(0)))
+
+
+@lru_cache(maxsize=MAX_NODES)
+def _cases_to_split(x: Expr) -> int:
+    """How many absolute values a sum holds, also within one another."""
+    return sum(1 + _cases_to_split(term.args[0]) for term in linear.terms(x) if term.op == "abs")
 
 
 def lt(a: Expr, b: Expr) -> Expr:
@@ -158,6 +168,11 @@ def eq(a: Expr, b: Expr) -> Expr:
 def _compare(op: str, a: Expr, b: Expr) -> Expr:
     if a.kind == "bool":
         return _compare(op, to_kind(a, "int"), to_kind(b, "int"))
+    if op != "eq" and a.kind == "int" and "load" not in a.operators | b.operators:  # as with a window of sys.maxsize
+        extents = dict.fromkeys(find("var", a, b) + find("size", a, b), LONGEST_AXIS)
+        (low, high), (least, most) = linear.bounds(a, extents), linear.bounds(b, extents)
+        if FOLDS[op](high, least) == FOLDS[op](low, most):
+            return const(FOLDS[op](high, least))
     return apply(op, a, b)
 
 
@@ -170,12 +185,16 @@ COMPARISONS |= {"gt": lambda a, b: lt(b, a), "ge": lambda a, b: le(b, a)}
 
 
 def excess_of(comparison: Expr) -> Expr | None:
-    """An integer that is at most zero exactly where the comparison holds."""
+    """An integer that is at most zero exactly where the comparison holds, given that its loads are lengths."""
     if comparison.op not in ("le", "lt") or comparison.args[0].kind != "int":
+        return None
+    as_lengths = {x: var(f"length{n}") for n, x in enumerate(find("load", comparison))}
+    if not all(linear.is_modest(substitute(side, as_lengths)) for side in comparison.args):
         return None
     return add(sub(*comparison.args), const(int(comparison.op == "lt")))
 
 
+@lru_cache(maxsize=MAX_NODES)
 def not_(x: Expr) -> Expr:
     match x.op:
         case "const":
@@ -183,9 +202,9 @@ def not_(x: Expr) -> Expr:
         case "not":
             return x.args[0]
         case "and":
-            return or_(*map(not_, x.args))
+            return or_(*map(not_, operands("and", x)))
         case "or":
-            return and_(*map(not_, x.args))
+            return and_(*map(not_, operands("or", x)))
         case "le" if x.args[0].kind == "int":
             return lt(x.args[1], x.args[0])
         case "lt" if x.args[0].kind == "int":
@@ -194,8 +213,15 @@ def not_(x: Expr) -> Expr:
 
 
 def operands(op: str, x: Expr) -> list[Expr]:
-    """The leaves of a chain of one associative operator."""
-    return [leaf for arg in x.args for leaf in operands(op, arg)] if x.op == op else [x]
+    """The leaves of a chain of one associative operator. A part that occurs again counts as one leaf there."""
+    leaves, opened, pending = [], set(), [x]
+    while pending:
+        if (part := pending.pop()).op == op and part not in opened:
+            opened.add(part)
+            pending += reversed(part.args)
+        else:
+            leaves.append(part)
+    return leaves
 
 
 def _connect(op: str, neutral: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -294,9 +320,9 @@ def substitute(root: Expr, changes: Mapping[Expr, Expr]) -> Expr:
 
 def compact(*roots: Expr) -> tuple[list[Expr], list[int], list[int]]:
     """Renumbers tensors and sizes in order of use. Returns the formulas, and the old slot of each tensor and size."""
-    slots = {op: list(dict.fromkeys(x.value for x in find(op, *roots))) for op in ("load", "size")}
+    slots: dict[str, dict[int, int]] = {"load": {}, "size": {}}
     done: dict[Expr, Expr] = {}
     for x in walk(*roots):  # without simplifying: half-renumbered terms could be taken for equal
-        value = slots[x.op].index(x.value) if x.op in slots else x.value
+        value = slots[x.op].setdefault(x.value, len(slots[x.op])) if x.op in slots else x.value
         done[x] = Expr(x.op, x.kind, tuple(done[arg] for arg in x.args), value)
-    return [done[x] for x in roots], slots["load"], slots["size"]
+    return [done[x] for x in roots], list(slots["load"]), list(slots["size"])

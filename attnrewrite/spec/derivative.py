@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from functools import lru_cache
 
-from .algebra import ONE, ZERO, add, div, eq, le, lt, mul, neg, sub, where
+from . import clamps
+from .algebra import ONE, ZERO, add, div, eq, lt, mul, neg, sub, where
 from .expr import KEY, SCORE, Expr, const, find, var, walk
 
 LOGIT_GRAD, GATE_GRAD = var("dlogit", "float"), var("dgate", "float")
@@ -22,7 +23,8 @@ RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "div": lambda g, y, a, b: (div(g, b), neg(mul(g, div(y, b)))),
     "maximum": lambda g, y, a, b: (_larger(g, a, b), _larger(g, b, a)),
     "minimum": lambda g, y, a, b: (_larger(g, b, a), _larger(g, a, b)),
-    "clamp_min": lambda g, y, a, b: (where(le(b, a), g, ZERO), where(lt(a, b), g, ZERO)),
+    "clamp_min": lambda g, y, a, b: clamps.by_a_number(g, a, b),
+    "clamp": lambda g, y, x, low, high: clamps.between_tensors(g, x, low, high),
     "abs": lambda g, y, a: (where(lt(ZERO, a), g, where(lt(a, ZERO), neg(g), ZERO)),),
     "exp": lambda g, y, a: (mul(g, y),),
     "log": lambda g, y, a: (div(g, a),),

@@ -9,8 +9,8 @@ import torch
 
 from . import algebra as al
 from .attention import AttentionSpec, Operands
-from .expr import KEY, POSITION, QUERY, Expr, const, walk
-from .linear import by_side
+from .expr import KEY, POSITION, QUERY, SHALLOW, Expr, const, walk
+from .linear import by_side, may_overflow
 from .masks import split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
@@ -18,7 +18,7 @@ SIZE_OPERATORS: dict[str, Callable[..., Any]] = {**al.FOLDS, "to_int": lambda x:
 SIZE_OPERATORS |= {"maximum": torch.sym_max, "minimum": torch.sym_min}
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     **{op: getattr(torch, op) for op in ("add", "mul", "div", "maximum", "minimum", "clamp_min", "lt", "le", "eq")},
-    **{op: getattr(torch, op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid", "where")},
+    **{op: getattr(torch, op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid", "where", "clamp")},
     "floordiv": torch.floor_divide,
     "mod": torch.remainder,
     "and": torch.logical_and,
@@ -32,9 +32,13 @@ Span = tuple[Any, Any]  # start and length
 
 def evaluate_size(x: Expr, sizes: Sequence[int]) -> Any:
     """An integer formula of sizes alone."""
-    if x.op in ("const", "size"):
-        return x.value if x.is_const else sizes[x.value]
-    return SIZE_OPERATORS[x.op](*(evaluate_size(arg, sizes) for arg in x.args))
+    values: dict[Expr, Any] = {}
+    for y in walk(x):
+        if y.op in ("const", "size"):
+            values[y] = y.value if y.is_const else sizes[y.value]
+        else:
+            values[y] = SIZE_OPERATORS[y.op](*(values[arg] for arg in y.args))
+    return values[x]
 
 
 def padded_extents(spec: AttentionSpec, operands: Operands) -> tuple[int, int, int, int]:
@@ -89,6 +93,8 @@ class Block:
 
     def __call__(self, x: Expr, given: Mapping[Expr, torch.Tensor] | None = None) -> torch.Tensor:
         self.values.update(given or {})
+        for deep in walk(x, known=self.values, deeper_than=SHALLOW):  # operands first, which keeps the stack short
+            self.values[deep] = self._compute(deep)
         if x not in self.values:
             self.values[x] = self._compute(x)
         return self.values[x]
@@ -117,7 +123,9 @@ class Block:
         axes = [next((axis for axis in POSITION if index.uses(axis)), None) for index in load.args]
         offsets = [al.sub(index, axis) if axis else index for index, axis in zip(load.args, axes, strict=True)]
         used = [axis for axis in axes if axis]
-        if len(set(used)) < len(used) or any(x.op in ("var", "load", "where") for x in walk(*offsets)):
+        if len(set(used)) < len(used) or any(
+            x.operators & {"var", "load", "where"} or may_overflow(x) for x in offsets
+        ):
             return None
         for dim in reversed(range(len(axes))):
             offset = evaluate_size(offsets[dim], self.sizes)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, ClassVar, Literal
 
 Kind = Literal["bool", "int", "float"]
+MAX_NODES, MAX_DEPTH = 10_000, 200  # of the formulas of a spec; a recursion over one may take three frames for a level
+SHALLOW = 24  # a formula of this depth suits any recursion
 
 
 class Expr:
@@ -15,9 +17,12 @@ class Expr:
 
     Build compound expressions with `attnrewrite.spec.algebra`, which simplifies as it goes. `value` holds what
     is no operand: a constant, a variable's name, the slot of a tensor or size, or the dtype to round to.
+
+    Integers are int64, and wrap around as in PyTorch. Subexpressions are shared, so a recursion that follows more than
+    one operand must remember its results.
     """
 
-    __slots__ = ("__weakref__", "args", "kind", "op", "rank", "value", "variables")
+    __slots__ = ("__weakref__", "args", "depth", "kind", "op", "operators", "rank", "value", "variables")
     _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Expr]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
@@ -26,6 +31,8 @@ class Expr:
     args: tuple[Expr, ...]
     value: Any
     variables: frozenset[str]
+    operators: frozenset[str]  # of all subexpressions
+    depth: int
     rank: tuple[Any, ...]  # orders the terms of a sum alike in every process
 
     def __new__(cls, op: str, kind: Kind, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
@@ -36,6 +43,8 @@ class Expr:
                 self = cls._interned[key] = super().__new__(cls)
                 self.op, self.kind, self.args, self.value = op, kind, args, value
                 self.variables = frozenset([value] if op == "var" else []).union(*(x.variables for x in args))
+                self.operators = frozenset([op]).union(*(x.operators for x in args))
+                self.depth = 1 + max((x.depth for x in args), default=0)
                 self.rank = (op != "var", op, repr(value), tuple(x.rank for x in args))
         return self
 
@@ -43,7 +52,11 @@ class Expr:
         return Expr, (self.op, self.kind, self.args, self.value)
 
     def __repr__(self) -> str:
-        return f"{self.op}({', '.join(repr(x) for x in (self.value, *self.args) if x is not None)})"
+        texts: dict[Expr, str] = {}
+        for x in walk(self):
+            parts = ([] if x.value is None else [repr(x.value)]) + [texts[arg] for arg in x.args]
+            texts[x] = f"{x.op}({', '.join(parts):.2000})"
+        return texts[self]
 
     @property
     def is_const(self) -> bool:
@@ -86,20 +99,19 @@ SCORE = var("score", "float")  # the plain product of one query and one key
 BATCH, HEAD, QUERY, KEY = POSITION = var("b"), var("h"), var("i"), var("j")
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every distinct subexpression, operands before their users."""
+def walk(*roots: Expr, known: Container[Expr] = (), deeper_than: int = 0) -> Iterator[Expr]:
+    """Every distinct subexpression, operands before their users. It does not enter those that are known or shallow."""
     seen: set[Expr] = set()
-
-    def visit(x: Expr) -> Iterator[Expr]:
-        if x not in seen:
-            seen.add(x)
-            for arg in x.args:
-                yield from visit(arg)
+    pending = [(x, False) for x in reversed(roots)]
+    while pending:
+        x, entered = pending.pop()
+        if entered:
             yield x
-
-    for root in roots:
-        yield from visit(root)
+        elif x.depth > deeper_than and x not in seen and x not in known:
+            seen.add(x)
+            pending.append((x, True))
+            pending += [(arg, False) for arg in reversed(x.args)]
 
 
 def find(op: str, *roots: Expr) -> list[Expr]:
-    return [x for x in walk(*roots) if x.op == op]
+    return [x for x in walk(*(root for root in roots if op in root.operators)) if x.op == op]

@@ -83,6 +83,8 @@ def _divide(x: Expr) -> Expr:
     base, parts = x.args[1].value, linear.terms(x.args[0])
     whole = {term: weight // base for term, weight in parts.items() if weight % base == 0}
     rest = linear.total({term: weight for term, weight in parts.items() if term not in whole})
+    if not (linear.is_modest(x.args[0]) and linear.is_modest(rest)):
+        return x
     low, high = linear.bounds(rest)
     if math.isfinite(high - low) and low // base == high // base:
         quotient = const(int(low // base))

@@ -17,6 +17,7 @@ from .expr import FALSE, HEAD, KEY, QUERY, TRUE, Expr, const, load, var
 Interval = tuple[Expr, Expr]
 ZERO, ONE = const(0), const(1)
 LIMITS = 2**56, 2**44, 2**29, 2**18
+MAX_DEPTH = 64  # a deeper integer, or a deeper nest of conditions, is not bounded
 CORNERS = {axis: (var(f"first_{axis.value}"), var(f"last_{axis.value}")) for axis in (QUERY, KEY)}
 
 
@@ -67,7 +68,11 @@ class _Analysis:
     def __init__(self) -> None:
         self.terms: list[Expr] = []
         self.decides = True
-        self._used: list[Expr] = []  # with repeats
+        self._conditions: dict[Expr, Interval] = {}
+        self._integers: dict[Expr, Interval] = {}
+        self._sizes: dict[tuple[Expr, float], float] = {}
+        self._used: dict[Expr, dict[Expr, None]] = {}  # the terms in the interval of each integer
+        self._open: list[dict[Expr, None]] = [{}]  # the same, for those that are being bounded
 
     def is_term(self, x: Expr) -> bool:
         return _is_one_sided(x)
@@ -75,7 +80,7 @@ class _Analysis:
     def term(self, x: Expr) -> Interval:
         if x.is_const:
             return x, x
-        self._used.append(x)
+        self._open[-1][x] = None
         return self.extremes(x)
 
     def extremes(self, x: Expr) -> Interval:
@@ -89,46 +94,76 @@ class _Analysis:
             return max(1, abs(x.value))
         if self.is_term(x):
             return max(1, min(limit, max(map(abs, linear.magnitudes(x)))))
-        sizes = [self._size(arg, limit) for arg in x.args if arg.kind == "int"]
-        return math.prod(sizes) if x.op == "mul" else sum(sizes)
+        if (x, limit) not in self._sizes:
+            sizes = [self._size(arg, limit) for arg in x.args if arg.kind == "int"]
+            whole = math.prod(sizes) if x.op == "mul" else max(sizes) if x.op == "where" else sum(sizes)
+            self._sizes[x, limit] = min(whole, 2**63)
+        return self._sizes[x, limit]
 
     def condition(self, x: Expr) -> Interval:
         """Whether it must hold everywhere, and whether it may hold somewhere."""
+        if x not in self._conditions:
+            self._open.append({})
+            try:
+                self._conditions[x] = self._condition(x)
+            except _Unbounded:
+                self._conditions[x], self.decides = (FALSE, TRUE), False
+            self._open.pop()
+        return self._conditions[x]
+
+    def _condition(self, x: Expr) -> Interval:
         if self.is_term(x):
             low, high = self.term(al.to_kind(x, "int"))
             return al.le(ONE, low), al.le(ONE, high)
+        if len(self._open) > MAX_DEPTH:
+            raise _Unbounded
         if x.op in ("and", "or"):
-            lows, highs = zip(*map(self.condition, x.args), strict=True)
+            lows, highs = zip(*map(self.condition, self._parts(x)), strict=True)
             return al.BUILDERS[x.op](*lows), al.BUILDERS[x.op](*highs)
         if x.op == "not":
             low, high = self.condition(x.args[0])
             return al.not_(high), al.not_(low)
-        try:
-            if x.op not in ("le", "lt", "eq") or x.args[0].kind != "int":
-                raise _Unbounded
-            (a, b, safe), (c, d, also_safe) = map(self._side, x.args)
-        except _Unbounded:
-            self.decides = False
-            return FALSE, TRUE
+        if x.op not in ("le", "lt", "eq") or x.args[0].kind != "int":
+            raise _Unbounded
+        (a, b, safe), (c, d, also_safe) = map(self._side, x.args)
         if x.op == "eq":
             always, sometimes = al.and_(al.le(b, c), al.le(d, a)), al.and_(al.le(a, d), al.le(c, b))
         else:
             always, sometimes = al.BUILDERS[x.op](b, c), al.BUILDERS[x.op](a, d)
         return al.and_(always, safe, also_safe), al.or_(sometimes, al.not_(safe), al.not_(also_safe))
 
+    def _parts(self, chain: Expr) -> list[Expr]:
+        """Like `al.operands`, but a run of conditions that is a term stays one."""
+        op, parts = chain.op, []
+        while chain.op == op and not self.is_term(chain):
+            chain, last = chain.args
+            parts.append(last)
+        return [chain, *reversed(parts)]
+
     def _side(self, x: Expr) -> tuple[Expr, Expr, Expr]:
         """The interval, and the condition under which its terms are too small for any step to overflow."""
         if self.is_term(x):
             return *self.term(x), TRUE
+        if x.depth > MAX_DEPTH:
+            raise _Unbounded
         limit = next((limit for limit in LIMITS if self._size(x, limit) < 2**62), None)
         if limit is None:
             raise _Unbounded
-        first = len(self._used)
         low, high = self.integer(x)
-        large = [self.term(term) for term in self._used[first:] if self._size(term, math.inf) > limit]
+        large = [self.term(term) for term in self._used[x] if self._size(term, math.inf) > limit]
         return low, high, al.and_(*(al.and_(al.le(const(-limit), a), al.le(b, const(limit))) for a, b in large))
 
     def integer(self, x: Expr) -> Interval:
+        if x not in self._integers:
+            self._open.append({})
+            try:
+                self._integers[x] = self._integer(x)
+            finally:
+                self._used[x] = self._open.pop()
+        self._open[-1] |= self._used[x]
+        return self._integers[x]
+
+    def _integer(self, x: Expr) -> Interval:
         if self.is_term(x):
             return self.term(x)
         if (parts := linear.terms(x)) != {x: 1}:
@@ -184,4 +219,6 @@ class _CornerAnalysis(_Analysis):
         return CORNERS.get(x, (x, x))
 
     def addends(self, parts: linear.Terms) -> list[tuple[Expr, int]]:
-        return list(parts.items())
+        """A multiple of a term is a term of its own, so that it is checked for overflow."""
+        whole = {x for x, weight in parts.items() if self.is_term(x) and x not in CORNERS and abs(weight) != 1}
+        return [(linear.total({x: weight}), 1) if x in whole else (x, weight) for x, weight in parts.items()]

@@ -3,32 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from functools import lru_cache, reduce
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from .expr import KEY, QUERY, Expr, const, walk
+from .expr import KEY, MAX_NODES, QUERY, Expr, const, walk
 
 ONE = const(1)
 Terms = dict[Expr, int]  # the constant is the weight of ONE
 MAX_EXTENT = 2**24  # of any axis; lets generated code prove that index arithmetic fits in 32 bits
+INT64 = -(2**63), 2**63 - 1
+MODEST = 2**60  # a few integers below this can be added without overflow
+MAX_PRODUCT_OF_SIZES = MAX_EXTENT**2  # such as frames * height * width, which is a length itself
+Interval = tuple[float, float]
+
+
+def wrapped(n: int) -> int:
+    """What int64 keeps of a number. Sums and products may be regrouped freely, as they wrap around alike."""
+    return (n - INT64[0]) % 2**64 + INT64[0]
 
 
 def terms(x: Expr) -> Terms:
+    return dict(_terms(x))
+
+
+@lru_cache(maxsize=MAX_NODES)
+def _terms(x: Expr) -> Terms:
     if x.is_const:
         return {ONE: x.value} if x.value else {}
     if x.op == "add":
-        return merge(terms(x.args[0]), terms(x.args[1]))
+        return merge(_terms(x.args[0]), _terms(x.args[1]))
     if x.op == "mul" and x.args[1].is_const:
-        return scale(terms(x.args[0]), x.args[1].value)
+        return scale(_terms(x.args[0]), x.args[1].value)
     return {x: 1}
 
 
 def merge(left: Terms, right: Terms) -> Terms:
-    return {x: weight for x in left | right if (weight := left.get(x, 0) + right.get(x, 0))}
+    return {x: weight for x in left | right if (weight := wrapped(left.get(x, 0) + right.get(x, 0)))}
 
 
 def scale(parts: Terms, factor: int) -> Terms:
-    return {x: weight * factor for x, weight in parts.items() if factor}
+    return {x: scaled for x, weight in parts.items() if (scaled := wrapped(weight * factor))}
 
 
 def total(parts: Terms) -> Expr:
@@ -64,22 +80,71 @@ def _join_digits(parts: Terms) -> Terms:
     return parts
 
 
-def bounds(x: Expr, extents: Mapping[Expr, float] | None = None) -> tuple[float, float]:
+class _Range(NamedTuple):
+    bounds: Interval  # for axes of any length
+    magnitudes: Interval  # for axes of up to MAX_EXTENT
+    overflows: bool  # whether any step may wrap around
+
+
+_ranges: MutableMapping[Expr, _Range] = WeakKeyDictionary()
+
+
+def bounds(x: Expr, extents: Mapping[Expr, float] | None = None) -> Interval:
     """The least and greatest value of an integer expression. `extents` caps variables and sizes, exclusively."""
-    return _bounds(x, tuple((extents or {}).items()))
+    return _range(x, extents or {}).bounds
 
 
-@lru_cache(maxsize=4096)
-def _bounds(x: Expr, extents: tuple[tuple[Expr, float], ...]) -> tuple[float, float]:
+def magnitudes(x: Expr) -> Interval:
+    """Bounds that hold for any shapes that a kernel accepts."""
+    return _range(x, {}).magnitudes
+
+
+def may_overflow(x: Expr) -> bool:
+    """Whether an integer anywhere in the formula may wrap around, so that reasoning on whole numbers fails."""
+    return _range(x, {}).overflows
+
+
+def is_modest(x: Expr) -> bool:
+    return max(map(abs, magnitudes(x))) < MODEST
+
+
+def _range(root: Expr, extents: Mapping[Expr, float]) -> _Range:
+    known = {} if extents else _ranges
+    for x in walk(root, known=known):
+        overflows = any(known[arg].overflows for arg in x.args)
+        if x.kind != "int":
+            known[x] = _Range(INT64, INT64, overflows)
+            continue
+        operands = [known[arg] for arg in x.args if arg.kind == "int"]
+        loose = _step(x, [y.bounds for y in operands], extents.get(x, math.inf))
+        low, high = _step(x, [y.magnitudes for y in operands], extents.get(x, MAX_EXTENT + 1))
+        if _is_product_of_sizes(x, operands):
+            low, high = min(low, MAX_PRODUCT_OF_SIZES), min(high, MAX_PRODUCT_OF_SIZES)
+            loose = min(loose[0], MAX_PRODUCT_OF_SIZES), math.inf
+        fits = INT64[0] <= low and high <= INT64[1]
+        known[x] = _Range(loose, (low, high), overflows) if fits else _Range(INT64, INT64, True)
+    return known[root]
+
+
+def _is_product_of_sizes(x: Expr, operands: list[_Range]) -> bool:
+    if x.op != "mul" or x.variables or "load" in x.operators or x.args[1].is_const:
+        return False
+    small = all(y.magnitudes[1] <= MAX_PRODUCT_OF_SIZES for y in operands)
+    return small and all(y.magnitudes[0] >= 0 and y.bounds[1] == math.inf for y in operands)
+
+
+def _step(x: Expr, spans: list[Interval], extent: float) -> Interval:
+    """The bounds in whole numbers, given those of the integer operands."""
     if x.is_const:
         return x.value, x.value
     if x.op in ("var", "size"):
-        return 0, dict(extents).get(x, math.inf) - 1
+        return 0, extent - 1
     if x.op == "digit":
-        return 0, x.value[1] - 1
+        return 0, x.value[1] - 1 if math.isfinite(x.value[1]) else spans[0][1]
+    if x.op == "to_int" and x.args[0].op == "size":
+        return -spans[0][1], spans[0][1]
     if x.op in ("load", "to_int"):
-        return -math.inf, math.inf
-    spans = [_bounds(arg, extents) for arg in x.args if arg.kind == "int"]
+        return INT64
     (a, b), (c, d) = spans[0], spans[-1]
     match x.op:
         case "add":
@@ -101,19 +166,14 @@ def _bounds(x: Expr, extents: tuple[tuple[Expr, float], ...]) -> tuple[float, fl
             return min(a, c), min(b, d)
         case "where":
             return min(a, c), max(b, d)
-    return -math.inf, math.inf
+    return INT64
 
 
 def nonnegative(x: Expr) -> bool:
     return bounds(x)[0] >= 0
 
 
-def magnitudes(x: Expr) -> tuple[float, float]:
-    """Bounds that hold for any shapes that a kernel accepts."""
-    return bounds(x, {leaf: MAX_EXTENT + 1 for leaf in walk(x) if leaf.op in ("var", "size")})
-
-
-def by_side(x: Expr, largest: int = 2**60) -> tuple[Expr, Expr] | None:
+def by_side(x: Expr, largest: int = MODEST) -> tuple[Expr, Expr] | None:
     """Two addends of at most this size: the first free of the query, the second free of the key."""
     if x.kind != "int" or not (x.uses(QUERY) and x.uses(KEY)):
         return None

@@ -27,7 +27,7 @@ from .algebra import (
     where,
 )
 from .attention import AttentionSpec
-from .expr import BATCH, FALSE, HEAD, KEY, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
+from .expr import BATCH, FALSE, HEAD, KEY, MAX_NODES, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
 
 FAINT = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
@@ -41,6 +41,7 @@ def normalise(spec: AttentionSpec) -> AttentionSpec:
     return _harden(spec if fills(spec).ceiling.uses(SCORE) else replace(spec, fill_dtype=None))
 
 
+@lru_cache(maxsize=MAX_NODES)
 def _split_infinite(x: Expr) -> tuple[Expr, Expr]:
     """`(keep, rest)` such that `x` is `where(keep, rest, -inf)`."""
     if x is MINUS_INF:
@@ -64,6 +65,7 @@ def _scaled(x: Expr, gain: Expr) -> Expr:
     return mul(x, gain)
 
 
+@lru_cache(maxsize=MAX_NODES)
 def _split_zero(x: Expr) -> tuple[Expr, Expr]:
     """`(keep, rest)` such that `x` is `where(keep, rest, 0)`."""
     if x.op == "where" and x.args[2] is ZERO and not x.args[0].uses(SCORE):
@@ -88,6 +90,7 @@ def factor(x: Expr) -> tuple[float, Expr]:
     return 1.0, x
 
 
+@lru_cache(maxsize=MAX_NODES)
 def split_bias(x: Expr) -> tuple[Expr, Expr]:
     """`(core, bias)` such that `x` is their sum and the bias is free of the score."""
     if not x.uses(SCORE):
@@ -148,11 +151,13 @@ def plain_scale(spec: AttentionSpec) -> float | None:
     return scale if rest is SCORE and spec.softmax and spec.gate is ONE else None
 
 
+@lru_cache(maxsize=MAX_NODES)
 def positional(mask: Expr, sizes: bool = False) -> Expr:
     """A formula of `i` and `j` alone, and perhaps of sizes, that holds wherever the mask does."""
     if mask.op in ("and", "or"):
-        return BUILDERS[mask.op](*(positional(x, sizes) for x in mask.args))
-    return TRUE if mask.uses(BATCH, HEAD) or find("load", mask) or (not sizes and find("size", mask)) else mask
+        return BUILDERS[mask.op](*(positional(x, sizes) for x in operands(mask.op, mask)))
+    unknown = {"load"} if sizes else {"load", "size"}
+    return TRUE if mask.uses(BATCH, HEAD) or unknown & mask.operators else mask
 
 
 @lru_cache(maxsize=1024)
@@ -244,7 +249,7 @@ def split_band(mask: Expr) -> tuple[Band, Expr]:
     """A band, and the rest of the mask: their intersection is the mask."""
     lows, highs, rest = [], [], []
     for part in operands("and", mask):
-        if part.op == "le" and part.args[0].kind == "int" and not find("load", part):
+        if _limits_a_plain_sum(part):
             excess, distance = part.args[0], sub(KEY, QUERY)
             if not (high := neg(sub(excess, distance))).variables:
                 highs.append(high)
@@ -254,6 +259,13 @@ def split_band(mask: Expr) -> tuple[Band, Expr]:
                 continue
         rest.append(part)
     return Band(_tightest("maximum", lows), _tightest("minimum", highs)), and_(*rest)
+
+
+def _limits_a_plain_sum(part: Expr) -> bool:
+    """Whether it is `sum <= 0` in whole numbers, with no data."""
+    if part.op != "le" or part.args[1] is not const(0) or "load" in part.operators:
+        return False
+    return not linear.may_overflow(part) and max(map(abs, linear.magnitudes(part.args[0]))) < 4 * linear.MODEST
 
 
 def _tightest(op: str, limits: list[Expr]) -> Expr | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import algebra as al
 from . import linear
 from .evaluate import at
-from .expr import KEY, QUERY, TRUE, Expr, const, find
+from .expr import KEY, MAX_NODES, QUERY, TRUE, Expr, const, find
 from .grid import Grid, possible_grids, restate
 from .isolation import isolated
 from .masks import positional
@@ -65,6 +65,8 @@ def recognise(mask: Expr, lengths: tuple[int, int] | None) -> tuple[Window, ...]
     """The windows whose mask is exactly this one, whatever arithmetic spells it."""
     if not lengths or lengths[0] != lengths[1] or mask is TRUE or positional(mask) is not mask:
         return None
+    if linear.may_overflow(mask):
+        return None
     for grid in possible_grids(mask, lengths[0], QUERY, KEY):
         complete = not grid.lead and math.prod(grid.shape) == lengths[0]
         if complete and len(grid.shape) <= MAX_RANK and (by_axis := _separate(mask, grid)):
@@ -85,11 +87,12 @@ def _separate(mask: Expr, grid: Grid) -> list[list[Expr]] | None:
     return by_axis
 
 
+@lru_cache(maxsize=MAX_NODES)
 def _direction(x: Expr) -> int | None:
     """1 if an integer never falls as the key rises, -1 if it never rises, 0 if it stays, None if unknown."""
     if not x.uses(KEY) or x is KEY:
         return int(x is KEY)
-    directions = {_direction(arg) for arg in x.args} - {0}
+    directions = set(map(_direction, x.args)) - {0}
     if len(directions) != 1 or (direction := directions.pop()) is None:
         return None
     if x.op in ("mul", "floordiv") and x.args[1].is_const:
@@ -129,7 +132,7 @@ def _fit(parts: list[Expr], length: int) -> Window | None:
             if dilation > 1 or not all((at(part, queries, j) == at(same_group, queries, j)).all() for j in keys):
                 return None
             dilation = period
-        elif part.op == "le" and part.args[0].kind == "int" and (direction := _direction(part.args[0])):
+        elif part.op == "le" and part.args[1] is const(0) and (direction := _direction(part.args[0])):
             if direction < 0:
                 first = first.maximum(_first_key(part, queries))
             else:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from . import linear
-from .expr import POSITION, SCORE, Expr, const, walk
+from .expr import MAX_DEPTH, MAX_NODES, POSITION, SCORE, Expr, const, walk
 
 INFIX = {"add": "+", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<=", "eq": "=="}
 INFIX |= {"and": "&", "or": "|"}
@@ -20,20 +20,24 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
         op: [(x, x, x)]
         for op, x in {"div": "float", "floordiv": "int", "mod": "int", "and": "bool", "or": "bool"}.items()
     },
+    "clamp": [("float",) * 4],
     "abs": [(x, x) for x in NUMBERS],
     "not": [("bool", "bool")],
     "where": [(x, "bool", x, x) for x in KINDS],
     "to_float": [("float", "int")],
     "to_int": [("int", x) for x in NUMBERS],
 }
-MAX_NODES, MAX_DEPTH, MAX_EXPANSION, MAX_INTEGER = 10_000, 200, 1_000_000, 2**128
+MAX_TERMS, MAX_INTEGER = 1_000_000, 2**128
 MAX_TEXT = 240
 
 
 def show(root: Expr) -> str:
     """A formula for reports: `t0[b, j]` is a captured tensor, `n0` a dynamic size."""
-    texts: dict[Expr, str] = {}
-    for x in walk(root):
+    return _text(root, {})
+
+
+def _text(root: Expr, texts: dict[Expr, str]) -> str:
+    for x in walk(root, known=texts):
         text = _show(x, texts)
         texts[x] = text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
     return texts[root]
@@ -44,10 +48,10 @@ def _show(x: Expr, texts: dict[Expr, str]) -> str:
     if x.op == "le" and x.args[1] is const(0):
         parts = linear.terms(x.args[0])
         sides = ({t: sign * w for t, w in parts.items() if sign * w > 0} for sign in (1, -1))
-        return " <= ".join(show(linear.total(side)) for side in sides)
+        return " <= ".join(_text(linear.total(side), texts) for side in sides)
     if x.op == "add" and x.kind == "int" and [w < 0 for w in linear.terms(x.args[1]).values()] == [True]:
         opposite = linear.total(linear.scale(linear.terms(x.args[1]), -1))
-        return f"{_operand(x.args[0], args[0], x)} - {_operand(opposite, show(opposite), x)}"
+        return f"{_operand(x.args[0], args[0], x)} - {_operand(opposite, _text(opposite, texts), x)}"
     if x.op in INFIX:
         return f" {INFIX[x.op]} ".join(_operand(arg, texts[arg], x) for arg in x.args)
     match x.op:
@@ -84,18 +88,17 @@ def decode(data: dict[str, Any]) -> list[Expr]:
     if len(data["nodes"]) > MAX_NODES:
         raise ValueError(f"it has more than {MAX_NODES:,} expressions")
     nodes: list[Expr] = []
-    depths, sizes = list[int](), list[int]()
+    terms: list[int] = []  # of each expression, if it is a sum
     for op, kind, value, rows in data["nodes"]:
         if op == "const" and kind == "float" and value in ("inf", "-inf", "nan"):
             value = float(value)
         args = _pick(nodes, rows)
         if not _is_valid(op, kind, value, [x.kind for x in args]):
             raise ValueError(f"unknown expression {op!r:.40} of kind {kind!r:.40} with value {value!r:.40}")
-        depths.append(1 + max((depths[n] for n in rows), default=0))
-        sizes.append(1 + sum(sizes[n] for n in rows))
-        if depths[-1] > MAX_DEPTH or sizes[-1] > MAX_EXPANSION:
-            raise ValueError(f"a formula nests deeper than {MAX_DEPTH}, or expands to over {MAX_EXPANSION:,} terms")
+        terms.append(sum(terms[n] if nodes[n].op == op == "add" else 1 for n in rows))
         nodes.append(Expr(op, kind, args, value))
+        if nodes[-1].depth > MAX_DEPTH or terms[-1] > MAX_TERMS:
+            raise ValueError(f"a formula nests deeper than {MAX_DEPTH}, or holds a sum of over {MAX_TERMS:,} terms")
     return list(_pick(nodes, data["roots"]))
 
 

@@ -54,7 +54,7 @@ def values(x):
     return Block.whole((1, 1, N, N), [], [5], torch.device("cpu"))(x).expand(1, 1, N, N)[0, 0]
 
 
-@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(integers | conditions)
 def test_simplifying_keeps_values_and_bounds_hold(pair):
     x, want = pair

@@ -17,7 +17,8 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from functools import cache
+import weakref
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
@@ -36,6 +37,7 @@ VECTOR_FLAGS = {
     "AVX2": "-DLANES=8 -mavx2 -mfma",
 }
 BASELINE_FLAGS = "-DLANES=4"  # NEON, or SSE
+MAX_LIBRARIES = 256  # that stay loaded
 _building = threading.Lock()  # a thread that had to wait finds the file
 
 
@@ -61,13 +63,13 @@ def vector_flags() -> str:
 
 
 def library(source: str) -> ctypes.CDLL:
-    """A source is tried once in a process."""
+    """A recent source is not tried again. The code is unloaded once the cache and all callers have dropped it."""
     if isinstance(outcome := _outcome(source), tuple):
         raise outcome[0](outcome[1])
     return outcome
 
 
-@cache
+@lru_cache(maxsize=MAX_LIBRARIES)
 def _outcome(source: str) -> ctypes.CDLL | tuple[type[BuildError], str]:
     try:
         with _building:
@@ -83,7 +85,7 @@ def _load_or_build(source: str, command: tuple[str, ...]) -> ctypes.CDLL:
     with contextlib.suppress(OSError):
         for path in folder.glob(f"{key}-*.so"):
             if path.stem == f"{key}-{_digest(path.read_bytes())}":
-                return ctypes.CDLL(str(path))
+                return _load(path)
     with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch:
         built = Path(scratch, f"{key}.so")
         _run([*command, "-iquote", str(SKELETON), "-x", "c++", "-", "-o", str(built)], source)
@@ -95,12 +97,18 @@ def _load_or_build(source: str, command: tuple[str, ...]) -> ctypes.CDLL:
             return loaded
 
 
+def _load(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    weakref.finalize(loaded, ctypes.CDLL(None).dlclose, ctypes.c_void_p(loaded._handle)).atexit = False
+    return loaded
+
+
 def _keep(code: bytes, folder: Path, key: str) -> ctypes.CDLL:
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(path := folder / f"{key}-{_digest(code)}.so") as file:
         file.write(code)
     try:
-        return ctypes.CDLL(str(path))
+        return _load(path)
     except OSError:
         path.unlink(missing_ok=True)
         raise
@@ -108,7 +116,7 @@ def _keep(code: bytes, folder: Path, key: str) -> ctypes.CDLL:
 
 def _load_scratch(path: Path, maker: str) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(path))
+        return _load(path)
     except OSError as error:
         cause = str(error).replace(f"{path}: ", "")
         raise BuildError(f"what {maker} built does not load; is it a C++ compiler? ({cause:.200})") from error

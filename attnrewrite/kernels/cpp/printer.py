@@ -26,6 +26,7 @@ TEMPLATES = {
 FLOAT_TEMPLATES = {
     **dict.fromkeys(("maximum", "clamp_min"), "nan_maximum({0}, {1})"),
     "minimum": "nan_minimum({0}, {1})",
+    "clamp": "nan_minimum(nan_maximum({0}, {1}), {2})",
     "mul": "rounded_product({0}, {1})",
 }
 TYPES = {
@@ -87,10 +88,13 @@ class Printer(Statements):
         self.slots, self.lanes = slots, lanes
         self.before: list[str] = []
         self.after: list[str] = []
+        self._has_floats: dict[Expr, bool] = {}
         self.words: set[int] = set()  # of `env`; copied first, as the compiler cannot tell that no tile overlaps them
 
     def is_vector(self, x: Expr) -> bool:
-        return x.uses(HEAD, self.lanes) or any(y.kind == "float" for y in walk(x))
+        for y in walk(x, known=self._has_floats):
+            self._has_floats[y] = y.kind == "float" or any(self._has_floats[arg] for arg in y.args)
+        return x.uses(HEAD, self.lanes) or self._has_floats[x]
 
     def _in_loop(self, x: Expr) -> bool:
         return self.lanes is QUERY and x.uses(*BY_KEY)

@@ -17,7 +17,7 @@ from ...spec.linear import MAX_EXTENT
 from .. import processor
 from ..buckets import check_offsets
 from ..calls import Call, Gradients
-from .build import SKELETON, BuildError, Unavailable, library
+from .build import MAX_LIBRARIES, SKELETON, BuildError, Unavailable, library
 from .codegen import source_of
 from .pages import prefer_huge_pages
 from .printer import TYPES, Slots
@@ -46,9 +46,9 @@ def _parallel_for() -> int | None:
         raise Unavailable("this build of torch does not export torch_parallel_for") from error
 
 
-@lru_cache(maxsize=1024)
-def _formulas(spec: AttentionSpec, slots: Slots, learned: tuple[int, ...]) -> int:
-    return ctypes.addressof(ctypes.c_char.in_dll(library(source_of(spec, slots, learned)), "formulas"))
+@lru_cache(maxsize=MAX_LIBRARIES)
+def _formulas(spec: AttentionSpec, slots: Slots, learned: tuple[int, ...]) -> ctypes.CDLL:
+    return library(source_of(spec, slots, learned))
 
 
 def forward(call: Call, out: Tensor, stats: Tensor) -> None:
@@ -113,6 +113,7 @@ def _run(name: str, call: Call, sums: LearnedSums, inputs: dict[str, Any], resul
     views = {"q": q, "k": k, "v": v, "sink": sink, **inputs, **results}
     low, high = band_limits(masks.live(spec), sizes, queries, keys)
     padding = spec.jagged.padding if spec.jagged else None
+    generated = _formulas(spec, slots, tuple(sums.totals))  # held, so that it stays loaded during the pass
     problem = Problem(
         **{field: View.of(x, bool(spec.jagged)) for field, x in views.items() if x is not None},
         **dict(zip(("query_offsets", "key_offsets"), (x.data_ptr() for x in offsets), strict=False)),
@@ -127,7 +128,7 @@ def _run(name: str, call: Call, sums: LearnedSums, inputs: dict[str, Any], resul
         dim=q.size(3),
         value_dim=v.size(3),
         env=ctypes.addressof(env),
-        formulas=_formulas(spec, slots, tuple(sums.totals)),
+        formulas=ctypes.addressof(ctypes.c_char.in_dll(generated, "formulas")),
         parallel_for=_parallel_for(),
         threads=torch.get_num_threads(),
         seed=0 if call.seed is None else int(call.seed),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 import logging
+import weakref
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, SimpleNamespace
@@ -15,6 +16,16 @@ from .audit import disassembler
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 log = logging.getLogger("attnrewrite")
 SKELETON = Path(__file__).with_name("skeleton")
+
+
+class _Listing:
+    """Keeps generated source in `linecache` for as long as a kernel has this object among its globals."""
+
+    def __init__(self, filename: str) -> None:
+        weakref.finalize(self, linecache.cache.pop, filename, None)
+
+
+_listings = weakref.WeakValueDictionary[str, _Listing]()
 
 
 @lru_cache
@@ -30,8 +41,9 @@ def build(generated: str, *skeleton: str) -> SimpleNamespace:
     filename = f"<attnrewrite {digest}>"
     if generated:
         log.debug("generated Triton source %s:\n%s", digest, generated)
+    listing = _listings[filename] = _listings.get(filename) or _Listing(filename)
     linecache.cache[filename] = (len(generated), None, generated.splitlines(keepends=True), filename)  # for `inspect`
-    namespace = {"__name__": __name__}
+    namespace = {"__name__": __name__, "_listing": listing}
     for code in (*map(_skeleton, skeleton), compile(generated, filename, "exec", dont_inherit=True)):
         exec(code, namespace)
     return SimpleNamespace(**namespace, DIGEST=digest)

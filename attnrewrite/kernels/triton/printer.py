@@ -23,6 +23,7 @@ TEMPLATES = {
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "clamp_min": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "clamp": "tl.minimum(tl.maximum({0}, {1}, tl.PropagateNan.ALL), {2}, tl.PropagateNan.ALL)",
     "to_float": "tl.cast({0}, tl.float32)",
     "to_int": "tl.cast({0}, tl.int64)",
     "tanh": "tanh({0})",

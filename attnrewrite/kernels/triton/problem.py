@@ -49,7 +49,7 @@ class Problem:
     def check(self) -> None:
         if self.spec.lengths not in (None, self.extents[2:]):
             raise ValueError(f"the spec is for the lengths {self.spec.lengths}, not {self.extents[2:]}")
-        if max(*self.extents, *self.sizes) > MAX_EXTENT:
+        if max(*self.extents, *map(abs, self.sizes)) > MAX_EXTENT:
             raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}, not {self.extents}")
 
     @cached_property

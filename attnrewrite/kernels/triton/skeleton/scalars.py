@@ -22,7 +22,8 @@ def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return (a - floor_mod(a, b)) // b
+    quotient = a // b
+    return tl.where(a % b < 0, quotient - 1, quotient)
 
 
 @triton.jit
