@@ -240,7 +240,7 @@ def is_natural(owner: torch.SymInt, part: Any) -> bool:
 
 
 def stays_within(owner: torch.SymInt, part: Any, limit: int) -> bool:
-    """Whether a sympy part of a symbolic integer is no larger than the limit, with a guard unless it depends on data."""
+    """Whether a sympy part of a symbolic integer is known to lie within the limit. It may add a guard."""
     env = owner.node.shape_env
     if -limit <= (known := env.bound_sympy(part)).lower and known.upper <= limit:
         return True

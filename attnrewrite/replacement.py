@@ -83,9 +83,8 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _on_device(x: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         return x if x.device == device else x.to(device)
-    return torch.scalar_tensor(
-        x, dtype=torch.int64 if isinstance(x, int | torch.SymInt) else torch.float32, device=device
-    )
+    dtype = torch.int64 if isinstance(x, int | torch.SymInt) else torch.float32
+    return torch.scalar_tensor(x, dtype=dtype, device=device)
 
 
 @dataclass(frozen=True)

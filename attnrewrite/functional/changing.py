@@ -27,6 +27,7 @@ class Form(Enum):
     CONSTANT = auto()
     POSITIVE_SIZE = auto()
     SIGNED_SIZE = auto()
+    POSITIVE_INT32 = auto()
     POSITIVE_DATA = auto()
     SIGNED_DATA = auto()
     FLOAT_DATA = auto()
@@ -37,7 +38,7 @@ def form_for(low: float, high: float) -> Form:
     if isinstance(low, float | torch.SymFloat):
         return Form.FLOAT_DATA
     if low > 0:
-        return Form.POSITIVE_SIZE if high <= MAX_EXTENT else Form.POSITIVE_DATA
+        return Form.POSITIVE_SIZE if high <= MAX_EXTENT else Form.POSITIVE_INT32 if high < 2**31 else Form.POSITIVE_DATA
     return Form.SIGNED_SIZE if low >= -MAX_EXTENT and high <= MAX_EXTENT else Form.SIGNED_DATA
 
 
@@ -45,6 +46,8 @@ def leaf(form: Form, size_slot: int, tensor_slot: int) -> Expr:
     if form in (Form.POSITIVE_SIZE, Form.SIGNED_SIZE):
         return size(size_slot, signed=form is Form.SIGNED_SIZE)
     element = load(tensor_slot, "float" if form is Form.FLOAT_DATA else "int", ())
+    if form is Form.POSITIVE_INT32:
+        return al.clamp(element, const(1), const(2**31 - 1))
     return al.clamp(element, min=const(1)) if form is Form.POSITIVE_DATA else element
 
 

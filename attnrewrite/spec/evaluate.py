@@ -123,9 +123,8 @@ class Block:
         axes = [next((axis for axis in POSITION if index.uses(axis)), None) for index in load.args]
         offsets = [al.sub(index, axis) if axis else index for index, axis in zip(load.args, axes, strict=True)]
         used = [axis for axis in axes if axis]
-        if len(set(used)) < len(used) or any(
-            x.operators & {"var", "load", "where"} or may_overflow(x) for x in offsets
-        ):
+        fixed = not any(x.operators & {"var", "load", "where"} or may_overflow(x) for x in offsets)
+        if len(set(used)) < len(used) or not fixed:
             return None
         for dim in reversed(range(len(axes))):
             offset = evaluate_size(offsets[dim], self.sizes)

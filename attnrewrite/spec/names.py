@@ -11,6 +11,7 @@ from .neighborhood import Window, recognise
 from .text import show
 
 CAUSAL = al.le(KEY, QUERY)
+MAX_NESTING = 3  # of unions that are put in words
 
 
 def describe(spec: AttentionSpec) -> str:
@@ -45,12 +46,13 @@ def _neighborhood(windows: tuple[Window, ...]) -> str:
     return ", ".join(words)
 
 
-def _intersection(mask: Expr, lengths: tuple[int, int] | None) -> str:
+def _intersection(mask: Expr, lengths: tuple[int, int] | None, nesting: int = 0) -> str:
     band, rest = split_band(mask)
     words, unnamed = [] if band == Band() else [_band(band, lengths)], []
     for part in al.operands("and", rest) if rest is not TRUE else ():
-        if part.op == "or":
-            words.append(_union(part, lengths) if part is mask else f"({_union(part, lengths)})")
+        if part.op == "or" and nesting < MAX_NESTING:
+            union = _union(part, lengths, nesting + 1)
+            words.append(union if part is mask else f"({union})")
         elif name := _relation(part):
             words.append(name)
         else:
@@ -60,7 +62,7 @@ def _intersection(mask: Expr, lengths: tuple[int, int] | None) -> str:
     return " & ".join(words)
 
 
-def _union(mask: Expr, lengths: tuple[int, int] | None) -> str:
+def _union(mask: Expr, lengths: tuple[int, int] | None, nesting: int) -> str:
     parts, words = al.operands("or", mask), []
     for part in [x for x in parts if x.uses(KEY) and not x.uses(QUERY)]:
         tokens, mirrored = _tokens(part, lengths), al.substitute(part, {KEY: QUERY})
@@ -73,7 +75,7 @@ def _union(mask: Expr, lengths: tuple[int, int] | None) -> str:
         else:
             words.append(f"global keys ({tokens})")
         parts.remove(part)
-    return " | ".join([_intersection(part, lengths) for part in parts] + words)
+    return " | ".join([_intersection(part, lengths, nesting) for part in parts] + words)
 
 
 def _tokens(part: Expr, lengths: tuple[int, int] | None) -> str:

@@ -1,5 +1,7 @@
 import ctypes
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +48,16 @@ def test_a_damaged_file_is_built_again(folder, forget):
     path.write_bytes(whole[:500])
     forget()
     assert answer() == 42 and whole in [x.read_bytes() for x in folder.iterdir()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_library_is_unloaded_once_nothing_holds_it(folder, forget):
+    assert build._outcome.cache_info().maxsize
+    held, maps = build.library(SOURCE), Path("/proc/self/maps")
+    forget()
+    assert str(folder) in maps.read_text()
+    del held
+    assert str(folder) not in maps.read_text() and answer() == 42
 
 
 def test_an_unwritable_folder_costs_a_warning(folder, caplog):
