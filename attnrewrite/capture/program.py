@@ -35,6 +35,7 @@ class Storage:
     reshapers: list[fx.Node] = field(default_factory=list)  # see `calls.RESHAPERS`
     detached: set[fx.Node] = field(default_factory=set)  # those of the nodes that stop the gradient
     suspects: list[fx.Node] | None = None  # in order, the users that are not yet known to leave it alone
+    writers: set[fx.Node] = field(default_factory=set)  # those of them that are known to write it
 
     def may_be_written_by(self, user: fx.Node) -> bool:
         if isinstance(user.target, private.Operator):
@@ -264,6 +265,8 @@ class Program:
     def erase(self, node: fx.Node) -> None:
         self.storage(node).nodes.pop(node, None)
         self.storage(node).detached.discard(node)
+        for read in node.all_input_nodes:
+            self.storage(read).writers.discard(node)
         self.graph.erase_node(node)
 
     def is_erased(self, node: fx.Node) -> bool:
@@ -291,13 +294,15 @@ class Program:
             storage.suspects = sorted(filter(storage.may_be_written_by, users))
         start = 0 if after is None else bisect_right(storage.suspects, after)
         end = len(storage.suspects) if before is None else bisect_left(storage.suspects, before)
-        found = [user for user in storage.suspects[start:end] if self._may_change(user, storage)]
+        found = [x for x in storage.suspects[start:end] if x in storage.writers or self._may_change(x, storage)]
         storage.suspects[start:end] = found
         return found
 
     def _may_change(self, user: fx.Node, storage: Storage) -> bool:
         written = [] if self.is_erased(user) else self.written_by(user)
-        return written is None or any(self.storage(x) is storage for x in written)
+        if any(self.storage(x) is storage for x in written or ()):
+            storage.writers.add(user)
+        return written is None or user in storage.writers
 
     def as_read(self, node: fx.Node, reader: fx.Node) -> fx.Node | None:
         """The ATen node that last set the tensor, as `reader` sees it; None if no one node did."""
