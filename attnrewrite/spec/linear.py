@@ -154,10 +154,12 @@ def _step(x: Expr, spans: list[Interval], extent: float) -> Interval:
             return min(corners), max(corners)
         case "floordiv" if c == d > 0:
             return a // c if math.isfinite(a) else a, b // c if math.isfinite(b) else b
-        case "floordiv" if a >= 0 and c >= 0:
-            return 0, b
-        case "mod" if c >= 0:
-            return 0, d - 1
+        case "floordiv" if c >= 0:
+            return min(a, 0), max(b, 0)
+        case "floordiv":  # by a size such as `n - 1`
+            return min(a, -b), max(-a, b)
+        case "mod":
+            return min(c + 1, 0), max(d - 1, 0)
         case "abs":
             return max(a, -b, 0), max(-a, b)
         case "maximum":
