@@ -57,6 +57,7 @@ def padded(draw, device, shape, dim, dtype, schemes, dynamic=False, dropout=0.0,
     """One sample has no keys, and in a stored mask one head has none. `bias` is None, "fixed" or "learned"."""
     (batch, heads, queries, keys), weights = shape, weights or draw.in_turn(WEIGHTS)
     masks, group = masks or draw.sample(list(MASKS), draw.choice([1, 1, 2])), draw.choice([1, 1, heads])
+    group = 1 if "pooled" in schemes else group
 
     def attention(q, k, v, lengths, stored, table):
         i, j = torch.arange(q.size(2), device=device)[:, None], torch.arange(k.size(2), device=device)
