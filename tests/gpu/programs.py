@@ -102,6 +102,13 @@ def empty_key_blocks(draw, device, scores=LARGE):
     return padded(draw, device, shape, 64, torch.bfloat16, {"hopper"}, weights=weights, masks=[mask])
 
 
+def staged_bias(draw, device, scores=LARGE):
+    """A bias comes through a ring of shared memory, whose loader waits to refill each slot the moment it is free."""
+    dim, mask = draw.in_turn([64, 128]), draw.in_turn(["documents", "documents", "causal", "causal"])
+    shape, dtype = large_shape(draw, scores), draw.choice(HALVES)
+    return padded(draw, device, shape, dim, dtype, {"hopper"}, masks=[mask], bias="fixed")
+
+
 def plain(draw, device, scores=LARGE, **more):
     dim, dtype = draw.in_turn([(32, torch.bfloat16), (256, torch.float16), (160, torch.bfloat16), (64, torch.float32)])
     shape, bias = large_shape(draw, scores // 16 if dtype == torch.float32 else scores), draw.choice([None, "learned"])
@@ -182,6 +189,7 @@ FAMILIES = {  # each with its number of programs
     "hopper": (hopper, 20),
     "hopper_dropout": (varied(hopper, dropout=0.2), 3),
     "empty_key_blocks": (empty_key_blocks, 3),
+    "staged_bias": (staged_bias, 4),
     "jagged_dynamic": (varied(sequences, dynamic=True), 3),
     "jagged": (sequences, 6),
     "plain_dynamic": (varied(plain, dynamic=True), 2),

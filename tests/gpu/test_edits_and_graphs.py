@@ -17,7 +17,7 @@ def scaled_first(q, k, v, keep):
 
 
 def gated(q, k, v, keep):
-    return (F.silu(scores(q, k)) * keep / 512) @ v
+    return (F.silu(scores(q, k)) * keep.to(q.dtype) / 512) @ v
 
 
 def operands(length):

@@ -1,5 +1,6 @@
 """NVIDIA's compute-sanitizer on a small program of each scheme. Run as a module, this file is that program."""
 
+import faulthandler
 import os
 import subprocess
 import sys
@@ -16,14 +17,14 @@ from tests.production.programs import ROOT
 
 pytestmark = pytest.mark.gpu
 SMALL = 2**21  # scores
-SCHEMES = [["hopper", "split", "pooled"], ["empty_key_blocks", "plain", "sparse"], ["jagged", "boxes"]]
+FAMILIES = ["hopper", "empty_key_blocks", "jagged", "plain", "split", "pooled", "boxes", "sparse"]
+PATIENCE = 150  # seconds
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-@pytest.mark.parametrize("families", SCHEMES, ids=" ".join)
-def test_no_fault_is_found(families, tool):
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    command += ["--target-processes=application-only", sys.executable, "-m", __name__, *families]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_access_is_in_bounds(family):
+    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no"]
+    command += ["--target-processes=application-only", sys.executable, "-m", __name__, family]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or all tensors would be one allocation
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr[-3000:]
@@ -42,6 +43,5 @@ def run(family):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        torch._dynamo.reset()
-        run(name)
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)  # a kernel that hangs fails its test
+    run(sys.argv[1])

@@ -135,6 +135,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             bound = 0.0
             if KeyNorm is not None:
                 bound = score_bound(q.load(product_layout(KEYS)), KeyNorm, pair // site[4])
+                fence_async_shared()  # as in `release_loaded`
             words, peak, total = begin_rows(peak, total, steps, q, rings, uses, b, h, i, env, random, GROUP, GROUPS)
             acc = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
             state = acc, peak, total, words

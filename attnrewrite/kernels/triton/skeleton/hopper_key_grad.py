@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         product_layout,
         read_number,
         release,
+        release_loaded,
         slot_of,
         start_scores,
         store_tile,
@@ -124,8 +125,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         j, k, v = tokens_from(first, 0, QUERIES)[:, None], take(own_rings[0], taken), take(own_rings[1], taken)
         if HELD:
             k, v = warpgroup_mma_wait(0, deps=[k.load(operand_layout(QUERIES)), v.load(operand_layout(QUERIES))])
-            release(own_rings[0], taken)
-            release(own_rings[1], taken)
+            release_loaded(own_rings[0], taken)
+            release(own_rings[1], taken)  # that fence covers both
         dk = gl.zeros([ROWS, DIM_BLOCK], gl.float32, product_layout(DIM_BLOCK))
         dv = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
         for h in range(kv_head * group, (kv_head + 1) * group):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         product_layout,
         read_number,
         release,
+        release_loaded,
         start_scores,
         store_tile,
         take,
@@ -103,7 +104,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             if Sink is not None:
                 store_sink_grad(DSink, Sink, Rows, delta, b, h, pair, tokens, env)
         q, dout = warpgroup_mma_wait(0, deps=[q, dout])  # they are in registers before their buffers are refilled
-        for n in gl.static_range(len(own_rings)):
+        release_loaded(own_rings[0], taken)  # its fence covers the others too
+        for n in gl.static_range(1, len(own_rings)):
             release(own_rings[n], taken)
         dq = gl.zeros([ROWS, DIM_BLOCK], gl.float32, product_layout(DIM_BLOCK))
         for phase in gl.static_range(2):

@@ -30,7 +30,18 @@ if TYPE_CHECKING:
         staged_corner,
     )
     from .hopper_forward import work_on_items
-    from .rings import ROWS, claim, fill, new_barriers, new_ring, read_number, release, synchronise, take, write_number
+    from .rings import (
+        ROWS,
+        claim,
+        fill,
+        new_barriers,
+        new_ring,
+        read_number,
+        release_loaded,
+        synchronise,
+        take,
+        write_number,
+    )
     from .rows import corner, head_of
     from .tiles import load_vector, locate, pair_of, pitch_of, schedule, tile_at
     from .work_list import take_entry
@@ -142,7 +153,7 @@ def take_tiles(
 @gluon.jit
 def release_tiles(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> None:
     if STAGED and (STAGED_IF_FULL or not FULL):
-        release(ring, use)
+        release_loaded(ring, use)
 
 
 @gluon.jit

@@ -121,6 +121,13 @@ def release(ring: gl.tuple, use: gl.tensor) -> None:
 
 
 @gluon.jit
+def release_loaded(ring: gl.tuple, use: gl.tensor) -> None:
+    """For a buffer that was read with `load`. Barriers alone let the copy engine overtake loads that are under way."""
+    fence_async_shared()
+    release(ring, use)
+
+
+@gluon.jit
 def read_number(cell: gl.shared_memory_descriptor) -> gl.tensor:
     number = gl.max(cell.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"  # shows ptxas that all lanes agree
