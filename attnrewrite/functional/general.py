@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import private
+from ..dispatch import STORES_THE_MASK
 from ..kernels import Target
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -202,5 +203,6 @@ def _attend(
         spec = replace(spec, lengths=(int(queries), int(keys)))
     q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))
     operands = Operands(q, k, v, None, [tensors[n] for n in tensor_slots], [sizes[n] for n in size_slots])
-    results = [x.transpose(1, 2) for x in changing.attend(spec, operands, True, with_lse)]
+    exclude = STORES_THE_MASK if compiled and mask_mods.would_stall_inductor(mask) else ()
+    results = [x.transpose(1, 2) for x in changing.attend(spec, operands, True, with_lse, exclude)]
     return [(x.squeeze(0) if offsets else x).contiguous() for x in results]

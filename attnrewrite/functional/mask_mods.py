@@ -20,6 +20,7 @@ from .index_checks import Index
 from .recording import MaskMod, Recording, Reference, Step
 
 Outline = tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each tensor
+MAX_VISITS = 20_000
 ROOM = 16  # of a spec's depth, for the window that joins the formula
 AXES = dict(zip(POSITION, ("sequences or batches", "heads", "queries", "keys"), strict=True))
 
@@ -200,6 +201,15 @@ def _has_small_formula(steps: tuple[Step, ...], result: Reference, outline: Outl
 @lru_cache(maxsize=256)
 def _fits_in_a_spec(formula: Expr) -> bool:
     return formula.depth + ROOM <= MAX_DEPTH and sum(1 for _ in walk(formula)) <= MAX_NODES // 2
+
+
+@lru_cache(maxsize=256)
+def would_stall_inductor(formula: Expr) -> bool:
+    """It visits a shared subexpression once for each use, so nested `where`s take it exponential time."""
+    visits: dict[Expr, int] = {}
+    for x in walk(formula):
+        visits[x] = 1 + sum(visits[arg] for arg in x.args)
+    return visits[formula] > MAX_VISITS
 
 
 def mask_of(

@@ -121,7 +121,7 @@ class Lifter:
             return load(self._slot(argument), "float", ())
         raise Mismatch(self.site, f"depends on a {type(value).__name__}, which cannot be passed to a kernel")
 
-    def size(self, value: int | torch.SymInt) -> Expr | None:
+    def size(self, value: Any) -> Expr | None:
         """An integer as a formula of sizes; None if it is made of numbers that are larger than formulas assume."""
         if private.is_static(value):
             return const(int(value))

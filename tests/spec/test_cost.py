@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import attnrewrite
 from attnrewrite import backend
@@ -92,6 +94,15 @@ def test_a_long_mask_mod(name, monkeypatch):
     if not name.startswith("stored"):
         monkeypatch.setattr(mask_mods, "stored", None)
     calls_in(lambda: compare(tensors([1, 24]), mask_mod=MASKS[name]))
+
+
+def test_nested_steps_of_a_mask_mod_stay_out_of_the_compiled_graph():
+    def compiler(module, inputs):
+        assert not any("where" in str(node.target) for node in module.graph.nodes)
+        return make_boxed_func(module)
+
+    wrap = partial(torch.compile, backend=aot_autograd(fw_compiler=compiler), fullgraph=True)
+    compare(tensors([1, 24]), wrap, mask_mod=MASKS["wheres"])
 
 
 @pytest.mark.parametrize("name", ["wheres", "folds", "parity", "stored: wheres"])

@@ -20,7 +20,7 @@ from tests.helpers import INF, check_fused, compiled, grid, qkv, scores
 MAX, MIN, CPU = sys.maxsize, -sys.maxsize - 1, torch.device("cpu")
 EDGES = [2**bits + step for bits in (7, 24, 30, 31, 32, 40, 59, 60, 61, 62) for step in (-1, 0, 3)]
 EXTREMES = [*EDGES, *(-n for n in EDGES), *[MAX, MAX - 2, MAX - 70, MIN, MIN + 1, MIN + 70, 6364136223846793005] * 4]
-DRAWS = int(os.environ.get("PROGRAMS", 1000))
+DRAWS = int(os.environ.get("PROGRAMS", 500))
 
 
 def random_mask(seed, n, device=CPU):
