@@ -7,7 +7,6 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
 
 from attnrewrite.kernels.triton import choice, passes
 from tests.gpu import programs

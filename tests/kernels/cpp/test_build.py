@@ -15,7 +15,8 @@ SOURCE = 'extern "C" __attribute__((visibility("default"))) const int answer = 4
 
 
 def answer(source=SOURCE):
-    return ctypes.c_int.in_dll(build.library(source), "answer").value
+    library = build.library(source)  # which is unloaded when nothing holds it
+    return ctypes.c_int.in_dll(library, "answer").value
 
 
 @pytest.fixture
