@@ -6,7 +6,6 @@ A softmax gives it the average.
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 
 from ..spec import AttentionSpec, masks
@@ -14,7 +13,7 @@ from ..spec import algebra as al
 from ..spec.expr import MINUS_INF, SCORE, Expr, const, walk
 from ..spec.filled_rows import keeps_a_plain_score
 
-EXP_IS_ZERO, EXP_IS_INFINITE = -104.0, 90.0  # in float32, below the one and above the other
+EXP_IS_ZERO = -104.0  # below this, in float32 and in half precision
 STATISTICS = ("row_max", "row_logsumexp")
 
 
@@ -51,9 +50,12 @@ def _quotient_as_softmax(logit: Expr, cleaned: bool) -> Expr:
     if _peaks_at_zero(spec):
         return _softmax(logit)
     if not any(x.op in STATISTICS for x in walk(logit)):
-        if cleaned or not (masks.is_scale_or_cap(spec.score) or keeps_a_plain_score(spec)):
-            return _softmax(al.where(spec.mask, _within_range_of_exp(spec.score, cleaned), MINUS_INF))
-        return _softmax(logit)
+        if cleaned:
+            return Expr("cleaned_overflow", "float", (logit,))
+        if masks.is_scale_or_cap(spec.score) or keeps_a_plain_score(spec):
+            return _softmax(logit)
+        counted = al.where(al.lt(spec.score, const(EXP_IS_ZERO)), MINUS_INF, spec.score)
+        return _softmax(al.where(spec.mask, counted, MINUS_INF))
     # The shift is not the row's own peak. The kernels do not know it, so they cannot tell which rows vanish.
     shifted, bias = masks.split_bias(spec.score)
     if cleaned or not _is_at_most_zero(shifted):
@@ -78,12 +80,6 @@ def _without_vanishing_fills(x: Expr, level: float = EXP_IS_ZERO) -> Expr:
         return al.where(x.args[0], *(_without_vanishing_fills(branch, level) for branch in x.args[1:]))
     gain, rest = masks.factor(x)
     return x if rest is x else al.mul(_without_vanishing_fills(rest, level / gain), const(gain))
-
-
-def _within_range_of_exp(x: Expr, cleaned: bool) -> Expr:
-    """Drops the keys whose exponential is zero. If `cleaned`, one that is infinite makes its row NaN, and so zero."""
-    kept = al.where(al.lt(const(EXP_IS_INFINITE), x), const(math.inf), x) if cleaned else x
-    return al.where(al.lt(x, const(EXP_IS_ZERO)), MINUS_INF, kept)
 
 
 def _subtraction(x: Expr) -> tuple[Expr, Expr] | None:

@@ -21,6 +21,10 @@ LEFT_OVER = {
         "can be 0/0 in a row, as the maximum that is subtracted is not that of the masked scores",
         "mask the scores before taking their maximum, or use `softmax`",
     ),
+    "cleaned_overflow": (
+        "gives zeros, after `nan_to_num`, in rows where `exp` or its sum overflows or vanishes",
+        "subtract the maximum of the masked scores first, or use `softmax`",
+    ),
     "logsumexp_of_fills": (
         "is no softmax in a row that a finite fill may cover, where the logsumexp rounds to the fill",
         "use `softmax`, or mask with -inf",

@@ -72,15 +72,31 @@ SHIFTED_EARLY = {
 @pytest.mark.parametrize("where", ["weights", "masked", "output"])
 @pytest.mark.parametrize("name", QUOTIENTS)
 def test_exp_over_its_sum(name, where):
-    check_fused(cleaning(where, QUOTIENTS[name]), *arguments(), wide=False, kernel="tiled")
+    fn = cleaning(where, QUOTIENTS[name])
+    if where == "weights" and not name.startswith("shifted"):
+        check_left_alone(fn, *arguments(), because="overflows or vanishes", wide=False)
+    else:
+        check_fused(fn, *arguments(), wide=False, kernel="tiled")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "score"), [(torch.float16, 12), (torch.float16, -30), (torch.float32, 87), (torch.float32, 1000)], ids=str
+)
+def test_rows_that_only_just_leave_the_range_are_cleaned_up(dtype, score):
+    """At 87, each `exp` is finite and only their sum overflows."""
+    q, k, v, keep = (x.to(dtype) if x.is_floating_point() else x for x in arguments())
+    q[:, :, 3], q[:, :, 3, 0], k[..., 0] = 0, score, 4
+    fn = cleaning("weights", lambda s, keep: over_sum(s.exp()))
+    assert not fn(q, k, v, keep)[:, :, 3].any()
+    check(fn, q, k, v, keep, wide=False)
 
 
 @pytest.mark.parametrize("kernel", ["cpp", pytest.param("triton", marks=needs_triton)])
-@pytest.mark.parametrize("shift", [0, -1000, 1000])
-def test_rows_that_leave_the_range_of_exp_are_cleaned_up(shift, kernel):
+@pytest.mark.parametrize("shift", [0, -1000])
+def test_rows_in_which_exp_vanishes_are_no_average(shift, kernel):
     q, k, v, keep = (x.to(TRITON_DEVICE if kernel == "triton" else "cpu") for x in arguments())
     q[..., 0], q[:, :, 3, 0], k[..., 0] = 0, shift, 4
-    check_fused(cleaning("weights", QUOTIENTS["added_as_data"]), q, k, v, keep, wide=False, kernel=kernel)
+    check_fused(cleaning("output", QUOTIENTS["added_as_data"]), q, k, v, keep, wide=False, kernel=kernel)
 
 
 @pytest.mark.parametrize("name", SHIFTED_EARLY)
