@@ -7,6 +7,7 @@ its gradients come back as constants, and a gradient penalty that is added to a 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,37 +28,41 @@ def trains_fused_attention(module: fx.GraphModule, rewritten: bool) -> bool:
 
 def refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
+        inputs = _Anchor.apply(*(x for x in args if isinstance(x, Tensor) and x.requires_grad))
         outputs = compiled(*args)
         for node in private.compiled_backward_nodes(outputs if isinstance(outputs, tuple | list) else [outputs]):
-            node.register_hook(_mark_gradients)
+            node.register_hook(partial(_mark_gradients, inputs))
         return outputs
 
     return run
+
+
+class _Anchor(torch.autograd.Function):
+    """An empty tensor that depends on the given ones, and keeps none of them alive."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    backward = staticmethod(refuse_double_backward)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
     """Hands on a gradient, as a function of the tensors that it truly depends on."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
         return gradient.detach()
 
     backward = staticmethod(refuse_double_backward)
 
 
 @private.eager_unless_inlined
-def _mark_gradients(gradients: Sequence[Tensor | None], upstream: Any) -> tuple[Tensor | None, ...] | None:
+def _mark_gradients(
+    inputs: Tensor, gradients: Sequence[Tensor | None], upstream: Any
+) -> tuple[Tensor | None, ...] | None:
     """`create_graph=True` alone stays legal: only differentiating these gradients raises."""
     refuse_tangents(upstream)
     if not torch.is_grad_enabled():
         return None
-    leaves = _leaves_behind(private.current_autograd_node())
-    return tuple(None if x is None else _FirstOrderOnly.apply(x, *leaves) for x in gradients)
-
-
-def _leaves_behind(root: Any) -> list[Tensor]:
-    seen, pending = {root}, [root]
-    while pending:
-        pending += (new := {node for node, _ in pending.pop().next_functions if node is not None} - seen)
-        seen |= new
-    return [node.variable for node in seen if node.name() == "torch::autograd::AccumulateGrad"]
+    return tuple(None if x is None else _FirstOrderOnly.apply(x, inputs, *upstream) for x in gradients)

@@ -146,10 +146,6 @@ def compiled_backward_nodes(outputs: Sequence[Any]) -> set[Any]:
     return {node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"}
 
 
-def current_autograd_node() -> Any:
-    return torch._C._current_autograd_node()
-
-
 @contextlib.contextmanager
 def watching_saved_tensors(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
     """Shows `note` each tensor that autograd saves, and keeps none. It also works under `faking`, which stops hooks."""

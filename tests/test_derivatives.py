@@ -124,16 +124,17 @@ def test_a_double_backward_raises_but_create_graph_works(route):
 
 
 @pytest.mark.parametrize("ending", [lambda out: out, lambda out: out.exp().mT[0]])
-def test_a_double_backward_raises_if_the_graph_saved_no_input(ending):
+@pytest.mark.parametrize("leaf", [True, False])
+def test_a_double_backward_raises_if_the_graph_saved_no_input(ending, leaf):
     def fn(x):
         x = x.cumsum(-1) / 8
         return ending(scores(x, x).softmax(-1) @ x)
 
-    x = example().requires_grad_()
+    x = example().requires_grad_() if leaf else example().requires_grad_() * 2
     with torch._functorch.config.patch(donated_buffer=False):
         _, loss = with_a_gradient_penalty(compiled(fn, compiler="aot_eager"), x)
     with pytest.raises(RuntimeError, match="double backward"):
-        loss.backward()
+        loss.backward() if leaf else torch.autograd.grad(loss, x)
 
 
 def test_a_dual_gradient_into_inductor_raises():
