@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..archive.container import BadFile, check_head, is_original_program
+from ..archive.container import BadFile, check_head, is_rewritten_program
 
 FILE = click.Path(path_type=Path, readable=False)
 WORDS = "attnrewrite.words"  # the arguments of a command, in the order given
@@ -80,10 +80,15 @@ def _is_binary(path: Path) -> bool:
 
 
 def _check_output_is_meant(source: Path, output: Path) -> None:
-    """`rewrite -o *.pt2` names two models side by side. The result of an earlier run may be replaced all the same."""
+    """`rewrite -o *.pt2` names two models side by side. One that we rewrote can be made again, so it may go."""
     words = click.get_current_context().meta[WORDS]
     side_by_side = any((Path(a), Path(b)) == (output, source) for a, b in itertools.pairwise(words))
-    if side_by_side and output.resolve() != source.resolve() and is_original_program(output):
+    if (
+        side_by_side
+        and output.resolve() != source.resolve()
+        and _is_binary(output)
+        and not is_rewritten_program(output)
+    ):
         raise Failure(f"{output} holds another model; to replace it, name the source first: {source} -o {output}")
 
 

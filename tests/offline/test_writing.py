@@ -54,6 +54,8 @@ def test_a_glob_after_the_output_option(folder, refused, run):
     run("rewrite", "b.pt2", "-o", "a.pt2", "--force")
     run("rewrite", "-o", "a.pt2", "b.pt2")
     run("rewrite", "-o", "b.pt2", "b.pt2")
+    torch.save({"weight": torch.ones(3)}, "a.pt2")
+    refused("rewrite", "-o", "a.pt2", "b.pt2", because="holds another model")
 
 
 @pytest.mark.parametrize("name", WRITES)
