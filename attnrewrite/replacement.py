@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -176,10 +177,13 @@ class Replacer:
         program = self.program
         if not exposed and not program.writers(original, after=site):
             return node
-        operator = SNAPSHOT if exposed and not self.for_a_file else aten.clone.default
+        operator, more = SNAPSHOT if exposed and not self.for_a_file else aten.clone.default, tuple[float, ...]()
+        is_output = node is not original
+        if exposed and self.for_a_file and is_output:
+            operator, more = aten.clamp_min.default, (-math.inf,)  # PyTorch's own, and a copy that Inductor keeps
         with program.tracing(site):
-            value = operator(example(node).detach())
-        return self._share(program.insert(operator, (node,), {}, value, site), set())
+            value = operator(example(node).detach(), *more)
+        return self._share(program.insert(operator, (node, *more), {}, value, site), set())
 
     def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
         """`own` grows to hold what derives from this layer's queries, keys and values."""

@@ -42,10 +42,13 @@ def rewrite_graphs(
     options: Options,
     commit: Commit = swap,
     planner: Planner = plan,
-    assume_gradients: bool = False,
+    for_a_file: bool = False,
 ) -> list[Site]:
-    """Rewrites a graph with example values in place, and the bodies of its higher-order operators."""
-    rewriter = _Rewriter(options, commit, planner, assume_gradients)
+    """Rewrites a graph with example values in place, and the bodies of its higher-order operators.
+
+    A graph `for_a_file` may be trained whatever its examples say, and must not hold our internal operators.
+    """
+    rewriter = _Rewriter(options, commit, planner, for_a_file)
     sites = rewriter.rewrite(module, Mode.current(module))
     if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
         private.add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
@@ -53,8 +56,8 @@ def rewrite_graphs(
 
 
 class _Rewriter:
-    def __init__(self, options: Options, commit: Commit, planner: Planner, assume_gradients: bool) -> None:
-        self.options, self.commit, self.planner, self.assume_gradients = options, commit, planner, assume_gradients
+    def __init__(self, options: Options, commit: Commit, planner: Planner, for_a_file: bool) -> None:
+        self.options, self.commit, self.planner, self.for_a_file = options, commit, planner, for_a_file
         self.templates: dict[Hashable, Any] = {}
         self.plans: dict[Hashable, tuple[Plan, Operands]] = {}
         self.sites: dict[Candidate, Site] = {}
@@ -64,7 +67,7 @@ class _Rewriter:
         self.visited.add(module)
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
-            if self.assume_gradients:
+            if self.for_a_file:
                 program.assume_gradients()
             candidates = find_candidates(program)
             if candidates:
@@ -77,7 +80,7 @@ class _Rewriter:
             with self._reporting([candidate]):
                 found = match(program, candidate)
                 groups[found.first][candidate] = found
-        replacer = Replacer(program, for_a_file=self.assume_gradients)
+        replacer = Replacer(program, self.for_a_file)
         for group in groups.values():
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)

@@ -218,6 +218,12 @@ def test_stored_programs(how):
     check_edits(fn, torch.compile(ours) if how == "compiled" else ours, padded_args(), edited=[0, 3])
 
 
+def test_the_output_of_a_portable_program_under_inductor():
+    program = attnrewrite.rewrite(torch.export.export(Module(dense), qkv()), portable=True, options={"force": True})
+    assert "scaled_dot_product_attention" in program.graph_module.code
+    check_edits(dense, torch.compile(program.module()), qkv())
+
+
 def snapshots(fn, args, train=True, **options):
     """The shapes that the rewritten graph copies."""
     shapes = []
