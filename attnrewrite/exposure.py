@@ -29,8 +29,9 @@ STORES = ("copy_", "setitem")  # into their first argument
 
 
 class Exposure:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, from_inputs: dict[fx.Node, bool] | None = None) -> None:
         self.program = program
+        self._from_inputs = {} if from_inputs is None else from_inputs  # see `_depends_on_an_input`
         self._exposed: dict[fx.Node, bool] = {}  # many layers ask about the same mask
 
     def is_exposed(self, node: fx.Node) -> bool:
@@ -49,7 +50,7 @@ class Exposure:
         aliases = self.program.storage(node).nodes
         if any(_is_input(x) or any(user.op == "output" for user in x.users) for x in aliases):
             return False
-        return _ThroughPlainCopies(self.program).is_exposed(node)
+        return _ThroughPlainCopies(self.program, self._from_inputs).is_exposed(node)
 
     def _first_alias(self, node: fx.Node) -> fx.Node:
         return next(iter(self.program.storage(node).nodes), node)
@@ -79,8 +80,16 @@ class Exposure:
         if not (calls.is_operator(step) or calls.is_traceable(step)):
             return True
         if ARITHMETIC.fullmatch(name):
-            return not any(_depends_on_an_input(x) for x in _tensor_inputs(step) if x is not source)
+            return not any(self._depends_on_an_input(x) for x in _tensor_inputs(step) if x is not source)
         return not MAKES_NEW_DATA.fullmatch(name)
+
+    def _depends_on_an_input(self, node: fx.Node) -> bool:
+        """If not, a compiler may find that it holds only ones or zeros."""
+        known = self._from_inputs
+        unknown = _reach([node], lambda step: (x for x in _tensor_inputs(step) if x not in known))
+        for step in () if node in known else sorted(unknown):  # in the graph's order, so that its inputs come first
+            known[step] = step.op == "placeholder" or any(known[x] for x in _tensor_inputs(step))
+        return known[node]
 
 
 class _ThroughPlainCopies(Exposure):
@@ -99,8 +108,9 @@ def drop_needless_snapshots(graph: fx.Graph) -> None:
     if not (snapshots := graph.find_nodes(op="call_function", target=SNAPSHOT)):
         return
     program = Program(graph, Mode(grad=False, forward_ad=False), {})
+    from_inputs: dict[fx.Node, bool] = {}
     for copy in snapshots:
-        exposure, (source,) = Exposure(program), copy.all_input_nodes
+        exposure, (source,) = Exposure(program, from_inputs), copy.all_input_nodes
         layouts = {signature((x.stride(), x.storage_offset())) for x in map(example, (source, copy))}
         if len(layouts) == 1 and not exposure.is_exposed(source) and not exposure.escapes(copy):
             program.replace(copy, source)
@@ -136,11 +146,6 @@ def _reach(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx
 
 def _is_input(node: fx.Node) -> bool:
     return node.op in ("placeholder", "get_attr")
-
-
-def _depends_on_an_input(node: fx.Node) -> bool:
-    """If not, a compiler may find that it holds only ones or zeros."""
-    return any(x.op == "placeholder" for x in _reach([node], _tensor_inputs))
 
 
 def _differ_in_kind(a: object, b: object) -> bool:
