@@ -81,8 +81,16 @@ def test_a_write_that_fails(folder, refused, monkeypatch, name, size):
     assert contents() == folder
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and the commands leave an ignored signal so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_amid_torchs_writer(folder, refused, monkeypatch, number):
+def test_a_signal_amid_torchs_writer(folder, refused, monkeypatch, interruptible, number):
     write, closed = programs._Unfailing.write, threading.Event()
 
     def signalling_write(sink, data):
