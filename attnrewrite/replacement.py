@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
+from . import private
 from .capture import Program, calls, dtensors
 from .capture.calls import example
 from .capture.sizes import size_node, size_nodes
@@ -137,7 +138,9 @@ class Replacer:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
         own = set(inputs[:3])
         result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
-        if keeps_output:
+        if keeps_output and escapes and self.for_a_file:  # PyTorch's own operator, and a copy that Inductor keeps
+            result = self._apply(aten.clamp_min.default, result, site, -math.inf)
+        elif keeps_output:
             result = self._copy(result, match.end, site, escapes)
         if shard := match.shard:
             shape = size_nodes(program, wanted.shape, site)
@@ -174,16 +177,14 @@ class Replacer:
 
     def _copy(self, node: fx.Node, original: fx.Node, site: fx.Node, exposed: bool) -> fx.Node:
         """A copy, if the graph's caller or the graph itself may edit the original. For the latter `clone` will do."""
-        program = self.program
-        if not exposed and not program.writers(original, after=site):
+        if not exposed and not self.program.writers(original, after=site):
             return node
-        operator, more = SNAPSHOT if exposed and not self.for_a_file else aten.clone.default, tuple[float, ...]()
-        is_output = node is not original
-        if exposed and self.for_a_file and is_output:
-            operator, more = aten.clamp_min.default, (-math.inf,)  # PyTorch's own, and a copy that Inductor keeps
-        with program.tracing(site):
-            value = operator(example(node).detach(), *more)
-        return self._share(program.insert(operator, (node, *more), {}, value, site), set())
+        return self._apply(SNAPSHOT if exposed and not self.for_a_file else aten.clone.default, node, site)
+
+    def _apply(self, operator: private.Operator, node: fx.Node, site: fx.Node, *numbers: float) -> fx.Node:
+        with self.program.tracing(site):
+            value = operator(example(node).detach(), *numbers)
+        return self._share(self.program.insert(operator, (node, *numbers), {}, value, site), set())
 
     def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
         """`own` grows to hold what derives from this layer's queries, keys and values."""
