@@ -1,7 +1,7 @@
 """The public names. Importing them registers the backend and our operators with torch."""
 
 from . import functional
-from .backend import explain, register
+from .compile.backend import explain, register
 from .offline import rewrite
 from .report import Report, Site, record
 

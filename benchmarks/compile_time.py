@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 import transformers
 
-from attnrewrite import backend
-from attnrewrite.rewriter import rewrite_graphs
+from attnrewrite.compile import backend
+from attnrewrite.rewriting.rewriter import rewrite_graphs
 
 
 def first_call_seconds(layers: int, **compile_arguments: Any) -> tuple[float, float]:

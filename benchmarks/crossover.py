@@ -9,9 +9,9 @@ from unittest import mock
 
 import torch
 
-from attnrewrite import dispatch
 from attnrewrite.functional import sparse_attention
-from attnrewrite.kernels import csr
+from attnrewrite.kernels.csr import provider
+from attnrewrite.planning import dispatch
 from benchmarks.attention import check, step
 from benchmarks.measure import median_times
 from benchmarks.workloads import Attention, inputs, plain_with, sdpa
@@ -22,7 +22,7 @@ def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:
 
     def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         with (
-            mock.patch.dict(csr.CROSSOVER, {q.device.type: crossover}),
+            mock.patch.dict(provider.CROSSOVER, {q.device.type: crossover}),
             mock.patch.object(dispatch, "choices", choices),
         ):
             return sparse_attention(q, k, v, mask)

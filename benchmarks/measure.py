@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
+from attnrewrite.cli.memory import peak_bytes
 from attnrewrite.kernels.cpp import build
-from attnrewrite.memory import peak_bytes
 
 Step = Callable[[], object]
 

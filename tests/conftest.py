@@ -36,9 +36,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_start():
-    from attnrewrite import dispatch
-    from attnrewrite.kernels import faults, replay
-    from attnrewrite.kernels.triton import tile_map
+    from attnrewrite.kernels.triton.skipping import tile_map
+    from attnrewrite.planning import dispatch
+    from attnrewrite.runtime import faults, replay
 
     torch._dynamo.reset()
     tile_map.failures.clear()

@@ -11,10 +11,10 @@ ROOT = Path(attnrewrite.__file__).parent
 MAY_IMPORT = {
     "spec": set(),
     "report": {"files"},
-    "capture": {"spec", "private"},
-    "patterns": {"spec", "capture", "private"},
-    "kernels": {"spec", "private", "files"},
-    "functional": {"spec", "kernels", "dispatch", "private"},
+    "capture": {"spec", "compat"},
+    "patterns": {"spec", "capture", "compat"},
+    "kernels": {"spec", "compat", "files", "runtime"},
+    "functional": {"spec", "kernels", "planning", "runtime", "compat"},
     "archive": {"spec", "files"},
 }
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
-from .. import private
+from ..compat import private
 
 TRUSTED_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._special"}
 TRUSTED_MODULES |= {"torch._C._linalg", "torch._tensor", "_operator", "einops.einops"}

@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .. import private
+from ..compat import private
 from .calls import WHOLE, example, graphs_of, name_of, run
 from .templates import Template, stand_in
 

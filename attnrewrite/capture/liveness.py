@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
-from .. import private
+from ..compat import private
 from . import calls, dtensors
 from .calls import example
 from .program import Program

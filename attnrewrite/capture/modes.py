@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import private
+from ..compat import private
 from . import dtensors
 from .calls import name_of
 

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from .. import private
+from ..compat import private
 from . import calls, dtensors
 from .calls import example
 from .modes import Mode, modes_of

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import private
+from ..compat import private
 from .calls import example
 from .program import Program
 

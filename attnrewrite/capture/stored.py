@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import private
+from ..compat import private
 from ..spec.isolation import isolated
 from .calls import example
 from .program import Program

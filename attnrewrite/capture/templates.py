@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import private
+from ..compat import private
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -21,9 +21,9 @@ from torch.export import ExportedProgram
 from .. import offline
 from ..archive import programs
 from ..archive.container import BadFile, first_line
-from ..backend import explain_with
+from ..compile.backend import explain_with
 from ..files import write_text
-from ..options import parse_offline_options
+from ..planning.options import parse_offline_options
 from ..report import Report, record, save, start_logging
 from ..report.table import plain
 from . import Failure, comparison, diagnosis

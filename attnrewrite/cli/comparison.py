@@ -15,10 +15,10 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..memory import peak_bytes
+from ..compile.verify import FLOORS
 from ..report.records import bytes_in_words
 from ..report.table import plain
-from ..verify import FLOORS
+from .memory import peak_bytes
 
 FINEST = 1e-9  # the tolerance in float64
 RUNS, SECONDS = 9, 5.0  # timing stops at either

@@ -15,8 +15,8 @@ from rich.table import Table
 from .. import __version__
 from ..kernels import KERNELS, VARIANTS, Target
 from ..kernels.cpp import build
-from ..options import Options
-from ..planner import plan
+from ..planning.options import Options
+from ..planning.planner import plan
 from ..report.table import plain
 from ..spec import AttentionSpec, Operands
 from ..spec.expr import SCORE
@@ -37,7 +37,7 @@ HOW_TO_GET = {
     "flash_attn_4": "a Hopper or Blackwell GPU; pip install --pre flash-attn-4 'quack-kernels>=0.6.4'",
 }
 LENGTH = 128
-DENSE = AttentionSpec(SCORE, lengths=(LENGTH, LENGTH))
+DENSE = AttentionSpec(SCORE).with_hints(lengths=(LENGTH, LENGTH))
 NEIGHBOURHOOD = replace(DENSE, mask=mask_of((Window(LENGTH, 7, 1, 1, False),)))
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import dispatch, private
+from ..compat import private
+from ..planning import dispatch
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import SCORE, Expr, const, load, size, walk

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from .. import private
-from ..dispatch import STORES_THE_MASK
+from ..compat import private
 from ..kernels import Target
+from ..planning.dispatch import STORES_THE_MASK
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
@@ -200,7 +199,7 @@ def _attend(
     spec, tensor_slots, size_slots = _spec(mask, slots, len(offsets), band, float(scale), float(dropout))
     tensors, sizes = tensors + offsets, [*sizes, queries, keys, left, right]
     if compiled and not offsets and private.is_static(queries) and private.is_static(keys):
-        spec = replace(spec, lengths=(int(queries), int(keys)))
+        spec = spec.with_hints(lengths=(int(queries), int(keys)))
     q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))
     operands = Operands(q, k, v, None, [tensors[n] for n in tensor_slots], [sizes[n] for n in size_slots])
     exclude = STORES_THE_MASK if compiled and mask_mods.would_stall_inductor(mask) else ()

@@ -144,7 +144,7 @@ def _spec(alpha: float, dropout: float, gain: Expr, coarse: bool, cached: bool, 
     score = al.mul(al.mul(x, al.apply("sigmoid", x)), gain)
     jagged = Jagged(Sequences.uniform(NEW) if cached else keys, keys)
     mask = al.and_(exists, _mask(length, position, *parts))
-    return AttentionSpec(score, mask, softmax=False, dropout=dropout, coarse=coarse, jagged=jagged)
+    return AttentionSpec(score, mask, softmax=False, dropout=dropout, bfloat16_scores=coarse, jagged=jagged)
 
 
 def _padded(x: Tensor, offsets: Tensor, limit: int) -> Tensor:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import STORES_THE_MASK
-from ..kernels.kept import hold
+from ..planning.dispatch import STORES_THE_MASK
+from ..runtime.constant_cache import hold
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import SCORE, const
@@ -110,7 +110,7 @@ def _windows(settings: Settings) -> tuple[Window, ...]:
 @lru_cache(maxsize=256)
 def _spec(windows: tuple[Window, ...], scale: float) -> AttentionSpec:
     tokens = math.prod(window.length for window in windows)
-    return AttentionSpec(al.mul(SCORE, const(scale)), mask_of(windows), lengths=(tokens, tokens))
+    return AttentionSpec(al.mul(SCORE, const(scale)), mask_of(windows)).with_hints(lengths=(tokens, tokens))
 
 
 @torch.compiler.allow_in_graph

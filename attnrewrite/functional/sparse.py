@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..dispatch import choose, editable
 from ..kernels import CSR
-from ..kernels.kept import hold
-from ..kernels.provider import trains
-from ..spec import AttentionSpec, Operands
+from ..planning.dispatch import choose, editable
+from ..runtime.constant_cache import hold
+from ..runtime.provider import trains
+from ..spec import AttentionSpec, Hints, Operands
 from ..spec import algebra as al
 from ..spec.expr import POSITION, SCORE, const, load
 from .changing import attend
@@ -61,8 +61,8 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> 
 def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tensor:
     index = tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, mask.shape, strict=True))
     size = math.prod(mask.shape)
-    facts = {"lengths": mask.shape[2:], "frozen": mask.name, "occupancy": mask.occupancy if size <= MAX_DENSE else 0.0}
-    spec = replace(plain, mask=load(0, "bool", index), **facts)  # type: ignore[arg-type]
+    hints = Hints((mask.shape[2], mask.shape[3]), mask.name, mask.occupancy if size <= MAX_DENSE else 0.0)
+    spec = replace(plain, mask=load(0, "bool", index), hints=hints)
     provider, target = choose(spec, operands)
     if provider is CSR:  # nothing else could stand in, as only the pairs hold the mask
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]

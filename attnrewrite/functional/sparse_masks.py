@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..kernels.kept import hold, is_capturing, ready
+from ..runtime.constant_cache import hold, is_capturing, ready
 from ..spec.pairs import Pairs
 
 _known: WeakIdKeyDictionary = WeakIdKeyDictionary()

@@ -1,12 +1,12 @@
 """From a spec to a call. Knows no model graph."""
 
+from ..runtime.provider import Offer, Provider, Rank, Refusal, Target
 from .cpp import Cpp
-from .csr import Csr
+from .csr.provider import Csr
 from .flash import FLASH_ATTN
 from .flex import Flex
 from .natten import Natten
 from .npu import Npu
-from .provider import Offer, Provider, Rank, Refusal, Target
 from .sdpa import SDPA
 from .tiled import TILED
 from .triton import Triton

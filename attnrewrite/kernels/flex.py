@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from ..runtime.calls import Call
+from ..runtime.constant_cache import kept
+from ..runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from ..spec import AttentionSpec, Operands, masks
 from ..spec import algebra as al
 from ..spec.evaluate import DTYPES, OPERATORS, evaluate_size
 from ..spec.expr import POSITION, SCORE, TRUE, Expr, walk
 from ..spec.pairs import extents_of, strips
-from .calls import Call
-from .kept import kept
-from .library import LibraryProvider
-from .provider import Offer, Rank, Refusal, Target, learned_slots, trains
+from .adapters.autograd_function import LibraryProvider
 
 BLOCK = 128
 _patching = threading.RLock()  # threads share the config in torch 2.11, and would restore each other's patch
@@ -33,7 +33,7 @@ class Flex(LibraryProvider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if not spec.softmax or spec.gate is not al.ONE or spec.dropout or operands.sink is not None:
             return Refusal("it computes a plain softmax, without sinks, gates or dropout")
-        if target.device not in ("cpu", "cuda") or spec.lengths is None or operands.sizes:
+        if target.device not in ("cpu", "cuda") or spec.hints.lengths is None or operands.sizes:
             return Refusal("it takes fixed lengths, on the CPU or a GPU")
         if learned_slots(operands) or spec.zero_nan_rows:
             return Refusal("it has no gradient for a bias here, and does not clean up NaN")

@@ -6,12 +6,12 @@ from types import ModuleType
 
 from torch import Tensor
 
+from ..runtime import packages
+from ..runtime.calls import Call
+from ..runtime.provider import Offer, Rank, Refusal, Target, trains
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.neighborhood import recognise
-from . import packages
-from .calls import Call
-from .library import LibraryProvider
-from .provider import Offer, Rank, Refusal, Target, trains
+from .adapters.autograd_function import LibraryProvider
 
 OLDEST = (0, 21, 7)
 SETTINGS = {"kernel_size": "size", "stride": "stride", "dilation": "dilation", "is_causal": "causal"}  # of a `Window`
@@ -35,7 +35,7 @@ class Natten(LibraryProvider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if masks.plain_scale(spec) is None or operands.sink is not None or spec.zero_nan_rows or spec.dropout:
             return Refusal("it takes a scaled softmax with a true mask, and no finite fill, bias, sink or dropout")
-        windows = recognise(spec.mask, spec.lengths)
+        windows = recognise(spec.mask, spec.hints.lengths)
         if windows is None or any(x.size < 2 for x in windows):
             return Refusal("the mask is no neighbourhood of fixed lengths that shifts inwards at the borders")
         if len(windows) == 1 and windows[0].size == windows[0].length:
@@ -57,7 +57,7 @@ class Natten(LibraryProvider):
         return False
 
     def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        natten, windows = packages.require(_package(), self.name), recognise(call.spec.mask, call.spec.lengths)
+        natten, windows = packages.require(_package(), self.name), recognise(call.spec.mask, call.spec.hints.lengths)
         if windows is None:
             raise ValueError("the spec's mask is no neighbourhood that NATTEN can run")
         shape, *settings = ([getattr(x, name) for x in windows] for name in ("length", *SETTINGS.values()))

@@ -11,17 +11,17 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .. import private
+from ..compat import private
+from ..runtime.calls import Call, Gradients
+from ..runtime.fused import FusedProvider
+from ..runtime.provider import Offer, Rank, Target
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE, ZERO, where
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ..spec.evaluate import Block, Span, padded_extents
 from ..spec.expr import BATCH, HEAD, KEY, QUERY, SCORE, TRUE
-from . import buckets
-from .calls import Call, Gradients
-from .fused import FusedProvider
-from .provider import Offer, Rank, Target
-from .reach import key_ranges, reached_share
+from .common import buckets
+from .common.reach import key_ranges, reached_share
 
 BLOCK_ELEMENTS = {"cpu": 2**19}  # scores per block: what stays in cache
 BLOCK_ELEMENTS_ELSEWHERE = 2**25

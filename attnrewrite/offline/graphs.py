@@ -10,15 +10,16 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from .. import private, sites
 from ..capture import Program, calls
 from ..capture.calls import graphs_of
+from ..compat import private
 from ..kernels import Target
-from ..options import Options
 from ..patterns import Match
 from ..patterns.mismatch import Unproven
+from ..planning.options import Options
 from ..report import Report, Site
-from ..rewriter import rewrite_graphs, swap
+from ..rewriting import sites
+from ..rewriting.rewriter import rewrite_graphs, swap
 from ..spec import Operands, parse
 from . import internals
 from .planning import Planner

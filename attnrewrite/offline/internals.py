@@ -12,7 +12,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..private import Operator, is_faking
+from ..compat.private import Operator, is_faking
 
 
 def declares_aliases(op: Operator) -> bool:

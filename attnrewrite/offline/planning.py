@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..kernels import Refusal, Target
-from ..kernels.biased import may_add_fills
-from ..kernels.forms import form_of
-from ..kernels.provider import Rank, trains
+from ..kernels.adapters.dense_bias import may_add_fills
+from ..kernels.adapters.score_form import form_of
 from ..kernels.sdpa.stock import Public
-from ..options import Options
-from ..planner import Plan, plan
+from ..planning.options import Options
+from ..planning.planner import Plan, plan
+from ..runtime.provider import Rank, trains
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.filled_rows import keeps_a_plain_score
 from .stored import Stored

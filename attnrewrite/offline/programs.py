@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_map
 
-from .. import private
 from ..capture import calls
 from ..capture.calls import graphs_of
-from ..options import Options, parse_offline_options
+from ..compat import private
+from ..planning.options import Options, parse_offline_options
 from ..report import Report, publish, start_logging
 from . import internals
 from .graphs import copy_of, rewrite_copy

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import private
-from ..dispatch import attend
+from ..compat import private
 from ..files import fingerprint
 from ..kernels import Offer, Provider, Target
-from ..kernels.fused import LIBRARY, allocate_output
-from ..kernels.provider import has_backward
-from ..kernels.snapshots import snapshot
-from ..options import kernel_names, pinned_kernels
+from ..planning.dispatch import attend
+from ..planning.options import kernel_names, pinned_kernels
+from ..runtime.fused import LIBRARY, allocate_output
+from ..runtime.provider import has_backward
+from ..runtime.snapshots import snapshot
 from ..spec import AttentionSpec, Operands, parse
 from ..spec.expr import find
 

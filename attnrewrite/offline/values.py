@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import private
 from ..capture import calls
 from ..capture.modes import Mode, body_of, modes_of
 from ..capture.templates import stand_in
+from ..compat import private
 from . import internals
 from .stored import OPERATOR
 

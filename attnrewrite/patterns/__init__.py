@@ -1,9 +1,9 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
-from .candidates import Candidate, ends_amid_attention, find_candidates
+from .core.candidates import Candidate, ends_amid_attention, find_candidates
+from .forms.selection import fix_selections
 from .matches import Match, Wiring
 from .mismatch import Mismatch
-from .selection import fix_selections
 from .site import match
 from .splits import find_splits
 

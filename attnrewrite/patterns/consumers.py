@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import fx
 
-from .. import private
 from ..capture import Program, calls
 from ..capture.calls import example
-from . import views
-from .digits import Axis
+from ..compat import private
+from .lifting import views
+from .lifting.digits import Axis
 
 PERMUTES = {"transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis"}
 COMPACTORS = {"contiguous", "reshape", "flatten"}

@@ -8,27 +8,27 @@ from functools import partial
 
 import torch
 
-from .. import private
 from ..capture import Program, dtensors
 from ..capture.calls import example
+from ..compat import private
 from ..spec.algebra import ZERO, compact
 from ..spec.layout import Grouping, Rearrangement
-from .candidates import Candidate
-from .coords import Sizes
-from .digits import Axis, Index, extent, flat, head_size, leaves
-from .frozen import with_facts
-from .jagged import without_padding
+from .core.candidates import Candidate
+from .core.path import ScorePath
+from .core.products import Product, read_product
+from .core.reading import Reading, check_site
+from .core.roles import Roles, assign_roles
+from .core.scores import ScoreLifter
+from .core.weights import read_spec
+from .forms.jagged import without_padding
+from .forms.sdpa_call import read_sdpa
+from .forms.shards import on_this_rank
+from .forms.windows import without_windows
+from .lifting.coords import Sizes
+from .lifting.digits import Axis, Index, extent, flat, head_size, leaves
+from .lifting.frozen import with_facts
 from .matches import Match, Wiring
 from .mismatch import Mismatch
-from .path import ScorePath
-from .products import Product, read_product
-from .reading import Reading, check_site
-from .roles import Roles, assign_roles
-from .scores import ScoreLifter
-from .sdpa_call import read_sdpa
-from .shards import on_this_rank
-from .weights import read_spec
-from .windows import without_windows
 
 
 def match(program: Program, candidate: Candidate) -> Match:
@@ -79,7 +79,7 @@ def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Ro
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
     weight = lifter.weight(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
-    spec = replace(spec, coarse=example(first.node).dtype == torch.bfloat16)
+    spec = replace(spec, bfloat16_scores=example(first.node).dtype == torch.bfloat16)
     return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
 
 
@@ -93,7 +93,7 @@ def _wire(program: Program, reading: Reading) -> Match:
     tensors = tuple(reading.captured[n] for n in tensor_slots)
     extents = [int(n) if private.is_static(n) else None for n in map(extent, roles.positions.values())]
     lengths = (extents[2], extents[3]) if extents[2] and extents[3] and not spec.jagged else None
-    spec = with_facts(program, replace(spec, lengths=lengths), tensors, extents)
+    spec = with_facts(program, spec.with_hints(lengths=lengths), tensors, extents)
     *inputs, result = _rearrangements(roles, axes)
     dtypes = roles.dtype, example((reading.second, *reading.tail)[-1]).dtype
     wiring = Wiring(spec, sink and sink_formula, *dtypes, tuple(axis_sizes), tuple(inputs), result, reading.original)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from torch import fx
 
 from ..capture import calls
-from .candidates import LAYERS, MAX_STEPS, PRODUCTS
+from .core.candidates import LAYERS, MAX_STEPS, PRODUCTS
 
 
 def find_splits(graph: fx.Graph, ends_at_break: bool, follows_break: bool) -> list[tuple[fx.Node, bool]]:

@@ -1,5 +1,5 @@
 """The vocabulary that patterns and kernels share. It imports nothing else of the package."""
 
-from .attention import DTYPES, AttentionSpec, Operands, Original, parse
+from .attention import DTYPES, AttentionSpec, Hints, Operands, Original, parse
 
-__all__ = ["DTYPES", "AttentionSpec", "Operands", "Original", "parse"]
+__all__ = ["DTYPES", "AttentionSpec", "Hints", "Operands", "Original", "parse"]

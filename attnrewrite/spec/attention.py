@@ -22,6 +22,17 @@ FORMULAS = ("score", "mask", "gate")
 Original = Literal["matrix", "sdpa", "windows", "tiny windows"]  # how the replaced code holds its scores
 
 
+class Hints(NamedTuple):
+    """What is known about the calls of a spec. Hints let a kernel be faster, and never change its result."""
+
+    lengths: tuple[int, int] | None = None  # of queries and keys, if every call has the same
+    frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
+    occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
+
+
+NO_HINTS = Hints()
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     """For query `i` of head `h` in batch `b`, over the keys `j` where `mask` holds:
@@ -39,12 +50,11 @@ class AttentionSpec:
     softmax: bool = True
     zero_nan_rows: bool = False  # a row whose softmax is NaN gives zeros, as after `nan_to_num`
     dropout: float = 0.0
-    coarse: bool = False  # eager rounds the scores to bfloat16, so functions of them may be approximated
+    bfloat16_scores: bool = False  # eager rounds the scores to bfloat16, so functions of them may be approximated
     fill_dtype: str | None = None  # the half precision in which a fill is added, and swallows the score
-    lengths: tuple[int, int] | None = None  # of queries and keys, if every call has the same
-    frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
-    occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
     jagged: Jagged | None = None  # positions then count from the start of each sequence
+    confines_nan: bool = False  # eager never multiplies a masked pair, so a NaN in its tokens must not reach it
+    hints: Hints = NO_HINTS
 
     @property
     def formulas(self) -> tuple[Expr, Expr, Expr]:
@@ -58,10 +68,14 @@ class AttentionSpec:
         """Takes them in the order of `all_formulas`."""
         return replace(self, score=score, mask=mask, gate=gate, jagged=self.jagged and self.jagged.with_formulas(*rest))
 
+    def with_hints(self, **hints: Any) -> AttentionSpec:
+        return replace(self, hints=self.hints._replace(**hints))
+
     @cached_property
     def text(self) -> str:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
+        plain |= {"coarse": plain.pop("bfloat16_scores"), **plain.pop("hints")._asdict()}  # as format 1 names them
         if self.jagged:
             plain["jagged"] = {name: [getattr(x, name) for x in self.jagged.sides] for name in ("tight", "uncut")}
             plain["jagged"]["padding"] = self.jagged.padding
@@ -74,7 +88,7 @@ def parse(source: str) -> AttentionSpec:
     try:
         if len(source) > MAX_TEXT:
             raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
-        data = json.loads(source)
+        data = {"confines_nan": False} | json.loads(source)  # which is optional
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise ValueError(
                 f"it has format {data['format']!s:.9}, and this release reads {FORMAT}; upgrade attnrewrite"
@@ -86,7 +100,8 @@ def parse(source: str) -> AttentionSpec:
         if (score.kind, mask.kind, gate.kind) != ("float", "bool", "float") or mask.uses(SCORE) or gate.uses(SCORE):
             raise ValueError("its formulas are not a score, a mask and a gate")
         plain = {name: data[name] for name in _FIELDS if name != "format"}
-        plain["lengths"] = data["lengths"] and tuple(data["lengths"])
+        plain["bfloat16_scores"], lengths = plain.pop("coarse"), plain.pop("lengths")
+        plain["hints"] = Hints(lengths and tuple(lengths), plain.pop("frozen"), plain.pop("occupancy"))
         plain["jagged"] = None if data["jagged"] is None else _parse_jagged(rest, **data["jagged"])
         return AttentionSpec(score, mask, gate, **plain)
     except (KeyError, IndexError, RecursionError, TypeError, ValueError) as error:
@@ -96,7 +111,7 @@ def parse(source: str) -> AttentionSpec:
 
 _FIELDS: dict[str, Callable[[Any], bool]] = {
     "format": lambda x: type(x) is int and x == FORMAT,
-    **dict.fromkeys(("softmax", "zero_nan_rows", "coarse"), lambda x: type(x) is bool),
+    **dict.fromkeys(("softmax", "zero_nan_rows", "coarse", "confines_nan"), lambda x: type(x) is bool),
     "dropout": lambda x: type(x) in (int, float) and 0 <= x < 1,
     "fill_dtype": lambda x: x in (None, "float16", "bfloat16"),
     "lengths": lambda x: x is None or [type(n) is int and 0 < n < 2**63 for n in x] == [True, True],

@@ -14,6 +14,6 @@ def keeps_a_plain_score(spec: AttentionSpec) -> bool:
     A causal mask leaves the first key so, and a window the diagonal.
     """
     logit = al.where(spec.mask, spec.score, MINUS_INF)
-    has_diagonal = spec.lengths is not None and spec.lengths[0] <= spec.lengths[1]
+    has_diagonal = spec.hints.lengths is not None and spec.hints.lengths[0] <= spec.hints.lengths[1]
     keys = (const(0), QUERY) if has_diagonal else (const(0),)
     return any(is_scale_or_cap(al.substitute(logit, {KEY: key})) for key in keys)

@@ -142,7 +142,9 @@ def mask_formulas(spec: AttentionSpec) -> tuple[Expr, ...]:
 def is_fixed(spec: AttentionSpec) -> bool:
     """Whether the mask is the same in every call."""
     formulas = mask_formulas(spec)
-    return bool(spec.lengths and not find("size", *formulas) and (spec.frozen or not find("load", *formulas)))
+    return bool(
+        spec.hints.lengths and not find("size", *formulas) and (spec.hints.frozen or not find("load", *formulas))
+    )
 
 
 def plain_scale(spec: AttentionSpec) -> float | None:

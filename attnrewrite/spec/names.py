@@ -20,9 +20,9 @@ def describe(spec: AttentionSpec) -> str:
     if spec.jagged:
         words = _intersection(mask, None)
         return f"jagged & ({words})" if mask.op == "or" else f"jagged & {words}" if words else "jagged"
-    if split_band(mask)[1] is not TRUE and (windows := recognise(mask, spec.lengths)):
+    if split_band(mask)[1] is not TRUE and (windows := recognise(mask, spec.hints.lengths)):
         return _neighborhood(windows)
-    return _intersection(mask, spec.lengths) or "none"
+    return _intersection(mask, spec.hints.lengths) or "none"
 
 
 def formula(spec: AttentionSpec, sink: bool) -> str:

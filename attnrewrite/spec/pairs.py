@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
         return mask
 
     def occupancy(self, width: int) -> float:
-        """See `AttentionSpec.occupancy`."""
+        """See `Hints.occupancy`."""
         lines, height = self.lines(), self.offsets.size(2) - 1
         cells = (lines // height * height + lines % height // CELL) * width + self.columns // CELL
         return len(lines) / max(1, len(cells.unique()) * CELL**2)

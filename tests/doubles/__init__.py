@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from attnrewrite.kernels import Target, packages
+from attnrewrite.kernels import Target
 from attnrewrite.kernels.flash import versions
+from attnrewrite.runtime import packages
 from tests.doubles import flash_attn_2, flash_attn_3, flash_attn_4, torch_flash, torch_npu
 
 HOPPER = Target("cuda", (9, 0))

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from attnrewrite.functional import attention, changing, hstu_attention, neighborhood_attention, sparse_attention
-from attnrewrite.kernels import fused
-from attnrewrite.kernels.triton.build import build
+from attnrewrite.kernels.triton.codegen.build import build
+from attnrewrite.runtime import fused
 from tests.functional.test_attention import OURS, compare, offsets, plain, tensors
 
 TIMES, LEVELS = 1_700_000_000 + torch.arange(20), torch.linspace(0, 1, 20)

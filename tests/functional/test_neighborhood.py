@@ -30,7 +30,7 @@ def against_natten(seed, device, dtype=torch.float32, **shape):
 @pytest.fixture
 def on_triton(monkeypatch):
     monkeypatch.setenv("ATTNREWRITE_KERNEL", "triton")
-    monkeypatch.setattr("attnrewrite.kernels.triton.walk.WORTHWHILE", math.inf)  # boxes, on however small a grid
+    monkeypatch.setattr("attnrewrite.kernels.triton.skipping.walk.WORTHWHILE", math.inf)  # boxes on any grid
 
 
 @pytest.mark.parametrize("seed", range(30))

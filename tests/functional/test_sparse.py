@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from attnrewrite.functional import sparse_attention
-from attnrewrite.kernels import csr
+from attnrewrite.kernels.csr import provider
 from tests.helpers import INF, assert_within_contract, compiled, qkv, results
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -27,7 +27,7 @@ def dense_attention(q, k, v, keep):
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
 @pytest.mark.parametrize(("rank", "leading"), [(2, ()), (3, (4,)), (4, ()), (4, (2, 1)), (4, (2, 4))])
 def test_against_dense(rank, leading, layout, crossover, device, monkeypatch):
-    monkeypatch.setitem(csr.CROSSOVER, device, crossover)
+    monkeypatch.setitem(provider.CROSSOVER, device, crossover)
     keep = scattered(*leading, 70, 150).to(device)
     args = [x[(0,) * (4 - rank)].to(device) for x in qkv(70, 150, kv_heads=2, value_dim=24)]
     mask = keep.to_sparse(layout=layout)
@@ -60,7 +60,7 @@ def test_duplicates_false_entries_and_edited_indices(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_dropout_on_listed_pairs(device, monkeypatch):
-    monkeypatch.setitem(csr.CROSSOVER, device, 1.0)
+    monkeypatch.setitem(provider.CROSSOVER, device, 1.0)
     q, k, _ = (x.to(device).requires_grad_() for x in qkv(64))
     v, keep = torch.eye(64, device=device).expand(2, 4, -1, -1).clone().requires_grad_(), scattered(64, 64).to(device)
     dropped = sparse_attention(q, k, v, keep.to_sparse(), dropout_p=0.25)

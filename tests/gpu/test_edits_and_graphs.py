@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 
 import attnrewrite
 from tests.helpers import INF, compiled, padding, probe, qkv, scores
-from tests.test_edits import causal, gradients_after_edits, padded
+from tests.rewriting.test_edits import causal, gradients_after_edits, padded
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from attnrewrite import functional
 from attnrewrite.kernels import tiled
-from attnrewrite.kernels.triton import choice, passes, problem, work_list
+from attnrewrite.kernels.triton import choice, passes, problem
 from attnrewrite.kernels.triton.layout import describer
+from attnrewrite.kernels.triton.skipping import work_list
 from tests.helpers import INF, TRITON_DEVICE, check, check_fused, compiled, needs_triton, results
 from tests.jagged import programs as p
 

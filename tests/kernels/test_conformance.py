@@ -146,7 +146,7 @@ def test_csr(name, dtype, device):
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
 def test_csr_in_the_interpreter(monkeypatch):
-    monkeypatch.setattr("attnrewrite.kernels.csr._on_triton", lambda device: True)
+    monkeypatch.setattr("attnrewrite.kernels.csr.provider._on_triton", lambda device: True)
     keep = (torch.rand(2, 1, 5, 40) < 0.6).index_fill(3, torch.tensor(7), False)
     fn = masked_by(lambda i, j, keep: keep)
     args = *qkv(5, 40, dim=20, value_dim=7, heads=2, kv_heads=1), keep

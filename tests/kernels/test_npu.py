@@ -33,7 +33,7 @@ class Layer(nn.Module):
 
 
 def test_a_model_with_default_options(caplog, monkeypatch):
-    monkeypatch.setattr("attnrewrite.inductor.compiler", None)
+    monkeypatch.setattr("attnrewrite.compile.inductor.compiler", None)
     model = nn.Sequential(Layer(), Layer())
     with caplog.at_level("INFO", "attnrewrite"):
         rewritten = torch.compile(model, backend="attnrewrite")
@@ -46,8 +46,10 @@ def test_a_model_with_default_options(caplog, monkeypatch):
 
 def test_inductor_compiles_the_rest_where_it_has_a_backend(monkeypatch):
     used = []
-    monkeypatch.setattr("attnrewrite.kernels.packages.version", {"triton-ascend": (3, 2)}.get)
-    monkeypatch.setattr("attnrewrite.inductor.compiler", lambda *_: lambda graph, _: used.append(graph) or graph)
+    monkeypatch.setattr("attnrewrite.runtime.packages.version", {"triton-ascend": (3, 2)}.get)
+    monkeypatch.setattr(
+        "attnrewrite.compile.inductor.compiler", lambda *_: lambda graph, _: used.append(graph) or graph
+    )
     torch.compile(Layer(), backend="attnrewrite")(torch.randn(2, 20, 32))
     assert used and torch_npu.calls
 

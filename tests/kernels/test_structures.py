@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from attnrewrite.kernels import kept
-from attnrewrite.kernels.triton import tile_map
+from attnrewrite.kernels.triton.skipping import tile_map
+from attnrewrite.runtime import constant_cache
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
 from attnrewrite.spec.expr import KEY, QUERY, SCORE, const
@@ -75,11 +75,11 @@ def test_only_the_keys_in_reach_are_read(kernel):
 
 
 def test_only_the_most_recent_results_are_kept(monkeypatch):
-    monkeypatch.setattr(kept, "MAX_KEPT", 2)
-    monkeypatch.setattr(kept, "_recent", type(kept._recent)())
+    monkeypatch.setattr(constant_cache, "MAX_KEPT", 2)
+    monkeypatch.setattr(constant_cache, "_recent", type(constant_cache._recent)())
     made = []
     for key in "abacab":
-        kept.kept(key, torch.device("cpu"), lambda key=key: made.append(key) or key)
+        constant_cache.kept(key, torch.device("cpu"), lambda key=key: made.append(key) or key)
     assert made == list("abcb")
 
 

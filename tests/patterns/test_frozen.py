@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.kernels.triton import tile_map
+from attnrewrite.kernels.triton.skipping import tile_map
 from tests.helpers import INF, TRITON_DEVICE, check_fused, compiled, needs_triton, qkv, scores
 
 

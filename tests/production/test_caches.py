@@ -15,10 +15,10 @@ from torch._dynamo.utils import counters
 
 import attnrewrite
 from attnrewrite import files, functional
-from attnrewrite.kernels import timings
 from attnrewrite.kernels.cpp import build
 from attnrewrite.kernels.triton import launch, passes
-from attnrewrite.kernels.triton.build import build as build_triton
+from attnrewrite.kernels.triton.codegen.build import build as build_triton
+from attnrewrite.runtime import timings
 from benchmarks.measure import kernel_builds
 from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, qkv, results
 from tests.kernels.cpp.test_build import SOURCE, answer

@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from attnrewrite import functional
-from attnrewrite.kernels import TILED, faults
+from attnrewrite.kernels import TILED
 from attnrewrite.kernels.cpp import build, run
-from attnrewrite.kernels.triton import launch, passes, tile_map
+from attnrewrite.kernels.triton import launch, passes
+from attnrewrite.kernels.triton.skipping import tile_map
+from attnrewrite.runtime import faults
 from tests.helpers import INF, TRITON_DEVICE, compiled, needs_triton, padding, qkv, results, scores
 from tests.production.programs import MASKED, ON_A_GPU, assert_right, python
 

@@ -14,10 +14,12 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import attnrewrite
-from attnrewrite import dispatch, functional
+from attnrewrite import functional
 from attnrewrite.functional import packing
-from attnrewrite.kernels import kept, reach, replay
+from attnrewrite.kernels.common import reach
 from attnrewrite.kernels.triton import launch, passes
+from attnrewrite.planning import dispatch
+from attnrewrite.runtime import constant_cache, replay
 from tests.helpers import compiled, results
 from tests.kernels import test_dropout
 from tests.production.programs import DEVICES, MASKED, OURS, assert_right, inputs
@@ -249,7 +251,7 @@ def test_a_direct_call_is_not_specialised_because_another_thread_compiles():
 
     args = inputs("documents", "cpu")
     compiled(lambda x: x + 1, compiler=compiler)(args[0])
-    assert [key[0].lengths for key in dispatch.choices] == [None]
+    assert [key[0].hints.lengths for key in dispatch.choices] == [None]
 
 
 def test_recording_calls_in_two_threads_leaves_dynamo_on():
@@ -272,5 +274,5 @@ def test_recording_calls_in_two_threads_leaves_dynamo_on():
 
 def test_threads_that_make_one_kept_result_get_the_same():
     both = threading.Barrier(2, timeout=PATIENCE)
-    first, second = at_once(*[partial(kept.kept, both, torch.device("cpu"), lambda: [both.wait()])] * 2)
+    first, second = at_once(*[partial(constant_cache.kept, both, torch.device("cpu"), lambda: [both.wait()])] * 2)
     assert first is second

@@ -10,9 +10,9 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 import attnrewrite
-from attnrewrite import backend
+from attnrewrite.compile import backend
 from attnrewrite.functional import mask_mods
-from attnrewrite.rewriter import rewrite_graphs
+from attnrewrite.rewriting.rewriter import rewrite_graphs
 from tests.functional.test_attention import compare, tensors
 from tests.helpers import INF, check_fused, check_left_alone, compiled, grid, qkv, scores
 

@@ -24,7 +24,7 @@ from pathlib import Path
 import torch
 
 from ...files import CACHE_VARIABLE, cache_folder, replacing
-from ..faults import is_out_of_memory
+from ...runtime.faults import is_out_of_memory
 
 log = logging.getLogger("attnrewrite")
 SKELETON = Path(__file__).with_name("skeleton")

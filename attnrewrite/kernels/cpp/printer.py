@@ -13,7 +13,7 @@ from ...spec import algebra as al
 from ...spec import linear
 from ...spec.derivative import GATE_GRAD, LOGIT_GRAD
 from ...spec.expr import HEAD, KEY, QUERY, SCORE, Expr, const, walk
-from ..printer import ARITHMETIC, Statements, needs_int64
+from ..common.printer import ARITHMETIC, Statements, needs_int64
 
 TEMPLATES = {
     **ARITHMETIC,

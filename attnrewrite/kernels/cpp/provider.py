@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ...runtime.calls import Call, Gradients
+from ...runtime.fused import FusedProvider
+from ...runtime.provider import Offer, Rank, Refusal, Target, too_long
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.expr import TRUE
-from .. import processor
-from ..calls import Call, Gradients
-from ..fused import FusedProvider
-from ..provider import Offer, Rank, Refusal, Target, too_long
+from ..common import processor
 from ..tiled import confine_gradients, confine_output, narrow_band
 from . import run
 from .build import BuildError, Unavailable

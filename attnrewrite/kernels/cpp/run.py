@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.calls import Call, Gradients
 from ...spec import AttentionSpec, masks
 from ...spec.derivative import feels_delta
 from ...spec.evaluate import band_limits, offsets_of, padded_extents
 from ...spec.expr import SCORE
 from ...spec.linear import MAX_EXTENT
-from .. import processor
-from ..buckets import check_offsets
-from ..calls import Call, Gradients
+from ..common import processor
+from ..common.buckets import check_offsets
 from .build import MAX_LIBRARIES, SKELETON, BuildError, Unavailable, library
 from .codegen import source_of
 from .pages import prefer_huge_pages

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import private
+from ...compat import private
+from ...runtime.calls import Call, Gradients
+from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
+from ...runtime.seeds import seeded
 from ...spec import AttentionSpec, Operands
 from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size, offsets_of, padded_extents
 from ...spec.expr import TRUE
-from .. import foreign
-from ..bands import Window, is_band, packed_window, trim
-from ..calls import Call, Gradients
-from ..foreign import ForeignProvider
-from ..forms import NO_CLEAN_GRADIENTS, Form, form_of, softmax_form
-from ..limits import beyond_flash_backward, beyond_the_grid
-from ..provider import Offer, Rank, Refusal, Target, learned_slots, trains
-from ..seeds import seeded
+from ..adapters import kernel_pair
+from ..adapters.bands import Window, is_band, packed_window, trim
+from ..adapters.kernel_pair import ForeignProvider
+from ..adapters.limits import beyond_flash_backward, beyond_the_grid
+from ..adapters.score_form import NO_CLEAN_GRADIENTS, Form, form_of, softmax_form
 from ..tiled import TILED
 from .alibi import read_alibi
 
@@ -111,7 +111,7 @@ class FlashAttention(ForeignProvider):
     def _dims(self, operands: Operands) -> tuple[int, int]:
         """The head sizes of keys and values, padded."""
         dims = int(operands.q.size(3)), int(operands.v.size(3))
-        common = -(-max(dims) // foreign.ALIGNMENT) * foreign.ALIGNMENT
+        common = -(-max(dims) // kernel_pair.ALIGNMENT) * kernel_pair.ALIGNMENT
         return dims if self.version > 2 and dims == (192, 128) else (common, common)
 
     def _fit(
@@ -165,7 +165,7 @@ class FlashAttention(ForeignProvider):
     def _inputs(self, call: Call, queries: slice, keys: slice, *like_out: Tensor) -> list[Tensor]:
         (q, k, v), (dim, value_dim) = call.operands[:3], self._dims(call.operands)
         parts = (q, queries, dim), (k, keys, dim), (v, keys, value_dim), *((x, queries, value_dim) for x in like_out)
-        return [foreign.take(*part).transpose(1, 2)[0 if call.spec.jagged else WHOLE] for part in parts]
+        return [kernel_pair.take(*part).transpose(1, 2)[0 if call.spec.jagged else WHOLE] for part in parts]
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if (prepared := self._prepare(call)) is None:
@@ -174,9 +174,9 @@ class FlashAttention(ForeignProvider):
         q, k, v = self._inputs(call, queries, keys)
         with torch.cuda.device(q.get_device()), seeded(call.seed):  # version 4 launches on the current GPU
             result, lse, *state = self.run_forward(q, k, v, settings)
-        foreign.keep(stats, lse)
+        kernel_pair.keep(stats, lse)
         if settings.dropout:
-            foreign.state_of(stats)[:2] = state[0].view(torch.int64)
+            kernel_pair.state_of(stats)[:2] = state[0].view(torch.int64)
         _deliver(call, 0, out, queries, result)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
@@ -184,9 +184,9 @@ class FlashAttention(ForeignProvider):
             return TILED.backward(call, out, stats, grad, into)
         queries, keys, settings = prepared
         q, k, v, out, grad = self._inputs(call, queries, keys, out, grad)
-        lse = foreign.kept(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
+        lse = kernel_pair.kept(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
         with torch.cuda.device(q.get_device()):
-            grads = self.run_backward((grad, q, k, v, out, lse), foreign.state_of(stats)[:2], settings)
+            grads = self.run_backward((grad, q, k, v, out, lse), kernel_pair.state_of(stats)[:2], settings)
         for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
             _deliver(call, side, target, keys if side else queries, result)
 
@@ -214,7 +214,7 @@ def _deliver(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -
     if result.shape == into.shape and result.storage_offset() == 0 and _steps(result) == _steps(into):
         into.set_(result.untyped_storage(), 0, into.shape, into.stride())
     else:
-        foreign.put(into, part, result)
+        kernel_pair.put(into, part, result)
 
 
 def _steps(x: Tensor) -> list[int]:

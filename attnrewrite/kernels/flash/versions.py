@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from .. import packages
-from ..provider import Refusal, Target
+from ...runtime import packages
+from ...runtime.provider import Refusal, Target
 from .provider import FlashAttention, Settings
 
 aten = torch.ops.aten

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import private
+from ...compat import private
+from ...runtime import packages
+from ...runtime.calls import Call, Gradients
+from ...runtime.provider import Offer, Rank, Refusal, Target, trains
+from ...runtime.seeds import seeded
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import offsets_of, padded_extents
 from ...spec.expr import HEAD, TRUE, load
-from .. import biased, foreign, packages
-from ..bands import is_band
-from ..buckets import check_offsets
-from ..calls import Call, Gradients
-from ..foreign import ForeignProvider, Part
-from ..forms import Form, form_of, softmax_form
-from ..provider import Offer, Rank, Refusal, Target, trains
-from ..seeds import seeded
+from ..adapters import dense_bias, kernel_pair
+from ..adapters.bands import is_band
+from ..adapters.kernel_pair import ForeignProvider, Part
+from ..adapters.score_form import Form, form_of, softmax_form
+from ..common.buckets import check_offsets
 from ..tiled import TILED
 from . import sparsity
 from .sparsity import Sparsity
@@ -65,7 +66,7 @@ class Npu(ForeignProvider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if isinstance(form := softmax_form(spec, operands), Refusal):
             return form
-        if refusal := biased.refusal(spec, form, operands):
+        if refusal := dense_bias.refusal(spec, form, operands):
             return refusal
         if not _fits(operands):
             return Refusal(f"it takes up to {MAX_HEADS} heads of size {MAX_DIM}, and {MAX_LENGTH:,} tokens")
@@ -81,8 +82,8 @@ class Npu(ForeignProvider):
         if spec.jagged or _is_sparse(spec, form):
             skips = spec.mask is not TRUE or bool(spec.jagged)
             return Offer(Rank.VENDOR, "npu_fusion_attention has a sparse mode for this mask", skips)
-        by_head = al.ZERO if biased.only_masks(form) else load(0, "float", (HEAD,))
-        if biased.is_too_large(al.add(biased.logit_without_score(spec), by_head), operands):
+        by_head = al.ZERO if dense_bias.only_masks(form) else load(0, "float", (HEAD,))
+        if dense_bias.is_too_large(al.add(dense_bias.logit_without_score(spec), by_head), operands):
             return Offer(Rank.NO_GAIN, "npu_fusion_attention would need the mask as a bias of over 2 GiB")
         return Offer(Rank.GENERAL, "npu_fusion_attention takes the whole mask or bias")
 
@@ -106,9 +107,9 @@ class Npu(ForeignProvider):
         arguments = _arguments(call, launch)
         with seeded(call.seed):
             result, peak, total, _, *state = packages.require(_package(), self.name).npu_fusion_attention(**arguments)
-        foreign.keep(stats, peak, total)
+        kernel_pair.keep(stats, peak, total)
         if call.spec.dropout:
-            foreign.state_of(stats)[:3] = torch.tensor(state)
+            kernel_pair.state_of(stats)[:3] = torch.tensor(state)
         _deliver(out, launch.sparsity.queries, result, launch.layout, launch.empty)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
@@ -117,11 +118,11 @@ class Npu(ForeignProvider):
         arguments, (queries, keys, _) = _arguments(call, launch), launch.sparsity
         q, grad = arguments["query"], grad if launch.empty is None else grad.masked_fill(launch.empty, 0.0)
         rows = q.transpose(1, 2).shape[:3] if launch.layout == "BSND" else q.shape[:-1]
-        arguments["softmax_max"], arguments["softmax_sum"] = foreign.kept(stats, (*rows, COPIES), 2)
+        arguments["softmax_max"], arguments["softmax_sum"] = kernel_pair.kept(stats, (*rows, COPIES), 2)
         arguments["dy"], arguments["attention_in"] = (_lay(x, queries, q.size(-1), launch.layout) for x in (grad, out))
         arguments["scale_value"] = arguments.pop("scale")
         if call.spec.dropout:
-            arguments |= zip(("seed", "offset", "numels"), foreign.state_of(stats)[:3].tolist(), strict=True)
+            arguments |= zip(("seed", "offset", "numels"), kernel_pair.state_of(stats)[:3].tolist(), strict=True)
         dq, dk, dv, *_ = packages.require(_package(), self.name).npu_fusion_attention_grad(**arguments)
         _deliver(into.q, queries, dq if launch.gain == 1 else dq * launch.gain, launch.layout, launch.blind)
         _deliver(into.k, keys, dk, launch.layout, None)
@@ -130,14 +131,14 @@ class Npu(ForeignProvider):
 
 def _densify(spec: AttentionSpec, form: Form, operands: Operands) -> list[Tensor]:
     """The peaks, the filled rows, whether gradients need `tiled`, the mask, and the bias if there is one."""
-    dense, (batch, heads, queries, _) = biased.densify(spec, form, operands), operands.extents
+    dense, (batch, heads, queries, _) = dense_bias.densify(spec, form, operands), operands.extents
     inexact = torch.zeros((), dtype=torch.bool, device="cpu")
-    if biased.may_add_fills(form) and trains(operands):
+    if dense_bias.may_add_fills(form) and trains(operands):
         inexact = ((dense.peak <= masks.FAINT) & ~dense.empty).any().cpu()
-    hidden = dense.bias < 0 if biased.only_masks(form) else dense.hidden
-    hidden = hidden.expand(batch if biased.logit_without_score(spec).uses(HEAD) else -1, -1, queries, -1)
+    hidden = dense.bias < 0 if dense_bias.only_masks(form) else dense.hidden
+    hidden = hidden.expand(batch if dense_bias.logit_without_score(spec).uses(HEAD) else -1, -1, queries, -1)
     summaries = [dense.peak, dense.filled, inexact, hidden.contiguous()]
-    if not biased.only_masks(form):
+    if not dense_bias.only_masks(form):
         bias = dense.bias.clamp(min=max(masks.VOID, torch.finfo(operands.q.dtype).min)).to(operands.q.dtype)
         summaries.append(bias.expand(-1, heads, queries, -1).contiguous())
     return summaries
@@ -170,7 +171,7 @@ def _prepare(call: Call) -> _Launch | None:
         found = sparsity.of_band(spec.mask, operands) or found
     if bias:
         found.arguments["pse"] = bias[0][:, :, found.queries, found.keys].contiguous()
-    blind = biased.blind_rows(spec, form, peak, filled, *operands[:2])
+    blind = dense_bias.blind_rows(spec, form, peak, filled, *operands[:2])
     return _Launch(found, layout, form.scale if bias else 1.0, blind, peak == -torch.inf)
 
 
@@ -186,11 +187,11 @@ def _arguments(call: Call, launch: _Launch) -> dict[str, Any]:
 
 
 def _lay(x: Tensor, part: Part, dim: int, layout: str) -> Tensor:
-    x = foreign.take(x, part, dim)
+    x = kernel_pair.take(x, part, dim)
     return (x if layout == "BNSD" else x.transpose(1, 2) if layout == "BSND" else x[0].transpose(0, 1)).contiguous()
 
 
 def _deliver(into: Tensor, part: Part, x: Tensor, layout: str, zeros: Tensor | None) -> None:
-    foreign.put(into, part, x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2))
+    kernel_pair.put(into, part, x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2))
     if zeros is not None:
         into.masked_fill_(zeros, 0.0)

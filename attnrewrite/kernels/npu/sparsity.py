@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...runtime.constant_cache import kept
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size
 from ...spec.expr import HEAD, KEY, QUERY, TRUE, Expr, const, find
-from ..bands import Window, is_top_left_causal, packed_window, trim
-from ..foreign import Part
-from ..kept import kept
+from ..adapters.bands import Window, is_top_left_causal, packed_window, trim
+from ..adapters.kernel_pair import Part
 
 SIDE = 2048  # of the compressed mask, whatever the lengths
 UNBOUNDED = 2**31 - 1

@@ -15,16 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.calls import Call, Gradients
+from ...runtime.fused import FusedProvider
+from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block
 from ...spec.expr import KEY, QUERY, TRUE, Expr, const
-from .. import processor, tiled
-from ..biased import is_too_large
-from ..calls import Call, Gradients
-from ..forms import form_of, softmax_form
-from ..fused import FusedProvider
-from ..provider import Offer, Rank, Refusal, Target, learned_slots, trains
+from .. import tiled
+from ..adapters.dense_bias import is_too_large
+from ..adapters.score_form import form_of, softmax_form
+from ..common import processor
 from .stock import checkpoint_refusal
 
 aten = torch.ops.aten

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda, cudnn
 
-from ... import private
+from ...compat import private
+from ...runtime.provider import Offer, Rank, Refusal, Target, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
-from ..foreign import ALIGNMENT
-from ..limits import beyond_flash_backward, beyond_the_grid
-from ..provider import Offer, Rank, Refusal, Target, trains
-from ..triton.build import has_gluon
+from ..adapters.kernel_pair import ALIGNMENT
+from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from ..triton.choice import MIN_SCORES_FOR_DESCRIPTORS
+from ..triton.codegen.build import has_gluon
 from .stock import Stock
 
 aten = torch.ops.aten

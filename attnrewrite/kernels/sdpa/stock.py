@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.provider import Offer, Provider, Rank, Refusal, Target, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
-from .. import biased
-from ..bands import is_top_left_causal
-from ..forms import Form, cleaned, form_of, softmax_form
-from ..provider import Offer, Provider, Rank, Refusal, Target, trains
+from ..adapters import dense_bias
+from ..adapters.bands import is_top_left_causal
+from ..adapters.score_form import Form, cleaned, form_of, softmax_form
 
 
 def checkpoint_refusal(operands: Operands, target: Target) -> Refusal | None:
@@ -51,9 +51,9 @@ class Stock(Provider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if isinstance(form := softmax_form(spec, operands), Refusal):
             return form
-        if refusal := biased.refusal(spec, form, operands):
+        if refusal := dense_bias.refusal(spec, form, operands):
             return refusal
-        if biased.may_add_fills(form) and trains(operands):
+        if dense_bias.may_add_fills(form) and trains(operands):
             return Refusal("its gradients differ from eager's in a row that an added mask fills everywhere")
         if spec.dropout and target.shard is not None:
             return Refusal("its dropout would draw alike for every shard")
@@ -63,7 +63,7 @@ class Stock(Provider):
             return offer
         if not needs_bias(spec, form):
             return replace(offer, skips=spec.mask is not TRUE)
-        if biased.is_too_large(biased.logit_without_score(spec), operands):
+        if dense_bias.is_too_large(dense_bias.logit_without_score(spec), operands):
             return Offer(Rank.NO_GAIN, "it would need the mask as a bias of over 2 GiB")
         return Offer(max(offer.rank, Rank.GENERAL), f"{offer.reason}, with the mask as a bias")
 
@@ -79,8 +79,8 @@ class Stock(Provider):
 
     def _with_bias(self, spec: AttentionSpec, form: Form, operands: Operands) -> Tensor:
         """Adding -inf does not hide a key that is NaN. So such keys are zeroed, and spoil the rows that see them."""
-        (q, k, v), dense = operands[:3], biased.densify(spec, form, operands)
-        blind, broken = biased.blind_rows(spec, form, dense.peak, dense.filled, q, k), _not_finite(k)
+        (q, k, v), dense = operands[:3], dense_bias.densify(spec, form, operands)
+        blind, broken = dense_bias.blind_rows(spec, form, dense.peak, dense.filled, q, k), _not_finite(k)
         bias = dense.bias.masked_fill(dense.hidden, -math.inf).to(q.dtype)
         seen = bias != -math.inf
         broken_by_head = broken[..., 0].repeat_interleave(q.size(1) // k.size(1), 1).to(q.dtype)

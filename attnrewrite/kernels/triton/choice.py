@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ... import private
+from ...compat import private
+from ...runtime.constant_cache import is_capturing
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import padded_extents
-from ..kept import is_capturing
 from . import shapes
-from .build import has_gluon
-from .codegen import matrix_loads
+from .codegen.attention import matrix_loads
+from .codegen.build import has_gluon
 from .device import cdiv, is_hopper
 from .grids import SHARED_MEMORY, heads_in_a_block, rows_in_a_block, shared_bytes
 from .layout import is_describable, widths
 from .problem import Problem
 from .shapes import CELL, Tile
-from .tiling import tiling_of
+from .skipping.tiling import tiling_of
 
 MIN_SCORES_FOR_DESCRIPTORS = 2**26  # below this, a site is too short to pay for describing its tensors
 MAX_COARSE_WORK = 1.1  # what tiles of twice a cell's side may cover, relative to cells

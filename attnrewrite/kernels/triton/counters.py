@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .build import build
+from .codegen.build import build
 from .device import cdiv
 from .launch import Launch
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.calls import Call, Gradients
 from ...spec import masks
 from ...spec.pairs import Pairs
-from ..calls import Call, Gradients
-from .build import build
+from .codegen.build import build
+from .codegen.source import dropout_constants, module
 from .launch import Launch
 from .layout import ALIGNMENT, Layout, layout_of, needs_wide_offsets, readable
 from .shapes import CSR_BYTES, Pass
-from .source import dropout_constants, module
 
 
 def forward(call: Call, by_query: Pairs, out: Tensor, stats: Tensor) -> None:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import private
-from .. import faults, replay
-from . import audit
-from .build import is_interpreted
+from ...compat import private
+from ...runtime import faults, replay
+from .codegen.build import is_interpreted
 from .device import is_hopper
+from .sm90 import audit
 
 log = logging.getLogger("attnrewrite")
 _compiling = threading.Lock()

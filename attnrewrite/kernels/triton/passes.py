@@ -11,22 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import faults, timings
-from ..calls import Route
-from ..kept import is_capturing
+from ...runtime import faults, timings
+from ...runtime.calls import Route
+from ...runtime.constant_cache import is_capturing
 from . import choice
-from .audit import Miscompiled
-from .build import build, is_interpreted
-from .codegen import Variant, attention_source
+from .codegen.attention import Variant, attention_source
+from .codegen.build import build, is_interpreted
+from .codegen.printer import Slots
 from .counters import Counters
 from .device import multiprocessors
 from .grids import GRIDS
 from .launch import Launch
 from .layout import describer, is_describable, needs_wide_offsets
-from .printer import Slots
 from .problem import AS_WIDE_AS_VALUES, MATRICES, OVER_KEYS, Problem
 from .shapes import CELL, Tile
-from .work_list import WorkList
+from .skipping.work_list import WorkList
+from .sm90.audit import Miscompiled
 
 log = logging.getLogger("attnrewrite")
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first

@@ -12,11 +12,11 @@ from ...spec import AttentionSpec
 from ...spec.evaluate import band_limits
 from ...spec.expr import KEY, QUERY, Expr
 from ...spec.linear import MAX_EXTENT
-from .codegen import matrix_loads
+from .codegen.attention import matrix_loads
 from .device import is_hopper
 from .layout import Layout, is_describable, widths
 from .shapes import CELL, Pass
-from .tiling import Tiling, tiling_of
+from .skipping.tiling import Tiling, tiling_of
 
 # The matrices that each kernel takes first, and those among them that it streams in tiles.
 MATRICES: dict[Pass, tuple[str, ...]] = {
@@ -47,8 +47,8 @@ class Problem:
     one_tile: bool  # see `choice.is_one_tile`
 
     def check(self) -> None:
-        if self.spec.lengths not in (None, self.extents[2:]):
-            raise ValueError(f"the spec is for the lengths {self.spec.lengths}, not {self.extents[2:]}")
+        if self.spec.hints.lengths not in (None, self.extents[2:]):
+            raise ValueError(f"the spec is for the lengths {self.spec.hints.lengths}, not {self.extents[2:]}")
         if max(*self.extents, *map(abs, self.sizes)) > MAX_EXTENT:
             raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}, not {self.extents}")
 
@@ -102,7 +102,7 @@ class Problem:
     @property
     def question(self) -> dict[str, object]:
         """What its timings are stored under. Dynamic extents count to the next power of two."""
-        extents = self.extents if self.spec.lengths else [1 << (n - 1).bit_length() for n in self.extents]
+        extents = self.extents if self.spec.hints.lengths else [1 << (n - 1).bit_length() for n in self.extents]
         dtypes = [str(x.dtype) for x in (self.matrices[0], *self.captured)]
         plain = {"pass": self.which, "spec": self.spec.text, "dims": self.dims, "learned": self.learned}
         return plain | {"extents": extents, "group": self.group, "dtypes": dtypes, "tf32": self.tf32}

@@ -10,21 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import private
+from ...compat import private
+from ...runtime.calls import Call, Gradients
+from ...runtime.fused import FusedProvider
+from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import offsets_of
 from ...spec.expr import KEY, QUERY, Expr, find
 from ...spec.jagged import MAX_TOKENS
-from ..buckets import check_offsets
-from ..calls import Call, Gradients
-from ..fused import FusedProvider
-from ..provider import Offer, Rank, Refusal, Target, learned_slots, too_long
+from ..common.buckets import check_offsets
 from . import run
-from .build import is_interpreted
 from .choice import is_one_tile, wants_coarse_map
+from .codegen.build import is_interpreted
 from .layout import PITCH, Statistic
-from .tile_map import tile_map
-from .tiling import Tiling, tiling_of
+from .skipping.tile_map import tile_map
+from .skipping.tiling import Tiling, tiling_of
 
 MAX_DIM = 256
 MAX_FAST_SINGLE_DIM = 128

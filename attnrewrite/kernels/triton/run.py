@@ -11,18 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.calls import Call, Gradients
 from ...spec.evaluate import padded_extents
-from ..calls import Call, Gradients
 from . import choice
-from .build import build
+from .codegen.build import build
+from .codegen.printer import Slots
 from .launch import Launch
 from .layout import Statistic, layout_of, readable
 from .passes import NoTile, prepare
-from .printer import Slots
 from .problem import MATRICES, OVER_KEYS, Problem
 from .shapes import Pass
-from .tile_map import check_tile_map, kept_tile_map
-from .tiling import tiling_of
+from .skipping.tile_map import check_tile_map, kept_tile_map
+from .skipping.tiling import tiling_of
 
 Vector = Tensor | tuple[Any, ...] | None  # a tuple is a tensor and its strides
 

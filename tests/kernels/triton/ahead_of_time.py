@@ -21,8 +21,9 @@ from triton.runtime.errors import OutOfResources
 
 from attnrewrite import functional
 from attnrewrite.kernels import Offer, Rank
-from attnrewrite.kernels.triton import audit, choice
-from attnrewrite.kernels.triton.tile_map import tile_map
+from attnrewrite.kernels.triton import choice
+from attnrewrite.kernels.triton.skipping.tile_map import tile_map
+from attnrewrite.kernels.triton.sm90 import audit
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
 from tests.kernels import cases
@@ -158,10 +159,10 @@ def main(arch, names):
         mock.patch.object(choice, "is_hopper", return_value=arch == 90),
         mock.patch("attnrewrite.kernels.triton.problem.is_hopper", return_value=arch == 90),
         mock.patch.object(choice, "coarse_work", return_value=1.0),
-        mock.patch("attnrewrite.kernels.triton.tile_map.is_hopper", return_value=arch == 90),
+        mock.patch("attnrewrite.kernels.triton.skipping.tile_map.is_hopper", return_value=arch == 90),
         mock.patch.object(choice, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
         mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
-        mock.patch("attnrewrite.kernels.csr._on_triton", return_value=True),
+        mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.run.kept_tile_map", tile_map),  # which trusts no unwritten count
     ):
         for name in names or MODEL_SIZED:

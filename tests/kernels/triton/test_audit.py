@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnrewrite.kernels.triton.audit import Program, unused_barriers
+from attnrewrite.kernels.triton.sm90.audit import Program, unused_barriers
 
 DESCRIBE = ["UMOV UR5, 0x40000040", "UMOV UR4, URZ", "UIADD3.X UR7, UR4, 0x40000040, URZ, UP0, !UPT"]
 PRODUCT = "HGMMA.64x64x16.F32 R24, gdesc[UR4], RZ, !UPT"

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from attnrewrite import functional
-from attnrewrite.kernels.triton import audit, choice, passes
+from attnrewrite.kernels.triton import choice, passes
 from attnrewrite.kernels.triton.device import is_hopper
+from attnrewrite.kernels.triton.sm90 import audit
 from tests.helpers import INF, check, check_fused, grid, qkv, scores
 from tests.jagged import programs
 from tests.kernels import cases

@@ -9,7 +9,7 @@ import torch
 from attnrewrite.kernels.triton import choice, grids, passes
 from attnrewrite.kernels.triton.launch import Launch
 from attnrewrite.kernels.triton.layout import readable
-from attnrewrite.kernels.triton.tile_map import tile_map
+from attnrewrite.kernels.triton.skipping.tile_map import tile_map
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec.expr import KEY, QUERY, SCORE, load
 from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, padding, qkv, results

@@ -1,0 +1,1 @@
+"""The `torch.compile` entry point, and what follows the pass."""

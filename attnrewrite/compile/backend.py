@@ -1,0 +1,91 @@
+"""The `torch.compile` entry point: check the options, rewrite, hand the graph on."""
+
+from __future__ import annotations
+
+import logging
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends import registry
+
+from ..compat import private
+from ..planning.options import parse_options
+from ..planning.tuning import plan_by_timing
+from ..report import Report, publish, record, reporting, start_logging
+from ..rewriting.rewriter import rewrite_graphs
+from . import inductor
+from .double_backward import refusing_double_backward, trains_fused_attention
+from .retrace import retrace_if_it_helps, split_attentions
+from .verify import verifying
+
+log = logging.getLogger("attnrewrite")
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = parse_options(options or {}, inductor.option_names)
+    start_logging()
+    asked_for_inductor = "compiler" in (options or {}) or chosen.inductor or mode not in (None, "default")
+    if chosen.compiler == "inductor" and not asked_for_inductor and not inductor.can_compile(graph):
+        log.info("Inductor needs triton-ascend on an NPU, so the rest of this graph goes to aot_eager")
+        chosen = replace(chosen, compiler="aot_eager")
+    private.recompile_for_forward_ad()
+    if private.in_forward_ad() and chosen.compiler in ("inductor", "aot_eager"):
+        log.info("AOTAutograd would drop the tangents of dual inputs, so this graph runs eagerly")
+        chosen = replace(chosen, compiler="eager")
+    chosen = replace(chosen, tunes=inductor.autotunes(mode, chosen.inductor))
+    if chosen.compiler == "inductor":
+        compiler = inductor.compiler(mode, chosen.inductor)
+    else:
+        compiler = chosen.compiler if callable(chosen.compiler) else registry.lookup_backend(chosen.compiler)
+    wrap = verifying(graph, chosen) if chosen.verify else None
+    findings = Report(warnings=split_attentions(graph))
+    findings.sites = rewrite_graphs(graph, chosen, planner=plan_by_timing)
+    retrace_if_it_helps(graph, findings.sites)
+    trains = trains_fused_attention(graph, any(site.rewritten for site in findings.sites))
+    compiled = compiler(graph, example_inputs)
+    if chosen.compiler != "eager" and trains:
+        compiled = refusing_double_backward(compiled)
+    publish(findings)  # only now: a compiler may make Dynamo start this graph over
+    return reporting(wrap(compiled) if wrap else compiled, findings)
+
+
+backend.reset = inductor.reset  # type: ignore[attr-defined]
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Calls the model once, without Inductor, and reports what `torch.compile` would rewrite for these inputs."""
+    if not callable(model):
+        raise TypeError(f"explain() takes a module or a function, not {type(model).__name__}")
+    return explain_with({}, model, args, kwargs)
+
+
+def explain_with(
+    options: Mapping[str, Any], model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Report:
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    def fresh_backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return backend(graph, example_inputs, options={**options, "compiler": "eager"})
+
+    # Dynamo caches by code object and backend. New ones get a new compilation, and use up none of the model's.
+    fresh_call = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    with record() as report, torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16):
+        torch.compile(fresh_call, backend=fresh_backend, dynamic=False)()
+    return report
+
+
+def register() -> None:
+    """For a copy that is imported without being installed. An installed one has an entry point."""
+    if "attnrewrite" not in registry.list_backends(exclude_tags=()):
+        registry.register_backend(backend, name="attnrewrite")

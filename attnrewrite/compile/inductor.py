@@ -1,0 +1,82 @@
+"""Hands a graph to Inductor with its attention patterns off. All that depends on Inductor's internals is here.
+
+Those patterns match look-alikes wrongly, and have no switch of their own. Each of them contains `aten.exp`, so for the
+time that they run we spell that operator `prims.exp`. That touches this graph alone, and no global state.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config, list_mode_options
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from ..capture.calls import example
+from ..files import fingerprint
+from ..kernels import Target
+from ..rewriting.exposure import drop_needless_snapshots
+from ..runtime import packages
+
+EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
+HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
+
+
+class _Respell(CustomGraphPass):
+    """Runs beside the passes that the user set on the same hook, which see the usual spelling."""
+
+    def __init__(self, old: Any, new: Any, theirs: Any) -> None:
+        self.old, self.new = old, new
+        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        before, after = (*self.theirs, self._respell), (self._respell, drop_needless_snapshots, *self.theirs)
+        for step in before if self.old is EXP else after:
+            step(graph)
+
+    def _respell(self, graph: fx.Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=self.old):
+            with graph.inserting_after(node):
+                twin = graph.call_function(self.new, node.args, node.kwargs)
+            node.replace_all_uses_with(twin, propagate_meta=True)
+            graph.erase_node(node)
+
+    def uuid(self) -> str | None:
+        """Part of Inductor's cache keys, so that code from another release, or with its patterns on, is not reused."""
+        theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self.theirs]
+        return f"attnrewrite {fingerprint()} {self.old} as {self.new} {theirs}" if all(theirs) else None
+
+
+def option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def autotunes(mode: str | None, options: Mapping[str, Any]) -> bool:
+    given = {name.replace("-", "_"): x for name, x in options.items()}
+    return bool(given.get("max_autotune", config.max_autotune or str(mode).startswith("max-autotune")))
+
+
+def can_compile(graph: fx.GraphModule) -> bool:
+    """On an NPU it needs Ascend's Triton, unless the user has picked another of torch_npu's code generators."""
+    devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, torch.Tensor)}
+    if all(Target.of(device).device != "npu" for device in devices):
+        return True
+    other_generator = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default"
+    return other_generator or packages.version("triton-ascend") > (0,)
+
+
+def reset() -> None:
+    """Frees the CUDA graphs, as `torch.compiler.reset()` does for Inductor's own backend."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
+    hooks = {name: _Respell(*swap, options.get(name, getattr(config, name))) for name, swap in HOOKS.items()}
+    wrapper = torch._TorchCompileInductorWrapper(None, {**(list_mode_options(mode) if mode else {}), **options}, None)
+    wrapper.config.update(hooks)
+    return wrapper

@@ -1,0 +1,1 @@
+"""What the providers for other libraries share."""

@@ -1,0 +1,57 @@
+"""What decides between the CPU's kernels. `python -m benchmarks.small` measures the sizes."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import torch
+
+from ...compat import private
+from ...runtime.provider import Offer, Rank
+from ...spec import AttentionSpec, Operands
+from ...spec.evaluate import padded_extents
+
+TINY = 2**17  # scores
+FEW_QUERIES = 2  # take about as long as one, since reading the keys dominates
+SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel is over before ours has gained
+
+
+@cache
+def _facts() -> dict[str, object]:
+    return dict(torch.cpu.get_capabilities())
+
+
+def _is_amd() -> bool:
+    return "AMD" in str(_facts().get("cpu_name"))
+
+
+def multiplies_pairs() -> bool:
+    """Whether AVX-512 has bfloat16 products, and they are known to be faster than those of float32."""
+    return _is_amd() and bool(_facts().get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def has_faster_products(dtype: torch.dtype) -> bool:
+    """Whether PyTorch may have matrix units to multiply with, or `cpp` only the baseline's short vectors."""
+    if dtype != torch.float32 and _facts().get("amx_tile"):
+        return True
+    return torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
+
+
+def favours_sdpa(operands: Operands, causal: bool) -> bool:
+    """For dense or causal attention. Its products come from MKL, which was measured on AMD alone."""
+    extents, dtype = [private.hint(n) for n in operands.extents], operands.q.dtype
+    if has_faster_products(dtype) or math.prod(extents) < (SMALL_CAUSAL if causal else SMALL_DENSE):
+        return True
+    return not (causal or _is_amd())
+
+
+def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
+    """A site with a dynamic batch or length may grow, so it is never tiny."""
+    batch, heads, queries, keys = padded_extents(spec, operands)
+    if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
+        return None
+    rows, group = private.hint(batch * heads), private.hint(heads // operands.k.size(1))
+    if rows * max(queries, FEW_QUERIES * group) * keys >= TINY:  # plain code also copies the keys of a group
+        return None
+    return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")

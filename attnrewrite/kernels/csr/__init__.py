@@ -1,0 +1,5 @@
+"""Attention over a list of pairs."""
+
+from .provider import Csr
+
+__all__ = ["Csr"]

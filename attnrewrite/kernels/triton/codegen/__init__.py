@@ -1,0 +1,1 @@
+"""Generates the part of a kernel that depends on the spec."""

@@ -1,0 +1,188 @@
+"""Generates the part of the kernels that depends on the spec. `skeleton/generated.pyi` lists what that is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ....spec import AttentionSpec, masks
+from ....spec import algebra as al
+from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
+from ....spec.expr import BATCH, KEY, QUERY, SCORE, Expr, const, find
+from ..layout import ALIGNMENT, PITCH, Statistic, widths
+from ..shapes import CELL, HEADER
+from ..skipping import work_list
+from ..skipping.tiling import tiling_of
+from ..skipping.walk import in_digits
+from .printer import LOAD_CASTS, Printer, Slots, bounds_check
+from .source import branch, define, digit_names, dropout_constants, module
+
+PLACE = "b, h, i, j, env, loaded"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that the generated source depends on."""
+
+    spec: AttentionSpec
+    slots: Slots
+    dim: int
+    value_dim: int
+    half: bool
+    tf32: bool = False
+    wide: bool = False
+    interpreted: bool = False
+    learned: tuple[int, ...] = ()
+    early: bool = False
+    cell: int = CELL
+    gluon: bool = False
+    staged: Expr | None = None  # a load whose tiles the copy engine brings
+
+
+def attention_source(variant: Variant) -> str:
+    spec, tiling = variant.spec, tiling_of(variant.spec)
+    scores = {"FULL": tiling.fills.bright, "PARTIAL": masks.logit(spec)}
+    dim_block, value_block = widths(variant.dim, variant.value_dim)
+    constants, jagged_functions = work_list.source(spec, variant.slots)
+    constants |= {
+        "SOFTMAX": spec.softmax,
+        "COARSE": spec.bfloat16_scores and not variant.interpreted,
+        "INTERPRETED": variant.interpreted,
+        "GATED": spec.gate is not al.ONE,
+        "ZERO_NAN_ROWS": spec.zero_nan_rows,
+        **dropout_constants(spec.dropout),
+        "DIM": variant.dim,
+        "VALUE_DIM": variant.value_dim,
+        "DIM_BLOCK": dim_block,
+        "VALUE_BLOCK": value_block,
+        "ALIGNMENT": ALIGNMENT,
+        "PITCH": PITCH,
+        "STATISTICS": len(Statistic),
+        **{f"ROW_{x.name}": x.value for x in Statistic},
+        "HEADER": HEADER,
+        "EARLY": variant.early,
+        "PRECISION": _precision(variant),
+        "MAPPED": tiling.mapped,
+        "SORTED": tiling.kept and not spec.jagged,
+        "WIDE": variant.wide,
+        "FULL_TILES": tiling.banded,
+        "REVISIT": tiling.revisits,
+        "UNDERFLOW": masks.UNDERFLOW,
+        "EXACT_DELTA": variant.half and spec.softmax and feels_delta(spec.score, variant.learned),
+        "POOLED": _is_pooled(variant),
+    }
+    for name, length in zip(("EVEN_QUERIES", "EVEN_KEYS"), spec.hints.lengths or (1, 1), strict=True):
+        constants[name] = length % (2 * CELL) == 0 and not spec.jagged and not tiling.walks
+    logits = []
+    for kind, score in scores.items():
+        tame = variant.half and spec.softmax and masks.is_scale_or_cap(score)
+        gain, rest = masks.factor(score) if tame else (1.0, score)
+        constants |= {f"{kind}_TAME": tame, f"{kind}_GAIN": gain}
+        logits.append(rest)
+
+    digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
+    early = _token_conditions(spec.mask) if variant.gluon else []
+    loaded = [*digits, *early, *matrix_loads(*formulas)]
+    brought = {x: f"columns[2][{n}]" for n, x in enumerate(early)}
+    constants["SHARED_TILES"] = not any(x.uses(BATCH) for x in loaded)
+    if staged := variant.staged:
+        brought[staged] = f"(columns[1]{LOAD_CASTS[staged.kind]})"
+    constants |= {"STAGED": bool(staged), "STAGED_IF_FULL": staged in find("load", scores["FULL"], spec.gate)}
+
+    def printer(given: dict[Expr, str] | None = None) -> Printer:
+        given = {x: f"loaded[{n}]" for n, x in enumerate(loaded)} if given is None else given
+        return Printer(variant.slots, variant.wide, given)
+
+    def body(formula: Expr) -> list[str]:
+        emit = printer()
+        result = emit(in_digits(formula, tiling.walks))
+        return [*emit.lines, f"result = {result}"]
+
+    def function(signature: str, *formulas: Expr) -> str:
+        """With two formulas, the first is for full tiles."""
+        return define(signature, [*branch("FULL", body(formulas[0]), body(formulas[-1])), "return result"])
+
+    score_grads = [gradients(score, al.ONE, ())[SCORE] for score in (scores["FULL"], spec.score)]
+    grad_gain = constants["GRAD_GAIN"] = _slope_at_zero(scores["FULL"])
+    score_grads = [_divided(x, grad_gain) for x in score_grads]
+    functions = [
+        _load_tiles(loaded, printer(digits | brought)),
+        function(f"keep({PLACE})", spec.mask),
+        function(f"gate({PLACE})", spec.gate),
+        function(f"logit(score, {PLACE}, FULL: tl.constexpr)", *logits),
+        function(f"score_grad(score, dlogit, {PLACE}, FULL: tl.constexpr)", *score_grads),
+        function("ceiling(score)", tiling.fills.ceiling),
+        _learned_grads(variant, printer()),
+    ]
+    if variant.gluon:
+        functions.append(_tuple_of("token_conditions", early, printer({})))
+    if staged:
+        functions.append(_tuple_of("staged_corner", staged.args, printer({}), "tl.cast({}, tl.int32)"))
+    return module(constants, tiling.walks, functions + jagged_functions, variant.cell)
+
+
+def matrix_loads(*formulas: Expr) -> list[Expr]:
+    return [x for x in find("load", *formulas) if x.uses(QUERY) and x.uses(KEY)]
+
+
+def _token_conditions(mask: Expr) -> list[Expr]:
+    """The parts of a mask that compare what is loaded for each token, such as the ids of documents."""
+    return [x for x in al.operands("and", mask) if find("load", x) and x.uses(QUERY, KEY) and not matrix_loads(x)]
+
+
+def _precision(variant: Variant) -> str:
+    """Three bfloat16 pieces hold a float32 exactly, so six products on tensor cores reach its precision."""
+    if variant.half or variant.tf32:
+        return "tf32"
+    return "ieee" if variant.interpreted else "bf16x6"
+
+
+def _learned_shares(variant: Variant) -> dict[Expr, Expr]:
+    grads = gradients(variant.spec.score, variant.spec.gate, variant.learned)
+    return {leaf: x for leaf, x in grads.items() if leaf is not SCORE and x is not al.ZERO}
+
+
+def _is_pooled(variant: Variant) -> bool:
+    """Whether the learned gradients follow from the sum of the logits' gradients over the batch."""
+    shares = _learned_shares(variant)
+    return bool(shares) and not any(leaf.uses(BATCH) or x.uses(BATCH, SCORE, GATE_GRAD) for leaf, x in shares.items())
+
+
+def _slope_at_zero(score: Expr) -> float:
+    """The scale. It is applied to the sums in float32: applied to each tile, it could make float16 underflow."""
+    core = masks.split_bias(score)[0]
+    if not masks.is_scale_or_cap(core):
+        return 1.0
+    return al.substitute(gradients(core, al.ONE, ())[SCORE], {SCORE: al.ZERO, LOGIT_GRAD: al.ONE}).value
+
+
+def _divided(x: Expr, divisor: float) -> Expr:
+    gain, rest = masks.factor(x)
+    return al.mul(rest, const(gain / divisor))
+
+
+def _load_tiles(loads: Sequence[Expr], emit: Printer) -> str:
+    names = "".join(f"{emit(x)}, " for x in loads)
+    lines = ["i, j = rows[0], columns[0]", *emit.lines, f"return {names or 0}"]
+    return define("load_tiles(b, h, rows, columns, env)", lines)
+
+
+def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{}") -> str:
+    results = "".join(f"{form.format(emit(x))}, " for x in formulas)
+    return define(f"{name}(b, h, i, j, env)", [*emit.lines, f"return {results or 0}"])
+
+
+def _learned_grads(variant: Variant, emit: Printer) -> str:
+    """Each tile sums over the axes that a load does not use, and adds the rest atomically."""
+    starts = Slots(tuple(variant.slots.ranks[n] for n in variant.learned)).starts
+    for leaf, formula in _learned_shares(variant).items():
+        leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
+        share = f"tl.where(kept, {emit(formula)}, 0.0)"
+        if leaf.uses(QUERY) != leaf.uses(KEY):
+            share = f"tl.sum({share}, {int(leaf.uses(QUERY))}, keep_dims=True)"
+        elif not leaf.uses(QUERY):
+            share = f"tl.sum({share})"
+        pointer = emit.address("sums", starts[variant.learned.index(leaf.value)] - starts[0], leaf)
+        inside = "kept" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
+        emit.lines.append(f'tl.atomic_add({pointer}, {share}, {inside}, sem="relaxed")')
+    return define(f"add_learned_grads(score, dlogit, dgate, kept, {PLACE}, sums)", emit.lines or ["pass"])

@@ -1,0 +1,128 @@
+"""Prints formulas as Triton statements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ....spec import algebra as al
+from ....spec import linear
+from ....spec.expr import KEY, QUERY, Expr, const
+from ...common.printer import ARITHMETIC, Statements, needs_int64
+from ..layout import Layout
+
+TEMPLATES = {
+    **ARITHMETIC,
+    "not": "~{0}",
+    "where": "tl.where({0}, {1}, {2})",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "clamp_min": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "clamp": "tl.minimum(tl.maximum({0}, {1}, tl.PropagateNan.ALL), {2}, tl.PropagateNan.ALL)",
+    "to_float": "tl.cast({0}, tl.float32)",
+    "to_int": "tl.cast({0}, tl.int64)",
+    "tanh": "tanh({0})",
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "exp", "log", "sqrt")},
+}
+NATURAL_TEMPLATES = {"floordiv": "{0} // {1}", "mod": "{0} % {1}"}  # Triton's operators round towards zero
+INT_TEMPLATES = {"maximum": "tl.maximum({0}, {1})", "minimum": "tl.minimum({0}, {1})"}
+LOAD_CASTS = {"bool": " != 0", "int": ".to(tl.int64)", "float": ".to(tl.float32)"}
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The layout of the flat tuple `env`: the two lengths, each tensor followed by its strides, and the sizes."""
+
+    ranks: tuple[int, ...]
+    chunks: tuple[tuple[int, int] | None, ...] = ()  # see `Layout.chunk`
+
+    @staticmethod
+    def of(layouts: Sequence[Layout]) -> Slots:
+        return Slots(tuple(len(x.shape) for x in layouts), tuple(x.chunk for x in layouts))
+
+    @staticmethod
+    def pack(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        return tuple(item for x in tensors for item in (x, *x.stride()))
+
+    def run_of_keys(self, load: Expr) -> int:
+        """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""
+        dim, elements = self.chunks[load.value] or (None, 1)
+        return elements if [(n, x) for n, x in enumerate(load.args) if x.uses(KEY)] == [(dim, KEY)] else 1
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each tensor starts, and last where the sizes do."""
+        return [2 + n + sum(self.ranks[:n]) for n in range(len(self.ranks) + 1)]
+
+
+class Printer(Statements):
+    def __init__(self, slots: Slots, wide: bool, given: Mapping[Expr, str], streaming: bool = False) -> None:
+        """`streaming` loads leave the cache to others."""
+        super().__init__(given)
+        self.slots, self.wide = slots, wide
+        self.policy = ', eviction_policy="evict_first"' if streaming else ""
+
+    def _literal(self, x: Expr) -> str:
+        if x.kind == "bool":
+            return f"truth({int(x.value)})"
+        if x.kind == "int":
+            return f"({x.value})" if x.value < 0 else str(x.value)
+        value = al.round_to(x, "float32").value  # Triton gives float64 to a literal outside the normal range
+        if not math.isfinite(value):
+            return f'float("{value}")'
+        value = 0.0 if abs(value) < 2.0**-126 else value
+        return f"({value!r})" if value < 0 else repr(value)
+
+    def _assign(self, x: Expr, name: str, text: str) -> None:
+        self.lines.append(f"{name} = {text}")
+
+    def _compute(self, x: Expr) -> str:
+        if x.op == "size":
+            return f"env[{self.slots.starts[-1] + x.value}]"
+        if x.op == "load":
+            pointer, inside = (
+                self.address("env", self.slots.starts[x.value], x),
+                bounds_check(x, self.slots.run_of_keys(x)),
+            )
+            return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}{self.policy}){LOAD_CASTS[x.kind]}"
+        if x.op == "to_float" and (
+            halves := linear.by_side(x.args[0], 2**24)
+        ):  # converts a row and a column, and not a tile
+            return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
+        if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := linear.by_side(x.args[0], 2**30)):
+            return TEMPLATES[x.op].format(self(halves[0]), self(al.neg(halves[1])))
+        if x.op == "sigmoid":  # the factor joins the scale of the scores
+            return f"sigmoid_of_bits({self(al.mul(x.args[0], const(-1 / math.log(2))))})"
+        args = [self(arg) for arg in x.args]
+        if x.op == "round":
+            return f"{args[0]}.to(tl.{x.value}).to(tl.float32)"
+        template = TEMPLATES[x.op]
+        if x.kind == "int" and x.op != "to_int":
+            template = INT_TEMPLATES.get(x.op, template)
+            if linear.nonnegative(x.args[0]) if x.op in NATURAL_TEMPLATES else False:
+                template = NATURAL_TEMPLATES[x.op]
+        integers = [n for n, arg in enumerate(x.args) if arg.kind == "int"]
+        if integers and x.op != "to_int" and needs_int64(x):
+            for n in integers:
+                args[n] = f"tl.cast({args[n]}, tl.int64)"
+        return template.format(*args)
+
+    def address(self, holder: str, start: int, load: Expr) -> str:
+        """The pointer for a load, in the tensor that `holder[start]` points to."""
+        terms = []
+        for dim, index in enumerate(load.args):
+            if not (index.is_const and index.value == 0):
+                position = f"tl.cast({self(index)}, tl.int64)" if self.wide else self(index)
+                terms.append(f"{position} * {holder}[{start + 1 + dim}]")
+        return f"{holder}[{start}] + ({' + '.join(terms) or 0})"
+
+
+def bounds_check(load: Expr, run: int = 1) -> str:
+    """Tiles reach past the last query and key, and a load must not, beyond finishing an aligned `run` of keys."""
+    keys = "env[1]" if run == 1 else f"tl.cdiv(env[1], {run}) * {run}"
+    return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, f"(j < {keys})")) if load.uses(axis))

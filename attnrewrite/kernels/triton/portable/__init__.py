@@ -1,0 +1,1 @@
+"""The schemes for any NVIDIA GPU from Ampere on."""

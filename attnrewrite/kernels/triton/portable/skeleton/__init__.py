@@ -1,0 +1,1 @@
+"""Device code; see `triton/skeleton/`."""

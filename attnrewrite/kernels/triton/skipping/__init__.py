@@ -1,0 +1,1 @@
+"""Finds the tiles that a mask leaves empty or full."""

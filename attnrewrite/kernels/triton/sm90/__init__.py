@@ -1,0 +1,1 @@
+"""The scheme for Hopper, written in Gluon."""

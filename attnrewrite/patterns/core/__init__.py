@@ -1,0 +1,1 @@
+"""Proves that a chain of operators is one attention."""

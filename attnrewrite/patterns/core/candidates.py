@@ -1,0 +1,111 @@
+"""One cheap pass over a graph that finds product, normaliser, product chains worth a closer look."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ...capture import Program, calls
+
+PRODUCTS = {"matmul", "bmm", "baddbmm", "baddbmm_", "mm", "einsum", "__matmul__"}
+SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax", "log_softmax", "exp", "exp_"}
+ACTIVATIONS = {"sigmoid", "sigmoid_", "silu", "silu_", "relu", "relu_"}
+LAYERS = {"linear", "addmm", "layer_norm", "rms_norm", "group_norm", "embedding", "conv1d", "_grouped_mm"}
+LAYERS |= {calls.SDPA, "rsqrt"}
+MAX_SOURCES = 4
+MAX_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    firsts: tuple[fx.Node, ...]  # products that may make the scores, earliest first; none for a call of SDPA
+    second: fx.Node
+    normaliser: fx.Node
+
+    @property
+    def looks_like_attention(self) -> bool:
+        """Gated MLPs and routers are candidates too, and a failure to match those is no news."""
+        return self.is_sdpa or (calls.name_of(self.normaliser) in SOFTMAXES and calls.name_of(self.second) in PRODUCTS)
+
+    @property
+    def is_sdpa(self) -> bool:
+        return not self.firsts
+
+
+@dataclass(frozen=True)
+class _Trail:
+    firsts: tuple[fx.Node, ...]
+    normaliser: fx.Node | None = None
+
+
+def find_candidates(program: Program) -> list[Candidate]:
+    for node in list(program.graph.nodes):
+        if _hides_attention(node):
+            program.expand(node)
+    trails: dict[fx.Node, _Trail] = {}
+    found = []
+    for node in program.graph.nodes:
+        name = calls.name_of(node)
+        if name == calls.SDPA and isinstance((*node.args, *[None] * 4)[3] or node.kwargs.get("attn_mask"), fx.Node):
+            found.append(Candidate((), node, node))
+        if not node.op.startswith("call") or name in LAYERS:
+            continue
+        trail = _merge([trails[x] for x in calls.data_inputs(node) if x in trails])
+        if name in PRODUCTS or _is_sum_of_products(node):
+            if trail and trail.normaliser:
+                if calls.name_of(trail.normaliser) in SOFTMAXES or not _has_parameter(program, node):
+                    found.append(Candidate(trail.firsts, node, trail.normaliser))
+                if calls.name_of(trail.normaliser) in SOFTMAXES:  # queries and keys may come from an activation
+                    continue
+            trail = _Trail((node,))
+        elif _is_sum_of_products(node, keeps_dim=True) and not (trail and trail.normaliser):  # or a softmax's divisor
+            trail = _merge([_Trail((node,)), *filter(None, [trail])])
+        elif trail and name in SOFTMAXES | ACTIVATIONS and (name in SOFTMAXES or not trail.normaliser):
+            trail = _Trail(trail.firsts, node)
+        if trail:
+            trails[node] = trail
+            if node.args and (name.endswith("_") or name in ("setitem", "iadd")) and name not in ("and_", "or_"):
+                trails.update(dict.fromkeys(program.storage(node.all_input_nodes[0]).nodes, trail))
+    return found
+
+
+def ends_amid_attention(graph: fx.Graph) -> bool:
+    """Whether a result of the graph may be scores or weights that still await their values."""
+    nodes = set(graph.output_node().all_input_nodes)
+    for _ in range(MAX_STEPS):
+        if any(calls.name_of(x) in PRODUCTS and getattr(calls.example(x), "ndim", 0) >= 3 for x in nodes):
+            return True
+        nodes = {y for x in nodes if calls.name_of(x) not in LAYERS for y in calls.data_inputs(x)}
+    return False
+
+
+def _merge(trails: list[_Trail]) -> _Trail | None:
+    if not trails:
+        return None
+    normalisers = [x.normaliser for x in trails if x.normaliser]
+    firsts = sorted({first for x in trails for first in x.firsts})[-MAX_SOURCES:]
+    latest = max(normalisers, key=lambda x: (calls.name_of(x) in SOFTMAXES, x), default=None)
+    return _Trail(tuple(firsts), latest)
+
+
+def _hides_attention(node: fx.Node) -> bool:
+    """`nn.MultiheadAttention` is one node. It attends by hand when asked for the weights, and else calls SDPA."""
+    masked = any(node.kwargs.get(name) is not None for name in ("attn_mask", "key_padding_mask"))
+    by_hand = node.kwargs.get("need_weights", True) is True
+    return node.target is torch.nn.functional.multi_head_attention_forward and (by_hand or masked)
+
+
+def _is_sum_of_products(node: fx.Node, keeps_dim: bool = False) -> bool:
+    if calls.name_of(node) != "sum" or not node.all_input_nodes:
+        return False
+    terms = node.all_input_nodes[0]
+    ranks = [getattr(calls.example(x), "ndim", 0) for x in (node, terms)]
+    fits = 2 <= ranks[0] == ranks[1] if keeps_dim else 2 <= ranks[0] < ranks[1]
+    return calls.name_of(terms) == "mul" and len(terms.all_input_nodes) == 2 and fits
+
+
+def _has_parameter(program: Program, node: fx.Node) -> bool:
+    aliases = (alias for x in node.all_input_nodes for alias in program.storage(x).nodes)
+    return any(isinstance(calls.example(x), torch.nn.Parameter) for x in aliases)

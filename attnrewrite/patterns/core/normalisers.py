@@ -1,0 +1,159 @@
+"""Finds the spellings of a softmax in a formula, and says where they differ from one.
+
+`exp(x) / exp(x).sum()` is 0/0 in a row of fills, and `exp(x - x.logsumexp())` gives such a row weights of one each.
+A softmax gives it the average.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from ...spec import AttentionSpec, masks
+from ...spec import algebra as al
+from ...spec.expr import MINUS_INF, SCORE, Expr, const, walk
+from ...spec.filled_rows import keeps_a_plain_score
+
+EXP_IS_ZERO = -104.0  # below this, in float32 and in half precision
+STATISTICS = ("row_max", "row_logsumexp")
+
+
+def recognise(x: Expr) -> Expr:
+    """Folds a spelling into `softmax`, `exp_over_sum` or `exp_minus_logsumexp` of its logit."""
+    inner = x.args[0] if x.args else x
+    if x.op == "div" and x.args[1] is Expr("row_sum", "float", (inner,)) and (logit := _logarithm(inner)):
+        return Expr("exp_over_sum", "float", (logit,))
+    if x.op == "exp" and inner.op == "log_softmax":
+        return _softmax(inner.args[0])
+    if x.op == "exp" and inner.op == "add" and inner.args[1] is al.neg(Expr("row_logsumexp", "float", inner.args[:1])):
+        return Expr("exp_minus_logsumexp", "float", inner.args[:1])
+    return _softmax(inner) if x.op == "softmax" and len(x.args) == 1 else x
+
+
+def as_softmax(x: Expr, cleaned: bool) -> Expr:
+    """A `softmax` that equals a folded spelling, or an operator that names the obstacle. Anything else stays.
+
+    `cleaned` says that `nan_to_num` follows, which makes zeros of the rows where `exp` leaves its range.
+    """
+    if x.op == "exp_over_sum":
+        return _quotient_as_softmax(_without_vanishing_fills(x.args[0]), cleaned)
+    if x.op == "exp_minus_logsumexp":
+        softmax = _softmax(x.args[0])
+        spec = _split(softmax.args[0])
+        if _may_hold_fills(spec.score) and not keeps_a_plain_score(spec):
+            return Expr("logsumexp_of_fills", "float", x.args)
+        return softmax
+    return x
+
+
+def _quotient_as_softmax(logit: Expr, cleaned: bool) -> Expr:
+    spec = _split(logit)
+    if _peaks_at_zero(spec):
+        return _softmax(logit)
+    if not any(x.op in STATISTICS for x in walk(logit)):
+        if cleaned:
+            return Expr("cleaned_overflow", "float", (logit,))
+        if masks.is_scale_or_cap(spec.score) or keeps_a_plain_score(spec):
+            return _softmax(logit)
+        counted = al.where(al.lt(spec.score, const(EXP_IS_ZERO)), MINUS_INF, spec.score)
+        return _softmax(al.where(spec.mask, counted, MINUS_INF))
+    # The shift is not the row's own peak. The kernels do not know it, so they cannot tell which rows vanish.
+    shifted, bias = masks.split_bias(spec.score)
+    if cleaned or not _is_at_most_zero(shifted):
+        if cleaned or _may_hold_fills(spec.score):
+            return Expr("foreign_shift", "float", (logit,))
+        return _softmax(logit)
+    if keeps_a_plain_score(_split(_drop_row_shift(logit))):
+        return _softmax(logit)
+    return _softmax(al.where(al.lt(bias, const(EXP_IS_ZERO)), MINUS_INF, logit))
+
+
+def _split(logit: Expr) -> AttentionSpec:
+    return masks.normalise(AttentionSpec(logit))
+
+
+@lru_cache(maxsize=1024)
+def _without_vanishing_fills(x: Expr, level: float = EXP_IS_ZERO) -> Expr:
+    """A fill whose exponential is zero is a true mask."""
+    if x.is_const:
+        return MINUS_INF if x.value <= level else x
+    if x.op == "where" and not x.args[0].uses(SCORE):
+        return al.where(x.args[0], *(_without_vanishing_fills(branch, level) for branch in x.args[1:]))
+    gain, rest = masks.factor(x)
+    return x if rest is x else al.mul(_without_vanishing_fills(rest, level / gain), const(gain))
+
+
+def _subtraction(x: Expr) -> tuple[Expr, Expr] | None:
+    """`(a, b)` such that `x` is a positive multiple of `a - b.max()` or of `a - b.logsumexp()`."""
+    x = masks.factor(x)[1]
+    if x.op != "add":
+        return None
+    minuend, shift = sorted(x.args, key=_is_row_statistic)
+    if not _is_row_statistic(shift):
+        return None
+    gain = 1.0
+    while shift.op not in STATISTICS:
+        gain, shift = gain * (shift.args[1].value if shift.op == "mul" else 1.0), shift.args[0]
+    return (minuend, al.mul(shift.args[0], const(-gain))) if gain < 0 else None
+
+
+def _is_at_most_zero(x: Expr) -> bool:
+    return (parts := _subtraction(x)) is not None and parts[0] is parts[1]
+
+
+def _peaks_at_zero(spec: AttentionSpec) -> bool:
+    """Whether the score is shifted by the peak of just the keys that the mask keeps."""
+    if (parts := _subtraction(spec.score)) is None:
+        return False
+    kept, measured = _split(al.where(spec.mask, parts[0], MINUS_INF)), _split(parts[1])
+    same_keys = set(al.operands("and", masks.live(kept))) == set(al.operands("and", masks.live(measured)))
+    if not same_keys or masks.fills(kept).bright is not masks.fills(measured).bright:
+        return False
+    return kept.score is measured.score or not masks.fills(measured).ceiling.uses(SCORE)
+
+
+@lru_cache(maxsize=1024)
+def _logarithm(x: Expr) -> Expr | None:
+    """Of an exponential that may have been masked to zero."""
+    if x.op == "exp":
+        return x.args[0]
+    if x.op == "where" and x.args[2] is al.ZERO:
+        kept = al.ZERO if x.args[1] is al.ONE else _logarithm(x.args[1])
+        return kept and al.where(x.args[0], kept, MINUS_INF)
+    if x.op == "mul" and (a := _logarithm(x.args[0])) and (b := _logarithm(x.args[1])):
+        return al.add(a, b)
+    return None
+
+
+def _softmax(logit: Expr) -> Expr:
+    return Expr("softmax", "float", (_drop_row_shift(logit),))
+
+
+@lru_cache(maxsize=1024)
+def _drop_row_shift(x: Expr, last: bool = True) -> Expr:
+    """Only a row's own statistics go. Any other shift stays, since a huge one swallows the scores in eager too.
+
+    A shift lifts a row of fills back to zero, which matters unless it is the `last` step that adds anything.
+    """
+    if x.op == "add":
+        a, b = sorted(x.args, key=_is_row_statistic)
+        if _is_row_statistic(b):
+            return _drop_row_shift(a, last) if last or not _may_hold_fills(a) else x
+        return al.add(_drop_row_shift(a, last and _only_masks(b)), _drop_row_shift(b, last and _only_masks(a)))
+    if x.op == "where" and masks.is_void(x.args[2]):  # no shift brings the scores near such a fill
+        return al.where(x.args[0], _drop_row_shift(x.args[1], last and x.args[2] is MINUS_INF), x.args[2])
+    gain, rest = masks.factor(x)
+    return al.mul(_drop_row_shift(rest, last), const(gain)) if rest is not x else x
+
+
+def _only_masks(term: Expr) -> bool:
+    return set(al.choices(term) or [None]) <= {0.0, MINUS_INF.value}
+
+
+def _may_hold_fills(x: Expr) -> bool:
+    return any(masks.is_fill(y) or (y.op == "load" and y.kind == "float") for y in walk(x))
+
+
+def _is_row_statistic(x: Expr) -> bool:
+    if x.op == "no_grad" or (x.op == "mul" and x.args[1].is_const):
+        return _is_row_statistic(x.args[0])
+    return x.op in STATISTICS

@@ -1,0 +1,42 @@
+"""What each way of reading an attention arrives at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+from ...capture import Program
+from ...capture.calls import example
+from ...spec import DTYPES, AttentionSpec, Original
+from ...spec.expr import Expr
+from ..lifting.coords import Sizes
+from ..lifting.lift import has_known_shape
+from ..mismatch import Mismatch
+from .roles import Roles
+
+
+@dataclass(frozen=True)
+class Reading:
+    first: fx.Node
+    second: fx.Node
+    roles: Roles
+    spec: AttentionSpec
+    sink: Expr | None
+    captured: list[fx.Node]  # by the slots of the formulas
+    sizes: Sizes
+    original: Original = "matrix"
+    tail: tuple[fx.Node, ...] = ()  # later nodes that it includes; the last one gives its result
+    remark: str = ""  # for the report
+
+
+def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> None:
+    if example(node).dtype not in DTYPES:
+        raise Mismatch(node, f"runs in {example(node).dtype}", "kernels take float32, float16 and bfloat16")
+    if not all(has_known_shape(example(x)) for x in operands):
+        raise Mismatch(node, "has an operand that is empty, or whose shape depends on data")
+    if program.modes[node].vmaps:
+        raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", "use a batch dimension instead")
+    if program.modes[node].forward_ad:
+        raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")

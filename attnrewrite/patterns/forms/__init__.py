@@ -1,0 +1,1 @@
+"""Other forms of attention: copied windows, jagged sequences, shards and SDPA calls."""

@@ -1,0 +1,1 @@
+"""Turns tensors, such as masks and biases, into formulas of the position."""

@@ -1,0 +1,106 @@
+"""Positions in a tensor, in a form that survives reshapes.
+
+The index along one dimension is a tuple of digits, most significant first: folding batch and heads into one
+dimension puts two digits side by side, and unfolding takes them apart again. A dimension of size 1 has none.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
+
+from ...compat import private
+from ..mismatch import Unproven
+
+
+class Digit(Protocol):
+    @property
+    def size(self) -> Any: ...
+
+    def leaves(self) -> tuple[Self, ...]: ...
+
+    def split(self, inner: Any) -> tuple[Self, Self]: ...
+
+
+D = TypeVar("D", bound=Digit)
+Index = tuple[tuple[D, ...], ...]
+
+
+@dataclass(eq=False)
+class Axis:
+    """A digit whose role is still open. Splitting it refines it for everyone who holds it."""
+
+    size: Any
+    parts: tuple[Axis, ...] = ()
+
+    def leaves(self) -> tuple[Axis, ...]:
+        return leaves(self.parts) if self.parts else (self,)
+
+    def split(self, inner: Any) -> tuple[Axis, Axis]:
+        self.parts = parts = Axis(self.size // inner), Axis(inner)
+        return parts
+
+
+def leaves(digits: Iterable[D]) -> tuple[D, ...]:
+    return tuple(leaf for digit in digits for leaf in digit.leaves())
+
+
+def flat(index: Index[D]) -> tuple[D, ...]:
+    return leaves(digit for digits in index for digit in digits)
+
+
+def extent(digits: Iterable[Digit]) -> Any:
+    return math.prod(digit.size for digit in digits)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality of sizes. Dynamic ones that merely agree in this call are guarded to stay so, or else differ."""
+    known = private.hint(a), private.hint(b)
+    try:
+        return known[0] is not None and known[0] == known[1] and bool(a == b)
+    except Unproven:
+        return False
+
+
+def head_size(size: Any) -> Any:
+    """Kernels are built for one. A stored program gets its kernel at the call, and may leave it open."""
+    try:
+        return int(size)
+    except Unproven:
+        return size
+
+
+def is_one(size: Any) -> bool:
+    return same(size, 1)
+
+
+def regroup(digits: Sequence[D], shape: Sequence[Any]) -> Index[D] | None:
+    """The index in a tensor of `shape` with the same flat position; None if no splitting of digits gives one."""
+    pending, index = list(leaves(digits)), []
+    for size in shape:
+        taken: list[D] = []
+        while not same(covered := extent(taken), size):
+            wanted, have = private.hint(size) // private.hint(covered), private.hint(pending[0].size)
+            if have > wanted:
+                outer = size // covered
+                if not same(pending[0].size % outer, 0):
+                    return None
+                pending[:1] = pending[0].split(pending[0].size // outer)
+            elif wanted % have:
+                return None
+            taken.append(pending.pop(0))
+        index.append(tuple(taken))
+    return tuple(index)
+
+
+def broadcast(index: Index[D], shape: Sequence[Any]) -> Index[D]:
+    """The index in an operand of `shape` that was broadcast to the indexed tensor."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(() if is_one(size) else digits for digits, size in zip(trailing, shape, strict=True))
+
+
+def put(index: Index[D], dim: int, digits: tuple[D, ...]) -> Index[D]:
+    dim %= len(index)
+    return (*index[:dim], digits, *index[dim + 1 :])

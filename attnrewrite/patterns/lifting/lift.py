@@ -1,0 +1,184 @@
+"""Turns the tensors beside the scores (masks, biases, gates) into formulas of the position."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...capture import Program, calls
+from ...capture.calls import example
+from ...capture.sizes import fold_size
+from ...compat import private
+from ...spec import algebra as al
+from ...spec import linear
+from ...spec.expr import KEY, QUERY, Expr, const, find, load, walk
+from ..mismatch import Mismatch, Unproven
+from . import frozen, indexing, pointwise, views
+from .coords import Coord, Sizes, join
+from .digits import Index, broadcast, flat
+
+MAX_DEPTH = 48
+MAX_ELEMENTS = 5000  # that are lifted for one site
+MAX_FORMULA, MAX_FORMULA_DEPTH = 200, 150
+LOADABLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+LOADABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+class Lifter:
+    """What cannot be lifted becomes a load, so an unknown mask builder costs speed and never a match."""
+
+    def __init__(self, program: Program, site: fx.Node, sizes: Sizes, extents: dict[Expr, Expr]) -> None:
+        self.program, self.site, self.sizes, self.extents = program, site, sizes, extents
+        self.captured: list[fx.Node] = []
+        self._known: dict[tuple[fx.Node, Index[Coord]], Expr | None] = {}
+        self._depth = 0
+
+    def lift(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr:
+        """One element of a tensor, as it was when `reader` ran."""
+        source = self.program.as_read(node, reader)
+        formula = self._lift_source(source, index) if source else None
+        if source and formula and self._is_worth_inlining(source, index, formula):
+            return formula
+        try:
+            return self._load(self.program.current(node), reader, index)
+        except Mismatch:
+            if source and formula and not _involves_float64(source):
+                return formula
+            raise
+
+    def _lift_source(self, node: fx.Node, index: Index[Coord]) -> Expr | None:
+        if (node, index) not in self._known:
+            opaque = (
+                not calls.is_aten(node)
+                or self._depth > MAX_DEPTH
+                or len(self._known) > MAX_ELEMENTS
+                or not can_look_through(self.program, node, self.site)
+            )
+            self._depth += 1
+            try:
+                formula = None if opaque else self.step(node, index, exact=True)
+            except Mismatch:  # something further up cannot be loaded; perhaps this tensor can
+                formula = None
+            finally:
+                self._depth -= 1
+            self._known[node, index] = formula if formula and formula.depth <= MAX_FORMULA_DEPTH else None
+        return self._known[node, index]
+
+    def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
+        """One element of an ATen node, in terms of its inputs."""
+        if views.is_view(node) and (inner := views.source_index(node, index)) is not None:
+            return self.lift(calls.arguments(node)["input"], node, inner)
+        if rule := indexing.RULES.get(pointwise.functional_name(node)):
+            return rule(self, node, calls.arguments(node), index)
+
+        def read(argument: Any) -> Expr:
+            value = example(argument)
+            if isinstance(value, torch.Tensor):
+                return self.lift(argument, node, broadcast(index, value.shape))
+            return self.number(argument)
+
+        formula = pointwise.formula(node, read, exact)
+        learned = exact and self.program.needs_grad(node)
+        return None if formula and learned and pointwise.may_miss_a_kink(node, read) else formula
+
+    def _is_worth_inlining(self, node: fx.Node, index: Index[Coord], formula: Expr) -> bool:
+        if al.choices(formula) and not find("load", formula):
+            return True
+        if views.is_view(node):  # a copy was made for its layout, which suits a kernel better than the original's
+            return formula.op != "load" or calls.name_of(node) not in views.COPIES or not _spans_scores(index)
+        if _involves_float64(node):
+            return False
+        if _spans_scores(index):
+            return sum(1 for _ in walk(formula)) <= MAX_FORMULA
+        # A row, a column or less is computed once outside the kernel, unless it shows the structure of a mask.
+        return formula.op in ("load", "to_float") or bool(al.choices(formula)) or formula.kind != "float"
+
+    def _load(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr:
+        check_readable(self.program, node, reader, self.site)
+        dtype = example(node).dtype
+        if dtype not in LOADABLE:
+            raise Mismatch(node, f"has dtype {dtype}, which kernels cannot load")
+        element = load(self._slot(node), pointwise.kind_of(dtype), tuple(map(join, index)))
+        return frozen.simplified(self.program, node, element)
+
+    def _slot(self, node: fx.Node) -> int:
+        if node not in self.captured:
+            self.captured.append(node)
+        return self.captured.index(node)
+
+    def number(self, argument: Any) -> Expr:
+        """A Python number, or a node that computes one."""
+        value = example(argument)
+        if isinstance(value, torch.SymInt):
+            return self.size(value) or load(self._slot(argument), "int", ())
+        fixed = fixed_number(value)
+        if fixed is not None:
+            return const(fixed)
+        if isinstance(value, torch.SymFloat):
+            return load(self._slot(argument), "float", ())
+        raise Mismatch(self.site, f"depends on a {type(value).__name__}, which cannot be passed to a kernel")
+
+    def size(self, value: Any) -> Expr | None:
+        """An integer as a formula of sizes; None if it is made of numbers that are larger than formulas assume."""
+        if private.is_static(value):
+            return const(int(value))
+
+        def is_small(part: Any) -> bool:
+            if isinstance(part, int):
+                return abs(part) < linear.MODEST
+            with suppress(Unproven):
+                return part in self.program.lengths or private.stays_within(value, part, linear.MAX_EXTENT)
+            return False
+
+        if not fold_size(private.symbolic(value), is_small, lambda _, a, b: a and b):
+            return None
+        formula = self.sizes(value)
+        return None if linear.may_overflow(formula) else formula
+
+
+def fixed_number(value: Any) -> bool | int | float | None:
+    """The number, unless it changes with a dynamic length. A float that Dynamo left open is guarded."""
+    if isinstance(value, torch.SymFloat):
+        follows_length = any(x.is_integer for x in private.symbolic(value).free_symbols)
+        return None if follows_length or private.hint(value) is None else float(value)
+    if isinstance(value, torch.SymInt):
+        return int(value) if private.is_static(value) else None
+    return value if isinstance(value, bool | int | float) else None
+
+
+def _involves_float64(node: fx.Node) -> bool:
+    return any(getattr(example(x), "dtype", None) == torch.float64 for x in (node, *calls.data_inputs(node)))
+
+
+def _spans_scores(index: Index[Coord]) -> bool:
+    return all(any(digit.position.uses(axis) for digit in flat(index)) for axis in (QUERY, KEY))
+
+
+def can_look_through(program: Program, node: fx.Node, site: fx.Node) -> bool:
+    """False where recomputing the node at the site would let a gradient through that eager stops, or change device."""
+    inputs = calls.data_inputs(node)
+    stops = calls.detaches(node) or not program.modes[node].grad
+    if stops and program.modes[site].grad and any(map(program.needs_grad, inputs)):
+        return False
+    tensors = [value for value in map(example, inputs) if isinstance(value, torch.Tensor)]
+    return all(
+        private.is_plain(x) and not x.is_complex() and has_known_shape(x) for x in (example(node), *tensors)
+    ) and not any(program.storage(x).reshapers for x in (node, *inputs))
+
+
+def has_known_shape(tensor: torch.Tensor) -> bool:
+    """False for an empty tensor, and for one whose shape depends on data."""
+    return all(private.hint(size) for size in tensor.shape)
+
+
+def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.Node) -> None:
+    """The fused call reads at `site` what eager read at `reader`."""
+    if not private.is_plain(example(node)):
+        raise Mismatch(node, "is not an ordinary dense tensor")
+    if late := [x for x in program.storage(node).reshapers if reader < x]:
+        raise Mismatch(late[0], "changes an input in place after the attention read it", "use its out-of-place form")
+    if writers := program.writers(node, reader.prev, site):  # an in-place reader counts too
+        raise Mismatch(writers[0], "overwrites an input before the attention ends", "move it after the second product")

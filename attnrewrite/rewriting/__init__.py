@@ -1,0 +1,1 @@
+"""The pass, the nodes that it inserts, and its description of a site."""

@@ -1,0 +1,209 @@
+"""Builds the nodes that stand in for one matched attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx
+
+from ..capture import Program, calls, dtensors
+from ..capture.calls import example
+from ..capture.sizes import size_node, size_nodes
+from ..capture.templates import signature, stand_in
+from ..compat import private
+from ..kernels import Provider, Target
+from ..patterns import Match, Wiring
+from ..patterns.consumers import wanted_order
+from ..planning.options import Options
+from ..runtime.snapshots import SNAPSHOT
+from ..spec import Operands
+from ..spec.evaluate import Block, evaluate_size
+from ..spec.expr import find
+from .exposure import Exposure, kept_by
+
+aten = torch.ops.aten
+
+
+def inputs_of(program: Program, match: Match) -> list[fx.Node]:
+    sizes = [cast(fx.Node, size_node(program, symbol, match.second)) for symbol in match.sizes]
+    return [*map(program.current, (*match.qkv, *match.tensors)), *sizes]
+
+
+def values_of(program: Program, match: Match) -> list[Any]:
+    """The example values of `inputs_of`; of a DTensor, this rank's part."""
+    nodes = inputs_of(program, match)
+    values = [program.value(x) for x in nodes]
+    for n, take in enumerate(match.shard.takes if match.shard else ()):
+        values[n] = _part_of(program, nodes[n], take)
+    return values
+
+
+def _part_of(program: Program, node: fx.Node, take: dtensors.Take) -> Any:
+    if not isinstance(example(node), Tensor):
+        return example(node)
+    with program.tracing(node), torch.no_grad():
+        part = dtensors.held(dtensors.local_part(dtensors.own_example(node), *take))
+        return stand_in(part).requires_grad_(program.needs_grad(node))
+
+
+def target_of(program: Program, match: Match, options: Options) -> Target:
+    """Timing is off in deterministic mode, as another tile would round otherwise."""
+    mode = program.modes[match.second]
+    target = Target.of(example(match.second).device, mode.checkpointed)
+    tunes = options.tunes and target.capability is not None and not target.deterministic
+    shard, any_address = match.shard.number if match.shard else None, options.compiler != "inductor"
+    return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=shard, any_address=any_address)
+
+
+def make_operands(match: Match, values: Sequence[Any]) -> Operands:
+    """The kernel's view of the values of `inputs_of`."""
+    wiring, split = match.wiring, 3 + len(match.tensors)
+    sizes = list(values[split:])
+    axes = _axis_sizes(match, values)
+    q, k, v = (arrange(_cast(x, wiring.dtype), axes) for arrange, x in zip(wiring.inputs, values, strict=False))
+    tensors = [_on_device(x, q.device) for x in values[3:split]]
+    sink = None
+    if wiring.sink:
+        sink = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)(wiring.sink)[..., 0].expand(q.shape[:3])
+    used = [len({x.value for x in find(op, *wiring.spec.all_formulas)}) for op in ("load", "size")]
+    return Operands(q, k, v, sink, tensors[: used[0]], sizes[: used[1]])
+
+
+def _axis_sizes(match: Match, values: Sequence[Any]) -> list[Any]:
+    return [evaluate_size(size, values[3 + len(match.tensors) :]) for size in match.wiring.axis_sizes]
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _on_device(x: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(x, Tensor):
+        return x if x.device == device else x.to(device)
+    dtype = torch.int64 if isinstance(x, int | torch.SymInt) else torch.float32
+    return torch.scalar_tensor(x, dtype=dtype, device=device)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    wiring: Wiring
+    provider: Provider
+    target: Target
+    order: tuple[int, ...]  # of the result's dimensions in memory
+
+    def __call__(self, match: Match, values: Sequence[Any]) -> Tensor:
+        wiring = self.wiring
+        out = self.provider.call(wiring.spec, make_operands(match, values), self.target, self._heads_last())
+        out = _cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype)
+        # Later views rely on the strides. This copies only if the kernel could not follow the wish.
+        back = [self.order.index(dim) for dim in range(out.ndim)]
+        return aten.contiguous.default(out.permute(self.order)).permute(back)
+
+    def _heads_last(self) -> bool:
+        _, heads, queries, _ = self.wiring.result.source
+        in_memory = [axis for dim in self.order for axis in self.wiring.result.target[dim]]
+        return bool(heads and queries) and in_memory.index(queries[0]) < in_memory.index(heads[0])
+
+
+class Replacer:
+    """Remembers what it computed from masks alone, so that layers with the same mask share that work."""
+
+    def __init__(self, program: Program, for_a_file: bool) -> None:
+        self.program, self.for_a_file = program, for_a_file
+        self._exposure = Exposure(program)
+        self._shared: dict[Hashable, fx.Node] = {}
+
+    def build(self, match: Match, operands: Operands, provider: Provider, target: Target) -> fx.Node:
+        """Inserts the replacement ahead of the second product, and returns its result."""
+        program, site = self.program, match.second
+        needs_copies = program.needs_grad(site) and program.modes[site].grad and not provider.takes_snapshots
+        keeps_output = needs_copies and provider.keeps_output(match.wiring.spec, operands)
+        escapes = keeps_output and self._exposure.escapes(match.end)
+        if escapes and provider.writes_a_spare_output:  # which costs less than a copy
+            target, keeps_output = replace(target, output_may_change=True), False
+        recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end))
+        inputs = sources = inputs_of(program, match)
+        if match.shard:
+            inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]
+        if needs_copies:
+            inputs = self._with_safe_inputs(match, inputs)
+        template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
+        result, wanted = example(template.result), example(match.end)
+        if (not match.shard and result.shape != wanted.shape) or result.dtype != wanted.dtype:
+            raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
+        own = set(inputs[:3])
+        result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
+        if keeps_output and escapes and self.for_a_file:  # PyTorch's own operator, and a copy that Inductor keeps
+            result = self._apply(aten.clamp_min.default, result, site, -math.inf)
+        elif keeps_output:
+            result = self._copy(result, match.end, site, escapes)
+        if shard := match.shard:
+            shape = size_nodes(program, wanted.shape, site)
+            args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want
+            result = dtensors.mark(program.insert(dtensors.assembled, args, {}, wanted, site), dtensors.of(match.end))
+        return result
+
+    def _take(self, site: fx.Node, node: fx.Node, take: dtensors.Take) -> fx.Node:
+        if dtensors.of(node) is None and not take.slices:
+            return node
+        value, storage = _part_of(self.program, node, take), self.program.storage(node)
+        return self._share(self.program.insert(dtensors.local_part, (node, *take), {}, value, site, storage), set())
+
+    def _with_safe_inputs(self, match: Match, inputs: list[fx.Node]) -> list[fx.Node]:
+        """Kernels keep their inputs for the backward pass, so they get a copy of each that may change before then."""
+        program, site, safe = self.program, match.second, []
+        for n, (node, source) in enumerate(zip(inputs, inputs_of(program, match), strict=True)):
+            value, is_qkv = example(node), n < 3
+            on_device = isinstance(value, Tensor) and value.device == example(site).device
+            if on_device and not (is_qkv and value.dtype != match.wiring.dtype):  # else `make_operands` copies it
+                recomputed = program.modes[site].checkpointed  # by the original too, from the edited tensor
+                exposed = not recomputed and self._exposure.is_exposed(source)
+                node = self._copy(node, source, site, exposed and not (is_qkv and self._was_kept(match, source)))
+            safe.append(node)
+        return safe
+
+    def _was_kept(self, match: Match, source: fx.Node) -> bool:
+        """Whether the original keeps the very memory that the caller has, and no copy such as `q * scale`."""
+        program = self.program
+        if self._exposure.is_exposed_copy(source):
+            return False
+        kept = (x for product in {match.first, match.second} for x in kept_by(program, product))
+        return any(program.storage(x) is program.storage(source) for x in kept)
+
+    def _copy(self, node: fx.Node, original: fx.Node, site: fx.Node, exposed: bool) -> fx.Node:
+        """A copy, if the graph's caller or the graph itself may edit the original. For the latter `clone` will do."""
+        if not exposed and not self.program.writers(original, after=site):
+            return node
+        return self._apply(SNAPSHOT if exposed and not self.for_a_file else aten.clone.default, node, site)
+
+    def _apply(self, operator: private.Operator, node: fx.Node, site: fx.Node, *numbers: float) -> fx.Node:
+        with self.program.tracing(site):
+            value = operator(example(node).detach(), *numbers)
+        return self._share(self.program.insert(operator, (node, *numbers), {}, value, site), set())
+
+    def _share(self, node: fx.Node, own: set[fx.Node]) -> fx.Node:
+        """`own` grows to hold what derives from this layer's queries, keys and values."""
+        program = self.program
+        if calls.is_random(node) or own.intersection(calls.data_inputs(node)):
+            own.add(node)
+            return node
+        symbolic = isinstance(example(node), torch.SymInt)
+        key = (
+            (signature(example(node)),)
+            if symbolic
+            else (node.target, repr((node.args, node.kwargs)), program.modes[node])
+        )
+        earlier = self._shared.get(key)
+        if earlier is None or program.is_erased(earlier) or not earlier < node or self._overwritten(earlier, node):
+            self._shared[key] = node
+            return node
+        program.erase(node)
+        return earlier
+
+    def _overwritten(self, earlier: fx.Node, node: fx.Node) -> bool:
+        return any(self.program.writers(x, earlier, node) for x in calls.data_inputs(node))

@@ -1,0 +1,185 @@
+"""The pass: find candidates, match them, plan a kernel for each, and swap it in."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..capture import Mode, Program, calls, liveness
+from ..capture.modes import body_of, sdpa_is_free
+from ..capture.templates import signature
+from ..compat import private
+from ..kernels import Target
+from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
+from ..planning.options import PIN, Options
+from ..planning.planner import Plan, plan, plan_for_all_ranks
+from ..report import Site
+from ..spec import AttentionSpec, Operands, Original, parse
+from .collectives import check_collectives
+from .replacement import Replacer, make_operands, target_of, values_of
+from .sites import planned, unmatched
+
+# Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
+Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
+Planner = Callable[[AttentionSpec, Operands, Target, Options, Original], Plan]
+
+
+def swap(program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]) -> None:
+    for found, replacement in zip(matches, replacements, strict=True):
+        program.replace(found.end, replacement)
+    liveness.remove(program, redundant | {x for found in matches for x in (found.second, *found.tail)})
+
+
+def rewrite_graphs(
+    module: fx.GraphModule,
+    options: Options,
+    commit: Commit = swap,
+    planner: Planner = plan,
+    for_a_file: bool = False,
+) -> list[Site]:
+    """Rewrites a graph with example values in place, and the bodies of its higher-order operators.
+
+    A graph `for_a_file` may be trained whatever its examples say, and must not hold our internal operators.
+    """
+    rewriter = _Rewriter(options, commit, planner, for_a_file)
+    sites = rewriter.rewrite(module, Mode.current(module))
+    if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
+        private.add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
+    return sites
+
+
+class _Rewriter:
+    def __init__(self, options: Options, commit: Commit, planner: Planner, for_a_file: bool) -> None:
+        self.options, self.commit, self.planner, self.for_a_file = options, commit, planner, for_a_file
+        self.templates: dict[Hashable, Any] = {}
+        self.plans: dict[Hashable, tuple[Plan, Operands]] = {}
+        self.sites: dict[Candidate, Site] = {}
+        self.visited: set[fx.GraphModule] = set()
+
+    def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
+        self.visited.add(module)
+        try:
+            program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
+            if self.for_a_file:
+                program.assume_gradients()
+            candidates = find_candidates(program)
+            if candidates:
+                fix_selections(program, candidates)
+        except Exception as error:
+            last = module.graph.output_node().prev
+            return [unmatched(last, self._survive(error, f"the graph that ends at {calls.source_line(last)}"))]
+        groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
+        for candidate in candidates:
+            with self._reporting([candidate]):
+                found = match(program, candidate)
+                groups[found.first][candidate] = found
+        replacer = Replacer(program, self.for_a_file)
+        for group in groups.values():
+            with self._reporting(list(group)):
+                self._rewrite_group(replacer, group)
+        if candidates:
+            module.graph.lint()
+            module.recompile()
+        sites = [self.sites[x] for x in candidates if x in self.sites]
+        for node in module.graph.find_nodes(op="get_attr"):
+            if (body := body_of(module, node)) and body not in self.visited:
+                caller = next(iter(node.users), node)
+                sites += self.rewrite(body, program.modes[caller].inside(caller))
+        return sites
+
+    @contextlib.contextmanager
+    def _reporting(self, candidates: list[Candidate]) -> Iterator[None]:
+        """Whatever goes wrong before the commit, the graph still computes what it did."""
+        try:
+            yield
+        except Mismatch as mismatch:
+            reason, advice = str(mismatch), mismatch.advice
+            candidates = [x for x in candidates if x.looks_like_attention]
+        except Exception as error:
+            reason = self._survive(error, f"the attention at {calls.source_line(candidates[0].normaliser)}")
+            advice = None
+        else:
+            return
+        for candidate in candidates:
+            self.sites[candidate] = unmatched(candidate.normaliser, reason, advice, candidate.is_sdpa)
+
+    def _survive(self, error: Exception, what: str) -> str:
+        if self.options.strict:
+            raise error
+        reason = f"internal error, {type(error).__name__}: {error}"
+        warnings.warn(f"attnrewrite left {what} alone after an {reason}", stacklevel=1)
+        return reason
+
+    def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
+        """The products that share one score matrix are rewritten together or not at all."""
+        program = replacer.program
+        matches = [x.padded if x.padded and not self._plan(program, x)[0].provider else x for x in group.values()]
+        redundant = _redundant_nodes(program, matches)
+        for found in matches:
+            if found.shard and not self.options.force:
+                check_collectives(program, found, found.shard, redundant)
+        plans, operands = zip(*(self._plan(program, found) for found in matches), strict=True)
+        declined, sites = next((x for x in plans if x.provider is None), None), {}
+        for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=True):
+            size = calls.example(found.first).itemsize if found.wiring.original == "matrix" else 0
+            sites[candidate] = planned(
+                candidate.normaliser, found.wiring.spec, values, declined or chosen, size, found.remark
+            )
+        if not declined:
+            built = [
+                replacer.build(
+                    found, values, x.provider, replace(target_of(program, found, self.options), fallbacks=x.fallbacks)
+                )
+                for found, values, x in zip(matches, operands, plans, strict=True)
+                if x.provider
+            ]
+            self.commit(program, matches, built, redundant)
+        elif self.options.pinned_by == PIN:
+            warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
+        self.sites |= sites
+
+    def _plan(self, program: Program, found: Match) -> tuple[Plan, Operands]:
+        if not found.shard:
+            return self._plan_by(self.planner, self.options, program, found)
+        verdict, whole = self._plan_by(plan_for_all_ranks, self.options, program, found.shard.whole)
+        if verdict.provider is None:
+            return verdict, whole
+        chosen, operands = self._plan_by(self.planner, replace(self.options, force=True), program, found)
+        if chosen.provider is None:
+            chosen = replace(verdict, reason=f"{chosen.reason}, but {verdict.reason}", alternatives=chosen.alternatives)
+            warnings.warn(f"attnrewrite runs `{verdict.kernel}` on this rank: {chosen.reason}", stacklevel=1)
+        return chosen, operands
+
+    def _plan_by(self, planner: Planner, options: Options, program: Program, found: Match) -> tuple[Plan, Operands]:
+        values, mode = values_of(program, found), program.modes[found.second]
+        target = target_of(program, found, options)
+        key = (found.wiring, signature(values), mode, target, planner, options.force)
+        if key not in self.plans:
+            try:
+                parse(found.wiring.spec.text)
+            except ValueError as error:
+                raise Mismatch(found.second, f"has formulas that a kernel cannot take ({error})") from error
+            with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
+                operands = make_operands(found, values)
+                chosen = planner(found.wiring.spec, operands, target, options, found.wiring.original)
+            self.plans[key] = chosen, operands
+        return self.plans[key]
+
+
+def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
+    first = matches[0].first
+    if len(matches) > 1 and any(found.wiring.spec.dropout for found in matches):
+        raise Mismatch(matches[1].second, "shares its scores with another product, and dropout draws cannot be shared")
+    derived, way_out = liveness.derived_from(program, first, [found.second for found in matches])
+    inputs = (program.current(x) for found in matches for x in (*found.qkv, *found.tensors))
+    if way_out := way_out or next((x for x in inputs if x in derived), None):
+        advice = "they must exist in full, so fusing would add work; drop that use, or do not return them"
+        raise Mismatch(way_out, "makes the scores or weights needed outside the attention", advice)
+    return derived

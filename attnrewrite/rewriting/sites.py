@@ -1,0 +1,44 @@
+"""Describes a site for the report."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from torch import fx
+
+from ..capture import calls
+from ..compat import private
+from ..planning.planner import Plan
+from ..report import Site
+from ..spec import AttentionSpec, Operands, masks
+from ..spec.evaluate import padded_extents
+from ..spec.names import describe, formula
+from ..spec.pictures import picture_of
+
+
+def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool = False) -> Site:
+    """`fused` says that the code holds no scores as it is."""
+    place = {"module": calls.module_path(node), "code": calls.source_text(node)}
+    return Site(calls.source_line(node), False, None, None, reason, missed=not fused, advice=advice, **place)  # type: ignore[arg-type]
+
+
+def planned(node: fx.Node, spec: AttentionSpec, operands: Operands, plan: Plan, score_bytes: int, remark: str) -> Site:
+    """`score_bytes` is the size of one score in the original, and 0 if that is fused."""
+    shape, rewritten = tuple(map(private.hint, padded_extents(spec, operands))), plan.provider is not None
+    site = replace(
+        unmatched(node, "; ".join(filter(None, (plan.reason, remark))), plan.advice, rewritten or not score_bytes),
+        rewritten=rewritten,
+        kernel=plan.kernel,
+        mask=describe(spec),
+        alternatives=dict(plan.alternatives),
+        formula=formula(spec, operands.sink is not None),
+        shape=shape,
+        bytes_avoided=math.prod(shape) * score_bytes * rewritten,
+    )
+    if None in (sizes := tuple(map(private.hint, operands.sizes))):
+        return site
+    picture = picture_of(masks.live(spec), shape[2], shape[3], sizes)
+    return replace(
+        site, picture=picture.rows, density=picture.density, density_is_bound=picture.is_bound or bool(spec.jagged)
+    )

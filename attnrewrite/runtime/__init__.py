@@ -1,0 +1,1 @@
+"""Runs a kernel: the provider interface, our operators, launch plans and fallback."""

@@ -1,0 +1,141 @@
+"""What the planner needs of a kernel provider."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from ..compat import private
+from ..spec import AttentionSpec, Operands
+from ..spec.evaluate import padded_extents
+from ..spec.linear import MAX_EXTENT
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a kernel will run."""
+
+    device: str
+    capability: tuple[int, int] | None = None  # of an NVIDIA GPU
+    deterministic: bool = False
+    checkpointed: bool = False  # inside an activation checkpoint
+    assumed: bool = False  # it is not this machine's, so its torch is taken to bring Triton, flash and torch_npu
+    tunes: bool = False  # whether candidates are timed on it
+    fallbacks: tuple[str, ...] = ()  # the keys of the providers to try if a kernel fails there; without any, it raises
+    on_mesh: bool = False  # in a graph with DTensors
+    any_address: bool = False  # whether traced code may later get inputs at odd addresses, which Inductor would copy
+    output_may_change: bool = False  # before the backward pass; only for a provider that `writes_a_spare_output`
+    shard: int | None = None  # the number of this rank's part of a sharded attention
+
+    @staticmethod
+    def of(device: torch.device, checkpointed: bool = False) -> Target:
+        nvidia = device.type == "cuda" and torch.version.hip is None
+        capability = torch.cuda.get_device_capability(device) if nvidia else None
+        deterministic, exporting = torch.are_deterministic_algorithms_enabled(), torch.compiler.is_exporting()
+        return Target(device.type, capability, deterministic, checkpointed, any_address=exporting)
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability is not None and self.capability[0] == 9
+
+
+class Rank(IntEnum):
+    """The planner takes the lowest."""
+
+    VENDOR = 0  # a library kernel on the case that it was tuned for, or one that measurements single out
+    TAILORED = 1  # made for this very spec
+    GENERAL = 2  # fused, but blind to some of the spec's structure
+    FALLBACK = 3  # saves memory more than time
+    NO_GAIN = 4  # used only on request
+
+
+@dataclass(frozen=True)
+class Offer:
+    rank: Rank
+    reason: str
+    skips: bool = False  # whether masked pairs save it work
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    fault: bool = False  # it should have run here, but is broken
+
+
+_BY_KEY: dict[str, Provider] = {}
+
+
+class Provider(ABC):
+    name: str  # of the kernel, in options and reports; several providers may share one
+    variant: str | None = None  # a narrower name, which options accept too
+    only_by_name = False  # whether it takes that narrower name to choose it
+    takes_jagged = False  # if not, it is never asked about a jagged spec
+    draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
+    gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
+    writes_a_spare_output = False  # whether it is a `FusedProvider` that heeds `Call.spare`
+    takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
+
+    def __init__(self) -> None:
+        _BY_KEY[self.key] = self
+
+    @property
+    def key(self) -> str:
+        """What the operators know it by."""
+        return self.name
+
+    def runs_on(self, device: str) -> bool:
+        """If not, it is never asked."""
+        return True
+
+    @abstractmethod
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        """Whether it can run the spec within the numerical contract. The operands may be fake tensors."""
+
+    @abstractmethod
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> torch.Tensor:
+        """The output, `[batch, heads, queries, value_dim]`, from traceable and differentiable operators.
+
+        `heads_last` is a wish that the memory order be batch, queries, heads.
+        """
+
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        """Whether its backward pass may read the output. If so, a caller who could edit that gets a copy."""
+        return True
+
+    def results(
+        self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool, with_lse: bool
+    ) -> list[torch.Tensor]:
+        """The output and, from a provider that gives it, the logsumexp on request."""
+        return [self.call(spec, operands, target, heads_last)]
+
+
+def provider_of(key: str) -> Provider:
+    if key not in _BY_KEY:
+        raise ValueError(f"unknown kernel {key!r}; the valid ones are {', '.join(_BY_KEY)}")
+    return _BY_KEY[key]
+
+
+def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:
+    """For generated code, whose index arithmetic counts on that limit."""
+    if max(abs(private.hint(n)) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
+        return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
+    return None
+
+
+def trains(operands: Operands) -> bool:
+    """Whether the queries, keys or values need a gradient."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in operands[:3])
+
+
+def has_backward(operands: Operands) -> bool:
+    """Whether any operand needs a gradient."""
+    sink_learns = operands.sink is not None and operands.sink.requires_grad and torch.is_grad_enabled()
+    return trains(operands) or sink_learns or bool(learned_slots(operands))
+
+
+def learned_slots(operands: Operands) -> list[int]:
+    """The captured tensors that need a gradient."""
+    return [n for n, x in enumerate(operands.tensors) if x.requires_grad and torch.is_grad_enabled()]

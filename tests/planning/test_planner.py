@@ -1,0 +1,168 @@
+"""Choices for a GPU, made without one: only torch's own checks of the hardware are mocked."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnrewrite.kernels import Target
+from attnrewrite.kernels.sdpa import gpu
+from attnrewrite.planning.options import Options
+from attnrewrite.planning.planner import plan
+from attnrewrite.spec import AttentionSpec, Operands
+from attnrewrite.spec import algebra as al
+from attnrewrite.spec.expr import KEY, QUERY, SCORE, const, load
+from tests.doubles import pretend
+
+HOPPER, AMPERE, ROCM = Target("cuda", (9, 0)), Target("cuda", (8, 0)), Target("cuda")
+SCALED = al.mul(SCORE, const(0.125))
+DENSE, CAUSAL = AttentionSpec(SCALED), AttentionSpec(SCALED, al.le(KEY, QUERY))
+WINDOW = AttentionSpec(SCALED, al.and_(al.le(KEY, QUERY), al.le(QUERY, al.add(KEY, const(63)))))
+CHUNK = AttentionSpec(SCALED, al.le(KEY, al.add(QUERY, const(512))))
+BIASED = AttentionSpec(al.add(SCALED, load(0, "float", (QUERY, KEY))))
+
+
+@pytest.fixture(autouse=True)
+def hardware(monkeypatch):
+    pretend(monkeypatch, HOPPER, "flash")
+    monkeypatch.setattr("attnrewrite.kernels.triton.provider.is_interpreted", lambda: False)
+    monkeypatch.setattr(gpu, "has_gluon", lambda: True)
+    monkeypatch.setattr(gpu.cudnn, "version", lambda: 9_19_00)
+    for name in ("cudnn", "flash", "efficient"):
+        half_only = name != "efficient"
+        check = f"can_use_{name}_attention"
+        monkeypatch.setattr(gpu.cuda, check, lambda p, half=half_only: not half or p.query.dtype != torch.float32)
+
+
+def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, learned=False):
+    q, k, v = (torch.empty(batch, 8, length, dim, dtype=dtype, device="meta", requires_grad=train) for _ in range(3))
+    return Operands(q, k, v, None, [torch.empty(length, length, device="meta", requires_grad=learned)], [])
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape", "target", "kernel", "reason"),
+    [
+        (DENSE, {}, HOPPER, "sdpa", "cuDNN"),
+        (CAUSAL, {"train": True}, HOPPER, "sdpa", "cuDNN"),
+        (CAUSAL, {"train": True, "length": 192}, HOPPER, "sdpa", "flash"),
+        (CAUSAL, {"length": 2048}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(10, 0)), "sdpa", "cuDNN"),
+        (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(12, 0)), "sdpa", "flash"),
+        (DENSE, {"length": 4, "batch": 65_535}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 4, "batch": 65_536}, HOPPER, "triton", "generated"),
+        (DENSE, {"length": 4, "batch": 65_536}, AMPERE, "triton", "generated"),
+        (DENSE, {"length": 4, "batch": 2**15}, AMPERE, "sdpa", "flash"),
+        (DENSE, {"length": 4, "batch": 2**14, "train": True}, AMPERE, "sdpa", "flash"),
+        (DENSE, {"length": 4, "batch": 2**15, "train": True}, AMPERE, "triton", "generated"),
+        (CAUSAL, {"length": 2048, "dim": 96}, HOPPER, "sdpa", "cuDNN"),
+        (CAUSAL, {"length": 4096, "train": True}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"length": 8192, "train": True}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 2048}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"batch": 8, "train": True}, HOPPER, "triton", "generated"),
+        (CAUSAL, {}, AMPERE, "sdpa", "flash"),
+        (CAUSAL, {"dim": 20}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"train": True, "length": 4160}, HOPPER, "triton", "the band"),
+        (DENSE, {"length": 49}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 49, "batch": 1024}, HOPPER, "triton", "generated"),
+        (DENSE, {"dtype": torch.float32}, HOPPER, "triton", "generated"),
+        (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, "sdpa", "efficient"),
+        (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "less precise"),
+        (CAUSAL, {}, Target("cuda", (9, 0), checkpointed=True), "triton", "the band"),
+        (WINDOW, {}, HOPPER, "triton", "the band"),
+        (BIASED, {}, AMPERE, "triton", "tile map"),
+        (
+            BIASED,
+            {"learned": True, "length": 16384},
+            Target("cuda", (9, 0), deterministic=True),
+            "tiled",
+            "block of rows",
+        ),
+        (WINDOW, {"dtype": torch.float32, "dim": 256, "train": True}, HOPPER, None, "slower than eager"),
+        (BIASED, {"dim": 512, "learned": True}, HOPPER, None, "head sizes of up to 256"),
+        (WINDOW, {}, Target("cuda", (7, 5)), "sdpa", "memory-efficient"),
+        (WINDOW, {}, AMPERE, "flash_attn", "PyTorch's copy"),
+        (CAUSAL, {}, ROCM, "sdpa", "flash"),
+        (WINDOW, {}, ROCM, "sdpa", "memory-efficient"),
+        (CAUSAL, {"train": True}, Target("cuda", (9, 0), deterministic=True), "triton", "the band"),
+        (DENSE, {}, Target("mps"), "sdpa", "for mps"),
+        (WINDOW, {}, Target("xpu"), "sdpa", "for xpu, with the mask as a bias"),
+        (BIASED, {"learned": True, "length": 16384}, Target("xpu"), "tiled", "block of rows"),
+        (CAUSAL, {}, Target("npu"), None, "needs the package torch-npu"),
+    ],
+)
+def test_choice(spec, shape, target, kernel, reason):
+    chosen = plan(spec, operands(**shape), target, Options())
+    assert (chosen.provider and chosen.provider.name) == kernel
+    assert reason in chosen.reason
+
+
+@pytest.mark.parametrize("provider", [gpu.Cudnn(), gpu.Flash(), gpu.Efficient()], ids=lambda x: x.variant)
+def test_the_gpu_operators_take_our_arguments_and_differentiate(provider):
+    values = operands(train=True)
+    out = provider.call(CAUSAL if provider.variant == "flash" else WINDOW, values, HOPPER, False)
+    assert [x.shape for x in (out, *torch.autograd.grad(out.sum(), values[:3]))] == [values.q.shape] * 4
+
+
+ALL = "flash_attn_2", "flash_attn_3", "flash_attn_4"
+
+
+@pytest.mark.parametrize(
+    ("installed", "spec", "shape", "target", "variant"),
+    [
+        (ALL, CHUNK, {"length": 8192}, HOPPER, "flash_attn_4"),
+        (ALL[:2], CHUNK, {"length": 8192}, HOPPER, "flash_attn_3"),
+        (ALL[:1], CHUNK, {"length": 8192}, HOPPER, None),
+        (ALL, CHUNK, {}, HOPPER, None),
+        (ALL, WINDOW, {"length": 8192}, HOPPER, None),
+        (ALL, DENSE, {}, HOPPER, "cudnn"),
+        (ALL, WINDOW, {}, AMPERE, "flash_attn_2"),
+        (ALL, WINDOW, {}, Target("cuda", (12, 0)), "flash_attn_2"),
+        (ALL, WINDOW, {}, Target("cuda", (10, 0)), "flash_attn_4"),
+        (ALL, WINDOW, {"dim": 256}, Target("cuda", (10, 0)), None),
+        (ALL, WINDOW, {"dim": 256, "train": True}, Target("cuda", (8, 6)), None),
+        (ALL[:2], CHUNK, {"length": 8192, "dim": 256, "train": True}, Target("cuda", (9, 0), deterministic=True), None),
+        (ALL, WINDOW, {"dtype": torch.float32}, AMPERE, None),
+        (ALL, replace(WINDOW, dropout=0.1), {}, AMPERE, None),
+        ((), WINDOW, {}, AMPERE, "flash"),
+    ],
+)
+def test_flash_attn_by_version_and_gpu(installed, spec, shape, target, variant, monkeypatch):
+    pretend(monkeypatch, target, *installed)
+    provider = plan(spec, operands(**shape), target, Options()).provider
+    assert (provider.variant, provider.name == "triton") == (variant, variant is None)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("raise ImportError('undefined symbol: _ZN3c10')", "ImportError: undefined symbol: _ZN3c10"),
+        ("import flash_attn_3._C", "ModuleNotFoundError: No module named 'flash_attn_3'"),
+        ("def _flash_attn_forward(q, k, v, window_size): ...", "another version of flash-attn-3"),
+    ],
+)
+def test_a_broken_package_is_skipped_with_its_reason(source, reason, tmp_path, monkeypatch):
+    pretend(monkeypatch, HOPPER, "flash_attn_2")
+    (tmp_path / "flash_attn_interface.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    del sys.modules["flash_attn_interface"]
+    chosen = plan(WINDOW, operands(), HOPPER, Options(kernel=("flash_attn",)))
+    assert chosen.provider.variant == "flash_attn_2" and reason in chosen.alternatives["flash_attn_3"]
+
+
+def test_a_known_hang_is_avoided(monkeypatch):
+    pretend(monkeypatch, HOPPER, "flash_attn_4")
+    monkeypatch.setattr("attnrewrite.runtime.packages.version", {"quack-kernels": (0, 6, 3)}.get)
+    assert "can hang" in plan(WINDOW, operands(train=True), HOPPER, Options(kernel=("flash_attn_4",))).reason
+
+
+def test_variants_can_be_pinned_and_excluded():
+    def choice(spec, **options):
+        return plan(spec, operands(), HOPPER, Options(**options))
+
+    for name in ("math", "flash", "efficient", "cudnn"):
+        for spec in (CAUSAL, WINDOW):
+            assert choice(spec, kernel=(name,)).provider.variant == choice(spec, kernel=(name,)).kernel == name
+    assert choice(CAUSAL, kernel=("sdpa",), exclude=("cudnn",)).provider.variant == "flash"
+    assert choice(BIASED, kernel=("flash", "efficient")).kernel == "efficient"
+    assert "takes no mask or bias" in choice(BIASED, kernel=("flash",)).reason

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+import attnrewrite
+from attnrewrite.kernels import Target
+from attnrewrite.kernels.common import processor
+from attnrewrite.planning.options import Options
+from attnrewrite.planning.planner import plan
+from tests.helpers import check_left_alone, compiled, qkv
+from tests.kernels.cases import masked_by
+from tests.planning.test_planner import BIASED, CAUSAL, DENSE, WINDOW, operands
+
+AMD, INTEL = ({"cpu_name": "AMD EPYC"}, "AVX2"), ({"cpu_name": "Intel Xeon", "amx_tile": True}, "AVX512")
+ARM = {"cpu_name": "Apple M2"}, "DEFAULT"
+SINGLE = {"dtype": torch.float32}
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    monkeypatch.setattr("attnrewrite.kernels.cpp.run.core", lambda: None)
+
+    def choose(machine, spec, shape, original="matrix", **options):
+        monkeypatch.setattr(processor, "_facts", lambda: machine[0])
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: machine[1])
+        return plan(spec, operands(**shape), Target("cpu"), Options(**options), original)
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("machine", "spec", "shape", "kernel"),
+    [
+        (AMD, DENSE, SINGLE, "cpp"),
+        (AMD, DENSE, {"train": True}, "cpp"),
+        (AMD, CAUSAL, {"length": 128}, "cpp"),
+        (AMD, DENSE, {"length": 128}, "sdpa"),
+        (AMD, CAUSAL, {"length": 16}, "sdpa"),
+        (AMD, CAUSAL, {"train": True}, "cpp"),
+        (AMD, BIASED, {"length": 128}, "cpp"),
+        (AMD, BIASED, {"length": 16}, None),
+        (INTEL, DENSE, SINGLE, "sdpa"),
+        (INTEL, CAUSAL, SINGLE, "cpp"),
+        (INTEL, CAUSAL, {}, "sdpa"),
+        (INTEL, BIASED, {}, "sdpa"),
+        (INTEL, WINDOW, {}, "cpp"),
+        (ARM, CAUSAL, SINGLE, "sdpa"),
+        (ARM, WINDOW, SINGLE, "cpp"),
+        (ARM, BIASED, {"learned": True}, "cpp"),
+    ],
+)
+def test_choice(machine, spec, shape, kernel, choose):
+    assert choose(machine, spec, shape).kernel == kernel
+
+
+def test_without_cpp(choose):
+    assert [choose(AMD, spec, {}, exclude=("cpp",)).kernel for spec in (CAUSAL, WINDOW)] == ["sdpa", "tiled"]
+
+
+def test_an_sdpa_call_stays_where_it_multiplies_faster(choose):
+    assert [choose(machine, BIASED, {}, "sdpa").kernel for machine in (AMD, INTEL)] == ["cpp", None]
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_tiny_site_is_left_alone_unless_it_may_grow(axis):
+    fn = masked_by(lambda i, j: (i - j).abs() < 5)
+    check_left_alone(
+        fn, *qkv(), because="no gain expected (sdpa: 4,608 scores take less time than the call", force=False
+    )
+    torch._dynamo.reset()
+    for x in (args := qkv()):
+        torch._dynamo.mark_dynamic(x, axis)
+    with attnrewrite.record() as report:
+        compiled(fn, force=False)(*args)
+    assert report.sites[0].kernel == "cpp"
