@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from attnrewrite.functional import attention, changing, hstu_attention, neighborhood_attention, sparse_attention
-from attnrewrite.kernels.triton.codegen.build import build
+from attnrewrite.kernels.triton.codegen.build import Source, build
 from attnrewrite.runtime import fused
 from tests.functional.test_attention import OURS, compare, offsets, plain, tensors
 
@@ -90,7 +90,7 @@ def test_generated_source_goes_with_its_kernels():
         gc.collect()
         return any(digest in name for name in linecache.cache)
 
-    first, second = (build.__wrapped__("ANSWER = 42") for _ in range(2))
+    first, second = (build.__wrapped__(Source(formulas="ANSWER = 42"), "skeleton.counters") for _ in range(2))
     digest = first.DIGEST
     del first
     assert is_listed(digest)

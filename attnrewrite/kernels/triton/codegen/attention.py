@@ -1,4 +1,4 @@
-"""Generates the part of the kernels that depends on the spec. `skeleton/generated.pyi` lists what that is."""
+"""Generates the part of the kernels that depends on the spec. The stubs in `skeleton/` list what that is."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from ....spec import AttentionSpec, masks
 from ....spec import algebra as al
 from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
 from ....spec.expr import BATCH, KEY, QUERY, SCORE, Expr, const, find
+from ..arguments import Entry
 from ..layout import ALIGNMENT, PITCH, Statistic, widths
 from ..shapes import CELL, HEADER
-from ..skipping import work_list
 from ..skipping.tiling import tiling_of
 from ..skipping.walk import in_digits
+from .build import Source
 from .printer import LOAD_CASTS, Printer, Slots, bounds_check
 from .source import branch, define, digit_names, dropout_constants, module
 
-PLACE = "b, h, i, j, env, loaded"
+UNPACK = "b, h, i, j, inputs, loaded = pairs"
+ENTRY_FIELDS = {f"ENTRY_{x.name}": x.value for x in Entry} | {"ENTRY": len(Entry)}
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,18 @@ class Variant:
     staged: Expr | None = None  # a load whose tiles the copy engine brings
 
 
-def attention_source(variant: Variant) -> str:
+def attention_source(variant: Variant) -> Source:
     spec, tiling = variant.spec, tiling_of(variant.spec)
     scores = {"FULL": tiling.fills.bright, "PARTIAL": masks.logit(spec)}
     dim_block, value_block = widths(variant.dim, variant.value_dim)
-    constants, jagged_functions = work_list.source(spec, variant.slots)
-    constants |= {
+    padding = spec.jagged.padding if spec.jagged else None
+    constants = {
+        "JAGGED": bool(spec.jagged),
+        "PADDING_COUNTS": padding is not None,
+        "PADDING": padding or 0.0,
+        **ENTRY_FIELDS,
         "SOFTMAX": spec.softmax,
-        "COARSE": spec.bfloat16_scores and not variant.interpreted,
+        "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
         "INTERPRETED": variant.interpreted,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
@@ -75,18 +81,18 @@ def attention_source(variant: Variant) -> str:
         constants[name] = length % (2 * CELL) == 0 and not spec.jagged and not tiling.walks
     logits = []
     for kind, score in scores.items():
-        tame = variant.half and spec.softmax and masks.is_scale_or_cap(score)
-        gain, rest = masks.factor(score) if tame else (1.0, score)
-        constants |= {f"{kind}_TAME": tame, f"{kind}_GAIN": gain}
+        fast = variant.half and spec.softmax and masks.is_scale_or_cap(score)
+        gain, rest = masks.factor(score) if fast else (1.0, score)
+        constants |= {f"{kind}_FAST_EXP": fast, f"{kind}_GAIN": gain}
         logits.append(rest)
 
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
     early = _token_conditions(spec.mask) if variant.gluon else []
     loaded = [*digits, *early, *matrix_loads(*formulas)]
-    brought = {x: f"columns[2][{n}]" for n, x in enumerate(early)}
+    brought = {x: f"columns.conditions[{n}]" for n, x in enumerate(early)}
     constants["SHARED_TILES"] = not any(x.uses(BATCH) for x in loaded)
     if staged := variant.staged:
-        brought[staged] = f"(columns[1]{LOAD_CASTS[staged.kind]})"
+        brought[staged] = f"(columns.staged{LOAD_CASTS[staged.kind]})"
     constants |= {"STAGED": bool(staged), "STAGED_IF_FULL": staged in find("load", scores["FULL"], spec.gate)}
 
     def printer(given: dict[Expr, str] | None = None) -> Printer:
@@ -100,25 +106,27 @@ def attention_source(variant: Variant) -> str:
 
     def function(signature: str, *formulas: Expr) -> str:
         """With two formulas, the first is for full tiles."""
-        return define(signature, [*branch("FULL", body(formulas[0]), body(formulas[-1])), "return result"])
+        lines = branch("FULL", body(formulas[0]), body(formulas[-1]))
+        return define(signature, [*[UNPACK] * ("pairs" in signature), *lines, "return result"])
 
     score_grads = [gradients(score, al.ONE, ())[SCORE] for score in (scores["FULL"], spec.score)]
     grad_gain = constants["GRAD_GAIN"] = _slope_at_zero(scores["FULL"])
     score_grads = [_divided(x, grad_gain) for x in score_grads]
     functions = [
         _load_tiles(loaded, printer(digits | brought)),
-        function(f"keep({PLACE})", spec.mask),
-        function(f"gate({PLACE})", spec.gate),
-        function(f"logit(score, {PLACE}, FULL: tl.constexpr)", *logits),
-        function(f"score_grad(score, dlogit, {PLACE}, FULL: tl.constexpr)", *score_grads),
+        function("keep(pairs)", spec.mask),
+        function("gate(pairs)", spec.gate),
+        function("logit(score, pairs, FULL: tl.constexpr)", *logits),
+        function("score_grad(score, dlogit, pairs, FULL: tl.constexpr)", *score_grads),
         function("ceiling(score)", tiling.fills.ceiling),
         _learned_grads(variant, printer()),
     ]
     if variant.gluon:
         functions.append(_tuple_of("token_conditions", early, printer({})))
-    if staged:
-        functions.append(_tuple_of("staged_corner", staged.args, printer({}), "tl.cast({}, tl.int32)"))
-    return module(constants, tiling.walks, functions + jagged_functions, variant.cell)
+        functions.append(
+            _tuple_of("staged_corner", staged.args if staged else (), printer({}), "tl.cast({}, tl.int32)")
+        )
+    return module(constants, tiling.walks, functions, variant.cell, variant.gluon)
 
 
 def matrix_loads(*formulas: Expr) -> list[Expr]:
@@ -163,26 +171,25 @@ def _divided(x: Expr, divisor: float) -> Expr:
 
 def _load_tiles(loads: Sequence[Expr], emit: Printer) -> str:
     names = "".join(f"{emit(x)}, " for x in loads)
-    lines = ["i, j = rows[0], columns[0]", *emit.lines, f"return {names or 0}"]
-    return define("load_tiles(b, h, rows, columns, env)", lines)
+    lines = ["i, j = rows.token, columns.token", *emit.lines, f"return {names or 0}"]
+    return define("load_tiles(b, h, rows, columns, inputs)", lines)
 
 
 def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{}") -> str:
     results = "".join(f"{form.format(emit(x))}, " for x in formulas)
-    return define(f"{name}(b, h, i, j, env)", [*emit.lines, f"return {results or 0}"])
+    return define(f"{name}(b, h, i, j, inputs)", [*emit.lines, f"return {results or 0}"])
 
 
 def _learned_grads(variant: Variant, emit: Printer) -> str:
     """Each tile sums over the axes that a load does not use, and adds the rest atomically."""
-    starts = Slots(tuple(variant.slots.ranks[n] for n in variant.learned)).starts
     for leaf, formula in _learned_shares(variant).items():
         leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
-        share = f"tl.where(kept, {emit(formula)}, 0.0)"
+        share = f"tl.where(allowed, {emit(formula)}, 0.0)"
         if leaf.uses(QUERY) != leaf.uses(KEY):
             share = f"tl.sum({share}, {int(leaf.uses(QUERY))}, keep_dims=True)"
         elif not leaf.uses(QUERY):
             share = f"tl.sum({share})"
-        pointer = emit.address("sums", starts[variant.learned.index(leaf.value)] - starts[0], leaf)
-        inside = "kept" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
+        pointer = emit.address(leaf, f"sums[{variant.learned.index(leaf.value)}]")
+        inside = "allowed" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
         emit.lines.append(f'tl.atomic_add({pointer}, {share}, {inside}, sem="relaxed")')
-    return define(f"add_learned_grads(score, dlogit, dgate, kept, {PLACE}, sums)", emit.lines or ["pass"])
+    return define("add_learned_grads(score, dlogit, dgate, allowed, pairs, sums)", [UNPACK, *emit.lines])

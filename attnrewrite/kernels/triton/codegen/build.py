@@ -1,53 +1,77 @@
-"""Joins generated source with the skeleton, and hands the result to Triton."""
+"""Imports the skeleton together with the source that is generated for a spec.
+
+Triton takes constants and the functions that a kernel calls from module globals. So each generated source gets its own
+copy of the skeleton's modules, in a package that is named after its digest and stays in `sys.modules` only meanwhile.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import importlib
 import linecache
 import logging
+import sys
+import threading
 import weakref
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType, SimpleNamespace
+from types import ModuleType
+from typing import NamedTuple
 
 from ....runtime import packages
+from .. import arguments
 from ..sm90.audit import disassembler
 
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 log = logging.getLogger("attnrewrite")
-SKELETON = Path(__file__).parents[1]
+_importing = threading.Lock()
+
+
+class Source(NamedTuple):
+    """The text of the modules `skeleton.constants` and `skeleton.formulas`."""
+
+    constants: str = ""
+    formulas: str = ""
 
 
 class _Listing:
-    """Keeps generated source in `linecache` for as long as a kernel has this object among its globals."""
+    """Keeps generated source in `linecache`, where `inspect` finds it, while a kernel has this object in reach."""
 
-    def __init__(self, filename: str) -> None:
+    def __init__(self, filename: str, text: str) -> None:
+        self.entry = len(text), None, text.splitlines(keepends=True), filename
         weakref.finalize(self, linecache.cache.pop, filename, None)
 
 
 _listings = weakref.WeakValueDictionary[str, _Listing]()
 
 
-@lru_cache
-def _skeleton(name: str) -> CodeType:
-    pattern = f"sm90/skeleton/{name[7:]}.py" if name.startswith("hopper_") else f"**/skeleton/{name}.py"
-    path = min(SKELETON.glob(pattern))
-    return compile(path.read_text(), str(path), "exec", dont_inherit=True)
+@lru_cache(maxsize=512)
+def build(source: Source, name: str) -> ModuleType:
+    """A module of the skeleton, such as `sm90.skeleton.forward`.
 
-
-@lru_cache(maxsize=256)
-def build(generated: str, *skeleton: str) -> SimpleNamespace:
-    """The kernels, and `DIGEST`: an argument that keeps Triton's cache from mixing up two generated sources."""
-    digest = hashlib.sha256(generated.encode()).hexdigest()[:32]
-    filename = f"<attnrewrite {digest}>"
-    if generated:
-        log.debug("generated Triton source %s:\n%s", digest, generated)
-    listing = _listings[filename] = _listings.get(filename) or _Listing(filename)
-    linecache.cache[filename] = (len(generated), None, generated.splitlines(keepends=True), filename)  # for `inspect`
-    namespace = {"__name__": __name__, "_listing": listing}
-    for code in (*map(_skeleton, skeleton), compile(generated, filename, "exec", dont_inherit=True)):
-        exec(code, namespace)
-    return SimpleNamespace(**namespace, DIGEST=digest)
+    It gains `DIGEST`, an argument of its kernels that keeps Triton's cache from mixing up two generated sources.
+    """
+    text = "\n".join(source)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:32]
+    if any(source):
+        log.debug("generated Triton source %s:\n%s", digest, text)
+    package, filename = ModuleType(f"attnrewrite_{digest}"), f"<attnrewrite {digest}>"
+    package.__path__, root = [str(Path(arguments.__file__).parent)], package.__name__
+    with _importing:
+        listing = _listings[filename] = _listings.get(filename) or _Listing(filename, source.formulas)
+        linecache.cache[filename] = listing.entry
+        try:
+            sys.modules |= {root: package, f"{root}.arguments": arguments}
+            for part, code in source._asdict().items():
+                generated = sys.modules[f"{root}.skeleton.{part}"] = ModuleType(f"{root}.skeleton.{part}")
+                vars(generated).update(__package__=f"{root}.skeleton", _listing=listing)
+                exec(compile(code, filename, "exec", dont_inherit=True), vars(generated))
+            module = importlib.import_module(f"{root}.{name}")
+        finally:
+            for imported in [x for x in sys.modules.copy() if x.startswith(root)]:
+                del sys.modules[imported]
+    vars(module).update(DIGEST=digest, _listing=listing)
+    return module
 
 
 def has_gluon() -> bool:

@@ -5,10 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
-
-import torch
 
 from ....spec import algebra as al
 from ....spec import linear
@@ -36,28 +32,18 @@ LOAD_CASTS = {"bool": " != 0", "int": ".to(tl.int64)", "float": ".to(tl.float32)
 
 @dataclass(frozen=True)
 class Slots:
-    """The layout of the flat tuple `env`: the two lengths, each tensor followed by its strides, and the sizes."""
+    """What generated code must know of each captured tensor."""
 
-    ranks: tuple[int, ...]
     chunks: tuple[tuple[int, int] | None, ...] = ()  # see `Layout.chunk`
 
     @staticmethod
     def of(layouts: Sequence[Layout]) -> Slots:
-        return Slots(tuple(len(x.shape) for x in layouts), tuple(x.chunk for x in layouts))
-
-    @staticmethod
-    def pack(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        return tuple(item for x in tensors for item in (x, *x.stride()))
+        return Slots(tuple(x.chunk for x in layouts))
 
     def run_of_keys(self, load: Expr) -> int:
         """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""
         dim, elements = self.chunks[load.value] or (None, 1)
         return elements if [(n, x) for n, x in enumerate(load.args) if x.uses(KEY)] == [(dim, KEY)] else 1
-
-    @cached_property
-    def starts(self) -> list[int]:
-        """Where each tensor starts, and last where the sizes do."""
-        return [2 + n + sum(self.ranks[:n]) for n in range(len(self.ranks) + 1)]
 
 
 class Printer(Statements):
@@ -83,12 +69,9 @@ class Printer(Statements):
 
     def _compute(self, x: Expr) -> str:
         if x.op == "size":
-            return f"env[{self.slots.starts[-1] + x.value}]"
+            return f"inputs.sizes[{x.value}]"
         if x.op == "load":
-            pointer, inside = (
-                self.address("env", self.slots.starts[x.value], x),
-                bounds_check(x, self.slots.run_of_keys(x)),
-            )
+            pointer, inside = self.address(x), bounds_check(x, self.slots.run_of_keys(x))
             return f"tl.load({pointer}{f', {inside}, 0' if inside else ''}{self.policy}){LOAD_CASTS[x.kind]}"
         if x.op == "to_float" and (
             halves := linear.by_side(x.args[0], 2**24)
@@ -112,17 +95,18 @@ class Printer(Statements):
                 args[n] = f"tl.cast({args[n]}, tl.int64)"
         return template.format(*args)
 
-    def address(self, holder: str, start: int, load: Expr) -> str:
-        """The pointer for a load, in the tensor that `holder[start]` points to."""
-        terms = []
+    def address(self, load: Expr, tensor: str = "") -> str:
+        """The pointer for a load. `tensor` names a `Strided` to take the place of the captured one."""
+        tensor, terms = tensor or f"inputs.tensors[{load.value}]", []
         for dim, index in enumerate(load.args):
             if not (index.is_const and index.value == 0):
                 position = f"tl.cast({self(index)}, tl.int64)" if self.wide else self(index)
-                terms.append(f"{position} * {holder}[{start + 1 + dim}]")
-        return f"{holder}[{start}] + ({' + '.join(terms) or 0})"
+                terms.append(f"{position} * {tensor}.strides[{dim}]")
+        return f"{tensor}.pointer + ({' + '.join(terms) or 0})"
 
 
 def bounds_check(load: Expr, run: int = 1) -> str:
     """Tiles reach past the last query and key, and a load must not, beyond finishing an aligned `run` of keys."""
-    keys = "env[1]" if run == 1 else f"tl.cdiv(env[1], {run}) * {run}"
-    return " & ".join(text for axis, text in ((QUERY, "(i < env[0])"), (KEY, f"(j < {keys})")) if load.uses(axis))
+    keys = "inputs.lengths.keys" if run == 1 else f"tl.cdiv(inputs.lengths.keys, {run}) * {run}"
+    checks = {QUERY: "(i < inputs.lengths.queries)", KEY: f"(j < {keys})"}
+    return " & ".join(text for axis, text in checks.items() if load.uses(axis))

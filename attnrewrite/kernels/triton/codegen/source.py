@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,18 @@ from ....spec.expr import Expr
 from ..layout import PITCH
 from ..shapes import CELL
 from ..skipping.walk import Walk, Walks
+from .build import Source, is_interpreted
 
 PLACES = ("rows", "columns")  # the names of what `place` gives for the queries and for the keys
+HELPERS = {  # what generated functions may call, and its module
+    **dict.fromkeys(("truth", "floor_div", "floor_mod", "tanh", "sigmoid_of_bits"), ".scalars"),
+    "note": "..skipping.skeleton.bounds",
+}
+PREAMBLE = """import triton
+import triton.language as tl
+
+from .constants import CELL
+from .structures import QUERY_SIDE, Place"""
 
 
 def define(signature: str, lines: Sequence[str]) -> str:
@@ -27,21 +38,30 @@ def _indent(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def module(constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str], cell: int = CELL) -> str:
-    constants = {**constants, "CELL": cell, "SPATIAL": walks is not None}
+def module(
+    constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str], cell: int = CELL, gluon: bool = False
+) -> Source:
+    """Adds what every kernel needs, and the imports."""
+    defaults = {"JAGGED": False, "APPROXIMATE_TANH": False, "INTERPRETED": is_interpreted()}
+    constants = {**defaults, **constants, "CELL": cell, "SPATIAL": walks is not None}
     constants["RAGGED"] = walks is None or any(walk.is_ragged for walk in walks)
     if walks:
-        places = branch("SIDE == 0", *map(_place, walks))
-        cells = f"{walks[0].cells} if SIDE == 0 else {walks[1].cells}"
+        places = branch("SIDE == QUERY_SIDE", *map(_place, walks))
+        cells = f"{walks[0].cells} if SIDE == QUERY_SIDE else {walks[1].cells}"
     else:
-        places, cells = ["result = (start + offsets,)"], "tl.cdiv(env[SIDE], CELL)"
+        places, cells = ["result = Place(start + offsets, ())"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
     parts = [
-        "\n".join(f"{name} = tl.constexpr({value!r})" for name, value in constants.items()),
         define("place(start, offsets, SIDE: tl.constexpr)", [*places, "return result"]),
-        define("cells_of(env, SIDE: tl.constexpr)", [f"return tl.cast({cells}, tl.int32)"]),
+        define("cells_of(inputs, SIDE: tl.constexpr)", [f"return tl.cast({cells}, tl.int32)"]),
         *functions,
     ]
-    return "\n\n\n".join(parts) + "\n"
+    body = "\n\n\n".join(parts)
+    helpers = HELPERS | ({"truth": "..sm90.skeleton.rings"} if gluon else {})  # Gluon makes tensors in its own way
+    imports = [f"from {home} import {name}" for name, home in helpers.items() if re.search(rf"\b{name}\(", body)]
+    values = [f"{name} = tl.constexpr({value!r})" for name, value in constants.items()]
+    return Source(
+        "\n".join(["import triton.language as tl", "", *values, ""]), "\n".join([PREAMBLE, *imports, "", "", body, ""])
+    )
 
 
 def dropout_constants(rate: float) -> dict[str, Any]:
@@ -51,17 +71,17 @@ def dropout_constants(rate: float) -> dict[str, Any]:
 def digit_names(walks: Walks | None) -> dict[Expr, str]:
     """Where a function that takes `PLACES` finds each digit."""
     sides = zip(PLACES, walks or (), strict=False)
-    return {wheel.leaf: f"{name}[{n}]" for name, walk in sides for n, wheel in enumerate(walk.wheels, 1)}
+    return {x.leaf: f"{name}.digits[{n}]" for name, walk in sides for n, x in enumerate(walk.digits)}
 
 
 def _place(walk: Walk) -> list[str]:
     """A digit is a scalar plus a constant of each lane, as `offsets` never carries into the bits of `start`."""
-    wheels, lines = walk.wheels, []
-    names = {wheel.leaf: f"digit{n}" for n, wheel in enumerate(wheels)}
-    for n, wheel in enumerate(wheels):
-        cells, tokens = math.prod(x.cells for x in wheels[n + 1 :]), math.prod(x.box for x in wheels[n + 1 :])
-        box = f"start // {CELL * cells}{f' % {wheel.cells}' if n else ''} * {wheel.box}"
-        lines.append(f"digit{n} = {box} + start // {tokens} % {wheel.box} + offsets // {tokens} % {wheel.box}")
+    digits, lines = walk.digits, []
+    names = {digit.leaf: f"digit{n}" for n, digit in enumerate(digits)}
+    for n, digit in enumerate(digits):
+        cells, tokens = math.prod(x.cells for x in digits[n + 1 :]), math.prod(x.box for x in digits[n + 1 :])
+        box = f"start // {CELL * cells}{f' % {digit.cells}' if n else ''} * {digit.box}"
+        lines.append(f"digit{n} = {box} + start // {tokens} % {digit.box} + offsets // {tokens} % {digit.box}")
 
     def total(x: Expr) -> str:
         return " + ".join(f"{names.get(term, 1)} * {weight}" for term, weight in linear.terms(x).items())
@@ -71,4 +91,4 @@ def _place(walk: Walk) -> list[str]:
         inside = [f"({total(x)} < {size})" for x, size in zip(walk.coordinates, walk.grid.shape, strict=True)]
         inside += ["(token >= 0)", f"(token < {walk.length})", f"(start < {walk.cells * CELL})"]
         lines.append(f"token = tl.where({' & '.join(inside)}, token, {walk.length + PITCH})")
-    return [*lines, f"result = token, {', '.join(names.values())}"]
+    return [*lines, f"result = Place(token, ({', '.join(names.values())},))"]

@@ -1,4 +1,4 @@
-"""Generates the part of the tile map's kernels that depends on the mask. `skeleton/generated.pyi` lists it."""
+"""Generates the part of the tile map's kernels that depends on the mask. `skeleton/formulas.pyi` lists it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from ....spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
 from ....spec.intervals import Bounds, bounds_of, extreme
 from ..shapes import GROUP, HEADER, ROOM_STEP, SHORT_LINE
 from ..skipping.walk import Walks, in_digits
-from .build import is_interpreted
+from .build import Source
 from .printer import Printer, Slots
 from .source import branch, define, digit_names, module
 
 
-def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: bool, early: bool) -> str:
+def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: bool, early: bool) -> Source:
     live, full = in_digits(live, walks), in_digits(full, walks)
     bounds = bounds_of(live, full)
 
@@ -21,22 +21,21 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
 
     matrix = None if walks else _boolean_matrix(live, full, slots)
     constants = {"BOUNDED": bounds.decides, "BY_WORDS": bool(matrix), "TERMS": len(bounds.terms), "EARLY": early}
-    constants |= {"COARSE": False, "INTERPRETED": is_interpreted()}
+    for name, value in (("TRUE", TRUE), ("FALSE", FALSE)):
+        constants[f"LIVE_IF_{name}"] = int(al.substitute(live, {matrix: value}).value) if matrix else 0
+        constants[f"MASKED_IF_{name}"] = int(not al.substitute(full, {matrix: value}).value) if matrix else 0
     if bounds.decides:
-        notes = branch("SIDE == 0", *(_notes(bounds, printer(), side) for side in (0, 1)))
-        functions = [define("note_terms(Table, real, where, b, h, tokens, env, SIDE: tl.constexpr)", notes)]
+        notes = branch("SIDE == QUERY_SIDE", *(_notes(bounds, printer(), side) for side in (0, 1)))
+        functions = [define("note_terms(Table, real, where, b, h, tokens, inputs, SIDE: tl.constexpr)", notes)]
         functions.append(_judge(bounds))
     elif matrix:
-        for name, value in (("TRUE", TRUE), ("FALSE", FALSE)):
-            constants[f"LIVE_IF_{name}"] = int(al.substitute(live, {matrix: value}).value)
-            constants[f"MASKED_IF_{name}"] = int(not al.substitute(full, {matrix: value}).value)
         emit = printer()
-        row = emit.address("env", slots.starts[matrix.value], al.substitute(matrix, {KEY: const(0)}))
-        functions = [define("row_of_booleans(b, h, i, env)", [*emit.lines, f"return {row}"])]
+        row = emit.address(al.substitute(matrix, {KEY: const(0)}))
+        functions = [define("row_of_booleans(b, h, i, inputs)", [*emit.lines, f"return {row}"])]
     else:
         functions = [_test("is_live", live, printer()), _test("is_full", full, printer())]
     constants |= {"GROUP": GROUP, "HEADER": HEADER, "ROOM_STEP": ROOM_STEP, "SHORT_LINE": SHORT_LINE}
-    return module(constants, walks, functions)
+    return module(constants, walks, ["note_terms = judge = row_of_booleans = is_live = is_full = None", *functions])
 
 
 def _boolean_matrix(live: Expr, full: Expr, slots: Slots) -> Expr | None:
@@ -50,7 +49,9 @@ def _boolean_matrix(live: Expr, full: Expr, slots: Slots) -> Expr | None:
 
 def _test(name: str, formula: Expr, emit: Printer) -> str:
     result = emit(formula)
-    return define(f"{name}(b, h, rows, columns, env)", ["i, j = rows[0], columns[0]", *emit.lines, f"return {result}"])
+    return define(
+        f"{name}(b, h, rows, columns, inputs)", ["i, j = rows.token, columns.token", *emit.lines, f"return {result}"]
+    )
 
 
 def _notes(bounds: Bounds, emit: Printer, side: int) -> list[str]:
@@ -58,7 +59,7 @@ def _notes(bounds: Bounds, emit: Printer, side: int) -> list[str]:
         if term.uses(KEY) == side:
             value = emit(term)
             emit.lines.append(f"note(Table, {n}, {value}, real, where)")
-    return ["columns, j = tokens, tokens[0]" if side else "rows, i = tokens, tokens[0]", *emit.lines]
+    return ["columns, j = tokens, tokens.token" if side else "rows, i = tokens, tokens.token", *emit.lines]
 
 
 def _judge(bounds: Bounds) -> str:
@@ -68,6 +69,6 @@ def _judge(bounds: Bounds) -> str:
             name = names[extreme(n, greatest)] = f"{'greatest' if greatest else 'least'}{n}"
             entry = "column" if term.uses(KEY) else "row"
             lines.append(f"{name} = tl.load(Table + {2 * n + greatest} * pitch + {entry})")
-    emit = Printer(Slots(()), False, names)
+    emit = Printer(Slots(), False, names)
     results = ", ".join(f"{emit(x)} & (row + column >= 0)" for x in (bounds.somewhere, bounds.everywhere))
     return define("judge(Table, pitch, row, column)", [*lines, *emit.lines, f"return {results}"])

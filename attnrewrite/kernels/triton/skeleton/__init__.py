@@ -1,5 +1,5 @@
 """The fixed part of the kernels, in Triton.
 
-These files are never imported. `build.py` runs them in one namespace together with the code generated for a spec,
-whose names `generated.pyi` declares.
+`codegen/build.py` imports these files anew for each spec, together with two generated modules: `constants` and
+`formulas`. Their stubs say what they hold.
 """

@@ -1,12 +1,16 @@
 """Dropout as a hash of the position."""
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from .generated import DROP_BELOW, DROP_SCALE
+from .constants import DROP_BELOW, DROP_SCALE
+
+
+class DropoutKeys(NamedTuple):
+    row: tl.tensor
+    column: tl.tensor
 
 
 @triton.jit
@@ -18,18 +22,18 @@ def scramble(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dropout_keys(Seed: tl.tensor, pair: tl.tensor) -> tl.tuple:
+def dropout_keys(Seed: tl.tensor, pair: tl.tensor) -> DropoutKeys:
     """Two random words for one batch and head."""
     if Seed is not None:
         row_key, column_key, _, _ = tl.randint4x(tl.load(Seed), pair)
-        keys = row_key.to(tl.uint32, bitcast=True), column_key.to(tl.uint32, bitcast=True)
+        keys = DropoutKeys(row_key.to(tl.uint32, bitcast=True), column_key.to(tl.uint32, bitcast=True))
     else:
-        keys = pair, pair
+        keys = DropoutKeys(pair, pair)
     return keys
 
 
 @triton.jit
-def dropout_factors(keys: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def dropout_factors(keys: DropoutKeys, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """Every pass draws alike whatever its tiles are."""
-    bits = scramble(scramble(i.to(tl.uint32) ^ keys[0]) + (j.to(tl.uint32) ^ keys[1]) * 0x61C88647)
+    bits = scramble(scramble(i.to(tl.uint32) ^ keys.row) + (j.to(tl.uint32) ^ keys.column) * 0x61C88647)
     return tl.where((bits >> 1) < DROP_BELOW, 0.0, DROP_SCALE)

@@ -1,12 +1,9 @@
 """On Hopper a kernel may be launched while the one before it still runs, which hides the launch."""
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from .generated import EARLY
+from .constants import EARLY
 
 
 @triton.jit

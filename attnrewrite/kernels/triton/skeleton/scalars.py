@@ -1,12 +1,9 @@
 """Scalar functions that generated formulas call."""
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from .generated import COARSE, INTERPRETED
+from .constants import APPROXIMATE_TANH, INTERPRETED
 
 
 @triton.jit
@@ -33,7 +30,7 @@ def approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    if COARSE:  # good to 2^-11, which is finer than bfloat16
+    if APPROXIMATE_TANH:  # good to 2^-11, which is finer than bfloat16
         result = approximate("tanh.approx.f32 $0, $1;", x)
     else:
         square = x * x

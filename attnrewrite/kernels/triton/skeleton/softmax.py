@@ -1,47 +1,55 @@
 """The online softmax that every forward kernel shares. Nothing here makes a tensor, so Gluon can call it too."""
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from .dropout import dropout_factors
-    from .generated import (
-        DROP_BELOW,
-        FULL_GAIN,
-        FULL_TAME,
-        GATED,
-        PADDING,
-        PADDING_COUNTS,
-        PARTIAL_GAIN,
-        PARTIAL_TAME,
-        ROW_LOG2_SUM,
-        ROW_LOG2_TOTAL,
-        ROW_MAX,
-        ROW_REVISITED,
-        SOFTMAX,
-        STATISTICS,
-        UNDERFLOW,
-        ZERO_NAN_ROWS,
-        ceiling,
-    )
-    from .tiles import INF, LOG2E, gates, masked_logits, pitch_of, real_keys, store_vector
+from ..arguments import Inputs, Sinks
+from .constants import (
+    DROP_BELOW,
+    FULL_FAST_EXP,
+    FULL_GAIN,
+    GATED,
+    PADDING,
+    PADDING_COUNTS,
+    PARTIAL_FAST_EXP,
+    PARTIAL_GAIN,
+    ROW_LOG2_SUM,
+    ROW_LOG2_TOTAL,
+    ROW_MAX,
+    ROW_REVISITED,
+    SOFTMAX,
+    STATISTICS,
+    UNDERFLOW,
+    ZERO_NAN_ROWS,
+)
+from .dropout import DropoutKeys, dropout_factors
+from .formulas import ceiling
+from .structures import Pairs
+from .tiles import INF, LOG2E, gates, masked_logits, pitch_of, real_keys, store_vector
+
+
+class Running(NamedTuple):
+    """For each row and the tiles so far: the weighted sum of values, the greatest logit and the sum of weights."""
+
+    acc: tl.tensor
+    peak: tl.tensor
+    total: tl.tensor
 
 
 @triton.jit
-def load_sink(Sink: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, env: tl.tuple) -> tl.tensor:
-    """`Sink` is a pointer and its strides."""
-    offsets = tl.cast(b, tl.int64) * Sink[1] + tl.cast(h, tl.int64) * Sink[2] + i.to(tl.int64) * Sink[3]
-    return tl.load(Sink[0] + offsets, i < env[0], 0.0)
+def load_sink(Sink: Sinks, b: tl.tensor, h: tl.tensor, i: tl.tensor, inputs: Inputs) -> tl.tensor:
+    head = tl.cast(b, tl.int64) * Sink.batch_stride + tl.cast(h, tl.int64) * Sink.head_stride
+    return tl.load(Sink.pointer + (head + i.to(tl.int64) * Sink.row_stride), i < inputs.lengths.queries, 0.0)
 
 
 @triton.jit
-def empty_rows(Sink: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, env: tl.tuple) -> tl.tuple:
+def empty_rows(Sink: Sinks, b: tl.tensor, h: tl.tensor, i: tl.tensor, inputs: Inputs) -> tl.tuple:
     """The maximum and the sum before any key."""
     zeros = (i * 0).to(tl.float32)
     if Sink is not None:  # noqa: SIM108, as Triton would trace both sides
-        state = load_sink(Sink, b, h, i, env), zeros + 1
+        state = load_sink(Sink, b, h, i, inputs), zeros + 1
     else:
         state = zeros - INF, zeros
     return state
@@ -49,16 +57,15 @@ def empty_rows(Sink: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, env: tl
 
 @triton.jit
 def weigh(
-    score: tl.tensor, peak: tl.tensor, total: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor,
-    env: tl.tuple, loaded: tl.tuple, random: tl.tuple, FULL: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    score: tl.tensor, peak: tl.tensor, total: tl.tensor, pairs: Pairs, random: DropoutKeys, FULL: tl.constexpr
+) -> tl.tuple:
     """One tile's weights, the factor for what earlier tiles gave, and the new maximum and sum."""
     GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
-    x, kept = masked_logits(score, real_keys(j, env), b, h, i, j, env, loaded, FULL)
+    x, allowed = masked_logits(score, real_keys(pairs.j, pairs.inputs), pairs, FULL)
     if SOFTMAX:
         new_peak = tl.maximum(peak, tl.max(x, 1) * GAIN)
         shift = tl.where(new_peak == -INF, 0.0, new_peak)
-        if FULL_TAME if FULL else PARTIAL_TAME:
+        if FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP:
             weights = tl.exp2(x * (GAIN * LOG2E) - (shift * LOG2E)[:, None])
         else:
             weights = tl.exp2((x - shift[:, None]) * LOG2E)
@@ -67,9 +74,9 @@ def weigh(
     else:
         weights, decay = x, total
     if GATED:
-        weights *= gates(kept, b, h, i, j, env, loaded)
+        weights *= gates(allowed, pairs)
     if DROP_BELOW > 0:
-        weights *= dropout_factors(random, i, j)
+        weights *= dropout_factors(random, pairs.i, pairs.j)
     return weights, decay, peak, total
 
 
@@ -102,25 +109,25 @@ def add_padding(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, count: tl.ten
 
 @triton.jit
 def finish(
-    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, revisited: tl.tensor, Stats: tl.tensor, Sink: tl.tuple,
-    pair: tl.tensor, i: tl.tensor, env: tl.tuple,
+    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, revisited: tl.tensor, Stats: tl.tensor, Sink: Sinks,
+    pair: tl.tensor, i: tl.tensor, inputs: Inputs,
 ) -> tl.tensor:  # fmt: skip
     """Stores the statistics of the rows, and gives their output."""
     if PADDING_COUNTS:
-        acc, peak, total = add_padding(acc, peak, total, env[-1])
+        acc, peak, total = add_padding(acc, peak, total, inputs.sequence.padding)
     total = tl.where(total == 0, 1.0, total)
     peak = tl.where(peak == -INF, INF, peak)  # marks a row without keys, and gives it no weight in the backward pass
     if ZERO_NAN_ROWS:
         broken = total != total
         acc = tl.where(broken[:, None], 0.0, acc)
         peak, total = tl.where(broken, INF, peak), tl.where(broken, 1.0, total)
-    pitch = pitch_of(env)
+    pitch = pitch_of(inputs)
     Stats += pair * STATISTICS * pitch
     if SOFTMAX:
-        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), env)
-        if Sink is not None or not (FULL_TAME and PARTIAL_TAME):
-            store_vector(Stats + ROW_MAX * pitch, i, peak, env)
-            store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), env)
+        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), inputs)
+        if Sink is not None or not (FULL_FAST_EXP and PARTIAL_FAST_EXP):
+            store_vector(Stats + ROW_MAX * pitch, i, peak, inputs)
+            store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), inputs)
     if revisited is not None:
-        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, env)
+        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, inputs)
     return decayed(acc, 1 / total)

@@ -5,38 +5,47 @@ ones, which need no mask, then the partial ones. The steps after those run throu
 that finds it may not skip any.
 """
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from .generated import (
-        CELL,
-        EVEN_KEYS,
-        EVEN_QUERIES,
-        FULL_TILES,
-        HEADER,
-        JAGGED,
-        MAPPED,
-        PITCH,
-        REVISIT,
-        SOFTMAX,
-        SPATIAL,
-        cells_of,
-        gate,
-        keep,
-        logit,
-    )
-    from .rows import head_of, origin
+from ..arguments import Inputs, ListingStrides
+from .constants import (
+    CELL,
+    EVEN_KEYS,
+    EVEN_QUERIES,
+    FULL_TILES,
+    HEADER,
+    JAGGED,
+    MAPPED,
+    PITCH,
+    REVISIT,
+    SOFTMAX,
+    SPATIAL,
+)
+from .formulas import cells_of, gate, keep, logit
+from .rows import head_of, origin
+from .structures import FULL_COUNT, LIVE_COUNT, QUERY_SIDE, Pairs
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
 
 
+class Schedule(NamedTuple):
+    """The tiles that one block visits. `tile_at` gives that of each step."""
+
+    full: tl.tensor  # how many need no mask
+    live: tl.tensor  # how many cannot be skipped, the full ones included
+    total: tl.tensor
+    first_full: tl.tensor
+    first_live: tl.tensor  # only for a band
+    Cells: tl.tensor  # only for a tile map: the cells of the block's listing
+
+
 @triton.jit
-def pitch_of(env: tl.tuple) -> tl.tensor:
-    return env[-4] if JAGGED else tl.cdiv(env[0], PITCH) * PITCH
+def pitch_of(inputs: Inputs) -> tl.tensor:
+    return inputs.lengths.pitch if JAGGED else tl.cdiv(inputs.lengths.queries, PITCH) * PITCH
 
 
 @triton.jit
@@ -46,38 +55,42 @@ def pair_of(b: tl.tensor, h: tl.tensor, heads: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, env: tl.tuple) -> None:
+def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, inputs: Inputs) -> None:
     if JAGGED:
-        tl.store(Vector + origin(0, env, 0) + rows, values, rows < env[0])
+        tl.store(Vector + origin(0, inputs, QUERY_SIDE) + rows, values, rows < inputs.lengths.queries)
     else:
-        tl.store(Vector + rows, tl.where(rows < env[0], values, 0.0), rows < pitch_of(env))
+        tl.store(Vector + rows, tl.where(rows < inputs.lengths.queries, values, 0.0), rows < pitch_of(inputs))
 
 
 @triton.jit
-def load_vector(Vector: tl.tensor, rows: tl.tensor, env: tl.tuple) -> tl.tensor:
-    return tl.load(Vector + origin(0, env, 0) + rows, rows < (env[0] if JAGGED else pitch_of(env)), 0.0)
+def load_vector(Vector: tl.tensor, rows: tl.tensor, inputs: Inputs) -> tl.tensor:
+    return tl.load(
+        Vector + origin(0, inputs, QUERY_SIDE) + rows,
+        rows < (inputs.lengths.queries if JAGGED else pitch_of(inputs)),
+        0.0,
+    )
 
 
 @triton.jit
-def places_of(env: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+def places_of(inputs: Inputs, SIDE: tl.constexpr) -> tl.tensor:
     """The length of the queries or keys, with the gaps in their boxes."""
-    return cells_of(env, SIDE) * CELL if SPATIAL else env[SIDE]
+    return cells_of(inputs, SIDE) * CELL if SPATIAL else inputs.lengths[SIDE]
 
 
 @triton.jit
 def locate(
-    env: tl.tuple, heads: tl.tensor, wave: tl.tensor, item: tl.tensor, items: tl.tensor,
-    SIDE: tl.constexpr, BLOCK: tl.constexpr,
+    inputs: Inputs, heads: tl.tensor, wave: tl.tensor, item: tl.tensor, items: tl.tensor, SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The batch, head and first row of one of `items` blocks, where there is no work list.
 
     Heads run in waves that fit in the L2 cache. Under a causal mask, a wave starts with its longest blocks.
     """
-    blocks = tl.cdiv(places_of(env, SIDE), BLOCK)
+    blocks = tl.cdiv(places_of(inputs, SIDE), BLOCK)
     first, place = item // (wave * blocks) * wave, item % (wave * blocks)
     size = tl.minimum(wave, items // blocks - first)
     pair, block = first + place % size, place // size
-    return pair // heads, pair % heads, (blocks - 1 - block if SIDE == 0 else block) * BLOCK
+    return pair // heads, pair % heads, (blocks - 1 - block if SIDE == QUERY_SIDE else block) * BLOCK
 
 
 @triton.jit
@@ -87,21 +100,19 @@ def clip(x: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def schedule(
-    Listings: tl.tensor, listing_strides: tl.tuple, b: tl.tensor, h: tl.tensor, first: tl.tensor,
-    env: tl.tuple, low: tl.tensor, high: tl.tensor, SIDE: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The counts of full, of live and of all tiles, then what `tile_at` needs.
-
-    They come from the tile map if there is one, and else from the band `low <= other - own <= high`.
-    """
-    own_length, other_length = env[SIDE], places_of(env, 1 - SIDE)
+    Listings: tl.tensor, listing_strides: ListingStrides, b: tl.tensor, h: tl.tensor, first: tl.tensor, inputs: Inputs,
+    low: tl.tensor, high: tl.tensor, SIDE: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+) -> Schedule:  # fmt: skip
+    """From the tile map if there is one, and else from the band `low <= other - own <= high`."""
+    own_length, other_length = inputs.lengths[SIDE], places_of(inputs, 1 - SIDE)
     if MAPPED:
         listing = Listings
         if not JAGGED:
-            listing = head_of(Listings, listing_strides, b, h) + tl.cast(first // CELL, tl.int64) * listing_strides[2]
+            listing = head_of(Listings, listing_strides, b, h) + tl.cast(first // CELL, tl.int64) * listing_strides.line
         SPLIT: tl.constexpr = CELL // OTHER
-        full, live = tl.load(listing) * SPLIT, tl.load(listing + 1) * SPLIT
-        plan: tl.tuple = full, live, tl.cdiv(other_length, OTHER), listing + HEADER, tl.load(listing + HEADER) * SPLIT
+        full, live = tl.load(listing + FULL_COUNT) * SPLIT, tl.load(listing + LIVE_COUNT) * SPLIT
+        total = tl.cdiv(other_length, OTHER)
+        tiles = Schedule(full, live, total, tl.load(listing + HEADER) * SPLIT, 0, listing + HEADER)
     else:
         last = tl.minimum(first + OWN, own_length) - 1
         live_from = clip(first + low, other_length) // OTHER
@@ -110,70 +121,59 @@ def schedule(
         full_to = clip(first + high + 1, other_length) // OTHER
         if not FULL_TILES:
             full_to = full_from
-        plan = (
-            tl.maximum(full_to - full_from, 0),
-            live_to - live_from,
-            tl.cdiv(other_length, OTHER),
-            live_from,
-            full_from,
-        )
-    return plan
+        full, live = tl.maximum(full_to - full_from, 0), live_to - live_from
+        tiles = Schedule(full, live, tl.cdiv(other_length, OTHER), full_from, live_from, 0)
+    return tiles
 
 
 @triton.jit
-def first_tile(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
-    """The plan holds the first full one, read with the counts so that no loop waits for it."""
-    return plan[4] if FULL else tile_at(step, plan, OTHER, FULL)
+def first_tile(step: tl.tensor, tiles: Schedule, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
+    """The schedule holds the first full one, read with the counts so that no loop waits for it."""
+    return tiles.first_full if FULL else tile_at(step, tiles, OTHER, FULL)
 
 
 @triton.jit
-def tile_at(step: tl.tensor, plan: tl.tuple, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
+def tile_at(step: tl.tensor, tiles: Schedule, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
     """Loops ask one step early: a listing read in the step that uses it would take a stage from the pipeline."""
     if MAPPED:
         SPLIT: tl.constexpr = CELL // OTHER
-        listed = tl.minimum(step, plan[1]) if REVISIT and not FULL else step
-        tile = tl.load(plan[3] + listed // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
+        listed = tl.minimum(step, tiles.live) if REVISIT and not FULL else step
+        tile = tl.load(tiles.Cells + listed // SPLIT) * SPLIT + tl.cast(step, tl.int32) % SPLIT
     elif FULL:
-        tile = plan[4] + step
+        tile = tiles.first_full + step
     else:
-        full, _, _, live_from, full_from = plan
-        partial = live_from + step - full
-        tile = tl.where(partial < full_from, partial, partial + full)
+        partial = tiles.first_live + step - tiles.full
+        tile = tl.where(partial < tiles.first_full, partial, partial + tiles.full)
     if REVISIT and not FULL:
-        tile = tl.where(step < plan[1], tile, step - plan[1])
+        tile = tl.where(step < tiles.live, tile, step - tiles.live)
     return tile
 
 
 @triton.jit
-def real_queries(i: tl.tensor, env: tl.tuple) -> tl.tensor:
-    return (i < env[0]) | EVEN_QUERIES
+def real_queries(i: tl.tensor, inputs: Inputs) -> tl.tensor:
+    return (i < inputs.lengths.queries) | EVEN_QUERIES
 
 
 @triton.jit
-def real_keys(j: tl.tensor, env: tl.tuple) -> tl.tensor:
-    return (j < env[1]) | EVEN_KEYS
+def real_keys(j: tl.tensor, inputs: Inputs) -> tl.tensor:
+    return (j < inputs.lengths.keys) | EVEN_KEYS
 
 
 @triton.jit
-def masked_logits(
-    score: tl.tensor, inside: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple,
-    loaded: tl.tuple, FULL: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+def masked_logits(score: tl.tensor, inside: tl.tensor, pairs: Pairs, FULL: tl.constexpr) -> tl.tuple:
     """The logits (without a softmax, the weights), and where they count.
 
     `inside` bounds only the axis that is summed over. Rows past the end of the other one are never stored.
     """
-    x = logit(score, b, h, i, j, env, loaded, FULL)
+    x = logit(score, pairs, FULL)
     if FULL:
-        kept = inside | ~inside
+        allowed = inside | ~inside
     else:
-        kept = inside & keep(b, h, i, j, env, loaded)
-        x = tl.where(kept, x, -INF if SOFTMAX else 0.0)
-    return x, kept
+        allowed = inside & keep(pairs)
+        x = tl.where(allowed, x, -INF if SOFTMAX else 0.0)
+    return x, allowed
 
 
 @triton.jit
-def gates(
-    kept: tl.tensor, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, env: tl.tuple, loaded: tl.tuple
-) -> tl.tensor:
-    return tl.where(kept, gate(b, h, i, j, env, loaded), 0.0)
+def gates(allowed: tl.tensor, pairs: Pairs) -> tl.tensor:
+    return tl.where(allowed, gate(pairs), 0.0)

@@ -26,7 +26,7 @@ WORTHWHILE = 0.9  # of the cells that token order would visit, whose tiles load 
 SAMPLED_QUERIES = 2 * CELL  # along one axis
 
 
-class Wheel(NamedTuple):
+class Digit(NamedTuple):
     """One digit of a token. A cell holds `box` of its values, and `cells` cells hold them all."""
 
     leaf: Expr
@@ -45,13 +45,13 @@ class Walk:
     box: tuple[int, ...]
 
     @property
-    def wheels(self) -> list[Wheel]:
+    def digits(self) -> list[Digit]:
         """Most significant first."""
         groups, inner = [], []
         for axis, (size, dilation, box) in enumerate(zip(self.grid.shape, self.dilations, self.box, strict=True)):
             place, group = self._split(axis)
-            inner.append(Wheel(place, box, cdiv(cdiv(size, dilation), box)))
-            groups += [Wheel(group, 1, dilation)] * (dilation > 1)
+            inner.append(Digit(place, box, cdiv(cdiv(size, dilation), box)))
+            groups += [Digit(group, 1, dilation)] * (dilation > 1)
         return groups + inner
 
     def _split(self, axis: int) -> tuple[Expr, Expr]:
@@ -66,7 +66,7 @@ class Walk:
 
     @property
     def cells(self) -> int:
-        return math.prod(wheel.cells for wheel in self.wheels)
+        return math.prod(x.cells for x in self.digits)
 
     @property
     def is_ragged(self) -> bool:
@@ -78,7 +78,7 @@ Walks = tuple[Walk, Walk]
 
 @lru_cache(maxsize=4096)
 def in_digits(formula: Expr, walks: Walks | None) -> Expr:
-    """The formula in terms of the wheels, which cost a kernel no division."""
+    """The formula in terms of the digits, which cost a kernel no division."""
     if walks is None:
         return formula
     formula = restate(formula, {x.variable: x.grid.token(x.grid.digits(x.variable)) for x in walks})

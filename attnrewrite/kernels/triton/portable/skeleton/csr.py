@@ -1,48 +1,45 @@
 """Attention over listed pairs. A program is one warp with one query or key, and gathers `STEP` partners at a time."""
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from ...skeleton.dropout import dropout_factors, dropout_keys
-    from ...skeleton.generated import ALIGNMENT, DIM, DIM_BLOCK, DROP_BELOW, VALUE_BLOCK, VALUE_DIM
-    from ...skeleton.rows import aligned, head_of, row_pointers
+from ...arguments import ListingStrides, Strides
+from ...skeleton.constants import ALIGNMENT, DIM, DIM_BLOCK, DROP_BELOW, VALUE_BLOCK, VALUE_DIM
+from ...skeleton.dropout import DropoutKeys, dropout_factors, dropout_keys
+from ...skeleton.rows import aligned_strides, head_of, row_pointers
 
 INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
 def gather(
-    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor, real: tl.tensor,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    X: tl.tensor, strides: Strides, b: tl.tensor, h: tl.tensor, rows: tl.tensor, real: tl.tensor, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Rows of a tensor that went through `layout.readable`, in float32."""
     columns = tl.arange(0, WIDTH)[None, :]
-    steps = aligned(strides[0]), aligned(strides[1]), aligned(strides[2]), 1
+    steps = aligned_strides(strides)
     inside = real & (columns < (SIZE + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
     return tl.load(row_pointers(X, steps, b, h, rows, columns), inside, 0.0).to(tl.float32)
 
 
 @triton.jit
 def own_row(
-    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, row: tl.tensor,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    X: tl.tensor, strides: Strides, b: tl.tensor, h: tl.tensor, row: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     return gather(X, strides, b, h, row + tl.zeros([1, 1], tl.int32), tl.full([1, 1], 1, tl.int1), SIZE, WIDTH)
 
 
 @triton.jit
 def store_row(
-    X: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, row: tl.tensor, values: tl.tensor, SIZE: tl.constexpr
+    X: tl.tensor, strides: Strides, b: tl.tensor, h: tl.tensor, row: tl.tensor, values: tl.tensor, SIZE: tl.constexpr
 ) -> None:
     columns = tl.arange(0, values.shape[1])[None, :]
     tl.store(row_pointers(X, strides, b, h, row, columns), values.to(X.dtype.element_ty), columns < SIZE)
 
 
 @triton.jit
-def span_of(Offsets: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> tl.tuple:
+def span_of(Offsets: tl.tensor, strides: ListingStrides, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> tl.tuple:
     """Where the partners of a row start, and how many it has."""
     begin = tl.load(head_of(Offsets, strides, b, h) + row)
     return begin, (tl.load(head_of(Offsets, strides, b, h) + row + 1) - begin).to(tl.int32)
@@ -56,6 +53,12 @@ def partners(Indices: tl.tensor, start: tl.tensor, count: tl.tensor, STEP: tl.co
 
 
 @triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    """The host passes no floats, only their 32 bits."""
+    return tl.cast(bits, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def dots(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.sum(a * b, 1, keep_dims=True)
 
@@ -64,10 +67,11 @@ def dots(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def forward_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Stats: tl.tensor,
     Offsets: tl.tensor, Indices: tl.tensor, Seed: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, out_strides: tl.tuple, scale: tl.tensor,
-    offset_strides: tl.tuple, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    q_strides: Strides, k_strides: Strides, v_strides: Strides, out_strides: Strides, scale_bits: tl.tensor,
+    offset_strides: ListingStrides, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     STEP: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
+    scale = float_of(scale_bits)
     pair, i = tl.program_id(0) // queries, tl.program_id(0) % queries
     b, h = pair // heads, pair % heads
     begin, count = span_of(Offsets, offset_strides, b, h, i)
@@ -94,8 +98,8 @@ def forward_kernel(
 
 @triton.jit
 def pair_grads(
-    score: tl.tensor, dused: tl.tensor, delta: tl.tensor, Stats: tl.tensor, queries: tl.tensor,
-    i: tl.tensor, j: tl.tensor, random: tl.tuple,
+    score: tl.tensor, dused: tl.tensor, delta: tl.tensor, Stats: tl.tensor, queries: tl.tensor, i: tl.tensor,
+    j: tl.tensor, random: DropoutKeys,
 ) -> tl.tuple:  # fmt: skip
     """The weights as they met the values, and the gradient of the logits."""
     peak, inverse = tl.load(Stats + i, i >= 0, 0.0), tl.load(Stats + queries + i, i >= 0, 0.0)
@@ -108,12 +112,13 @@ def pair_grads(
 def query_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQ: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, Offsets: tl.tensor, Indices: tl.tensor, Seed: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    out_strides: tl.tuple, dout_strides: tl.tuple, dq_strides: tl.tuple, scale: tl.tensor,
-    offset_strides: tl.tuple, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    q_strides: Strides, k_strides: Strides, v_strides: Strides,
+    out_strides: Strides, dout_strides: Strides, dq_strides: Strides, scale_bits: tl.tensor,
+    offset_strides: ListingStrides, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     STEP: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`."""
+    scale = float_of(scale_bits)
     pair, i = tl.program_id(0) // queries, tl.program_id(0) % queries
     b, h = pair // heads, pair % heads
     begin, count = span_of(Offsets, offset_strides, b, h, i)
@@ -127,7 +132,7 @@ def query_grad_kernel(
         j, ahead = ahead, partners(Indices + begin, start + STEP, count, STEP)
         k = gather(K, k_strides, b, h // group, j, j >= 0, DIM, DIM_BLOCK)
         v = gather(V, v_strides, b, h // group, j, j >= 0, VALUE_DIM, VALUE_BLOCK)
-        dlogit = pair_grads(dots(q, k) * scale, dots(dout, v), delta, Stats, queries, i, j, random)[1]
+        _, dlogit = pair_grads(dots(q, k) * scale, dots(dout, v), delta, Stats, queries, i, j, random)
         dq += tl.sum(dlogit * k, 0, keep_dims=True)
     store_row(DQ, dq_strides, b, h, i, dq * scale, DIM)
 
@@ -136,12 +141,13 @@ def query_grad_kernel(
 def key_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, Offsets: tl.tensor, Indices: tl.tensor, Seed: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    dout_strides: tl.tuple, dk_strides: tl.tuple, dv_strides: tl.tuple, scale: tl.tensor,
-    offset_strides: tl.tuple, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    q_strides: Strides, k_strides: Strides, v_strides: Strides,
+    dout_strides: Strides, dk_strides: Strides, dv_strides: Strides, scale_bits: tl.tensor,
+    offset_strides: ListingStrides, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     STEP: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program serves all the query heads that share its key."""
+    scale = float_of(scale_bits)
     kv_pair, j = tl.program_id(0) // keys, tl.program_id(0) % keys
     b, kv_head = kv_pair // (heads // group), kv_pair % (heads // group)
     k = own_row(K, k_strides, b, kv_head, j, DIM, DIM_BLOCK)

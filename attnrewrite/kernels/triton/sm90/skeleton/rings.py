@@ -1,10 +1,10 @@
 """What the Hopper kernels are made of, in Gluon: layouts, and rings of shared memory.
 
-A ring is its buffers, a barrier for each that says it is full, and one that says it is empty. Both sides count uses.
-
 Make no barrier that the kernel does not use: it would corrupt other data, and `audit.py` rejects the kernel. Triton
 evaluates an annotated assignment twice, so a ring must not be made in one.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,6 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 ROWS = gl.constexpr(64)  # of one warpgroup
 synchronise = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+class Ring(NamedTuple):
+    """Buffers that a writer and its readers take in turn. Both count the uses, which gives the slot and the lap."""
+
+    buffers: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor  # a barrier for each buffer
+    empty: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -76,31 +84,31 @@ def new_buffers(X: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descripto
 
 
 @gluon.jit
-def new_ring(X: gl.tensor, COUNT: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
-    return new_buffers(X, COUNT), new_barriers(COUNT, 1), new_barriers(COUNT, READERS)
+def new_ring(X: gl.tensor, COUNT: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    return Ring(new_buffers(X, COUNT), new_barriers(COUNT, 1), new_barriers(COUNT, READERS))
 
 
 @gluon.jit
 def slot_of(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
-    return (gl.cast(use, gl.uint32) % ring[0].shape[0]).to(gl.int32)
+    return (gl.cast(use, gl.uint32) % ring.buffers.shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def lap_of(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
-    return (gl.cast(use, gl.uint32) // ring[0].shape[0] % 2).to(gl.int32)
+    return (gl.cast(use, gl.uint32) // ring.buffers.shape[0] % 2).to(gl.int32)
 
 
 @gluon.jit
 def claim(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
-    mbarrier.wait(ring[2].index(slot_of(ring, use)), lap_of(ring, use) ^ 1)
+    mbarrier.wait(ring.empty.index(slot_of(ring, use)), lap_of(ring, use) ^ 1)
     return slot_of(ring, use)
 
 
 @gluon.jit
 def fill(ring: gl.tuple, use: gl.tensor, X: gl.tensor, coordinates: gl.tuple) -> None:
     slot = claim(ring, use)
-    mbarrier.expect(ring[1].index(slot), X.block_type.nbytes)
-    tma.async_copy_global_to_shared(X, coordinates, ring[1].index(slot), as_block(ring[0].index(slot), X))
+    mbarrier.expect(ring.full.index(slot), X.block_type.nbytes)
+    tma.async_copy_global_to_shared(X, coordinates, ring.full.index(slot), as_block(ring.buffers.index(slot), X))
 
 
 @gluon.jit
@@ -110,14 +118,14 @@ def as_block(buffer: gl.shared_memory_descriptor, X: gl.tensor) -> gl.shared_mem
 
 @gluon.jit
 def take(ring: gl.tuple, use: gl.tensor) -> gl.shared_memory_descriptor:
-    mbarrier.wait(ring[1].index(slot_of(ring, use)), lap_of(ring, use))
-    return ring[0].index(slot_of(ring, use))
+    mbarrier.wait(ring.full.index(slot_of(ring, use)), lap_of(ring, use))
+    return ring.buffers.index(slot_of(ring, use))
 
 
 @gluon.jit
 def release(ring: gl.tuple, use: gl.tensor) -> None:
     synchronise()  # one thread arrives for all
-    mbarrier.arrive(ring[2].index(slot_of(ring, use)))
+    mbarrier.arrive(ring.empty.index(slot_of(ring, use)))
 
 
 @gluon.jit

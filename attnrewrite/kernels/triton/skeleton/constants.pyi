@@ -1,0 +1,74 @@
+"""The constants that are generated for a spec. Each is a `tl.constexpr`."""
+
+SOFTMAX: bool
+APPROXIMATE_TANH: bool  # eager rounds the scores to bfloat16, which is coarser than the hardware's tanh
+INTERPRETED: bool
+GATED: bool
+ZERO_NAN_ROWS: bool
+DROP_BELOW: int  # a weight is dropped if its 31 random bits are less than this
+DROP_SCALE: float
+DIM: int
+VALUE_DIM: int
+DIM_BLOCK: int  # see `layout.widths`
+VALUE_BLOCK: int
+ALIGNMENT: int
+PITCH: int
+STATISTICS: int  # this and the next four are `layout.Statistic`
+ROW_MAX: int
+ROW_LOG2_SUM: int
+ROW_LOG2_TOTAL: int
+ROW_REVISITED: int
+CELL: int
+HEADER: int
+ROOM_STEP: int
+EARLY: bool  # see `early.py`
+SPATIAL: bool  # tokens are visited in boxes; see `walk.py`
+RAGGED: bool  # some places in a tile may hold no token
+PRECISION: str
+MAPPED: bool  # tiles come from a tile map
+SORTED: bool  # see `tile_map._sorted`
+EVEN_QUERIES: bool  # no tile reaches past their end
+EVEN_KEYS: bool
+WIDE: bool  # offsets need 64 bits
+FULL_TILES: bool  # without a tile map: the band is the whole mask
+REVISIT: bool  # skipped tiles hold finite fills, which count in a row that has nothing better
+UNDERFLOW: float
+FULL_GAIN: float  # the true logit is `logit(...)` times this
+PARTIAL_GAIN: float
+FULL_FAST_EXP: bool  # one multiply-add scales a score and subtracts the maximum, which a huge fill rules out
+PARTIAL_FAST_EXP: bool
+EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
+POOLED: bool  # the learned gradients follow from the logits' gradients summed over the batch
+SHARED_TILES: bool  # `loaded` is the same for the whole batch
+GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
+
+# For the Hopper kernels
+STAGED: bool  # the copy engine brings the tiles of a mask or bias
+STAGED_IF_FULL: bool  # full tiles need them too
+
+# For jagged sequences
+JAGGED: bool
+PADDING_COUNTS: bool
+PADDING: float  # see `Jagged.padding`
+TIGHT_QUERIES: bool
+TIGHT_KEYS: bool
+UNCUT_QUERIES: bool
+UNCUT_KEYS: bool
+ENTRY: int  # the number of fields in `arguments.Entry`, which follow
+ENTRY_BATCH: int
+ENTRY_FIRST: int
+ENTRY_QUERY_START: int
+ENTRY_KEY_START: int
+ENTRY_QUERIES: int
+ENTRY_KEYS: int
+
+# For the tile map
+BOUNDED: bool  # the bounds of the mask's terms decide, so no pair is read
+TERMS: int
+BY_WORDS: bool  # the mask depends on nothing but a boolean matrix with aligned rows
+LIVE_IF_TRUE: int
+LIVE_IF_FALSE: int
+MASKED_IF_TRUE: int
+MASKED_IF_FALSE: int
+GROUP: int
+SHORT_LINE: int

@@ -1,0 +1,46 @@
+"""The functions that are generated for a spec. One that no kernel of the spec calls may be None."""
+
+from typing import TypeAlias
+
+import triton.language as tl
+
+from ..arguments import Inputs
+from .structures import Pairs, Place
+
+_T: TypeAlias = tl.tensor
+
+def place(start: _T, offsets: _T, SIDE: int) -> Place:
+    """The queries or keys at these places of the walk. A gap in a box lies past the last token."""
+
+def cells_of(inputs: Inputs, SIDE: int) -> _T: ...
+def load_tiles(b: _T, h: _T, rows: Place, columns: tl.tuple, inputs: Inputs) -> tl.tuple:
+    """`Pairs.loaded`: digits and tile-sized loads. Made after the first product, these would spoil its layout."""
+
+def keep(pairs: Pairs) -> _T: ...
+def gate(pairs: Pairs) -> _T: ...
+def logit(score: _T, pairs: Pairs, FULL: bool) -> _T: ...
+def ceiling(score: _T) -> _T: ...
+def score_grad(score: _T, dlogit: _T, pairs: Pairs, FULL: bool) -> _T: ...
+def add_learned_grads(score: _T, dlogit: _T, dgate: _T, allowed: _T, pairs: Pairs, sums: tl.tuple) -> None:
+    """`sums` has a `Strided` for each learned tensor."""
+
+# For the Hopper kernels
+def staged_corner(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple: ...
+def token_conditions(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple:
+    """The parts of the mask that compare what is loaded for each token."""
+
+# For the work list of jagged sequences
+def start_of(b: _T, inputs: Inputs, SIDE: int) -> _T: ...
+def judge_block(b: _T, first_i: _T, last_i: _T, first_j: _T, last_j: _T, inputs: Inputs) -> tl.tuple:
+    """Whether a block with these corners may be live, and whether it must be full."""
+
+# For the tile map
+def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: Place, inputs: Inputs, SIDE: int) -> None:
+    """Calls `note` for each term of that side."""
+
+def judge(Table: _T, pitch: _T, row: _T, column: _T) -> tl.tuple:
+    """Whether the blocks with these entries in the table may be live, and whether they must be full."""
+
+def row_of_booleans(b: _T, h: _T, i: _T, inputs: Inputs) -> _T: ...
+def is_live(b: _T, h: _T, rows: Place, columns: Place, inputs: Inputs) -> _T: ...
+def is_full(b: _T, h: _T, rows: Place, columns: Place, inputs: Inputs) -> _T: ...
