@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attnrewrite.rewriting import rewriter
 from tests.helpers import INF, TRITON_DEVICE, check, check_fused, check_left_alone, compiled, needs_triton, qkv, results
 
 N, H, W = 42, 6, 7
@@ -151,6 +152,41 @@ def test_windows_become_a_mask_on_their_source(fn, mask):
 )
 def test_windows_that_are_no_set_of_source_keys_keep_their_copies(fn):
     assert check_fused(fn, *qkv(N), kernel="tiled").mask == "none"
+
+
+def banded(q, k, v):
+    return (q @ k.mT).masked_fill(torch.ones(N, N, dtype=torch.bool).triu(1), -INF).softmax(-1) @ v
+
+
+class StoredSlots(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("unused", (torch.rand(N, 5) < 0.3) & (torch.arange(5) > 0))
+
+    def forward(self, q, k, v):
+        index = shifted(N, 5, q)
+        return over_windows(q, k[:, :, index], v[:, :, index], lambda s: s.masked_fill(self.unused, -INF))
+
+
+@pytest.mark.parametrize(
+    ("fn", "original", "frozen"),
+    [
+        (indexed, "tiny windows", False),
+        (causal_unfold, "tiny windows", False),
+        (lambda q, k, v: over_windows(q, k[:, :, shifted(N, 17, q)], v[:, :, shifted(N, 17, q)]), "windows", False),
+        (StoredSlots(), "tiny windows", True),
+        (sheared, "matrix", False),  # keeps its copies
+        (banded, "matrix", False),
+        (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, torch.ones(N, N).tril() > 0), "sdpa", False),
+    ],
+)
+def test_only_windows_confine_nan(fn, original, frozen, monkeypatch):
+    found, match = [], rewriter.match
+    monkeypatch.setattr(rewriter, "match", lambda *args: found.append(match(*args)) or found[-1])
+    compiled(fn, kernel="tiled", frozen_masks=True)(*qkv(N))
+    (wiring,) = (x.wiring for x in found)
+    assert (wiring.original, wiring.spec.hints.frozen is not None) == (original, frozen)
+    assert wiring.spec.confines_nan == ("windows" in original)
 
 
 def test_tiny_windows_stay_copies_on_the_cpu():

@@ -1,5 +1,6 @@
 import json
 import operator
+from dataclasses import replace
 
 import pytest
 import torch
@@ -80,6 +81,31 @@ def test_a_spec_survives_as_text():
     json.loads(SPEC.text, parse_constant=pytest.fail)
 
 
+FORMAT_1 = (
+    '{"format":1,"softmax":true,"zero_nan_rows":false,"dropout":0.0,"coarse":true,"fill_dtype":null,"lengths":[24,32],'
+    '"frozen":"5d41","occupancy":0.25,"jagged":null,"nodes":[["var","float","score",[]],["var","int","i",[]],'
+    '["var","int","j",[]],["load","bool",0,[1,2]],["const","float",1.0,[]]],"roots":[0,3,4]}'
+)
+HINTED = AttentionSpec(SCORE, load(0, "bool", (QUERY, KEY)), bfloat16_scores=True).with_hints(
+    lengths=(24, 32), frozen="5d41", occupancy=0.25
+)
+
+
+def test_the_text_of_the_first_release_still_parses():
+    assert parse(FORMAT_1) == HINTED and not parse(FORMAT_1).confines_nan
+
+
+@pytest.mark.parametrize("confines_nan", [False, True])
+def test_the_text_keeps_hints_and_the_keys_of_format_1(confines_nan):
+    spec = replace(HINTED, confines_nan=confines_nan)
+    assert parse(spec.text) == spec
+    assert json.loads(spec.text) == json.loads(FORMAT_1) | {"confines_nan": confines_nan}
+
+
+def test_new_formulas_and_hints_keep_nan_confined():
+    assert replace(SPEC, confines_nan=True).with_formulas(*HINTED.formulas).with_hints(frozen=None).confines_nan
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -88,6 +114,7 @@ def test_a_spec_survives_as_text():
         ("0.1", '"1;x"'),
         ('"format":1', '"format":2'),
         ("0.5", "1.5"),
+        ('"confines_nan":false', '"confines_nan":0'),
         ("{", ""),
     ],
 )

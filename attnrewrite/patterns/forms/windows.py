@@ -112,7 +112,8 @@ def _restate(program: Program, reading: Reading, lifters: list[SourceLifter]) ->
         replace(old, node=_padded(program, lifter), index=index)
         for old, lifter, index in zip((roles.k, roles.v), lifters, indices, strict=True)
     )
-    spec, sink = replace(spec, score=score, mask=mask, gate=gate), reading.sink and translate(reading.sink)
+    spec = replace(spec, score=score, mask=mask, gate=gate, confines_nan=True)
+    sink = reading.sink and translate(reading.sink)
     original: Original = "tiny windows" if math.prod(int(x.size) for x in slots) < TINY else "windows"
     return replace(reading, roles=replace(new, k=k, v=v), spec=spec, sink=sink, original=original)
 
