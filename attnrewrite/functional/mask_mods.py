@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..spec import algebra as al
 from ..spec import linear
+from ..spec.elementwise import BITWISE, CONSTANTS, LOGIC, OPERATORS, fits_in, kind_of
 from ..spec.evaluate import Block
-from ..spec.expr import BATCH, HEAD, MAX_DEPTH, MAX_NODES, POSITION, Expr, Kind, const, find, load, size, walk
+from ..spec.expr import BATCH, HEAD, MAX_DEPTH, MAX_NODES, POSITION, Expr, const, find, load, size, walk
 from . import changing, index_checks
 from .changing import Form
 from .index_checks import Index
@@ -23,53 +24,19 @@ Outline = tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each tens
 MAX_VISITS = 20_000
 ROOM = 16  # of a spec's depth, for the window that joins the formula
 AXES = dict(zip(POSITION, ("sequences or batches", "heads", "queries", "keys"), strict=True))
+# The operators that are exact on integers and on booleans. Only the first group's results can wrap around.
+MAY_OVERFLOW = ("add", "sub", "rsub", "mul", "neg", "abs")
+ON_INTEGERS = (*MAY_OVERFLOW, "div", "floor_divide", "remainder", "minimum", "maximum", "clamp")
+ON_BOOLEANS, CASTS = ("add", "mul", *LOGIC), ("to", "bool", "int", "long")
+# Python's methods, such as `__radd__`, come without their underscores.
+SPELLINGS = BITWISE | {f"r{op}": BITWISE[op] for op in ("and", "or", "xor")} | {"invert": "logical_not"}
+SPELLINGS |= {"radd": "add", "iadd": "add", "isub": "sub", "rmul": "mul", "imul": "mul", "clip": "clamp"}
+SPELLINGS |= {"floordiv": "floor_divide", "ifloordiv": "floor_divide", "mod": "remainder", "imod": "remainder"}
+NAMES = (*ON_INTEGERS, *ON_BOOLEANS, *SPELLINGS, *al.COMPARISONS, *CASTS, *CONSTANTS, "where", "getitem")
 
 
 class _Unknown(Exception):
     """A kernel could not reproduce this step."""
-
-
-def _dividing(rule: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
-    def divide(a: Expr, b: Expr, rounding_mode: str | None = "floor") -> Expr:
-        if b.variables or not linear.nonnegative(b) or b is const(0) or rounding_mode != "floor":
-            raise _Unknown
-        return rule(a, b)
-
-    return divide
-
-
-def _spelled(rules: dict[str, Callable[..., Expr]]) -> dict[str, Callable[..., Expr]]:
-    return {name: rule for names, rule in rules.items() for name in names.split()}
-
-
-# By the kind that their operands are brought to.
-ON_INTEGERS = _spelled(
-    {
-        "add radd iadd": al.add,
-        "sub isub": al.sub,
-        "rsub": lambda a, b: al.sub(b, a),
-        "mul rmul imul": al.mul,
-        "neg": al.neg,
-        "abs": lambda x: al.apply("abs", x),
-        "floordiv ifloordiv floor_divide div": _dividing(al.floordiv),
-        "mod imod remainder": _dividing(al.mod),
-        "minimum": lambda a, b: al.apply("minimum", a, b),
-        "maximum": lambda a, b: al.apply("maximum", a, b),
-        "clamp clip": al.clamp,
-    }
-)
-ON_BOOLEANS = _spelled(
-    {
-        "and rand iand bitwise_and logical_and mul": al.and_,
-        "or ror ior bitwise_or logical_or add": al.or_,
-        "xor rxor ixor bitwise_xor logical_xor": al.ne,
-        "invert bitwise_not logical_not": al.not_,
-    }
-)
-CASTS, CONSTANTS = ("to", "bool", "int", "long"), {"new_ones": 1, "ones_like": 1, "new_zeros": 0, "zeros_like": 0}
-# Their results may wrap around. Others never do, but their operands must be wrapped first.
-MAY_OVERFLOW = ("add", "radd", "iadd", "sub", "isub", "rsub", "mul", "rmul", "imul", "neg", "abs")
-NAMES = (*ON_INTEGERS, *ON_BOOLEANS, *al.COMPARISONS, *CASTS, *CONSTANTS, "where", "getitem")
 
 
 class _Value(NamedTuple):
@@ -78,12 +45,8 @@ class _Value(NamedTuple):
     missing: int = 0  # of the indices of a load
 
 
-def _kind(dtype: torch.dtype) -> Kind:
-    return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
-
-
 def _step(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, Any]) -> _Value:
-    values, kind = [x for x in (*args, *named.values()) if isinstance(x, _Value)], _kind(dtype)
+    values, kind = [x for x in (*args, *named.values()) if isinstance(x, _Value)], kind_of(dtype)
     if any(x.missing for x in values[name == "getitem" :]) or torch.uint64 in (dtype, *(x.dtype for x in values)):
         raise _Unknown
     if name == "getitem":
@@ -111,10 +74,13 @@ def _step(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, Any])
         return _Value(operand(args[0]), dtype)
     if name == "where" and len(args) == 3:
         return _Value(al.where(args[0].formula, *map(operand, args[1:])), dtype)
-    rule = (ON_BOOLEANS if kind == "bool" else ON_INTEGERS).get(name)
-    if rule is None:
+    if name not in (ON_BOOLEANS if kind == "bool" else ON_INTEGERS) or named.get("rounding_mode") == "trunc":
         raise _Unknown
-    result = rule(*map(operand, args), **{key: operand(x) for key, x in named.items()})
+    parameters, rule = OPERATORS[name]
+    keys = parameters.replace("?", "").split()
+    given = {"alpha": _Value(const(1), dtype), **dict(zip(keys, args, strict=False)), **named}
+    if (result := rule(*(operand(given.get(key)) for key in keys))) is None:
+        raise _Unknown
     return _Value(_wrapped(result, dtype) if kind == "int" and name in MAY_OVERFLOW else result, dtype)
 
 
@@ -143,9 +109,9 @@ def _beside(x: _Value, other: _Value) -> Expr:
 
 def _wrapped(x: Expr, dtype: Any) -> Expr:
     """What an integer dtype keeps of it."""
-    limits, (low, high) = torch.iinfo(dtype), linear.magnitudes(x)
-    if limits.bits == 64 or limits.min <= low <= high <= limits.max:
+    if fits_in(x, dtype):
         return x
+    limits = torch.iinfo(dtype)
     return al.add(al.mod(al.sub(x, const(limits.min)), const(2**limits.bits)), const(limits.min))
 
 
@@ -154,7 +120,7 @@ def _formula(
     steps: tuple[Step, ...], result: Reference, outline: Outline, numbers: tuple[Expr, ...], deepest: float = math.inf
 ) -> Expr | None:
     values = [_Value(x, torch.int64) for x in POSITION]
-    tensors = [_Value(load(n, _kind(dtype), ()), dtype, rank) for n, (dtype, rank) in enumerate(outline)]
+    tensors = [_Value(load(n, kind_of(dtype), ()), dtype, rank) for n, (dtype, rank) in enumerate(outline)]
 
     def read(reference: Reference) -> Any:
         kind, item = reference
@@ -164,7 +130,9 @@ def _formula(
 
     try:
         for name, dtype, args, named in steps:
-            values.append(_step(name, dtype, list(map(read, args)), {key: read(x) for key, x in named}))
+            values.append(
+                _step(SPELLINGS.get(name, name), dtype, list(map(read, args)), {key: read(x) for key, x in named})
+            )
             if values[-1].formula.depth > deepest:
                 return None
     except _Unknown:

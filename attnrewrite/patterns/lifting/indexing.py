@@ -13,10 +13,11 @@ from ...capture.calls import example
 from ...compat import private
 from ...spec import algebra as al
 from ...spec import linear
+from ...spec.elementwise import kind_of
 from ...spec.expr import Expr, const
 from .coords import Coord, join
 from .digits import Index, broadcast, extent, flat, put, regroup
-from .pointwise import convert, kind_of
+from .pointwise import convert
 from .views import RESHAPES
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from ...capture.sizes import fold_size
 from ...compat import private
 from ...spec import algebra as al
 from ...spec import linear
+from ...spec.elementwise import kind_of
 from ...spec.expr import KEY, QUERY, Expr, const, find, load, walk
 from ..mismatch import Mismatch, Unproven
 from . import frozen, indexing, pointwise, views
@@ -101,7 +102,7 @@ class Lifter:
         dtype = example(node).dtype
         if dtype not in LOADABLE:
             raise Mismatch(node, f"has dtype {dtype}, which kernels cannot load")
-        element = load(self._slot(node), pointwise.kind_of(dtype), tuple(map(join, index)))
+        element = load(self._slot(node), kind_of(dtype), tuple(map(join, index)))
         return frozen.simplified(self.program, node, element)
 
     def _slot(self, node: fx.Node) -> int:
