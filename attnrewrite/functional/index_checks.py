@@ -13,7 +13,7 @@ from torch import Tensor
 from ..spec import algebra as al
 from ..spec import linear
 from ..spec.evaluate import Block, Span
-from ..spec.expr import KEY, POSITION, QUERY, Expr, const, find
+from ..spec.expr import KEY, POSITION, QUERY, Expr, const, find, is_pairwise
 from ..spec.pairs import BLOCK_ELEMENTS, extents_of
 
 
@@ -78,7 +78,7 @@ def _deciding_sum(index: Expr) -> tuple[Expr, Expr, Expr] | None:
     For `(place[i] - place[j]).abs() // 4`, the least and greatest difference decide.
     """
     x, shifted = index, False
-    while x.uses(QUERY) and x.uses(KEY):
+    while is_pairwise(x):
         if sides := linear.by_side(x, largest=2**63):
             return x, sides[1], sides[0]
         moving = [arg for arg in x.args if arg.uses(QUERY, KEY)]

@@ -99,6 +99,11 @@ SCORE = var("score", "float")  # the plain product of one query and one key
 BATCH, HEAD, QUERY, KEY = POSITION = var("b"), var("h"), var("i"), var("j")
 
 
+def is_pairwise(*formulas: Expr) -> bool:
+    """Whether they depend on both the query and the key, so that their values fill a matrix."""
+    return {QUERY.value, KEY.value} <= frozenset().union(*[x.variables for x in formulas])
+
+
 def walk(*roots: Expr, known: Container[Expr] = (), deeper_than: int = 0) -> Iterator[Expr]:
     """Every distinct subexpression, operands before their users. It does not enter those that are known or shallow."""
     seen: set[Expr] = set()

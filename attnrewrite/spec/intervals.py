@@ -12,7 +12,7 @@ from functools import lru_cache, reduce
 
 from . import algebra as al
 from . import linear
-from .expr import FALSE, HEAD, KEY, QUERY, TRUE, Expr, const, load, var
+from .expr import FALSE, HEAD, KEY, QUERY, TRUE, Expr, const, is_pairwise, load, var
 
 Interval = tuple[Expr, Expr]
 ZERO, ONE = const(0), const(1)
@@ -60,8 +60,7 @@ def _greatest(*values: Expr) -> Expr:
     return reduce(lambda a, b: al.apply("maximum", a, b), values)
 
 
-def _is_one_sided(x: Expr) -> bool:
-    return not (x.uses(QUERY) and x.uses(KEY))
+_ON_FORMULAS = linear.IntervalRules(ZERO, al.add, al.mul, al.neg, al.floordiv, _least, _greatest)
 
 
 class _Analysis:
@@ -75,7 +74,7 @@ class _Analysis:
         self._open: list[dict[Expr, None]] = [{}]  # the same, for those that are being bounded
 
     def is_term(self, x: Expr) -> bool:
-        return _is_one_sided(x)
+        return not is_pairwise(x)
 
     def term(self, x: Expr) -> Interval:
         if x.is_const:
@@ -170,32 +169,29 @@ class _Analysis:
             return self._sum(parts)
         if x.op == "where":
             (always, sometimes), (a, b), (c, d) = self.condition(x.args[0]), *map(self.integer, x.args[1:])
-            low, high = al.where(sometimes, _least(a, c), c), al.where(sometimes, _greatest(b, d), d)
-            return al.where(always, a, low), al.where(always, b, high)
+            low, high = _ON_FORMULAS.apply("where", (a, b), (c, d))
+            return al.where(always, a, al.where(sometimes, low, c)), al.where(always, b, al.where(sometimes, high, d))
         if x.op in ("floordiv", "mod"):
             return self._division(x)
-        if x.op not in ("mul", "abs", "maximum", "minimum"):
+        if x.op not in linear.BOUNDED:
             raise _Unbounded
-        (a, b), (c, d) = self.integer(x.args[0]), self.integer(x.args[-1])
-        if x.op in ("maximum", "minimum"):
-            return al.apply(x.op, a, c), al.apply(x.op, b, d)
-        if x.args[0] is x.args[-1]:  # an absolute value, or a square
-            low, high = _greatest(a, al.neg(b), ZERO), _greatest(al.neg(a), b)
-            return (low, high) if x.op == "abs" else (al.mul(low, low), al.mul(high, high))
-        corners = [al.mul(p, q) for p in (a, b) for q in (c, d)]
-        return _least(*corners), _greatest(*corners)
+        left, right = self.integer(x.args[0]), self.integer(x.args[-1])
+        if x.op == "mul" and x.args[0] is x.args[1]:  # a square is never negative
+            low, high = _ON_FORMULAS.apply("abs", left, right)
+            return al.mul(low, low), al.mul(high, high)
+        return _ON_FORMULAS.apply(x.op, left, right)
 
     def _sum(self, parts: linear.Terms) -> Interval:
-        low = high = const(parts.pop(linear.ONE, 0))
+        total = (constant := const(parts.pop(linear.ONE, 0))), constant
         for x, weight in self.addends(parts):
-            ends = [al.mul(end, const(weight)) for end in self.integer(x)][:: 1 if weight > 0 else -1]
-            low, high = al.add(low, ends[0]), al.add(high, ends[1])
-        return low, high
+            low, high = (al.mul(end, const(weight)) for end in self.integer(x))
+            total = _ON_FORMULAS.apply("add", total, (low, high) if weight > 0 else (high, low))
+        return total
 
     def addends(self, parts: linear.Terms) -> list[tuple[Expr, int]]:
         """Those of one side are bounded together, which is exact."""
-        sides = [{x: w for x, w in parts.items() if _is_one_sided(x) and x.uses(KEY) == key} for key in (False, True)]
-        mixed = [(x, weight) for x, weight in parts.items() if not _is_one_sided(x)]
+        sides = [{x: w for x, w in parts.items() if not is_pairwise(x) and x.uses(KEY) == key} for key in (False, True)]
+        mixed = [(x, weight) for x, weight in parts.items() if is_pairwise(x)]
         for side in filter(None, sides):  # with one sign, so that both edges of a window share a term
             sign = 1 if side[min(side, key=lambda x: x.rank)] > 0 else -1
             mixed.append((linear.total(linear.scale(side, sign)), sign))
@@ -204,9 +200,10 @@ class _Analysis:
     def _division(self, x: Expr) -> Interval:
         """A divisor is positive and the same everywhere."""
         (low, high), divisor = self.integer(x.args[0]), _greatest(self.term(x.args[1])[0], ONE)
+        quotients = _ON_FORMULAS.apply("floordiv", (low, high), (divisor, divisor))
         if x.op == "floordiv":
-            return al.floordiv(low, divisor), al.floordiv(high, divisor)
-        unwrapped = al.eq(al.floordiv(low, divisor), al.floordiv(high, divisor))
+            return quotients
+        unwrapped = al.eq(*quotients)
         least = al.where(unwrapped, al.mod(low, divisor), ZERO)
         return least, al.where(unwrapped, al.mod(high, divisor), al.sub(divisor, ONE))
 

@@ -1,14 +1,15 @@
-"""Integer expressions as weighted sums, the normal form that index arithmetic is kept in."""
+"""Integer expressions as weighted sums, the normal form of index arithmetic, and the bounds of their values."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, MutableMapping
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import lru_cache, reduce
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from .expr import KEY, MAX_NODES, QUERY, Expr, const, walk
+from .expr import KEY, MAX_NODES, QUERY, Expr, const, is_pairwise, walk
 
 ONE = const(1)
 Terms = dict[Expr, int]  # the constant is the weight of ONE
@@ -16,7 +17,9 @@ MAX_EXTENT = 2**24  # of any axis; lets generated code prove that index arithmet
 INT64 = -(2**63), 2**63 - 1
 MODEST = 2**60  # a few integers below this can be added without overflow
 MAX_PRODUCT_OF_SIZES = MAX_EXTENT**2  # such as frames * height * width, which is a length itself
+BOUNDED = {"add", "mul", "floordiv", "abs", "maximum", "minimum", "where"}  # by `IntervalRules`
 Interval = tuple[float, float]
+T = TypeVar("T")
 
 
 def wrapped(n: int) -> int:
@@ -78,6 +81,43 @@ def _join_digits(parts: Terms) -> Terms:
             if all(parts.get(x) == w for x, w in pair.items()):
                 return _join_digits(merge(merge(parts, scale(pair, -1)), scale(terms(whole), weight)))
     return parts
+
+
+class IntervalRules(NamedTuple, Generic[T]):
+    """Interval arithmetic over any type of endpoints: numbers here, and formulas in `intervals.py`."""
+
+    zero: T
+    add: Callable[[T, T], T]
+    mul: Callable[[T, T], T]
+    neg: Callable[[T], T]
+    floordiv: Callable[[T, T], T]
+    least: Callable[..., T]
+    greatest: Callable[..., T]
+
+    def apply(self, op: str, left: tuple[T, T], right: tuple[T, T]) -> tuple[T, T]:
+        """The interval of a result. A divisor must be one positive number, and `where` is given its two branches."""
+        (a, b), (c, d) = left, right
+        match op:
+            case "abs":
+                return self.greatest(a, self.neg(b), self.zero), self.greatest(self.neg(a), b)
+            case "mul":
+                corners = [self.mul(p, q) for p in left for q in right]
+                return self.least(*corners), self.greatest(*corners)
+            case "where":
+                return self.least(a, c), self.greatest(b, d)
+        rising = {"add": self.add, "floordiv": self.floordiv, "maximum": self.greatest, "minimum": self.least}[op]
+        return rising(a, c), rising(b, d)
+
+
+_ON_NUMBERS = IntervalRules[float](  # an end may be infinite
+    0,
+    operator.add,
+    lambda a, b: a * b if a and b else 0,
+    operator.neg,
+    lambda a, b: a // b if math.isfinite(a) else a,
+    min,
+    max,
+)
 
 
 class _Range(NamedTuple):
@@ -146,29 +186,11 @@ def _step(x: Expr, spans: list[Interval], extent: float) -> Interval:
     if x.op in ("load", "to_int"):
         return INT64
     (a, b), (c, d) = spans[0], spans[-1]
-    match x.op:
-        case "add":
-            return a + c, b + d
-        case "mul":
-            corners = [p * q if p and q else 0 for p in (a, b) for q in (c, d)]
-            return min(corners), max(corners)
-        case "floordiv" if c == d > 0:
-            return a // c if math.isfinite(a) else a, b // c if math.isfinite(b) else b
-        case "floordiv" if c >= 0:
-            return min(a, 0), max(b, 0)
-        case "floordiv":  # by a size such as `n - 1`
-            return min(a, -b), max(-a, b)
-        case "mod":
-            return min(c + 1, 0), max(d - 1, 0)
-        case "abs":
-            return max(a, -b, 0), max(-a, b)
-        case "maximum":
-            return max(a, c), max(b, d)
-        case "minimum":
-            return min(a, c), min(b, d)
-        case "where":
-            return min(a, c), max(b, d)
-    return INT64
+    if x.op == "mod":
+        return min(c + 1, 0), max(d - 1, 0)
+    if x.op == "floordiv" and not c == d > 0:  # by a size; one such as `n - 1` may be negative
+        return (min(a, 0), max(b, 0)) if c >= 0 else (min(a, -b), max(-a, b))
+    return _ON_NUMBERS.apply(x.op, (a, b), (c, d)) if x.op in BOUNDED else INT64
 
 
 def nonnegative(x: Expr) -> bool:
@@ -177,7 +199,7 @@ def nonnegative(x: Expr) -> bool:
 
 def by_side(x: Expr, largest: int = MODEST) -> tuple[Expr, Expr] | None:
     """Two addends of at most this size: the first free of the query, the second free of the key."""
-    if x.kind != "int" or not (x.uses(QUERY) and x.uses(KEY)):
+    if x.kind != "int" or not is_pairwise(x):
         return None
     by_key = {term: weight for term, weight in terms(x).items() if term.uses(KEY)}
     halves = total(by_key), total(merge(terms(x), scale(by_key, -1)))

@@ -27,7 +27,22 @@ from .algebra import (
     where,
 )
 from .attention import AttentionSpec
-from .expr import BATCH, FALSE, HEAD, KEY, MAX_NODES, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
+from .expr import (
+    BATCH,
+    FALSE,
+    HEAD,
+    KEY,
+    MAX_NODES,
+    MINUS_INF,
+    QUERY,
+    SCORE,
+    TRUE,
+    Expr,
+    const,
+    find,
+    is_pairwise,
+    walk,
+)
 
 FAINT = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
@@ -145,6 +160,11 @@ def is_fixed(spec: AttentionSpec) -> bool:
     return bool(
         spec.hints.lengths and not find("size", *formulas) and (spec.hints.frozen or not find("load", *formulas))
     )
+
+
+def matrix_loads(*formulas: Expr) -> list[Expr]:
+    """The loads that depend on both the query and the key, such as `bias[h, i, j]` or `table[i - j]`."""
+    return list(filter(is_pairwise, find("load", *formulas)))
 
 
 def plain_scale(spec: AttentionSpec) -> float | None:

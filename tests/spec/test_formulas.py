@@ -73,6 +73,13 @@ def test_digits_join_again():
     assert al.add(al.mul(al.floordiv(KEY, size(0)), size(0)), al.mod(KEY, size(0))) is KEY
 
 
+def test_matrix_loads_depend_on_the_query_and_the_key():
+    row, column, table = (load(n, "float", (x,)) for n, x in enumerate((QUERY, KEY, al.sub(QUERY, KEY))))
+    matrix = load(3, "bool", (QUERY, KEY))
+    assert masks.matrix_loads(al.add(row, column)) == []
+    assert masks.matrix_loads(al.add(row, table), matrix, table) == [table, matrix]
+
+
 SPEC = AttentionSpec(al.where(load(0, "bool", (KEY,)), al.mul(SCORE, const(0.1)), MINUS_INF), dropout=0.5)
 
 

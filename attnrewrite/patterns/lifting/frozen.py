@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from ...capture import Program, stored
 from ...spec import AttentionSpec, masks, pairs
 from ...spec import algebra as al
-from ...spec.expr import KEY, MINUS_INF, QUERY, Expr, const, find
+from ...spec.expr import MINUS_INF, Expr, const, is_pairwise
 from ...spec.isolation import isolated
 
 T = TypeVar("T")
@@ -30,8 +30,7 @@ class _Stripe(NamedTuple):
 def simplified(program: Program, node: fx.Node, load: Expr) -> Expr:
     """An element of a stored band without the load, and one of an added mask as a choice between 0 and -inf."""
     index = load.args
-    spans = all(any(x.uses(axis) for x in index[-2:]) for axis in (QUERY, KEY))
-    tensor = stored.value_of(program, node) if spans and len(index) >= 2 else None
+    tensor = stored.value_of(program, node) if is_pairwise(*index[-2:]) and len(index) >= 2 else None
     if tensor is None or tensor.dtype == torch.float64:
         return load
     stripe, added = _once(stored.digest(tensor), lambda: (_find_stripe(tensor), _is_added_mask(tensor)))
@@ -55,8 +54,8 @@ def with_facts(
         return spec
     spec = spec.with_hints(frozen=" ".join(stored.rely_on(nodes[n], x) for n, x in tensors.items()))
     extents = pairs.extents_of(spec.mask, extents)
-    scattered = any(x.uses(QUERY) and x.uses(KEY) for x in find("load", spec.mask))
-    if not scattered or not all(isinstance(n, int) for n in extents) or len({x.device for x in tensors.values()}) > 1:
+    devices = {x.device for x in tensors.values()}
+    if not masks.matrix_loads(spec.mask) or not all(isinstance(n, int) for n in extents) or len(devices) > 1:
         return spec
     known = [tensors.get(n, tensors[slots[0]]) for n in range(max(slots) + 1)]
     occupancy = _once((spec, *extents), lambda: pairs.occupancy_of_mask(spec.mask, extents, known, known[0].device))

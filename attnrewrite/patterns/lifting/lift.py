@@ -15,7 +15,7 @@ from ...compat import private
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
-from ...spec.expr import KEY, QUERY, Expr, const, find, load, walk
+from ...spec.expr import Expr, const, find, is_pairwise, load, walk
 from ..mismatch import Mismatch, Unproven
 from . import frozen, indexing, pointwise, views
 from .coords import Coord, Sizes, join
@@ -155,7 +155,7 @@ def _involves_float64(node: fx.Node) -> bool:
 
 
 def _spans_scores(index: Index[Coord]) -> bool:
-    return all(any(digit.position.uses(axis) for digit in flat(index)) for axis in (QUERY, KEY))
+    return is_pairwise(*(digit.position for digit in flat(index)))
 
 
 def can_look_through(program: Program, node: fx.Node, site: fx.Node) -> bool:
