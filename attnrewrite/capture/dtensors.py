@@ -168,6 +168,12 @@ def _moved(x: Any, places: Sequence[Place]) -> Any:
     return x if places_of(x) == tuple(places) else x.redistribute(placements=_placements(places))
 
 
+def chunk(length: Any, ranks: int, rank: int) -> tuple[Any, Any]:
+    """The start and length of a rank's shard. The last rank gets the rest: 10 on 3 ranks is 4, 4 and 2."""
+    step = (length + ranks - 1) // ranks
+    return rank * step, step if rank < ranks - 1 else length - rank * step
+
+
 def gathered(x: Any) -> Any:
     return x.full_tensor() if is_dtensor(x) else x
 
@@ -182,8 +188,7 @@ def local_part(x: Any, places: Sequence[Place], slices: Sequence[Slice]) -> Tens
         x = x.to_local(grad_placements=_placements(places))
     for dim, runs, ranks, rank in slices:
         if runs == 1:
-            step = (x.size(dim) + ranks - 1) // ranks
-            x = x.narrow(dim, rank * step, step if rank < ranks - 1 else x.size(dim) - rank * step)
+            x = x.narrow(dim, *chunk(x.size(dim), ranks, rank))
         else:
             x = x.unflatten(dim, (runs, ranks, -1)).select(dim + 1, rank).flatten(dim, dim + 1)
     return x

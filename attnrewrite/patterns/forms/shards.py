@@ -22,7 +22,7 @@ from ...capture.sizes import size_node
 from ...compat import private
 from ...spec import algebra as al
 from ...spec.evaluate import evaluate_size
-from ...spec.expr import BATCH, HEAD, QUERY, Expr, const, find, size, walk
+from ...spec.expr import BATCH, HEAD, QUERY, Expr, const, find, size
 from ...spec.layout import Grouping
 from ..lifting.digits import same
 from ..matches import Match, Shard
@@ -41,15 +41,10 @@ class _Cut(NamedTuple):
     before: tuple[Any, ...]  # the sizes of all axes, as the earlier cuts leave them
     even: bool
 
-    @property
-    def step(self) -> Any:
-        """The length of a piece. Only the last rank's can be shorter."""
-        pieces, length = self.runs * self.ranks, self.before[self.axis]
-        return length // pieces if self.even else (length + pieces - 1) // pieces
-
-    @property
-    def last(self) -> Any:
-        return self.step if self.even else self.before[self.axis] - self.step * (self.ranks - 1)
+    def piece(self, rank: int) -> Any:
+        """How much of each run a rank gets."""
+        length = self.before[self.axis]
+        return length // (self.runs * self.ranks) if self.even else dtensors.chunk(length, self.ranks, rank)[1]
 
     def place_in(self, dims: Grouping) -> Place:
         """Where it falls in a tensor whose dimensions are made of these axes."""
@@ -84,7 +79,7 @@ class _Division:
         )
         self.cuts.append(cut := next(options, None))
         if cut:
-            self.own_lengths[cut.axis] = cut.last if cut.runs == 1 and rank == ranks - 1 else cut.step * cut.runs
+            self.own_lengths[cut.axis] = cut.piece(rank) * cut.runs
 
     def _cuts_for(self, axes: Axes, runs: int, ranks: int, rank: int) -> Iterator[_Cut]:
         if not all(x.even for x in self.cuts_of(*axes)):  # their lengths differ between the ranks
@@ -93,7 +88,8 @@ class _Division:
             length = self.own_lengths[axis]
             cut = _Cut(axis, runs, ranks, rank, tuple(self.own_lengths), same(length % (runs * ranks), 0))
             alone = all(len(dim) == 1 for dims in self.dims for dim in dims if axis in dim)
-            if any(axis in x for x in self.roles.values()) and (cut.even or (alone and runs == 1 and cut.last > 0)):
+            has_role = any(axis in x for x in self.roles.values())
+            if has_role and (cut.even or (alone and runs == 1 and cut.piece(ranks - 1) > 0)):
                 yield cut
             if runs % private.hint(length):
                 return
@@ -121,13 +117,26 @@ class _Division:
         for axis in reversed(self.roles[variable]):
             digit = moved = indices[axis,]
             for cut in reversed(self.cuts_of(axis)):
-                run = al.floordiv(moved, self.size(cut.step)) if cut.runs > 1 else const(0)
-                skipped = al.mul(run, self.size(cut.step * (cut.ranks - 1)))
-                moved = al.add(al.add(moved, skipped), self.opaque(cut.step * cut.rank))
+                step = cut.piece(0)
+                run = al.floordiv(moved, self.size(step)) if cut.runs > 1 else const(0)
+                skipped = al.mul(run, self.size(step * (cut.ranks - 1)))
+                moved = al.add(al.add(moved, skipped), self.opaque(step * cut.rank))
             shift = al.mul(al.sub(moved, digit), self.size(stride))
             variable = al.add(variable, al.add(shift, al.mul(digit, self.size(stride - own_stride))))
             stride, own_stride = stride * self.lengths[axis], own_stride * self.own_lengths[axis]
         return variable
+
+    def localise(self, formulas: Sequence[Expr], indices: dict[Axes, Expr], cut_dims: Sequence[Grouping]) -> list[Expr]:
+        """Formulas of this rank's positions. A tensor that is cut with an axis is read at the rank's own index."""
+        positions = {x: self.position(x, indices) for x in ROLES}
+
+        def rule(x: Expr) -> Expr:
+            if x.op != "load":
+                return positions.get(x, x)
+            pairs = zip(cut_dims[x.value], x.args, strict=True)
+            return al.rebuild(x, tuple(indices[axes] if axes else index for axes, index in pairs))
+
+        return [al.transform(x, rule) for x in formulas]
 
     def dims_of(self, slot: int, formulas: Sequence[Expr]) -> Grouping:
         """The axes that each dimension of a captured tensor is made of, where it can be cut along with them."""
@@ -170,10 +179,10 @@ def on_this_rank(program: Program, whole: Match) -> Match:
         division.follow(places, ranks, rank)
 
     formulas = (*wiring.spec.formulas, wiring.sink or al.ZERO)
-    followed = [division.dims_of(slot, formulas) for slot in range(len(whole.tensors))]
-    takes = [division.take(x, dims) for x, dims in zip(nodes, (*division.dims[:3], *followed), strict=True)]
+    cut_dims = [division.dims_of(slot, formulas) for slot in range(len(whole.tensors))]
+    takes = [division.take(x, dims) for x, dims in zip(nodes, (*division.dims[:3], *cut_dims), strict=True)]
     axis_sizes = [division.size(x) for x in division.own_lengths]
-    own = _localised(formulas, division, division.indices(axis_sizes), followed)
+    own = division.localise(formulas, division.indices(axis_sizes), cut_dims)
     (score, mask, gate, sink, *axis_sizes), tensor_slots, size_slots = al.compact(*own, *axis_sizes)
     queries = math.prod(division.own_lengths[x] for x in division.roles[QUERY])
     lengths = wiring.spec.hints.lengths and (int(queries), wiring.spec.hints.lengths[1])
@@ -207,15 +216,3 @@ def _mesh_of(program: Program, end: fx.Node, inputs: Sequence[fx.Node]) -> tuple
         if value is not None and UNKNOWN in dtensors.places_of(value):
             raise Mismatch(node, f"has the placements {value.placements}", ADVICE)
     return mesh, like
-
-
-def _localised(
-    formulas: Sequence[Expr], division: _Division, indices: dict[Axes, Expr], followed: Sequence[Grouping]
-) -> list[Expr]:
-    done = {x: division.position(x, indices) for x in ROLES}
-    for x in walk(*formulas):
-        args = tuple(done[arg] for arg in x.args)
-        if x.op == "load":
-            args = tuple(indices[axes] if axes else arg for axes, arg in zip(followed[x.value], args, strict=True))
-        done[x] = done.get(x) or al.rebuild(x, args)
-    return [done[x] for x in formulas]
