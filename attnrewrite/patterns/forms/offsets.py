@@ -16,11 +16,10 @@ from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import BATCH, FALSE, KEY, QUERY, Expr, const, digit, find, var
 from ...spec.jagged import MAX_TOKENS
-from ..lifting import pointwise
+from ..lifting import indexing, pointwise
 from ..lifting.coords import Coord, Sizes, join
 from ..lifting.digits import Index, is_one, same
 from ..lifting.lift import Lifter
-from . import sources
 
 # Of sequence `b`. `CUT` is its length after padding has cut it off, and `TOKEN` one of its tokens among all.
 START, LENGTH, CUT, TOKEN = (digit(BATCH, n, MAX_TOKENS) for n in range(4))
@@ -151,8 +150,8 @@ class OffsetLifter(Lifter):
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
         name, named = calls.name_of(node), calls.arguments(node)
-        if name in sources.GATHER_RULES:
-            return sources.GATHER_RULES[name](self, node, named, index)
+        if name in indexing.GATHER_RULES:
+            return indexing.GATHER_RULES[name](self, node, named, index)
         if len(index) == 1 and name in ("searchsorted", "bucketize"):
             return self._count_passed(node, named, index)
         if len(index) == 1 and name == "repeat_interleave" and isinstance(example(named["repeats"]), torch.Tensor):

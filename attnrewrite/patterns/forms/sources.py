@@ -15,7 +15,7 @@ from ...spec.expr import Expr, const, load
 from ..core.reading import Reading
 from ..lifting import indexing, views
 from ..lifting.coords import Coord, join
-from ..lifting.digits import Index, put, regroup, same
+from ..lifting.digits import Index, put, regroup
 from ..lifting.lift import Lifter, can_look_through, check_readable
 from ..mismatch import Mismatch
 
@@ -111,22 +111,9 @@ def _replicate(lifter: SourceLifter, node: fx.Node, a: dict[str, Any], index: In
     return lifter.lift(a["input"], node, index)
 
 
-def _index_select(lifter: Lifter, node: fx.Node, a: dict[str, Any], index: Index[Coord]) -> Expr | None:
-    return indexing.gather(lifter, node, a["input"], [None] * (a["dim"] % len(index)) + [a["index"]], index)
-
-
-def _gather(lifter: Lifter, node: fx.Node, a: dict[str, Any], index: Index[Coord]) -> Expr | None:
-    shape, dim, position = example(a["input"]).shape, a["dim"] % len(index), lifter.lift(a["index"], node, index)
-    others_whole = all(n == dim or same(size, example(node).size(n)) for n, size in enumerate(shape))
-    if not others_whole or not indexing.in_range(position, lifter.sizes(shape[dim]), lifter.extents):
-        return None
-    return lifter.lift(a["input"], node, put(index, dim, lifter.sizes.digits(position, shape[dim])))
-
-
-GATHER_RULES = {"index_select": _index_select, "gather": _gather}
 RULES: dict[str, Callable[[SourceLifter, fx.Node, dict[str, Any], Index[Coord]], Expr | None]] = {
     "unfold": _unfold,
     "im2col": _im2col,
     "pad": _replicate,
-    **GATHER_RULES,
+    **indexing.GATHER_RULES,
 }

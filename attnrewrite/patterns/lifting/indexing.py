@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -15,18 +15,26 @@ from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
 from ...spec.expr import Expr, const
-from .coords import Coord, join
-from .digits import Index, broadcast, extent, flat, put, regroup
+from .coords import Coord, Sizes, join
+from .digits import Index, broadcast, extent, flat, put, regroup, same
 from .pointwise import convert
 from .views import RESHAPES
-
-if TYPE_CHECKING:
-    from .lift import Lifter
 
 Named = dict[str, Any]
 
 
-def _arange(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+class Inputs(Protocol):
+    """How a rule reads its operator's arguments as formulas. See `Lifter`."""
+
+    sizes: Sizes
+    extents: dict[Expr, Expr]
+
+    def lift(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr: ...
+    def number(self, argument: Any) -> Expr: ...
+    def size(self, value: Any) -> Expr | None: ...
+
+
+def _arange(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     limits = [example(a.get(name, default)) for name, default in (("start", 0), ("step", 1))]
     limits = [int(x) if isinstance(x, float) and x.is_integer() else x for x in limits]
     dtype = example(node).dtype
@@ -41,18 +49,18 @@ def _arange(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Exp
     return convert(element, None, dtype)
 
 
-def _eye(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
+def _eye(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
     return al.to_kind(al.eq(join(index[0]), join(index[1])), kind_of(example(node).dtype))
 
 
-def _triangle(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
+def _triangle(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
     distance, diagonal = al.sub(join(index[-1]), join(index[-2])), lifter.number(a["diagonal"])
     inside = al.le(distance, diagonal) if "tril" in calls.name_of(node) else al.le(diagonal, distance)
     x = lifter.lift(a["input"], node, index)
     return al.where(inside, x, al.to_kind(const(0), x.kind))
 
 
-def _put_under_mask(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+def _put_under_mask(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     """`x[mask] = number`"""
     masks = [(dim, x) for dim, x in enumerate(a["indices"]) if x is not None]
     if len(masks) != 1 or a["accumulate"] or example(a["values"]).ndim or example(masks[0][1]).dtype != torch.bool:
@@ -62,11 +70,11 @@ def _put_under_mask(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]
     return al.where(cond, lifter.lift(a["values"], node, ()), lifter.lift(a["input"], node, index))
 
 
-def _at(lifter: Lifter, node: fx.Node, source: fx.Node, index: Index[Coord], dim: int, position: Expr) -> Expr:
+def _at(lifter: Inputs, node: fx.Node, source: fx.Node, index: Index[Coord], dim: int, position: Expr) -> Expr:
     return lifter.lift(source, node, put(index, dim, lifter.sizes.digits(position, example(source).shape[dim])))
 
 
-def _start(lifter: Lifter, start: Any, size: Any) -> Expr | None:
+def _start(lifter: Inputs, start: Any, size: Any) -> Expr | None:
     """A Python slice's start as a position."""
     start = 0 if start is None else example(start)
     if isinstance(start, torch.Tensor) or private.hint(start) is None:
@@ -74,19 +82,19 @@ def _start(lifter: Lifter, start: Any, size: Any) -> Expr | None:
     return lifter.size(start if start >= 0 else torch.sym_max(start + size, 0))
 
 
-def _slice(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+def _slice(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     start = _start(lifter, a["start"], example(a["input"]).shape[a["dim"]])
     offset = al.mul(join(index[a["dim"]]), lifter.number(a.get("step", 1)))
     return start and _at(lifter, node, a["input"], index, a["dim"], al.add(start, offset))
 
 
-def _select(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+def _select(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     dim = a["dim"] % (len(index) + 1)
     position = _start(lifter, a["index"], example(a["input"]).shape[dim])
     return position and _at(lifter, node, a["input"], (*index[:dim], (), *index[dim:]), dim, position)
 
 
-def _diff(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+def _diff(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     dtype, dim = example(node).dtype, a["dim"]
     if a["n"] != 1 or a["prepend"] is not None or a["append"] is not None or kind_of(dtype) != "int":
         return None
@@ -94,21 +102,21 @@ def _diff(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr 
     return convert(al.sub(later, earlier), None, dtype)
 
 
-def _flip(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
+def _flip(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr:
     for dim in a["dims"] if index else ():
         size = example(node).shape[dim]
         index = put(index, dim, lifter.sizes.digits(al.sub(lifter.sizes(size - 1), join(index[dim])), size))
     return lifter.lift(a["input"], node, index)
 
 
-def _reshape(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+def _reshape(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     """A reshape across the borders of digits."""
     whole = regroup(lifter.sizes.digits(join(flat(index)), extent(flat(index))), example(a["input"]).shape)
     same_bits = example(a["input"]).dtype == example(node).dtype
     return lifter.lift(a["input"], node, whole) if whole is not None and same_bits else None
 
 
-def gather(lifter: Lifter, node: fx.Node, source: fx.Node, pickers: list[Any], index: Index[Coord]) -> Expr | None:
+def gather(lifter: Inputs, node: fx.Node, source: fx.Node, pickers: list[Any], index: Index[Coord]) -> Expr | None:
     """Advanced indexing, for index tensors side by side whose values are formulas that provably stay in range."""
     dims = [dim for dim, x in enumerate(pickers) if x is not None]
     if dims != list(range(dims[0], dims[-1] + 1)) or any(example(pickers[dim]).dtype.itemsize < 4 for dim in dims):
@@ -143,12 +151,26 @@ def in_range(position: Expr, size: Expr, extents: dict[Expr, Expr]) -> bool:
     return linear.nonnegative(least) and linear.nonnegative(al.sub(al.sub(size, const(1)), most))
 
 
-def _embedding(lifter: Lifter, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+def _embedding(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
     plain_gradient = a["padding_idx"] < 0 and not a["scale_grad_by_freq"] and not a["sparse"]
     return gather(lifter, node, a["weight"], [a["indices"]], index) if plain_gradient else None
 
 
-RULES: dict[str, Callable[[Lifter, fx.Node, Named, Index[Coord]], Expr | None]] = {
+def _index_select(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+    return gather(lifter, node, a["input"], [None] * (a["dim"] % len(index)) + [a["index"]], index)
+
+
+def _gather_along(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
+    shape, dim, position = example(a["input"]).shape, a["dim"] % len(index), lifter.lift(a["index"], node, index)
+    others_whole = all(n == dim or same(size, example(node).size(n)) for n, size in enumerate(shape))
+    if not others_whole or not in_range(position, lifter.sizes(shape[dim]), lifter.extents):
+        return None
+    return lifter.lift(a["input"], node, put(index, dim, lifter.sizes.digits(position, shape[dim])))
+
+
+# Not among `RULES`: a mask or a bias that these build is loaded as it is.
+GATHER_RULES = {"index_select": _index_select, "gather": _gather_along}
+RULES: dict[str, Callable[[Inputs, fx.Node, Named, Index[Coord]], Expr | None]] = {
     "arange": _arange,
     "eye": _eye,
     "tril": _triangle,
