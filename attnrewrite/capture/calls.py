@@ -92,6 +92,11 @@ def data_inputs(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes
 
 
+def data_users(node: fx.Node) -> list[fx.Node]:
+    """The users that may read the node's elements."""
+    return [user for user in node.users if node in data_inputs(user)]
+
+
 def may_write(node: fx.Node) -> bool:
     """Whether the node could change an input without Dynamo's example run having bumped its version."""
     name = name_of(node)

@@ -29,16 +29,12 @@ def derived_from(program: Program, root: fx.Node, ends: Collection[fx.Node]) -> 
         if node.op == "output" or opaque or len(derived) > MAX_DERIVED or calls.name_of(node).startswith("_assert"):
             return derived, source if node.op == "output" else node
         derived.add(node)
-        pending += [(user, node) for user in _readers(node)]
+        pending += [(user, node) for user in calls.data_users(node)]
         for alias in [alias for target in written or [] for alias in program.storage(target).nodes]:
             if not alias.op.startswith("call"):
                 return derived, node
-            pending += [(user, node) for user in _readers(alias) if node < user]
+            pending += [(user, node) for user in calls.data_users(alias) if node < user]
     return derived, None
-
-
-def _readers(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if node in calls.data_inputs(user)]
 
 
 def remove(program: Program, nodes: Collection[fx.Node]) -> None:

@@ -14,7 +14,7 @@ from ..planning.options import Options
 from ..planning.planner import Plan, plan
 from ..runtime.provider import Rank, trains
 from ..spec import AttentionSpec, Operands, Original
-from ..spec.filled_rows import keeps_a_plain_score
+from ..spec.masks import keeps_a_plain_score
 from .stored import Stored
 
 TARGETS = {"cpu": Target("cpu"), "cuda": Target("cuda", (9, 0), assumed=True), "npu": Target("npu", assumed=True)}

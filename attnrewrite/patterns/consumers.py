@@ -24,7 +24,7 @@ def wanted_order(program: Program, site: fx.Node) -> tuple[int, ...]:
     value = example(site)
     eager = tuple(sorted(range(value.ndim), key=lambda dim: -private.hint(value.stride(dim))))
     order, node = tuple(range(value.ndim)), site
-    while len(readers := [x for x in node.users if node in calls.data_inputs(x)]) == 1:
+    while len(readers := calls.data_users(node)) == 1:
         name = calls.name_of(readers[0])
         if name in COMPACTORS:
             copied = program.storage(readers[0]) is not program.storage(site)

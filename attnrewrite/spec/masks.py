@@ -6,26 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
-from . import linear
-from .algebra import (
-    BUILDERS,
-    ONE,
-    ZERO,
-    add,
-    and_,
-    apply,
-    choices,
-    div,
-    eq,
-    lt,
-    mul,
-    neg,
-    operands,
-    or_,
-    round_to,
-    sub,
-    where,
-)
+from . import algebra, linear
+from .algebra import ONE, ZERO, add, and_, apply, choices, div, eq, lt, mul, neg, operands, or_, round_to, sub, where
 from .attention import AttentionSpec
 from .expr import (
     BATCH,
@@ -177,7 +159,7 @@ def plain_scale(spec: AttentionSpec) -> float | None:
 def positional(mask: Expr, sizes: bool = False) -> Expr:
     """A formula of `i` and `j` alone, and perhaps of sizes, that holds wherever the mask does."""
     if mask.op in ("and", "or"):
-        return BUILDERS[mask.op](*(positional(x, sizes) for x in operands(mask.op, mask)))
+        return algebra.BUILDERS[mask.op](*(positional(x, sizes) for x in operands(mask.op, mask)))
     unknown = {"load"} if sizes else {"load", "size"}
     return TRUE if mask.uses(BATCH, HEAD) or unknown & mask.operators else mask
 
@@ -246,6 +228,17 @@ def is_scale_or_cap(x: Expr) -> bool:
     """Whether a formula only scales and caps the score, so that it is odd, rising and of ordinary size."""
     rest = factor(x)[1]
     return rest is SCORE or (rest.op == "tanh" and is_scale_or_cap(rest.args[0]))
+
+
+def keeps_a_plain_score(spec: AttentionSpec) -> bool:
+    """Whether every row provably has a key that is neither masked nor filled, and has no bias.
+
+    A causal mask leaves the first key so, and a window the diagonal.
+    """
+    masked = where(spec.mask, spec.score, MINUS_INF)
+    has_diagonal = spec.hints.lengths is not None and spec.hints.lengths[0] <= spec.hints.lengths[1]
+    keys = (const(0), QUERY) if has_diagonal else (const(0),)
+    return any(is_scale_or_cap(algebra.substitute(masked, {KEY: key})) for key in keys)
 
 
 def _harden(spec: AttentionSpec) -> AttentionSpec:

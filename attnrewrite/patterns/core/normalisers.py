@@ -11,7 +11,7 @@ from functools import lru_cache
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import MINUS_INF, SCORE, Expr, const, walk
-from ...spec.filled_rows import keeps_a_plain_score
+from ...spec.masks import keeps_a_plain_score
 
 EXP_IS_ZERO = -104.0  # below this, in float32 and in half precision
 STATISTICS = ("row_max", "row_logsumexp")

@@ -11,7 +11,7 @@ from ...spec import algebra as al
 from ...spec.expr import KEY, MAX_DEPTH, SCORE, Expr, const
 from ..lifting import pointwise
 from ..lifting.coords import Coord, Sizes, join
-from ..lifting.digits import Index, broadcast, extent, flat, put, same
+from ..lifting.digits import Index, extent, flat, put, same
 from ..lifting.lift import MAX_ELEMENTS, Lifter, can_look_through, fixed_number
 from ..mismatch import Mismatch
 from .path import ScorePath, not_elementwise
@@ -110,7 +110,7 @@ class ScoreLifter(Lifter):
         beta = al.to_kind(self.number(first.beta), "float")
         if first.bias is None or beta is al.ZERO:
             return score
-        return al.add(score, al.mul(self.lift(first.bias, node, broadcast(index, example(first.bias).shape)), beta))
+        return al.add(score, al.mul(self.operand(first.bias, node, index), beta))
 
     def _lift_row(self, node: fx.Node, row: RowOperation, index: Index[Coord]) -> Expr:
         if not row.keeps_dim:

@@ -21,7 +21,7 @@ from ..core.reading import Reading
 from ..core.roles import Axes, Roles
 from ..lifting import pointwise
 from ..lifting.coords import Coord, Sizes, join
-from ..lifting.digits import Axis, Index, broadcast, extent, flat, is_one, leaves, same
+from ..lifting.digits import Axis, Index, extent, flat, is_one, leaves, same
 from ..lifting.lift import check_readable, has_known_shape
 from ..mismatch import Mismatch
 from .offsets import START, OffsetLifter, possible_offsets, read_offsets
@@ -125,14 +125,11 @@ def _prove_pad(
 
 
 def _after_step(lifter: OffsetLifter, step: Step, index: Index[Coord], element: Expr) -> Expr:
-    node = step.node
+    node, current = step.node, lifter.program.current
 
     def read(argument: Any) -> Expr:
-        if not isinstance(example(argument), torch.Tensor):
-            return lifter.number(argument)
-        if lifter.program.current(argument) is lifter.program.current(step.source):
-            return element
-        return lifter.lift(argument, node, broadcast(index, example(argument).shape))
+        is_tokens = isinstance(argument, fx.Node) and current(argument) is current(step.source)
+        return element if is_tokens else lifter.operand(argument, node, index)
 
     if (formula := pointwise.formula(node, read, exact=False)) is None:
         raise Mismatch(node, "changes the padded tokens", "do that before padding")
@@ -157,7 +154,7 @@ def _undoes(program: Program, unpad: Move, q: _Pad, roles: Roles) -> bool:
     places = _coords(lifter.sizes, unpad.places, {roles.batch: BATCH, roles.query: al.sub(lifter.token, START)})
     token = (lifter.sizes.digits(lifter.token, unpad.tokens),)
     late = OffsetLifter(program, unpad.node, lifter.sizes, lifter.offsets, unpad.tokens, extent(roles.query))
-    found = (late.lift(x, unpad.node, broadcast(token, example(x).shape)) for x in unpad.indices)
+    found = (late.operand(x, unpad.node, token) for x in unpad.indices)
     return all(x is join(place) for x, place in zip(found, places, strict=True))
 
 

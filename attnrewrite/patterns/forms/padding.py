@@ -88,7 +88,7 @@ def find_pad(
 def find_unpad(program: Program, site: fx.Node, result: Index[Axis]) -> Move | None:
     """Only if nothing else reads the padded result."""
     node, tail = site, list[fx.Node]()
-    while len(tail) < MAX_STEPS and len(readers := [x for x in node.users if node in calls.data_inputs(x)]) == 1:
+    while len(tail) < MAX_STEPS and len(readers := calls.data_users(node)) == 1:
         reader = readers[0]
         if calls.name_of(reader) not in UNPADS and not calls.is_operator(reader):
             if program.expand(reader) is None:

@@ -45,7 +45,7 @@ def _read(program: Program, node: fx.Node, rate: float, roles: Roles, sizes: Siz
     lifter, index = Lifter(program, node, sizes, roles.extents(sizes)), roles.locate(roles.weights, roles.coords(sizes))
     scale = 1 / math.sqrt(int(example(named["query"]).size(-1))) if named["scale"] is None else named["scale"]
     score = al.mul(SCORE, al.mul(const(roles.scale), al.to_kind(lifter.number(scale), "float")))
-    mask = lifter.lift(named["attn_mask"], node, broadcast(index, example(named["attn_mask"]).shape))
+    mask = lifter.operand(named["attn_mask"], node, index)
     if mask.kind == "bool":
         score = al.where(mask, score, MINUS_INF)
     else:

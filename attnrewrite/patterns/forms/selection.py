@@ -25,7 +25,7 @@ from ...spec.expr import BATCH, QUERY, Expr, const
 from ..core.candidates import Candidate
 from ..lifting import pointwise, views
 from ..lifting.coords import Coord, Sizes
-from ..lifting.digits import Index, broadcast, same
+from ..lifting.digits import Index, same
 from ..lifting.lift import Lifter, has_known_shape
 from ..mismatch import Mismatch
 
@@ -67,7 +67,7 @@ def _needed_rows(selection: fx.Node, is_score: Callable[[fx.Node], bool]) -> Any
     """The count with which the rows can be reshaped to a known shape, or to that of the scores that they meet."""
     node, shape = selection, example(selection).shape
     while not has_known_shape(example(node)):
-        readers = [x for x in node.users if node in calls.data_inputs(x)]
+        readers = calls.data_users(node)
         if len(readers) != 1:
             return None
         if calls.name_of(readers[0]) in BROADCASTERS:
@@ -96,11 +96,8 @@ class _Unwrapped(Lifter):
         name, named = pointwise.functional_name(node), calls.arguments(node)
         if name not in ("add", "sub") or example(node).dtype != torch.int32 or named["alpha"] != 1:
             return super().step(node, index, exact)
-        a, b = (
-            self.lift(x, node, broadcast(index, example(x).shape)) if isinstance(example(x), Tensor) else self.number(x)
-            for x in (named["input"], named["other"])
-        )
-        return (al.add if name == "add" else al.sub)(al.to_kind(a, "int"), al.to_kind(b, "int"))
+        a, b = (al.to_kind(self.operand(named[x], node, index), "int") for x in ("input", "other"))
+        return al.add(a, b) if name == "add" else al.sub(a, b)
 
 
 def _is_run(program: Program, mask: fx.Node, reader: fx.Node, width: Any) -> bool:

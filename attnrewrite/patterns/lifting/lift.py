@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,16 +75,17 @@ class Lifter:
             return self.lift(calls.arguments(node)["input"], node, inner)
         if rule := indexing.RULES.get(pointwise.functional_name(node)):
             return rule(self, node, calls.arguments(node), index)
-
-        def read(argument: Any) -> Expr:
-            value = example(argument)
-            if isinstance(value, torch.Tensor):
-                return self.lift(argument, node, broadcast(index, value.shape))
-            return self.number(argument)
-
+        read = partial(self.operand, reader=node, index=index)
         formula = pointwise.formula(node, read, exact)
         learned = exact and self.program.needs_grad(node)
         return None if formula and learned and pointwise.may_miss_a_kink(node, read) else formula
+
+    def operand(self, argument: Any, reader: fx.Node, index: Index[Coord]) -> Expr:
+        """A number, or the element of a tensor that is broadcast to this index."""
+        value = example(argument)
+        if isinstance(value, torch.Tensor):
+            return self.lift(argument, reader, broadcast(index, value.shape))
+        return self.number(argument)
 
     def _is_worth_inlining(self, node: fx.Node, index: Index[Coord], formula: Expr) -> bool:
         if al.choices(formula) and not find("load", formula):
