@@ -22,7 +22,7 @@ from ...capture.sizes import size_node
 from ...compat import private
 from ...spec import algebra as al
 from ...spec.evaluate import evaluate_size
-from ...spec.expr import BATCH, HEAD, QUERY, Expr, const, find, size
+from ...spec.expr import BATCH, HEAD, QUERY, Expr, const, find, size, walk
 from ...spec.layout import Grouping
 from ..lifting.digits import same
 from ..matches import Match, Shard
@@ -128,15 +128,13 @@ class _Division:
 
     def localise(self, formulas: Sequence[Expr], indices: dict[Axes, Expr], cut_dims: Sequence[Grouping]) -> list[Expr]:
         """Formulas of this rank's positions. A tensor that is cut with an axis is read at the rank's own index."""
-        positions = {x: self.position(x, indices) for x in ROLES}
-
-        def rule(x: Expr) -> Expr:
-            if x.op != "load":
-                return positions.get(x, x)
-            pairs = zip(cut_dims[x.value], x.args, strict=True)
-            return al.rebuild(x, tuple(indices[axes] if axes else index for axes, index in pairs))
-
-        return [al.transform(x, rule) for x in formulas]
+        done = {x: self.position(x, indices) for x in ROLES}
+        for x in walk(*formulas):
+            args = tuple(done[arg] for arg in x.args)
+            if x.op == "load":
+                args = tuple(indices[axes] if axes else arg for axes, arg in zip(cut_dims[x.value], args, strict=True))
+            done[x] = done.get(x) or al.rebuild(x, args)
+        return [done[x] for x in formulas]
 
     def dims_of(self, slot: int, formulas: Sequence[Expr]) -> Grouping:
         """The axes that each dimension of a captured tensor is made of, where it can be cut along with them."""
