@@ -84,12 +84,12 @@ def noting_collectives() -> Iterator[list[str]]:
 
 
 def own_example(node: fx.Node) -> Any:
-    """Unlike `example`, this does not hide a wrapper."""
+    """The example value as Dynamo gave it, which unlike that of `example` may be a DTensor."""
     return node.meta["example_value"] if WHOLE in node.meta else example(node)
 
 
 def show_whole(node: fx.Node) -> None:
-    """Gives the node plain example values, if its own are wrappers."""
+    """Makes `example` give plain tensors of the global shape for a node that holds DTensors or pending results."""
 
     def whole(x: Any) -> Any:
         if held(x) is x or not private.is_plain(held(x)):
@@ -104,7 +104,7 @@ def show_whole(node: fx.Node) -> None:
 
 
 def mark(node: fx.Node, own: Any) -> fx.Node:
-    """For a new node with a plain example value, which stands for `own`."""
+    """Records that a new node gives the DTensors `own`. Patterns still see its plain example value."""
     if any(map(is_dtensor, tree_leaves(own))):
         node.meta[WHOLE], node.meta["example_value"] = example(node), own
     return node
@@ -197,7 +197,7 @@ def local_part(x: Any, places: Sequence[Place], slices: Sequence[Slice]) -> Tens
 def assembled(
     part: Tensor, like: Any, shape: Sequence[int], order: Sequence[int], have: Sequence[Place], want: Sequence[Place]
 ) -> Tensor:
-    """The DTensor on the mesh of `like` that each rank holds a part of. `order` is that of the dimensions in memory."""
+    """Joins the ranks' parts, placed as `have`, into a DTensor placed as `want`, with memory layout `order`."""
 
     def wrapped(x: Tensor, places: Sequence[Place]) -> Any:
         strides = tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
@@ -213,12 +213,12 @@ def assembled(
     return _moved(whole, want).permute([order.index(dim) for dim in range(len(order))])
 
 
-def hollow_like(value: Any) -> Any:
-    """Makes an empty DTensor that is placed as this one, from its sizes."""
+def empty_factory(value: Any) -> Any:
+    """A function from sizes to an empty DTensor that is placed as this one."""
     mesh, dtype = value.device_mesh, value.dtype
     placements = _placements([x if isinstance(x, tuple) else REPLICATED for x in places_of(value)])
 
-    def hollow(sizes: Sequence[int]) -> Any:
+    def empty(sizes: Sequence[int]) -> Any:
         return torch.distributed.tensor.empty(sizes, dtype=dtype, device_mesh=mesh, placements=placements)
 
-    return hollow
+    return empty

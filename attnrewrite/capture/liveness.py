@@ -18,7 +18,7 @@ MAX_DERIVED = 200  # more nodes than this descend from scores only if the model 
 
 
 def derived_from(program: Program, root: fx.Node, ends: Collection[fx.Node]) -> tuple[set[fx.Node], fx.Node | None]:
-    """The nodes that carry data of `root`, up to `ends`; and, if some of it is needed elsewhere, the way out."""
+    """The nodes that carry data of `root`, up to `ends`; and the node by which that data escapes, if there is one."""
     derived, pending = set[fx.Node](), [(root, root)]
     while pending:
         node, source = pending.pop(0)
@@ -43,7 +43,7 @@ def remove(program: Program, nodes: Collection[fx.Node]) -> None:
         if program.is_erased(node):
             continue
         if node.users:
-            node.replace_all_uses_with(_hollow(program, node))
+            node.replace_all_uses_with(_empty_like(program, node))
         inputs = node.all_input_nodes
         program.erase(node)
         prune(program, [x for x in inputs if x not in nodes])
@@ -65,11 +65,11 @@ def _is_known(node: fx.Node) -> bool:
     return calls.is_aten(node) or pads or dtensors.is_replication(node)
 
 
-def _hollow(program: Program, node: fx.Node) -> fx.Node:
+def _empty_like(program: Program, node: fx.Node) -> fx.Node:
     """A tensor of the node's shape and dtype, for users that want no more than these."""
     value = example(node)
     shape = size_nodes(program, value.shape, node)
     if (own := dtensors.of(node)) is not None:
-        return dtensors.mark(program.insert(dtensors.hollow_like(own), (shape,), {}, value, node), own)
+        return dtensors.mark(program.insert(dtensors.empty_factory(own), (shape,), {}, value, node), own)
     strides, options = size_nodes(program, value.stride(), node), {"dtype": value.dtype, "device": value.device}
     return program.insert(aten.empty_strided.default, (shape, strides), options, value, node)

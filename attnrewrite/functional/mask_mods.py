@@ -94,14 +94,14 @@ def _holds(wide: torch.dtype, narrow: torch.dtype | None) -> bool:
 def _comparable(*sides: _Value) -> list[Expr]:
     floats = {x.dtype for x in sides if x.dtype and x.dtype.is_floating_point}
     if all(x.formula.kind != "float" for x in sides):
-        return [_beside(x, other) for x, other in zip(sides, sides[::-1], strict=True)]
+        return [_compared_with(x, other) for x, other in zip(sides, sides[::-1], strict=True)]
     if len(floats) > 1 or torch.float64 in floats:
         raise _Unknown
     dtype = str(floats.pop() if floats else torch.float32).removeprefix("torch.")
     return [al.round_to(al.to_kind(x.formula, "float"), dtype) for x in sides]
 
 
-def _beside(x: _Value, other: _Value) -> Expr:
+def _compared_with(x: _Value, other: _Value) -> Expr:
     """PyTorch compares a tensor with a number in the tensor's dtype."""
     formula = al.to_kind(x.formula, "int")
     return formula if x.dtype or other.dtype in (None, torch.bool) else _wrapped(formula, other.dtype)
@@ -159,7 +159,7 @@ def _has_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, f
 
 @lru_cache(maxsize=256)
 def _has_small_formula(steps: tuple[Step, ...], result: Reference, outline: Outline, forms: tuple[str, ...]) -> bool:
-    """For any numbers of these forms."""
+    """Whether the formula fits in a spec, with each number passed as a constant, a size or a tensor as named."""
     ranks = tuple(rank for _, rank in outline)
     numbers = tuple(changing.leaf(Form[form], sum(ranks) + n, len(ranks) + n) for n, form in enumerate(forms))
     formula = _formula(steps, result, outline, numbers, MAX_DEPTH)
@@ -173,7 +173,7 @@ def _fits_in_a_spec(formula: Expr) -> bool:
 
 @lru_cache(maxsize=256)
 def would_stall_inductor(formula: Expr) -> bool:
-    """It visits a shared subexpression once for each use, so nested `where`s take it exponential time."""
+    """Inductor visits a shared subexpression once for each use, so nested `where`s take exponential time."""
     visits: dict[Expr, int] = {}
     for x in walk(formula):
         visits[x] = 1 + sum(visits[arg] for arg in x.args)
@@ -200,7 +200,7 @@ def load_of(mask: Tensor) -> Expr:
 
 
 def _with_numbers(recording: Recording, device: torch.device, compiled: bool) -> tuple[Expr, list[Tensor], list[int]]:
-    """In compiled code, Dynamo decides which numbers change."""
+    """The formula, its tensors and its sizes. Numbers that change between calls become inputs of the kernel."""
     numbers = recording.numbers
     if compiled:
         chosen = [changing.form_for(n, n) if isinstance(n, torch.SymInt) else Form.CONSTANT for n in numbers]
@@ -260,7 +260,7 @@ def _within_bounds(formula: Expr, fitting: frozenset[Index], ranks: tuple[int, .
 
 
 def _within_sequences(mask_mod: MaskMod, offsets: list[Tensor]) -> MaskMod:
-    """Never asks about a token that does not exist."""
+    """Clamps the positions, so that `mask_mod` never sees a token past the end of its sequence."""
     queries, keys = offsets[0].diff(), offsets[-1].diff()
     scores = queries.minimum(keys)
     stand_ins = torch.where(scores > 0, torch.arange(len(scores), device=scores.device), scores.argmax())
@@ -273,7 +273,7 @@ def _within_sequences(mask_mod: MaskMod, offsets: list[Tensor]) -> MaskMod:
 
 
 def stored(mask_mod: MaskMod, extents: Sequence[int], offsets: list[Tensor], device: torch.device) -> Tensor:
-    """Its value for every pair, with size 1 along the axes that it does not depend on."""
+    """The value of `mask_mod` for every pair, with size 1 along the axes that it does not depend on."""
     mask_mod = _within_sequences(mask_mod, offsets) if offsets else mask_mod
     for axis in reversed(range(4)):
         mask_mod = torch.vmap(mask_mod, tuple([0 if n == axis else None for n in range(4)]))

@@ -26,7 +26,7 @@ from .forms.shards import on_this_rank
 from .forms.windows import without_windows
 from .lifting.coords import Sizes
 from .lifting.digits import Axis, Index, extent, flat, head_size, leaves
-from .lifting.frozen import with_facts
+from .lifting.frozen import with_frozen_hints
 from .matches import Match, Wiring
 from .mismatch import Mismatch
 
@@ -93,7 +93,7 @@ def _wire(program: Program, reading: Reading) -> Match:
     tensors = tuple(reading.captured[n] for n in tensor_slots)
     extents = [int(n) if private.is_static(n) else None for n in map(extent, roles.positions.values())]
     lengths = (extents[2], extents[3]) if extents[2] and extents[3] and not spec.jagged else None
-    spec = with_facts(program, spec.with_hints(lengths=lengths), tensors, extents)
+    spec = with_frozen_hints(program, spec.with_hints(lengths=lengths), tensors, extents)
     *inputs, result = _rearrangements(roles, axes)
     dtypes = roles.dtype, example((reading.second, *reading.tail)[-1]).dtype
     wiring = Wiring(spec, sink and sink_formula, *dtypes, tuple(axis_sizes), tuple(inputs), result, reading.original)

@@ -185,7 +185,7 @@ COMPARISONS |= {"gt": lambda a, b: lt(b, a), "ge": lambda a, b: le(b, a)}
 
 
 def excess_of(comparison: Expr) -> Expr | None:
-    """An integer that is at most zero exactly where the comparison holds, given that its loads are lengths."""
+    """`a - b` for `a <= b`, and `a - b + 1` for `a < b`. None if that may overflow even when all loads are lengths."""
     if comparison.op not in ("le", "lt") or comparison.args[0].kind != "int":
         return None
     as_lengths = {x: var(f"length{n}") for n, x in enumerate(find("load", comparison))}

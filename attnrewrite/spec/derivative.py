@@ -62,6 +62,10 @@ def gradients(score: Expr, gate: Expr, learned: tuple[int, ...]) -> dict[Expr, E
 
 
 def feels_delta(score: Expr, learned: tuple[int, ...]) -> bool:
-    """A row's logit gradients sum to zero. A learned scale, or a value that a row shares, feels any remainder."""
+    """Whether a learned tensor's gradient is sensitive to rounding in FlashAttention's `delta = sum(out * grad_out)`.
+
+    With an exact delta, a row's logit gradients sum to zero. A learned scale, or a bias that is the same for all keys
+    of a row, accumulates whatever is left.
+    """
     shares = {leaf: x for leaf, x in gradients(score, ONE, learned).items() if leaf is not SCORE and x is not ZERO}
     return any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in shares.items())

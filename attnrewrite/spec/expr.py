@@ -84,7 +84,7 @@ def size(slot: int, signed: bool = False) -> Expr:
 
 
 def digit(variable: Expr, number: int, size: float) -> Expr:
-    """A part of a position, below `size`, that is taken as given. No spec holds one."""
+    """One coordinate of a position, such as a pixel's row, as a leaf below `size`. It occurs only in proofs."""
     return Expr("digit", "int", (variable,), (number, size))
 
 

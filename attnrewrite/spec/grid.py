@@ -42,7 +42,7 @@ class Grid:
 
 
 def cuts(formula: Expr, *variables: Expr) -> dict[int, int]:
-    """The steps at which a formula cuts a variable into digits, each with the shift that it adds first."""
+    """The strides at which `//` and `%` split a variable, each with its shift: `{8: 3}` for `(i + 3) // 8`."""
     scales: dict[Expr, tuple[int, int]] = {}  # for a run of digits: the step of its lowest, and the shift
     found = {}
     for x in walk(formula):
@@ -60,7 +60,7 @@ def cuts(formula: Expr, *variables: Expr) -> dict[int, int]:
 
 
 def possible_grids(formula: Expr, length: int, *variables: Expr) -> list[Grid]:
-    """The grids that the formula may have in mind for these variables, those of fewer axes first."""
+    """The grids whose strides the formula divides these variables by, those of fewer axes first."""
     shifts = cuts(formula, *variables)
     steps = sorted((step for step in shifts if 1 < step < length), reverse=True)[:MAX_STEPS]
     grids = [Grid((length,))]
@@ -73,7 +73,7 @@ def possible_grids(formula: Expr, length: int, *variables: Expr) -> list[Grid]:
 
 
 def restate(formula: Expr, changes: Mapping[Expr, Expr]) -> Expr:
-    """Substitutes, and carries out the divisions that the ranges of the new digits decide."""
+    """Substitutes, then simplifies `//` and `%`: `(8 * row + column) // 8` is `row` if the column is below 8."""
     return al.transform(al.substitute(formula, changes), _divide)
 
 

@@ -88,7 +88,7 @@ class _Analysis:
         return extreme(self.terms.index(x), False), extreme(self.terms.index(x), True)
 
     def _size(self, x: Expr, limit: float) -> float:
-        """A bound on every step of an integer formula, if no term exceeds the limit."""
+        """The largest magnitude of any intermediate result, if no term exceeds the limit."""
         if x.is_const:
             return max(1, abs(x.value))
         if self.is_term(x):
@@ -132,7 +132,7 @@ class _Analysis:
         return al.and_(always, safe, also_safe), al.or_(sometimes, al.not_(safe), al.not_(also_safe))
 
     def _parts(self, chain: Expr) -> list[Expr]:
-        """Like `al.operands`, but a run of conditions that is a term stays one."""
+        """Like `al.operands`, but leading conditions that together use only the query or the key stay joined."""
         op, parts = chain.op, []
         while chain.op == op and not self.is_term(chain):
             chain, last = chain.args
@@ -189,7 +189,7 @@ class _Analysis:
         return total
 
     def addends(self, parts: linear.Terms) -> list[tuple[Expr, int]]:
-        """Those of one side are bounded together, which is exact."""
+        """Joins the query's addends into one term and the key's into another, which is tighter than bounding each."""
         sides = [{x: w for x, w in parts.items() if not is_pairwise(x) and x.uses(KEY) == key} for key in (False, True)]
         mixed = [(x, weight) for x, weight in parts.items() if is_pairwise(x)]
         for side in filter(None, sides):  # with one sign, so that both edges of a window share a term

@@ -1,4 +1,4 @@
-"""Computes on real tensors from code that is being traced, captured or kept from autograd."""
+"""Computes on real tensors even while the caller traces, captures a CUDA graph or has autograd off."""
 
 from __future__ import annotations
 

@@ -109,15 +109,15 @@ class IntervalRules(NamedTuple, Generic[T]):
         return rising(a, c), rising(b, d)
 
 
-_ON_NUMBERS = IntervalRules[float](  # an end may be infinite
-    0,
-    operator.add,
-    lambda a, b: a * b if a and b else 0,
-    operator.neg,
-    lambda a, b: a // b if math.isfinite(a) else a,
-    min,
-    max,
-)
+def _times(a: float, b: float) -> float:
+    return a * b if a and b else 0  # even if the other is infinite
+
+
+def _floordiv(a: float, b: float) -> float:
+    return a // b if math.isfinite(a) else a
+
+
+_ON_NUMBERS = IntervalRules[float](0, operator.add, _times, operator.neg, _floordiv, min, max)
 
 
 class _Range(NamedTuple):
@@ -145,6 +145,7 @@ def may_overflow(x: Expr) -> bool:
 
 
 def is_modest(x: Expr) -> bool:
+    """Whether a few such integers can be added or compared by their difference without overflow."""
     return max(map(abs, magnitudes(x))) < MODEST
 
 
@@ -198,7 +199,7 @@ def nonnegative(x: Expr) -> bool:
 
 
 def by_side(x: Expr, largest: int = MODEST) -> tuple[Expr, Expr] | None:
-    """Two addends of at most this size: the first free of the query, the second free of the key."""
+    """Splits `j - 2 * i` into `j` and `-2 * i`. None if a term uses both, or a half may exceed `largest`."""
     if x.kind != "int" or not is_pairwise(x):
         return None
     by_key = {term: weight for term, weight in terms(x).items() if term.uses(KEY)}

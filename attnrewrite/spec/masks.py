@@ -6,25 +6,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
-from . import algebra, linear
+from . import algebra, expr, linear
 from .algebra import ONE, ZERO, add, and_, apply, choices, div, eq, lt, mul, neg, operands, or_, round_to, sub, where
 from .attention import AttentionSpec
-from .expr import (
-    BATCH,
-    FALSE,
-    HEAD,
-    KEY,
-    MAX_NODES,
-    MINUS_INF,
-    QUERY,
-    SCORE,
-    TRUE,
-    Expr,
-    const,
-    find,
-    is_pairwise,
-    walk,
-)
+from .expr import BATCH, FALSE, HEAD, KEY, MAX_NODES, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
 
 FAINT = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
@@ -104,11 +89,14 @@ def split_bias(x: Expr) -> tuple[Expr, Expr]:
 
 @dataclass(frozen=True)
 class Fills:
-    """The finite fills in a score. They weigh nothing, except in a row that has no better key."""
+    """Finite stand-ins for -inf, as in `masked_fill(m, -1e9)`. They get weight only in a row that has no other key.
+
+    For `s + bias[j]`, `bright` is `s`, `lit` is `bias[j] > FAINT`, and `clear` is `bias[j] == 0`.
+    """
 
     lit: Expr = TRUE  # false where a fill applies
     clear: Expr = TRUE  # true where the score is simply `bright`
-    bright: Expr = SCORE
+    bright: Expr = SCORE  # the score without the fills, and without the terms that may hold one
     ceiling: Expr = MINUS_INF  # no logit outside `lit` exceeds it; here SCORE stands for a bound on |q . k|
 
 
@@ -146,7 +134,7 @@ def is_fixed(spec: AttentionSpec) -> bool:
 
 def matrix_loads(*formulas: Expr) -> list[Expr]:
     """The loads that depend on both the query and the key, such as `bias[h, i, j]` or `table[i - j]`."""
-    return list(filter(is_pairwise, find("load", *formulas)))
+    return list(filter(expr.is_pairwise, find("load", *formulas)))
 
 
 def plain_scale(spec: AttentionSpec) -> float | None:
@@ -225,7 +213,7 @@ def _may_mask(term: Expr) -> bool:
 
 
 def is_scale_or_cap(x: Expr) -> bool:
-    """Whether a formula only scales and caps the score, so that it is odd, rising and of ordinary size."""
+    """Whether a formula only scales and soft-caps the score, as `30 * tanh(s / 30)` does. It then holds no fill."""
     rest = factor(x)[1]
     return rest is SCORE or (rest.op == "tanh" and is_scale_or_cap(rest.args[0]))
 
@@ -242,7 +230,7 @@ def keeps_a_plain_score(spec: AttentionSpec) -> bool:
 
 
 def _harden(spec: AttentionSpec) -> AttentionSpec:
-    """A fill that no score can reach is a true mask, if every row keeps a key of ordinary size."""
+    """Makes a true mask of a fill that no score can reach, if every row has an unfilled key, as under a causal mask."""
     found = fills(spec)
     band, rest = split_band(live(spec))
     sees_first_key = rest is TRUE and band.low is None and band.high is not None and linear.nonnegative(band.high)

@@ -81,9 +81,9 @@ def pairs_of_mask(
 
 
 def occupancy_of_mask(mask: Expr, extents: Sequence[int], tensors: Sequence[Tensor], device: torch.device) -> float:
-    kept = cells = 0
+    pairs = cells = 0
     for _, strip in strips(mask, extents, tensors, (), device):
         strip = F.pad(strip, (0, -strip.size(1) % CELL, 0, -strip.size(0) % CELL))
-        kept += int(strip.count_nonzero())
+        pairs += int(strip.count_nonzero())
         cells += int(strip.unflatten(1, (-1, CELL)).any(2).unflatten(0, (-1, CELL)).any(1).sum())
-    return kept / max(1, cells * CELL**2)
+    return pairs / max(1, cells * CELL**2)

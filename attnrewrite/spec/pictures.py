@@ -1,4 +1,4 @@
-"""A coarse picture of a mask, for the report."""
+"""A thumbnail of a mask, for the report."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def picture_of(mask: Expr, queries: int, keys: int, sizes: tuple[int, ...]) -> P
     with torch.device("cpu"):
         i, rows, heights = _samples(queries, keys, generator)
         j, columns, widths = (x.T for x in _samples(keys, queries, generator))
-        kept = Block((), (), sizes, torch.device("cpu"))(known, {QUERY: i, KEY: j}).expand(1, 1, len(rows), j.size(1))
+        live = Block((), (), sizes, torch.device("cpu"))(known, {QUERY: i, KEY: j}).expand(1, 1, len(rows), j.size(1))
         cells = (rows * SIDE + columns).flatten()
-        counts, totals = (torch.bincount(cells, x, SIDE**2).view(SIDE, SIDE) for x in (kept.flatten().double(), None))
+        counts, totals = (torch.bincount(cells, x, SIDE**2).view(SIDE, SIDE) for x in (live.flatten().double(), None))
         shares = (counts / totals)[: min(SIDE, queries), : min(SIDE, keys)]
         digits = torch.where(shares == 1, 9, (shares * 8).ceil().long())
-        density = float((kept * heights * widths).sum())
+        density = float((live * heights * widths).sum())
     return Picture(tuple("".join(map(str, row)) for row in digits.tolist()), round(density, 6), known is not mask)
 
 

@@ -60,7 +60,7 @@ def _quotient_as_softmax(logit: Expr, cleaned: bool) -> Expr:
     shifted, bias = masks.split_bias(spec.score)
     if cleaned or not _is_at_most_zero(shifted):
         if cleaned or _may_hold_fills(spec.score):
-            return Expr("foreign_shift", "float", (logit,))
+            return Expr("shift_by_other_maximum", "float", (logit,))
         return _softmax(logit)
     if keeps_a_plain_score(_split(_drop_row_shift(logit))):
         return _softmax(logit)
@@ -101,24 +101,24 @@ def _is_at_most_zero(x: Expr) -> bool:
 
 
 def _peaks_at_zero(spec: AttentionSpec) -> bool:
-    """Whether the score is shifted by the peak of just the keys that the mask keeps."""
+    """Whether the score has a maximum or logsumexp subtracted that runs over exactly the unmasked keys."""
     if (parts := _subtraction(spec.score)) is None:
         return False
-    kept, measured = _split(al.where(spec.mask, parts[0], MINUS_INF)), _split(parts[1])
-    same_keys = set(al.operands("and", masks.live(kept))) == set(al.operands("and", masks.live(measured)))
-    if not same_keys or masks.fills(kept).bright is not masks.fills(measured).bright:
+    scores, in_peak = _split(al.where(spec.mask, parts[0], MINUS_INF)), _split(parts[1])
+    same_keys = set(al.operands("and", masks.live(scores))) == set(al.operands("and", masks.live(in_peak)))
+    if not same_keys or masks.fills(scores).bright is not masks.fills(in_peak).bright:
         return False
-    return kept.score is measured.score or not masks.fills(measured).ceiling.uses(SCORE)
+    return scores.score is in_peak.score or not masks.fills(in_peak).ceiling.uses(SCORE)
 
 
 @lru_cache(maxsize=1024)
 def _logarithm(x: Expr) -> Expr | None:
-    """Of an exponential that may have been masked to zero."""
+    """`s` for `exp(s)`, and `where(m, s, -inf)` for `where(m, exp(s), 0)`."""
     if x.op == "exp":
         return x.args[0]
     if x.op == "where" and x.args[2] is al.ZERO:
-        kept = al.ZERO if x.args[1] is al.ONE else _logarithm(x.args[1])
-        return kept and al.where(x.args[0], kept, MINUS_INF)
+        exponent = al.ZERO if x.args[1] is al.ONE else _logarithm(x.args[1])
+        return exponent and al.where(x.args[0], exponent, MINUS_INF)
     if x.op == "mul" and (a := _logarithm(x.args[0])) and (b := _logarithm(x.args[1])):
         return al.add(a, b)
     return None
@@ -130,7 +130,7 @@ def _softmax(logit: Expr) -> Expr:
 
 @lru_cache(maxsize=1024)
 def _drop_row_shift(x: Expr, last: bool = True) -> Expr:
-    """Only a row's own statistics go. Any other shift stays, since a huge one swallows the scores in eager too.
+    """Removes `- x.max()` and `- x.logsumexp()`. Any other shift stays, as a huge one rounds the scores in eager too.
 
     A shift lifts a row of fills back to zero, which matters unless it is the `last` step that adds anything.
     """

@@ -33,7 +33,7 @@ class Operand:
 
 
 def peel(program: Program, operand: Operand, reader: fx.Node, site: fx.Node, scales: bool) -> Operand:
-    """The furthest source of an operand that is worth going back to."""
+    """The operand before its repeats, scales and upcasts: for `k.repeat_interleave(4, 1).float()`, that is `k`."""
     check_readable(program, operand.node, reader, site)
     best = operand
     for node, factor in _steps(program, operand, reader, site, scales):

@@ -84,8 +84,8 @@ def _multiply_and_sum(node: fx.Node, terms: fx.Node, dims: Sequence[int], keep: 
     a, b = terms.all_input_nodes
     rank = example(terms).ndim
     summed = [dim % rank - rank for dim in dims]
-    kept = tuple(("summed", x) if x in summed else x for x in _trailing(rank) if keep or x not in summed)
-    return Product(node, terms, (a, b), (_trailing(example(a).ndim), _trailing(example(b).ndim)), kept)
+    result = tuple(("summed", x) if x in summed else x for x in _trailing(rank) if keep or x not in summed)
+    return Product(node, terms, (a, b), (_trailing(example(a).ndim), _trailing(example(b).ndim)), result)
 
 
 def _einsum(node: fx.Node, equation: str, tensors: Sequence[fx.Node]) -> Product:

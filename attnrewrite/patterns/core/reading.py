@@ -1,4 +1,4 @@
-"""What each way of reading an attention arrives at."""
+"""An attention as it was read from the graph, whether from two products or from an SDPA call."""
 
 from __future__ import annotations
 

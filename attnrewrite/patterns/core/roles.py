@@ -106,7 +106,7 @@ def sort_axes(
     key: Axes,
     feature: Axes,
 ) -> Roles:
-    """The remaining axes get their roles by which operands depend on them."""
+    """Axes that the keys or values have are batch or KV heads. The others are queries, or the heads of a GQA group."""
     q, k, v = qkv
     rest = [axis for axis in flat(weights) if axis not in key]
     free = [axis for axis in rest if axis not in k.axes + v.axes]

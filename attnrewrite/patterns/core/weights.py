@@ -17,7 +17,7 @@ from . import normalisers
 NOT_LINEAR = "makes the weights more than one softmax times a gate", "keep later steps linear"
 # operator that may not remain -> problem and advice
 LEFT_OVER = {
-    "foreign_shift": (
+    "shift_by_other_maximum": (
         "can be 0/0 in a row, as the maximum that is subtracted is not that of the masked scores",
         "mask the scores before taking their maximum, or use `softmax`",
     ),
@@ -49,15 +49,15 @@ def read_spec(
 
 
 def _split(weight: Expr) -> tuple[AttentionSpec, Expr | None]:
-    core, gate, kept, dropout = _peel(al.transform(weight, normalisers.recognise))
+    core, gate, nonzero, dropout = _peel(al.transform(weight, normalisers.recognise))
     cleaned = core.op == "nan_to_zero"
     normaliser = normalisers.as_softmax(core.args[0] if cleaned else core, cleaned)
     if normaliser.op == "softmax":
         logit, *sink = normaliser.args
-        spec = AttentionSpec(logit, gate=al.where(kept, gate, al.ZERO), dropout=dropout)
-        return replace(spec, zero_nan_rows=cleaned or kept is not TRUE), sink[0] if sink else None
+        spec = AttentionSpec(logit, gate=al.where(nonzero, gate, al.ZERO), dropout=dropout)
+        return replace(spec, zero_nan_rows=cleaned or nonzero is not TRUE), sink[0] if sink else None
     score = normaliser if normaliser.op in LEFT_OVER else core
-    return AttentionSpec(score, kept, gate, softmax=False, dropout=dropout), None
+    return AttentionSpec(score, nonzero, gate, softmax=False, dropout=dropout), None
 
 
 def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
@@ -68,11 +68,11 @@ def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
 
 
 class _Factors(NamedTuple):
-    """A weight is `dropout(core * gate)` where `kept` holds. Elsewhere it is zero, even if the gate is not finite."""
+    """A weight is `dropout(core * gate)` where `nonzero` holds, and else zero, even if the gate is not finite."""
 
     core: Expr
     gate: Expr = al.ONE
-    kept: Expr = TRUE
+    nonzero: Expr = TRUE
     dropout: float = 0.0
 
 
@@ -90,6 +90,6 @@ def _peel(weight: Expr) -> _Factors:
         elif x.op == "div" and varying == [True, False]:
             found = found._replace(core=x.args[0], gate=al.div(found.gate, x.args[1]))
         elif x.op == "where" and varying == [False, True, False] and x.args[2] is al.ZERO:
-            found = found._replace(core=x.args[1], kept=al.and_(found.kept, x.args[0]))
+            found = found._replace(core=x.args[1], nonzero=al.and_(found.nonzero, x.args[0]))
         else:
             return found

@@ -84,7 +84,7 @@ def without_padding(program: Program, padded: Reading, read: Callable[[Roles, Si
 
 
 def _coords(sizes: Sizes, index: Index[Axis], places: Mapping[Axes, Expr]) -> Index[Coord]:
-    """Axes without a place get a variable that no proof can resolve."""
+    """The index as formulas, given the position along some axes. Each other axis gets a variable of its own."""
     coords = {axis: Coord(var(f"axis{n}"), axis.size, sizes) for n, axis in enumerate(flat(index))}
     for axes, position in places.items():
         coords |= Roles.spread(sizes, position, axes)
@@ -137,7 +137,7 @@ def _after_step(lifter: OffsetLifter, step: Step, index: Index[Coord], element: 
 
 
 def _times_zero(x: Expr) -> Expr:
-    """Where the other factor is not finite, neither is eager's result."""
+    """Folds `x * 0` to zero. That is safe, as eager's result is not finite either where `x` is not."""
     return al.ZERO if x.op == "mul" and al.ZERO in x.args else x
 
 
@@ -159,12 +159,12 @@ def _undoes(program: Program, unpad: Move, q: _Pad, roles: Roles) -> bool:
 
 
 def _is_tight(unpad: Move) -> bool:
-    """fbgemm gives zeros for tokens that the padding left out. A gather has no such place, and torch's CPU raises."""
+    """Whether eager fails on tokens that the padding cut off. A gather and torch's CPU do; fbgemm gives zeros."""
     return unpad.offsets is None or (calls.is_aten(unpad.node) and example(unpad.jagged).is_cpu)
 
 
 def _logit_of_padding(reading: Reading, k: _Pad, v: _Pad, self_attention: bool) -> float | None:
-    """None if padded keys add nothing to the result and take no share of a softmax."""
+    """The one logit that all padded keys have in the softmax; None if they do not affect the result at all."""
     spec, lifter = reading.spec, k.lifter
 
     def beyond(formula: Expr) -> Expr:

@@ -89,7 +89,7 @@ def _unedited(program: Program, node: fx.Node) -> fx.Node | None:
 
 
 def _after_a_zero(program: Program, node: fx.Node) -> fx.Node | None:
-    """The vector that this one is, but for a leading zero."""
+    """`x` for `F.pad(x, (1, 0))` or `cat([zero, x])`."""
     name, named = calls.name_of(node), calls.arguments(node) if calls.is_aten(node) else None
     if named and name in ("pad", "constant_pad_nd"):
         fits = list(named["pad"]) == [1, 0] and named.get("mode", "constant") == "constant" and not named["value"]
@@ -118,7 +118,7 @@ def _written_after_a_zero(program: Program, node: fx.Node, reader: fx.Node) -> f
 
 
 class OffsetLifter(Lifter):
-    """Its formulas name the start and length of sequence `b`. They serve proofs, and no kernel computes them."""
+    """Lifts `offsets[b]` to `START` and `offsets[b + 1]` to `END`. These formulas serve proofs, never a kernel."""
 
     def __init__(
         self, program: Program, site: fx.Node, sizes: Sizes, offsets: Offsets, tokens: Any, limit: Any
@@ -132,7 +132,7 @@ class OffsetLifter(Lifter):
         return self._known_part(node, reader, index) or super().lift(node, reader, index)
 
     def number(self, argument: Any) -> Expr:
-        """The count of tokens may reach the code as a second symbol."""
+        """Dynamo may have two symbols for the count of tokens; formulas use one."""
         value = example(argument)
         if isinstance(value, torch.SymInt):
             argument = next((n for n in (self.tokens, self.tokens - 1) if same(value, n)), argument)
@@ -188,7 +188,7 @@ class OffsetLifter(Lifter):
         return const(0) if is_one(self.tokens) else TOKEN
 
     def restate(self, formula: Expr, captured: Sequence[fx.Node]) -> Expr:
-        """A formula of another lifter, whose tensors these are."""
+        """Lifts the loads of another lifter's formula again, so that they show the offsets. `captured` is by slot."""
 
         def again(n: int, load: Expr) -> Expr:
             node = captured[load.value]
@@ -199,7 +199,7 @@ class OffsetLifter(Lifter):
         return al.substitute(formula, {x: again(n, x) for n, x in enumerate(find("load", formula))})
 
     def within(self, formula: Expr, position: Expr) -> Expr:
-        """The formula where the query or key is a token of the sequence."""
+        """Simplifies the formula, assuming that `position` is less than the sequence's length."""
         lengths = {x: al.add(al.add(position, ONE), var(f"slack{n}")) for n, x in enumerate((LENGTH, CUT))}
         formula = al.transform(al.substitute(al.transform(formula, self._cut), lengths), _decide)
         row, last = al.add(START, position), self.sizes(self.tokens - 1)
@@ -211,7 +211,7 @@ class OffsetLifter(Lifter):
         return al.transform(formula, unclamp)
 
     def beyond(self, formula: Expr, real_query: bool = False) -> Expr:
-        """The formula where the key is padding, and perhaps the query a token of the same sequence."""
+        """Simplifies the formula, assuming that the key is padding and, with `real_query`, that the query is not."""
         formula = al.substitute(al.transform(formula, self._cut), {CUT: LENGTH, KEY: al.add(LENGTH, var("excess"))})
         return self.within(formula, QUERY) if real_query else al.transform(formula, _decide)
 
@@ -220,7 +220,7 @@ class OffsetLifter(Lifter):
 
 
 def _decide(x: Expr) -> Expr:
-    """Folds what the order of two integers settles."""
+    """Folds a minimum, maximum or equality of two integers whose order is known."""
     if x.op not in ("minimum", "maximum", "eq") or x.args[0].kind != "int":
         return x
     a, b = x.args

@@ -25,7 +25,7 @@ from ..mismatch import Mismatch
 
 
 def read_sdpa(program: Program, node: fx.Node) -> tuple[Reading, Callable[[Roles, Sizes], Reading]]:
-    """Also gives the way to read it for other roles."""
+    """Also returns a function that reads the call again with other roles of the axes, as jagged sequences need."""
     if program.modes[node].sdpa_chosen:
         raise Mismatch(node, "runs under `sdpa_kernel`, whose choice of kernel stands")
     node = program.lower(node)

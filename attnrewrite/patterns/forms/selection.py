@@ -119,8 +119,8 @@ def _gather_instead(program: Program, node: fx.Node, mask: fx.Node, width: Any) 
         (batch, places), rows = mask.shape, count[0] if count else int(width)
         torch._assert_async((mask.sum(1) == rows).all(), COMPLAINT)
         run = mask.to(torch.uint8).argmax(1, keepdim=True) + torch.arange(rows, device=mask.device)
-        owners, kept = torch.arange(batch, device=mask.device)[:, None], example(node).shape[1:]
-        return x.reshape(batch, places, *kept)[owners, run.clamp(max=places - 1).clamp(min=0)].flatten(0, 1)
+        owners, row_shape = torch.arange(batch, device=mask.device)[:, None], example(node).shape[1:]
+        return x.reshape(batch, places, *row_shape)[owners, run.clamp(max=places - 1).clamp(min=0)].flatten(0, 1)
 
     inputs: list[Any] = [node.args[0], program.current(mask)]
     inputs += [] if private.is_static(width) else [size_node(program, private.symbolic(width), node)]

@@ -34,6 +34,8 @@ Axes = tuple[int, ...]
 
 
 class _Cut(NamedTuple):
+    """How one dimension of the mesh shards an axis of the attention."""
+
     axis: int
     runs: int  # see `Place`
     ranks: int
@@ -47,7 +49,7 @@ class _Cut(NamedTuple):
         return length // (self.runs * self.ranks) if self.even else dtensors.chunk(length, self.ranks, rank)[1]
 
     def place_in(self, dims: Grouping) -> Place:
-        """Where it falls in a tensor whose dimensions are made of these axes."""
+        """The placement that this cut gives a tensor whose dimensions are made of these axes."""
         for dim, axes in enumerate(dims):
             if self.axis in axes:
                 return dim, self.runs * math.prod(int(self.before[x]) for x in axes[: axes.index(self.axis)])
@@ -70,7 +72,7 @@ class _Division:
         return [x for x in self.cuts if x and x.axis in axes]
 
     def follow(self, places: Sequence[Place], ranks: int, rank: int) -> None:
-        """Cuts as the first does that can, of the queries, keys, values and result."""
+        """Adds the next mesh dimension's cut: that of the first of q, k, v and the result with a usable sharding."""
         options = (
             cut
             for place, dims in zip(places, self.dims, strict=True)
@@ -112,7 +114,7 @@ class _Division:
         return found
 
     def position(self, variable: Expr, indices: dict[Axes, Expr]) -> Expr:
-        """In the whole attention. It is written as a shift of this rank's, so that a band stays one."""
+        """The global position, written as this rank's position plus a shift so that a band is still recognised."""
         stride, own_stride = 1, 1
         for axis in reversed(self.roles[variable]):
             digit = moved = indices[axis,]

@@ -46,7 +46,7 @@ class _Run:
 
 
 class _Digits:
-    """A leaf of formulas for each axis."""
+    """Gives each axis a leaf that stands for the position along it in formulas."""
 
     def __init__(self, axes: tuple[Axis, ...], sizes: Sizes) -> None:
         limits = [int(axis.size) if private.is_static(axis.size) else math.inf for axis in axes]
@@ -119,7 +119,7 @@ def _restate(program: Program, reading: Reading, lifters: list[SourceLifter]) ->
 
 
 def _locate(roles: Roles, lifters: list[SourceLifter], sizes: Sizes) -> _Digits:
-    """Fills the lifters' `index`. An axis that it cuts into digits is split first, unless it only moves windows."""
+    """Sets each lifter's `index`. An axis that the index divides is split first, unless it only moves the window."""
     for _ in range(3):
         digits = _Digits(tuple(dict.fromkeys(roles.q.axes + roles.k.axes + roles.v.axes + flat(roles.weights))), sizes)
         for lifter, operand in zip(lifters, (roles.k, roles.v), strict=True):
@@ -173,7 +173,7 @@ def _split(
 
 
 def _without_clamp(x: Expr, conditions: list[Expr]) -> Expr:
-    """A clamp changes nothing in the slots that the mask keeps."""
+    """Drops a clamp of the index if the mask's conditions hide every slot where it takes effect."""
     if x.op not in ("maximum", "minimum") or x.kind != "int":
         return x
     idle = al.le(*x.args) if x.op == "minimum" else al.le(*x.args[::-1])
@@ -183,7 +183,10 @@ def _without_clamp(x: Expr, conditions: list[Expr]) -> Expr:
 def _invert(
     runs: dict[_Run, Axis], digits: _Digits, roles: Roles, sizes: Sizes
 ) -> tuple[Expr, dict[Expr, Expr], dict[Expr, Expr]]:
-    """Whether a key is in its query's window, and each digit in the new terms: exact there, then always in range."""
+    """Whether key `j` is in the window of query `i`, and each old axis as a formula of b, h, i and j.
+
+    The axes come twice: exact inside the window, and with the slots clamped so that loads stay in range outside it.
+    """
     coords = roles.coords(sizes)
     exact = {leaf: coords[axis].position for axis, leaf in digits.of.items() if axis in coords}
     safe, inside = dict(exact), TRUE

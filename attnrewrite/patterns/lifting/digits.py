@@ -56,7 +56,7 @@ def extent(digits: Iterable[Digit]) -> Any:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality of sizes. Dynamic ones that merely agree in this call are guarded to stay so, or else differ."""
+    """Whether two sizes are equal. Dynamic ones get a guard; where none can be added, they count as different."""
     known = private.hint(a), private.hint(b)
     try:
         return known[0] is not None and known[0] == known[1] and bool(a == b)
@@ -65,7 +65,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def head_size(size: Any) -> Any:
-    """Kernels are built for one. A stored program gets its kernel at the call, and may leave it open."""
+    """Makes a dynamic head size static, as kernels are built for one. An exported program's may stay dynamic."""
     try:
         return int(size)
     except Unproven:

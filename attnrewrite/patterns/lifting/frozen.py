@@ -28,7 +28,7 @@ class _Stripe(NamedTuple):
 
 
 def simplified(program: Program, node: fx.Node, load: Expr) -> Expr:
-    """An element of a stored band without the load, and one of an added mask as a choice between 0 and -inf."""
+    """Replaces a load from a stored band by a formula, and one from an additive mask by a choice of 0 or -inf."""
     index = load.args
     tensor = stored.value_of(program, node) if is_pairwise(*index[-2:]) and len(index) >= 2 else None
     if tensor is None or tensor.dtype == torch.float64:
@@ -44,7 +44,7 @@ def simplified(program: Program, node: fx.Node, load: Expr) -> Expr:
     return al.where(al.and_(*limits), const(stripe.inside), const(stripe.outside))
 
 
-def with_facts(
+def with_frozen_hints(
     program: Program, spec: AttentionSpec, nodes: Sequence[fx.Node], extents: Sequence[Any]
 ) -> AttentionSpec:
     """Marks a mask that loads from stored tensors alone as frozen. `nodes` are by the spec's slots."""
@@ -57,8 +57,8 @@ def with_facts(
     devices = {x.device for x in tensors.values()}
     if not masks.matrix_loads(spec.mask) or not all(isinstance(n, int) for n in extents) or len(devices) > 1:
         return spec
-    known = [tensors.get(n, tensors[slots[0]]) for n in range(max(slots) + 1)]
-    occupancy = _once((spec, *extents), lambda: pairs.occupancy_of_mask(spec.mask, extents, known, known[0].device))
+    by_slot = [tensors.get(n, tensors[slots[0]]) for n in range(max(slots) + 1)]
+    occupancy = _once((spec, *extents), lambda: pairs.occupancy_of_mask(spec.mask, extents, by_slot, by_slot[0].device))
     return spec.with_hints(occupancy=occupancy)
 
 

@@ -30,7 +30,10 @@ LOADABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 class Lifter:
-    """What cannot be lifted becomes a load, so an unknown mask builder costs speed and never a match."""
+    """Lifts an element of a tensor to a formula: `ones(n, n).tril()[i, j]` becomes `j <= i`.
+
+    A tensor that cannot be lifted is loaded by the kernel, so unknown operators cost speed and never a match.
+    """
 
     def __init__(self, program: Program, site: fx.Node, sizes: Sizes, extents: dict[Expr, Expr]) -> None:
         self.program, self.site, self.sizes, self.extents = program, site, sizes, extents
@@ -178,7 +181,7 @@ def has_known_shape(tensor: torch.Tensor) -> bool:
 
 
 def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.Node) -> None:
-    """The fused call reads at `site` what eager read at `reader`."""
+    """Raises unless the tensor still holds at `site`, where the fused call reads it, what `reader` saw."""
     if not private.is_plain(example(node)):
         raise Mismatch(node, "is not an ordinary dense tensor")
     if late := [x for x in program.storage(node).reshapers if reader < x]:
