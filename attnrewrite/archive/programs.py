@@ -18,9 +18,10 @@ from typing import Any, BinaryIO, cast
 import torch
 from torch.export import ExportedProgram
 
+from ..compat.export import archive_reader, load_exported
+from ..compat.trees import is_known_tree_type, register_tree_stand_in
 from ..files import replacing
 from ..spec import parse
-from . import internals
 from .container import BadFile, check_container, check_inner, damaged, first_line
 from .hazards import hazards
 
@@ -41,7 +42,7 @@ def inspect(path: Path, trust: bool = False) -> tuple[dict[str, Any], dict[str, 
     sizes = check_container(path)
     try:
         with path.open("rb") as file:
-            reader = internals.archive_reader(file)  # torch's own, so that we see what it will
+            reader = archive_reader(file)  # torch's own, so that we see what it will
             if [x for x in sizes if x.startswith("models/")] != [MODEL]:
                 raise BadFile("does not hold exactly one program; save each with torch.export.save")
             if any(sizes.get(x, 0) > MAX_JSON for x in (MODEL, *CONFIGS)):
@@ -106,13 +107,13 @@ def load(path: Path, trust: bool = False) -> Archive:
     model, extra_files = inspect(path, trust)
     try:
         with _quietly(), path.open("rb") as file:
-            if trust and (inputs := internals.archive_reader(file).get_record(INPUTS)):
+            if trust and (inputs := archive_reader(file).get_record(INPUTS)):
                 torch.load(io.BytesIO(inputs), weights_only=False)  # imports the classes that they need
             for entry in model["graph_module"]["module_call_graph"]:
                 for name in ("in_spec", "out_spec") if entry["signature"] else ():
                     _stand_in_for_unknown_types(json.loads(entry["signature"][name])[1])
             file.seek(0)
-            return Archive(internals.load_exported(file), extra_files)
+            return Archive(load_exported(file), extra_files)
     except Exception as error:
         versions = f"it was written by torch {str(model.get('torch_version'))[:20]}, and this is {torch.__version__}"
         raise BadFile(f"cannot be loaded ({first_line(error)}); {versions}. Export it again") from error
@@ -120,8 +121,8 @@ def load(path: Path, trust: bool = False) -> Archive:
 
 def _stand_in_for_unknown_types(spec: dict[str, Any]) -> None:
     """A model's output class need not be importable. Its name and fields go back into the file as they came."""
-    if spec["type"] and not internals.is_known_tree_type(spec["type"]):
-        internals.register_tree_stand_in(spec["type"])
+    if spec["type"] and not is_known_tree_type(spec["type"]):
+        register_tree_stand_in(spec["type"])
     for child in spec["children_spec"]:
         _stand_in_for_unknown_types(child)
 

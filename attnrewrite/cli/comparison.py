@@ -13,8 +13,8 @@ from rich.table import Table
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..compat.trees import tree_leaves, tree_map_only
 from ..compile.verify import FLOORS
 from ..report.records import bytes_in_words
 from ..report.table import plain

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends import registry
 
-from ..compat import private
+from ..compat.autograd import in_forward_ad
+from ..compat.dynamo import lookup_backend, recompile_for_forward_ad, register_backend, without_recompile_limit
+from ..compat.inductor import autotunes, free_cuda_graphs, option_names
 from ..planning.options import parse_options
 from ..planning.tuning import plan_by_timing
 from ..report import Report, publish, record, reporting, start_logging
@@ -32,21 +33,21 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    chosen = parse_options(options or {}, inductor.option_names)
+    chosen = parse_options(options or {}, option_names)
     start_logging()
     asked_for_inductor = "compiler" in (options or {}) or chosen.inductor or mode not in (None, "default")
     if chosen.compiler == "inductor" and not asked_for_inductor and not inductor.can_compile(graph):
         log.info("Inductor needs triton-ascend on an NPU, so the rest of this graph goes to aot_eager")
         chosen = replace(chosen, compiler="aot_eager")
-    private.recompile_for_forward_ad()
-    if private.in_forward_ad() and chosen.compiler in ("inductor", "aot_eager"):
+    recompile_for_forward_ad()
+    if in_forward_ad() and chosen.compiler in ("inductor", "aot_eager"):
         log.info("AOTAutograd would drop the tangents of dual inputs, so this graph runs eagerly")
         chosen = replace(chosen, compiler="eager")
-    chosen = replace(chosen, tunes=inductor.autotunes(mode, chosen.inductor))
+    chosen = replace(chosen, tunes=autotunes(mode, chosen.inductor))
     if chosen.compiler == "inductor":
         compiler = inductor.compiler(mode, chosen.inductor)
     else:
-        compiler = chosen.compiler if callable(chosen.compiler) else registry.lookup_backend(chosen.compiler)
+        compiler = chosen.compiler if callable(chosen.compiler) else lookup_backend(chosen.compiler)
     wrap = verifying(graph, chosen) if chosen.verify else None
     findings = Report(warnings=split_attentions(graph))
     findings.sites = rewrite_graphs(graph, chosen, planner=plan_by_timing)
@@ -59,7 +60,7 @@ def backend(
     return reporting(wrap(compiled) if wrap else compiled, findings)
 
 
-backend.reset = inductor.reset  # type: ignore[attr-defined]
+backend.reset = free_cuda_graphs  # type: ignore[attr-defined]
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -80,12 +81,11 @@ def explain_with(
 
     # Dynamo caches by code object and backend. New ones get a new compilation, and use up none of the model's.
     fresh_call = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
-    with record() as report, torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16):
+    with record() as report, without_recompile_limit():
         torch.compile(fresh_call, backend=fresh_backend, dynamic=False)()
     return report
 
 
 def register() -> None:
     """For a copy that is imported without being installed. An installed one has an entry point."""
-    if "attnrewrite" not in registry.list_backends(exclude_tags=()):
-        registry.register_backend(backend, name="attnrewrite")
+    register_backend("attnrewrite", backend)

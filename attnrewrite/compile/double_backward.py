@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from ..capture.calls import example, graphs_of
-from ..compat import private
+from ..compat.autograd import compiled_backward_nodes
+from ..compat.dynamo import eager_unless_inlined
 from ..runtime.derivatives import refuse_double_backward, refuse_tangents
 
 
@@ -30,7 +31,7 @@ def refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any]
     def run(*args: Any) -> Any:
         inputs = _Anchor.apply(*(x for x in args if isinstance(x, Tensor) and x.requires_grad))
         outputs = compiled(*args)
-        for node in private.compiled_backward_nodes(outputs if isinstance(outputs, tuple | list) else [outputs]):
+        for node in compiled_backward_nodes(outputs if isinstance(outputs, tuple | list) else [outputs]):
             node.register_hook(partial(_mark_gradients, inputs))
         return outputs
 
@@ -57,7 +58,7 @@ class _FirstOrderOnly(torch.autograd.Function):
     backward = staticmethod(refuse_double_backward)
 
 
-@private.eager_unless_inlined
+@eager_unless_inlined
 def _mark_gradients(
     inputs: Tensor, gradients: Sequence[Tensor | None], upstream: Any
 ) -> tuple[Tensor | None, ...] | None:

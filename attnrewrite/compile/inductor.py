@@ -1,4 +1,4 @@
-"""Hands a graph to Inductor with its attention patterns off. All that depends on Inductor's internals is here.
+"""Hands a graph to Inductor with its attention patterns off.
 
 Those patterns match look-alikes wrongly, and have no switch of their own. Each of them contains `aten.exp`, so for the
 time that they run we spell that operator `prims.exp`. That touches this graph alone, and no global state.
@@ -7,23 +7,21 @@ time that they run we spell that operator `prims.exp`. That touches this graph a
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config, list_mode_options
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from ..capture.calls import example
+from ..compat.inductor import CustomGraphPass, inductor_with_hooks
 from ..files import fingerprint
 from ..kernels import Target
 from ..rewriting.exposure import drop_needless_snapshots
 from ..runtime import packages
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
-HOOKS = {"joint_custom_pre_pass": (EXP, DISGUISE), "joint_custom_post_pass": (DISGUISE, EXP)}
 
 
 class _Respell(CustomGraphPass):
@@ -51,15 +49,6 @@ class _Respell(CustomGraphPass):
         return f"attnrewrite {fingerprint()} {self.old} as {self.new} {theirs}" if all(theirs) else None
 
 
-def option_names() -> list[str]:
-    return list(config.get_config_copy())
-
-
-def autotunes(mode: str | None, options: Mapping[str, Any]) -> bool:
-    given = {name.replace("-", "_"): x for name, x in options.items()}
-    return bool(given.get("max_autotune", config.max_autotune or str(mode).startswith("max-autotune")))
-
-
 def can_compile(graph: fx.GraphModule) -> bool:
     """On an NPU it needs Ascend's Triton, unless the user has picked another of torch_npu's code generators."""
     devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, torch.Tensor)}
@@ -69,14 +58,5 @@ def can_compile(graph: fx.GraphModule) -> bool:
     return other_generator or packages.version("triton-ascend") > (0,)
 
 
-def reset() -> None:
-    """Frees the CUDA graphs, as `torch.compiler.reset()` does for Inductor's own backend."""
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()
-
-
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
-    hooks = {name: _Respell(*swap, options.get(name, getattr(config, name))) for name, swap in HOOKS.items()}
-    wrapper = torch._TorchCompileInductorWrapper(None, {**(list_mode_options(mode) if mode else {}), **options}, None)
-    wrapper.config.update(hooks)
-    return wrapper
+    return inductor_with_hooks(mode, options, partial(_Respell, EXP, DISGUISE), partial(_Respell, DISGUISE, EXP))

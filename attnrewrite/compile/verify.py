@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from ..capture import Program, calls, dtensors
-from ..compat import private
+from ..compat.dynamo import is_recompiling
+from ..compat.tensors import was_written
 from ..patterns import Match
 from ..planning.options import Options
 from ..rewriting.rewriter import rewrite_graphs
-from .retrace import is_recompiling
 
 log = logging.getLogger("attnrewrite")
 HALF = (torch.float16, torch.bfloat16)
@@ -32,7 +32,7 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
     audit = _copy_without_dropout(graph)
     pending = any(site.rewritten for site in rewrite_graphs(audit, options, _compare_instead_of_swapping))
     examples = [dtensors.own_example(x) for x in graph.graph.find_nodes(op="placeholder")]
-    constant = [isinstance(x, torch.nn.Parameter) and not private.was_written(x) for x in examples]
+    constant = [isinstance(x, torch.nn.Parameter) and not was_written(x) for x in examples]
 
     def decorate(compiled: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:

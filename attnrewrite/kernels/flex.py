@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from ..compat.dynamo import without_recompile_limit
 from ..runtime.calls import Call
 from ..runtime.constant_cache import kept
 from ..runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
@@ -51,7 +52,7 @@ class Flex(LibraryProvider):
             return _block_lists(spec.mask, extents, tensors, q.device)
 
         lists = kept(("flex", spec, *extents), q.device, make) if masks.is_fixed(spec) else make()
-        with _patching, torch._dynamo.config.patch(recompile_limit=2**16):
+        with _patching, without_recompile_limit():
             return _compiled(spec)(q.contiguous(), k.contiguous(), v.contiguous(), lists, tensors)
 
 

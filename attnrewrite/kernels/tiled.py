@@ -11,7 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat.symbols import hint
 from ..runtime.calls import Call, Gradients
 from ..runtime.fused import FusedProvider
 from ..runtime.provider import Offer, Rank, Target
@@ -38,7 +38,7 @@ class Tiled(FusedProvider):
     takes_jagged = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
-        extents = [private.hint(n) for n in padded_extents(spec, operands)]
+        extents = [hint(n) for n in padded_extents(spec, operands)]
         if spec.jagged and (target.device == "cpu" or math.prod(extents) >= WORTHWHILE_SCORES_ELSEWHERE):
             return Offer(Rank.FALLBACK, "pads only sequences of similar length to each other", skips=True)
         scores = math.prod(extents)
@@ -72,7 +72,7 @@ TILED = Tiled()
 
 def narrow_band(spec: AttentionSpec, operands: Operands) -> float | None:
     """The share of the keys that a block of rows reaches, if that is known to be small."""
-    queries, keys, *sizes = (private.hint(n) for n in (*operands.extents[2:], *operands.sizes))
+    queries, keys, *sizes = (hint(n) for n in (*operands.extents[2:], *operands.sizes))
     share = 1.0 if None in sizes else reached_share(spec.mask, queries, keys, BAND_ROWS, tuple(sizes))
     return share if share <= NARROW_BAND else None
 

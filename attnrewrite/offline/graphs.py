@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from ..capture import Program, calls
 from ..capture.calls import graphs_of
-from ..compat import private
+from ..compat.fakes import faking, is_plain
+from ..compat.symbols import ignoring_guards, refusing_guards
+from ..compat.trees import copying_trees, tree_leaves
 from ..kernels import Target
 from ..patterns import Match
 from ..patterns.mismatch import Unproven
@@ -21,7 +22,6 @@ from ..report import Report, Site
 from ..rewriting import sites
 from ..rewriting.rewriter import rewrite_graphs, swap
 from ..spec import Operands, parse
-from . import internals
 from .planning import Planner
 from .spelling import respell
 from .stored import OPERATOR
@@ -38,14 +38,14 @@ def rewrite_copy(
     """`parameters` and `constants` go by the names of nodes. See `respell` for the latter."""
     module = copy_of(original)
     values = tree_leaves([x.meta.get("val") for x in module.graph.nodes])
-    if (like := next(filter(private.is_plain, values), None)) is None:
+    if (like := next(filter(is_plain, values), None)) is None:
         return module, Report()
     earlier = [
         _describe(x, like, planner, options) for graph in graphs_of(module) for x in graph.nodes if x.target is OPERATOR
     ]
     respell(module, constants)
     add_examples(module, like, parameters)
-    with internals.refusing_guards(like, Unproven), torch.enable_grad():
+    with refusing_guards(like, Unproven), torch.enable_grad():
         found = rewrite_graphs(module, options, _swap_keeping_names, planner, for_a_file=True)
     if not any(site.rewritten for site in found):
         return copy_of(original), Report(earlier + found)
@@ -60,7 +60,7 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """Its graphs are new, and its tensors are the original's."""
     tensors = [*module.parameters(), *module.buffers()]
     tensors += [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
-    with internals.copying_trees():
+    with copying_trees():
         twin = copy.deepcopy(module, {id(x): x for x in tensors})
     for new, old in zip(graphs_of(twin), graphs_of(module), strict=True):
         for ours, theirs in zip(new.nodes, old.nodes, strict=True):
@@ -84,6 +84,6 @@ def _describe(node: fx.Node, like: torch.Tensor, planner: Planner, wanted: Optio
         raise ValueError(
             "it was rewritten before, so it cannot become portable or change kernels; start from the original"
         )
-    with private.faking(like), internals.ignoring_guards(like):
+    with faking(like), ignoring_guards(like):
         chosen = Planner(planner.target, False)(spec, operands, Target.of(operands.q.device), options, "matrix")
     return sites.planned(node, spec, operands, chosen, operands.q.itemsize, "it was rewritten before")

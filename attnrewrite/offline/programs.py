@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import tree_map
 
 from ..capture import calls
 from ..capture.calls import graphs_of
-from ..compat import private
+from ..compat.export import INPUT_CHECKS, with_graph
+from ..compat.fakes import unify_fake_values
+from ..compat.nodes import attribute
+from ..compat.symbols import is_static, symbolic
+from ..compat.trees import tree_map
 from ..planning.options import Options, parse_offline_options
 from ..report import Report, publish, start_logging
-from . import internals
 from .graphs import copy_of, rewrite_copy
 from .planning import TARGETS, Planner
 
@@ -39,8 +41,8 @@ def rewrite(
     program. With `portable`, the result holds only PyTorch's own operators. `record()` gives the report.
     """
     if not isinstance(program, ExportedProgram | fx.GraphModule):
-        hint = "; pass it through torch.export.export first" if isinstance(program, torch.nn.Module) else ""
-        raise TypeError(f"rewrite() takes an ExportedProgram or a GraphModule, not {type(program).__name__}{hint}")
+        advice = "; pass it through torch.export.export first" if isinstance(program, torch.nn.Module) else ""
+        raise TypeError(f"rewrite() takes an ExportedProgram or a GraphModule, not {type(program).__name__}{advice}")
     if target is not None and target not in TARGETS:
         raise ValueError(f"unknown target {target!r}; the valid ones are {', '.join(TARGETS)}")
     if example_inputs is not None and not isinstance(example_inputs, tuple | list):
@@ -67,20 +69,20 @@ def _rewrite_exported(program: ExportedProgram, planner: Planner, options: Optio
     constants = {x: program.constants[name] for x, name in literals.items()}
     module, findings = rewrite_copy(program.graph_module, planner, options, signature.inputs_to_parameters, constants)
     specs = {name: copy.deepcopy(getattr(signature, name)) for name in ("input_specs", "output_specs")}
-    return internals.with_graph(program, module, dataclasses.replace(signature, **specs)), findings
+    return with_graph(program, module, dataclasses.replace(signature, **specs)), findings
 
 
 def _is_aten(module: fx.GraphModule) -> bool:
     """As from `make_fx` or `ExportedProgram.module()`."""
-    steps = [x for x in module.graph.nodes if x.op.startswith("call") and x.target != "_guards_fn"]
+    steps = [x for x in module.graph.nodes if x.op.startswith("call") and x.target != INPUT_CHECKS]
     known = all("val" in x.meta for x in module.graph.find_nodes(op="placeholder") if x.users)
     return known and any(map(calls.is_operator, steps)) and all(x.op == "call_function" for x in steps)
 
 
 def _rewrite_aten(original: fx.GraphModule, planner: Planner, options: Options) -> tuple[fx.GraphModule, Report]:
     module = copy_of(original)
-    stored = {x: internals.attribute(module, x) for x in module.graph.find_nodes(op="get_attr")}
-    internals.unify_fake_values(graphs_of(module), {x: y for x, y in stored.items() if isinstance(y, Tensor)})
+    stored = {x: attribute(module, x) for x in module.graph.find_nodes(op="get_attr")}
+    unify_fake_values(graphs_of(module), {x: y for x, y in stored.items() if isinstance(y, Tensor)})
     parameters = [x.name for x, value in stored.items() if isinstance(value, torch.nn.Parameter)]
     literals = {x.name: value for x, value in stored.items() if "_tensor_constant" in x.name and _is_literal(x)}
     module, findings = rewrite_copy(module, planner, options, parameters, literals)
@@ -97,16 +99,16 @@ def _check_shapes(module: fx.GraphModule) -> None:
     """The original may happen to run where a fixed size differs, or two equal ones do. The rewritten graph must not."""
     graph, known = module.graph, dict[Any, fx.Node]()
     inputs = [x for x in graph.find_nodes(op="placeholder") if x.users and isinstance(x.meta.get("val"), Tensor)]
-    if hasattr(module, "_guards_fn") or any(x.meta.get("checks_shapes") for x in graph.nodes):
+    if hasattr(module, INPUT_CHECKS) or any(x.meta.get("checks_shapes") for x in graph.nodes):
         return
 
     def size(node: fx.Node, dim: int, value: Any) -> Any:
-        if private.is_static(value):
+        if is_static(value):
             return int(value)
-        if private.symbolic(value) not in known:
-            known[private.symbolic(value)] = graph.call_function(aten.sym_size.int, (node, dim))
-            known[private.symbolic(value)].meta["val"] = value
-        return known[private.symbolic(value)]
+        if symbolic(value) not in known:
+            known[symbolic(value)] = graph.call_function(aten.sym_size.int, (node, dim))
+            known[symbolic(value)].meta["val"] = value
+        return known[symbolic(value)]
 
     with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
         for node in inputs:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat.dynamo import add_to_cache_key
+from ..compat.fakes import PLAIN_TENSORS
 from ..files import fingerprint
 from ..kernels import Offer, Provider, Target
 from ..planning.dispatch import attend
@@ -53,8 +54,8 @@ def _run(*arguments: Any) -> Tensor:
         raise ValueError(f"a sink of shape {tuple(sink.shape)} and {sink.dtype} does not fit {tuple(outline.shape)}")
     if _outline_only.get():
         return outline
-    if type(operands.q) not in private.PLAIN_TENSORS:  # torch 2.11 denies here that it is compiling
-        private.add_to_cache_key(" ".join((fingerprint(), *pinned_kernels())))
+    if type(operands.q) not in PLAIN_TENSORS:  # torch 2.11 denies here that it is compiling
+        add_to_cache_key(" ".join((fingerprint(), *pinned_kernels())))
     if operands.q.numel() == 0 or operands.k.numel() == 0:
         return outline.zero_().add_(sum(x[:0].sum() for x in operands[:3]))  # which keeps it in their graph
     names = kernel_names("the file", exclude.split()), kernel_names("the file", kernel.split())

@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..capture import calls
 from ..capture.modes import Mode, body_of, modes_of
 from ..capture.templates import stand_in
-from ..compat import private
-from . import internals
+from ..compat.fakes import faking
+from ..compat.operators import declares_aliases, is_composite
+from ..compat.symbols import ignoring_guards
+from ..compat.trees import tree_leaves, tree_map_only
 from .stored import OPERATOR
 
 
 def add_examples(module: fx.GraphModule, like: Tensor, parameters: Collection[str]) -> None:
     """`like` is a fake tensor of the graph. `parameters` names nodes."""
-    with private.faking(like), internals.ignoring_guards(like), torch.inference_mode(False), torch.no_grad():
+    with faking(like), ignoring_guards(like), torch.inference_mode(False), torch.no_grad():
         _run(module, None, parameters)
 
 
@@ -57,8 +58,8 @@ def _may_alias(node: fx.Node) -> bool:
     """A composite operator may return an input and not declare it, as `dropout` does in evaluation."""
     gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(node.meta.get("val")))
     operator: Any = node.target
-    undeclared = gives_tensors and internals.is_composite(operator) and not node.meta.get("unbacked_bindings")
-    return internals.declares_aliases(operator) or undeclared
+    undeclared = gives_tensors and is_composite(operator) and not node.meta.get("unbacked_bindings")
+    return declares_aliases(operator) or undeclared
 
 
 def keep_examples_as_values(module: fx.GraphModule) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..compat import private
+from ..compat.symbols import hint
 from ..kernels import KERNELS, PROVIDERS, TILED, Offer, Provider, Rank, Refusal, Target
 from ..runtime import faults
 from ..spec import AttentionSpec, Operands, Original
@@ -147,7 +147,7 @@ def _beside_the_original(offer: Offer, request: _Request) -> Offer:
 
 
 def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> bool:
-    extents = [private.hint(n) for n in padded_extents(spec, operands)]
+    extents = [hint(n) for n in padded_extents(spec, operands)]
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
     return math.prod(extents) < least or extents[2] < UPGRADE_QUERIES
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat.symbols import hint, is_static
 from ..kernels import Provider, Target
 from ..runtime import timings
 from ..runtime.provider import trains
@@ -26,7 +26,7 @@ def plan_by_timing(
     spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
 ) -> Plan:
     by_rules = plan(spec, operands, target, options, original)
-    q, static = operands.q, all(private.is_static(n) for x in operands[:3] for n in (*x.shape, *x.stride()))
+    q, static = operands.q, all(is_static(n) for x in operands[:3] for n in (*x.shape, *x.stride()))
     plain = not (operands.tensors or operands.sizes or spec.jagged or spec.dropout) and operands.sink is None
     if not (by_rules.provider and target.tunes and static and plain and q.itemsize == 2) or options.kernel:
         return by_rules
@@ -34,7 +34,7 @@ def plan_by_timing(
     providers = {name: x.provider for name, x in plans.items() if x.provider}
     if len(providers) < 2:
         return by_rules
-    shapes = [(tuple(map(private.hint, x.shape)), tuple(map(private.hint, x.stride()))) for x in operands[:3]]
+    shapes = [(tuple(map(hint, x.shape)), tuple(map(hint, x.stride()))) for x in operands[:3]]
     best = _race(providers, spec, target, shapes, q.dtype, q.device, trains(operands))
     winner = providers[best]
     others = {name: why for name, why in by_rules.alternatives.items() if name != winner.name}

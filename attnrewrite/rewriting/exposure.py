@@ -16,7 +16,8 @@ from torch import Tensor, fx
 from ..capture import Mode, Program, calls
 from ..capture.calls import example
 from ..capture.templates import signature, stand_in
-from ..compat import private
+from ..compat.autograd import watching_saved_tensors
+from ..compat.tensors import storage_id
 from ..runtime.snapshots import SNAPSHOT
 
 MAKES_NEW_DATA = re.compile(
@@ -125,14 +126,14 @@ def kept_by(program: Program, product: fx.Node) -> list[fx.Node]:
     saved: set[int] = set()
 
     def note(x: Tensor) -> None:
-        saved.add(private.storage_id(x))
+        saved.add(storage_id(x))
 
     with program.tracing(product), torch.enable_grad():
         values = {x: program.value(x) for x in product.all_input_nodes}
         tensors = {x: stand_in(value) for x, value in values.items() if isinstance(value, Tensor)}
-        with contextlib.suppress(RuntimeError), private.watching_saved_tensors(note):  # as when it works in place
+        with contextlib.suppress(RuntimeError), watching_saved_tensors(note):  # as when it works in place
             calls.run(product, values | tensors)
-    return [x for x, value in tensors.items() if private.storage_id(value) in saved]
+    return [x for x, value in tensors.items() if storage_id(value) in saved]
 
 
 def _reach(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> Iterator[fx.Node]:

@@ -15,7 +15,7 @@ from ..capture import Program, calls, dtensors
 from ..capture.calls import example
 from ..capture.sizes import size_node, size_nodes
 from ..capture.templates import signature, stand_in
-from ..compat import private
+from ..compat.operators import Operator
 from ..kernels import Provider, Target
 from ..patterns import Match, Wiring
 from ..patterns.consumers import wanted_order
@@ -181,7 +181,7 @@ class Replacer:
             return node
         return self._apply(SNAPSHOT if exposed and not self.for_a_file else aten.clone.default, node, site)
 
-    def _apply(self, operator: private.Operator, node: fx.Node, site: fx.Node, *numbers: float) -> fx.Node:
+    def _apply(self, operator: Operator, node: fx.Node, site: fx.Node, *numbers: float) -> fx.Node:
         with self.program.tracing(site):
             value = operator(example(node).detach(), *numbers)
         return self._share(self.program.insert(operator, (node, *numbers), {}, value, site), set())

@@ -15,7 +15,7 @@ from torch import fx
 from ..capture import Mode, Program, calls, liveness
 from ..capture.modes import body_of, sdpa_is_free
 from ..capture.templates import signature
-from ..compat import private
+from ..compat.dynamo import add_global_guard
 from ..kernels import Target
 from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from ..planning.options import PIN, Options
@@ -51,7 +51,7 @@ def rewrite_graphs(
     rewriter = _Rewriter(options, commit, planner, for_a_file)
     sites = rewriter.rewrite(module, Mode.current(module))
     if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
-        private.add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
+        add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
     return sites
 
 

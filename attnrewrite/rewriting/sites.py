@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import fx
 
 from ..capture import calls
-from ..compat import private
+from ..compat.symbols import hint
 from ..planning.planner import Plan
 from ..report import Site
 from ..spec import AttentionSpec, Operands, masks
@@ -25,7 +25,7 @@ def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool
 
 def planned(node: fx.Node, spec: AttentionSpec, operands: Operands, plan: Plan, score_bytes: int, remark: str) -> Site:
     """`score_bytes` is the size of one score in the original, and 0 if that is fused."""
-    shape, rewritten = tuple(map(private.hint, padded_extents(spec, operands))), plan.provider is not None
+    shape, rewritten = tuple(map(hint, padded_extents(spec, operands))), plan.provider is not None
     site = replace(
         unmatched(node, "; ".join(filter(None, (plan.reason, remark))), plan.advice, rewritten or not score_bytes),
         rewritten=rewritten,
@@ -36,7 +36,7 @@ def planned(node: fx.Node, spec: AttentionSpec, operands: Operands, plan: Plan, 
         shape=shape,
         bytes_avoided=math.prod(shape) * score_bytes * rewritten,
     )
-    if None in (sizes := tuple(map(private.hint, operands.sizes))):
+    if None in (sizes := tuple(map(hint, operands.sizes))):
         return site
     picture = picture_of(masks.live(spec), shape[2], shape[3], sizes)
     return replace(

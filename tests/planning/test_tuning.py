@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.compile import inductor
+from attnrewrite.compat import inductor
 from attnrewrite.files import CACHE_VARIABLE
 from attnrewrite.kernels.triton import passes
 from attnrewrite.runtime import timings

@@ -7,7 +7,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from ...compat import private
+from ...compat.dispatch import like_user_code
 from ...runtime.calls import Call, Gradients
 from ...runtime.fused import FusedProvider
 from ...spec import AttentionSpec, Operands
@@ -29,12 +29,12 @@ class LibraryProvider(FusedProvider):
         return False
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        with private.like_user_code(), torch.no_grad():
+        with like_user_code(), torch.no_grad():
             result = self.attend(call, *(x.detach() for x in call.operands[:3]))
         out.copy_(result)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        with private.like_user_code(), torch.enable_grad():
+        with like_user_code(), torch.enable_grad():
             qkv = [x.detach().requires_grad_() for x in call.operands[:3]]
             grads = torch.autograd.grad(self.attend(call, *qkv), qkv, grad)
         for target, result in zip(into[:3], grads, strict=True):

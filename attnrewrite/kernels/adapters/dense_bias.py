@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...compat import private
+from ...compat.symbols import hint
 from ...runtime.provider import Refusal, learned_slots, trains
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
@@ -48,7 +48,7 @@ def refusal(spec: AttentionSpec, form: Form, operands: Operands) -> Refusal | No
 
 
 def is_too_large(formula: Expr, operands: Operands) -> bool:
-    return math.prod(map(private.hint, extents_of(formula, operands.extents))) > MAX_BIAS
+    return math.prod(map(hint, extents_of(formula, operands.extents))) > MAX_BIAS
 
 
 def may_add_fills(form: Form) -> bool:

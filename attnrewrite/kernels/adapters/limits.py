@@ -5,7 +5,7 @@ A dynamic size gets a guard, so that a call past a limit is compiled again and g
 
 from __future__ import annotations
 
-from ...compat import private
+from ...compat.symbols import guard, hint
 from ...runtime.provider import Refusal, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import padded_extents
@@ -16,7 +16,7 @@ ROW_BLOCK, FEATURE_BLOCK = 128, 32  # FlashAttention pads its sum of dQ to multi
 
 
 def beyond_the_grid(spec: AttentionSpec, operands: Operands) -> Refusal | None:
-    if all(private.guard(n <= MAX_GRID_AXIS) for n in padded_extents(spec, operands)[:2]):
+    if all(guard(n <= MAX_GRID_AXIS) for n in padded_extents(spec, operands)[:2]):
         return None
     return Refusal(f"it takes a batch, and a number of heads, of up to {MAX_GRID_AXIS:,}")
 
@@ -25,7 +25,7 @@ def beyond_flash_backward(spec: AttentionSpec, operands: Operands) -> Refusal | 
     """Its backward pass indexes the sum of dQ with 32 bits. Packed sequences are padded one by one."""
     batch, heads = padded_extents(spec, operands)[:2]
     rows = operands.q.size(0) * operands.q.size(2) + batch * ROW_BLOCK
-    features = -(-private.hint(operands.q.size(3)) // FEATURE_BLOCK) * FEATURE_BLOCK
-    if not trains(operands) or private.guard(rows * heads * features <= MAX_INDEX):
+    features = -(-hint(operands.q.size(3)) // FEATURE_BLOCK) * FEATURE_BLOCK
+    if not trains(operands) or guard(rows * heads * features <= MAX_INDEX):
         return None
     return Refusal("its backward pass overflows once the queries, with their padding, have 2^31 elements")

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from ...compat import private
+from ...compat.symbols import hint
 from ...runtime.provider import Offer, Rank
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import padded_extents
@@ -40,7 +40,7 @@ def has_faster_products(dtype: torch.dtype) -> bool:
 
 def favours_sdpa(operands: Operands, causal: bool) -> bool:
     """For dense or causal attention. Its products come from MKL, which was measured on AMD alone."""
-    extents, dtype = [private.hint(n) for n in operands.extents], operands.q.dtype
+    extents, dtype = [hint(n) for n in operands.extents], operands.q.dtype
     if has_faster_products(dtype) or math.prod(extents) < (SMALL_CAUSAL if causal else SMALL_DENSE):
         return True
     return not (causal or _is_amd())
@@ -51,7 +51,7 @@ def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
     batch, heads, queries, keys = padded_extents(spec, operands)
     if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
         return None
-    rows, group = private.hint(batch * heads), private.hint(heads // operands.k.size(1))
+    rows, group = hint(batch * heads), hint(heads // operands.k.size(1))
     if rows * max(queries, FEW_QUERIES * group) * keys >= TINY:  # plain code also copies the keys of a group
         return None
     return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")

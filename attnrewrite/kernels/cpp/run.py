@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat.dispatch import TORCH_LIBRARY
 from ...runtime.calls import Call, Gradients
 from ...spec import AttentionSpec, masks
 from ...spec.derivative import feels_delta
@@ -41,7 +42,7 @@ def core() -> ctypes.CDLL:
 def _parallel_for() -> int | None:
     """Part of torch's stable C interface. Through it we run on torch's own threads, and link to nothing."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+        return ctypes.cast(ctypes.CDLL(TORCH_LIBRARY).torch_parallel_for, ctypes.c_void_p).value
     except (AttributeError, OSError) as error:
         raise Unavailable("this build of torch does not export torch_parallel_for") from error
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...compat import private
+from ...compat.symbols import hint
+from ...compat.tensors import assert_async
 from ...runtime.calls import Call, Gradients
 from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from ...runtime.seeds import seeded
@@ -84,7 +85,7 @@ class FlashAttention(ForeignProvider):
             return Refusal(f"it lacks {' and '.join(missing)}")
         if form.cap and spec.dropout:
             return Refusal("it takes no cap together with dropout")
-        extents, sizes = ([private.hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
+        extents, sizes = ([hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
         if isinstance(fit := self._fit(spec, form, sizes, *extents[2:]), Refusal):
             return fit
         if max(dims := self._dims(operands)) > MAX_DIM:
@@ -200,7 +201,7 @@ def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         lengths, spare = offsets.diff(), torch.stack([offsets[0], tokens - offsets[-1]])
         valid += [(lengths >= 0) & (lengths <= limit), spare == 0 if side.tight else spare >= 0]
     sound = torch.cat(valid).all()
-    torch._assert_async(sound, INVALID_OFFSETS)
+    assert_async(sound, INVALID_OFFSETS)
     return [(x * sound).int() for x in sides]
 
 

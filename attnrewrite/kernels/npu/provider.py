@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...compat import private
+from ...compat.symbols import hint
 from ...runtime import packages
 from ...runtime.calls import Call, Gradients
 from ...runtime.provider import Offer, Rank, Refusal, Target, trains
@@ -40,7 +40,7 @@ def _is_sparse(spec: AttentionSpec, form: Form) -> bool:
 
 
 def _fits(operands: Operands) -> bool:
-    batch, heads, queries, keys = map(private.hint, operands.extents)
+    batch, heads, queries, keys = map(hint, operands.extents)
     dim = max(operands.q.size(3), operands.v.size(3))
     return dim <= MAX_DIM and heads <= MAX_HEADS and max(batch, queries, keys) <= MAX_LENGTH
 
@@ -71,7 +71,7 @@ class Npu(ForeignProvider):
         if not _fits(operands):
             return Refusal(f"it takes up to {MAX_HEADS} heads of size {MAX_DIM}, and {MAX_LENGTH:,} tokens")
         if spec.jagged:
-            extents, sizes = ([private.hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
+            extents, sizes = ([hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
             plain = form.is_plain and spec.jagged.is_uncut and spec.jagged.padding is None
             if not plain or not sparsity.takes_packed(spec, sizes, *extents[2:]):
                 return Refusal("it takes packed sequences whole, with no mask but a causal one or a window")

@@ -1,22 +1,24 @@
-"""The private parts of `torch.export` and of its trees that files need."""
+"""Pytrees: PyTorch's nested containers of tensors."""
 
 from __future__ import annotations
 
-from typing import Any, BinaryIO
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["copying_trees", "is_known_tree_type", "register_tree_stand_in", "tree_leaves", "tree_map", "tree_map_only"]
 
 
-def archive_reader(file: BinaryIO) -> Any:
-    return torch._C.PyTorchFileReader(file)
-
-
-def load_exported(file: BinaryIO) -> ExportedProgram:
-    """`torch.export.load` would answer a failure by trying an older format, which we have not inspected."""
-    return load_pt2(file).exported_programs["model"]
+@contextlib.contextmanager
+def copying_trees() -> Iterator[None]:
+    """Torch warns about its own code when a tree spec is copied."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        yield
 
 
 def is_known_tree_type(name: str) -> bool:

@@ -1,0 +1,35 @@
+"""Autograd's state, and the nodes and saved tensors of its graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def compiled_backward_nodes(outputs: Sequence[Any]) -> set[Any]:
+    """AOTAutograd's nodes behind the outputs of a graph. It makes views of other outputs outside its node."""
+    tracked = (x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad)
+    nodes = {y.grad_fn for x in tracked for y in (x, x._base) if y is not None}
+    return {node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"}
+
+
+@contextlib.contextmanager
+def watching_saved_tensors(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Shows `note` each tensor that autograd saves, and keeps none. It also works under `faking`, which stops hooks."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)

@@ -1,0 +1,48 @@
+"""The dispatcher's state in this thread: its keys and its stack of modes."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
+
+__all__ = ["TORCH_LIBRARY", "TorchDispatchMode", "in_this_thread", "like_user_code", "without_dispatch_modes"]
+
+TORCH_LIBRARY = torch._C.__file__  # the shared library through which ctypes finds torch's C interface
+without_dispatch_modes = _disable_current_modes
+
+
+@cache
+def _initial_dispatch_keys() -> tuple[Any, ...]:
+    """The keys that a new thread includes, and those that it excludes."""
+    getters = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+    with ThreadPoolExecutor(1) as pool:
+        return tuple(pool.map(operator.call, getters))
+
+
+@contextlib.contextmanager
+def like_user_code() -> Iterator[None]:
+    """Inside an operator's kernel: dispatches as a new thread would, with autograd and without autocast or modes."""
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]  # pre-dispatch ones may be another's
+    try:
+        with torch._C._ForceDispatchKeyGuard(*_initial_dispatch_keys()):
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+
+
+@contextlib.contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """Enters a mode for this thread alone. `with mode` also sets global flags, which stop Dynamo in other threads."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode()

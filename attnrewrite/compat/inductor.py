@@ -1,0 +1,38 @@
+"""Inductor's options, and its entry point with our passes hooked in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._inductor import config, list_mode_options
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+__all__ = ["CustomGraphPass", "autotunes", "free_cuda_graphs", "inductor_with_hooks", "option_names"]
+
+Hook = Callable[[Any], CustomGraphPass]  # makes our pass from what the user has set on the same hook
+
+
+def option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def autotunes(mode: str | None, options: Mapping[str, Any]) -> bool:
+    given = {name.replace("-", "_"): x for name, x in options.items()}
+    return bool(given.get("max_autotune", config.max_autotune or str(mode).startswith("max-autotune")))
+
+
+def free_cuda_graphs() -> None:
+    """As `torch.compiler.reset()` does for Inductor's own backend."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def inductor_with_hooks(mode: str | None, options: Mapping[str, Any], before: Hook, after: Hook) -> Callable[..., Any]:
+    """Inductor as a backend. The hooks run before and after its patterns for the joint forward and backward graph."""
+    hooks = {"joint_custom_pre_pass": before, "joint_custom_post_pass": after}
+    wrapper = torch._TorchCompileInductorWrapper(None, {**(list_mode_options(mode) if mode else {}), **options}, None)
+    wrapper.config.update({name: hook(options.get(name, getattr(config, name))) for name, hook in hooks.items()})
+    return wrapper

@@ -1,0 +1,32 @@
+"""The nodes of FX graphs, and the targets by which a graph switches modes such as autocast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
+MAKE_DUAL = "_make_dual"  # by name: some versions wrap it
+VMAP_STEPS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+SET_SDPA_BACKENDS = "_sdpa_kernel"
+
+
+def narrows_sdpa(node: fx.Node) -> bool:
+    """For a call that sets SDPA's backends: whether it leaves one out, or ranks them."""
+    backends: Any = node.args[0]
+    names = {x.args[0] for x in backends}
+    return any(node.args[1:]) or not names >= {"MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"}
+
+
+def attribute(module: fx.GraphModule, node: fx.Node) -> Any:
+    return fx.graph_module._get_attr(module, str(node.target))
+
+
+def was_erased(node: fx.Node) -> bool:
+    return node._erased
