@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
-from ..compat import private
+from ..compat.operators import Operator, OperatorPacket, argument_names
 
 TRUSTED_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._special"}
 TRUSTED_MODULES |= {"torch._C._linalg", "torch._tensor", "_operator", "einops.einops"}
@@ -29,7 +29,7 @@ WHOLE = "attnrewrite_whole"  # see `dtensors.py`
 def name_of(node: fx.Node) -> str:
     """`softmax` for the method, the function and the ATen operator alike."""
     target: Any = node.target
-    if isinstance(target, private.Operator):
+    if isinstance(target, Operator):
         return target.overloadpacket.__name__
     if target is getattr:
         return str(node.args[1])
@@ -37,16 +37,16 @@ def name_of(node: fx.Node) -> str:
 
 
 def is_aten(node: fx.Node) -> bool:
-    return isinstance(node.target, private.Operator) and node.target.namespace == "aten"
+    return isinstance(node.target, Operator) and node.target.namespace == "aten"
 
 
 def is_operator(node: fx.Node) -> bool:
-    return isinstance(node.target, private.Operator)
+    return isinstance(node.target, Operator)
 
 
 def resolved(node: fx.Node) -> fx.Node:
     """Makes a call of an operator that has just one overload name it."""
-    if isinstance(node.target, private.OperatorPacket) and node.target.overloads() == ["default"]:
+    if isinstance(node.target, OperatorPacket) and node.target.overloads() == ["default"]:
         node.target = node.target.default
     return node
 
@@ -55,7 +55,7 @@ def is_traceable(node: fx.Node) -> bool:
     """Whether the node is torch's own, so that its trace holds all that it does, its gradient included."""
     if name_of(node) in RESHAPERS or name_of(node) in ("data", "backward"):
         return False
-    if node.op == "call_method" or node.target is getattr or isinstance(node.target, private.OperatorPacket):
+    if node.op == "call_method" or node.target is getattr or isinstance(node.target, OperatorPacket):
         return True
     return node.op == "call_function" and getattr(node.target, "__module__", None) in TRUSTED_MODULES
 
@@ -73,9 +73,9 @@ def run(node: fx.Node, values: dict[fx.Node, Any], literal: Callable[[Any], Any]
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of an ATen node by name, with defaults filled in. `self` is called `input`."""
-    assert isinstance(node.target, private.Operator)
+    assert isinstance(node.target, Operator)
     named = {}
-    for n, (name, default) in enumerate(private.argument_names(node.target)):
+    for n, (name, default) in enumerate(argument_names(node.target)):
         named["input" if name == "self" else name] = (
             node.args[n] if n < len(node.args) else node.kwargs.get(name, default)
         )
@@ -100,7 +100,7 @@ def data_users(node: fx.Node) -> list[fx.Node]:
 def may_write(node: fx.Node) -> bool:
     """Whether the node could change an input without Dynamo's example run having bumped its version."""
     name = name_of(node)
-    if isinstance(node.target, private.Operator | private.OperatorPacket):
+    if isinstance(node.target, Operator | OperatorPacket):
         return True
     return name in ("setitem", "setattr") or name.endswith("_") or "mutation" in name or "batch_norm" in name
 
@@ -110,7 +110,7 @@ def detaches(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    return isinstance(node.target, private.Operator) and torch.Tag.nondeterministic_seeded in node.target.tags
+    return isinstance(node.target, Operator) and torch.Tag.nondeterministic_seeded in node.target.tags
 
 
 def is_item_of_tuple(node: fx.Node) -> bool:

@@ -9,16 +9,17 @@ import contextlib
 import inspect
 import math
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from ..compat import private
+from ..compat.dispatch import TorchDispatchMode, in_this_thread
+from ..compat.fakes import faking, is_plain
+from ..compat.symbols import is_static
+from ..compat.tensors import held, is_dtensor
+from ..compat.trees import tree_leaves, tree_map
 from .calls import WHOLE, example, graphs_of, name_of, run
 from .templates import Template, stand_in
 
@@ -36,16 +37,6 @@ class Take(NamedTuple):
 
     places: tuple[Place, ...]
     slices: tuple[Slice, ...]
-
-
-def is_dtensor(value: object) -> bool:
-    return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-
-
-def held(value: Any) -> Any:
-    """The tensor inside a DTensor, or inside the pending result of a collective."""
-    value = value._local_tensor if is_dtensor(value) else value
-    return value.elem if type(value).__name__ == "AsyncCollectiveTensor" else value
 
 
 def of(node: fx.Node) -> Any:
@@ -79,7 +70,7 @@ class _Noting(TorchDispatchMode):
 @contextlib.contextmanager
 def noting_collectives() -> Iterator[list[str]]:
     """Gives a list that gets the name of each collective, also of those that DTensor adds by itself."""
-    with private.in_this_thread(mode := _Noting()):
+    with in_this_thread(mode := _Noting()):
         yield mode.collectives
 
 
@@ -92,9 +83,9 @@ def show_whole(node: fx.Node) -> None:
     """Makes `example` give plain tensors of the global shape for a node that holds DTensors or pending results."""
 
     def whole(x: Any) -> Any:
-        if held(x) is x or not private.is_plain(held(x)):
+        if held(x) is x or not is_plain(held(x)):
             return x
-        with private.faking(held(x)):
+        with faking(held(x)):
             plain = stand_in(x)
             return torch.nn.Parameter(plain, x.requires_grad) if isinstance(x, torch.nn.Parameter) else plain
 
@@ -146,7 +137,7 @@ def places_of(value: Any) -> tuple[Place, ...]:
     from torch.distributed.tensor import Partial
 
     def place(x: Any) -> Place:
-        if type(x).__name__ in ("Shard", "_StridedShard") and private.is_static(runs := getattr(x, "split_factor", 1)):
+        if type(x).__name__ in ("Shard", "_StridedShard") and is_static(runs := getattr(x, "split_factor", 1)):
             return x.dim % value.ndim, int(runs)
         return REPLICATED if x.is_replicate() else SUMMED if type(x) is Partial and x.reduce_op == "sum" else UNKNOWN
 

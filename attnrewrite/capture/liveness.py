@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
-from ..compat import private
+from ..compat.operators import Operator
 from . import calls, dtensors
 from .calls import example
 from .program import Program
@@ -25,7 +25,7 @@ def derived_from(program: Program, root: fx.Node, ends: Collection[fx.Node]) -> 
         if node in derived or node in ends:
             continue
         written = program.written_by(node)
-        opaque = written is None or (isinstance(node.target, private.Operator) and not calls.is_aten(node))
+        opaque = written is None or (isinstance(node.target, Operator) and not calls.is_aten(node))
         if node.op == "output" or opaque or len(derived) > MAX_DERIVED or calls.name_of(node).startswith("_assert"):
             return derived, source if node.op == "output" else node
         derived.add(node)

@@ -10,7 +10,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat import private
+from ..compat.autograd import in_forward_ad
+from ..compat.nodes import (
+    ENTER_AUTOCAST,
+    ENTER_INFERENCE,
+    EXIT_AUTOCAST,
+    EXIT_INFERENCE,
+    MAKE_DUAL,
+    SET_GRAD_ENABLED,
+    SET_SDPA_BACKENDS,
+    VMAP_STEPS,
+    narrows_sdpa,
+)
 from . import dtensors
 from .calls import name_of
 
@@ -33,7 +44,7 @@ class Mode:
 
     @staticmethod
     def current(module: fx.GraphModule) -> Mode:
-        grad, forward_ad = torch.is_grad_enabled(), private.in_forward_ad()
+        grad, forward_ad = torch.is_grad_enabled(), in_forward_ad()
         return Mode(grad, forward_ad, sdpa_chosen=not sdpa_is_free(), on_mesh=dtensors.occur_in(module))
 
     def inside(self, operator: fx.Node) -> Mode:
@@ -63,20 +74,20 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
     modes: dict[fx.Node, Mode] = {}
     for node in graph.nodes:
         modes[node] = mode
-        if node.target is private.SET_GRAD_ENABLED:
+        if node.target is SET_GRAD_ENABLED:
             mode = replace(mode, grad=bool(node.args[0]))
-        elif node.target is private.ENTER_INFERENCE:
+        elif node.target is ENTER_INFERENCE:
             mode = replace(mode, grad=not node.args[0])
-        elif node.target is private.EXIT_INFERENCE:
+        elif node.target is EXIT_INFERENCE:
             mode = replace(mode, grad=modes[node.args[0]].grad)
-        elif node.target is private.ENTER_AUTOCAST:
+        elif node.target is ENTER_AUTOCAST:
             mode = replace(mode, autocasts=(*mode.autocasts, tuple(node.args)))
-        elif node.target is private.EXIT_AUTOCAST:
+        elif node.target is EXIT_AUTOCAST:
             mode = replace(mode, autocasts=mode.autocasts[:-1])
-        elif name_of(node) == private.SET_SDPA_BACKENDS:
-            mode = replace(mode, sdpa_chosen=private.narrows_sdpa(node))
-        elif name_of(node) in private.VMAP_STEPS:
-            mode = replace(mode, vmaps=mode.vmaps + private.VMAP_STEPS[name_of(node)])
-        elif name_of(node) == private.MAKE_DUAL:
+        elif name_of(node) == SET_SDPA_BACKENDS:
+            mode = replace(mode, sdpa_chosen=narrows_sdpa(node))
+        elif name_of(node) in VMAP_STEPS:
+            mode = replace(mode, vmaps=mode.vmaps + VMAP_STEPS[name_of(node)])
+        elif name_of(node) == MAKE_DUAL:
             mode = replace(mode, forward_ad=True)
     return modes

@@ -13,9 +13,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
-from ..compat import private
+from ..compat.fakes import faking, is_plain
+from ..compat.nodes import was_erased
+from ..compat.operators import Operator, written_arguments
+from ..compat.symbols import is_static, symbolic
+from ..compat.tensors import storage_id, was_written
+from ..compat.trees import tree_leaves
 from . import calls, dtensors
 from .calls import example
 from .modes import Mode, modes_of
@@ -38,8 +42,8 @@ class Storage:
     writers: set[fx.Node] = field(default_factory=set)  # those of them that are known to write it
 
     def may_be_written_by(self, user: fx.Node) -> bool:
-        if isinstance(user.target, private.Operator):
-            return bool(private.written_arguments(user.target))
+        if isinstance(user.target, Operator):
+            return bool(written_arguments(user.target))
         return self.written or calls.may_write(user)
 
 
@@ -61,10 +65,10 @@ class Program:
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)
-            if private.is_plain(example(node)):
+            if is_plain(example(node)):
                 self._any_tensor, own = example(node), dtensors.own_example(node)
-                self._join(node, known.setdefault(private.storage_id(dtensors.held(own)), Storage()))
-                self._storages[node].written |= private.was_written(own)
+                self._join(node, known.setdefault(storage_id(dtensors.held(own)), Storage()))
+                self._storages[node].written |= was_written(own)
             if node.op.startswith("call") and calls.name_of(node) in calls.RESHAPERS and node.args:
                 self.storage(node.args[0]).reshapers.append(node)
 
@@ -80,8 +84,8 @@ class Program:
     @cached_property
     def lengths(self) -> set[Any]:
         """The sympy expressions that are the length of an axis, and the `n` of one such as `2 * n + 1`."""
-        tensors = filter(private.is_plain, map(example, self.graph.nodes))
-        found = {private.symbolic(n) for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
+        tensors = filter(is_plain, map(example, self.graph.nodes))
+        found = {symbolic(n) for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
         return found.union(*(x.free_symbols for x in found if len(x.free_symbols) == 1 and x.is_polynomial()))
 
     def needs_grad(self, node: fx.Node) -> bool:
@@ -159,9 +163,9 @@ class Program:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._unpack_shape(x, node))
         inputs, result = node.all_input_nodes, example(node)
         values = [example(x) for x in inputs]
-        if not all(private.is_plain(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in values):
+        if not all(is_plain(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in values):
             return None
-        if not all(x is None or private.is_plain(x) for x in tree_leaves(result)):
+        if not all(x is None or is_plain(x) for x in tree_leaves(result)):
             return None
         if any(self.storage(x).reshapers for x in (node, *inputs)):
             return None
@@ -192,7 +196,7 @@ class Program:
     @contextlib.contextmanager
     def tracing(self, at: fx.Node) -> Iterator[None]:
         """A context for computing on example values as the graph would at that node."""
-        with private.faking(self._any_tensor), self.modes[at].autocasting():
+        with faking(self._any_tensor), self.modes[at].autocasting():
             yield
 
     def template(self, key: Hashable, fn: Callable[..., Any], inputs: Sequence[fx.Node], at: fx.Node) -> Template:
@@ -224,15 +228,11 @@ class Program:
     ) -> dict[fx.Node, fx.Node]:
         """Copies a template into the graph. `share` may trade each new node for an earlier one."""
         copies = dict(zip(template.inputs, inputs, strict=True))
-        storages = {
-            private.storage_id(example(x)): self.storage(copy)
-            for x, copy in copies.items()
-            if private.is_plain(example(x))
-        }
+        storages = {storage_id(example(x)): self.storage(copy) for x, copy in copies.items() if is_plain(example(x))}
         for step in template.steps:
             args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
             value = example(step)
-            storage = storages.setdefault(private.storage_id(value), Storage()) if private.is_plain(value) else None
+            storage = storages.setdefault(storage_id(value), Storage()) if is_plain(value) else None
             copies[step] = share(self.insert(step.target, args, kwargs, value, before, storage))
         return copies
 
@@ -243,7 +243,7 @@ class Program:
             node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta = {key: before.meta[key] for key in INHERITED if key in before.meta} | {"example_value": value}
         self.modes[node] = self.modes[before]
-        if private.is_plain(value):
+        if is_plain(value):
             self._join(node, storage or Storage())
         self._needs_grad[node] = self._inherits_gradient(node)
         for read in set(map(self.storage, node.all_input_nodes)):
@@ -270,15 +270,15 @@ class Program:
         self.graph.erase_node(node)
 
     def is_erased(self, node: fx.Node) -> bool:
-        return node._erased
+        return was_erased(node)
 
     # Writes
 
     def written_by(self, node: fx.Node) -> list[fx.Node] | None:
         """The inputs that the node changes in place, or None if that cannot be told."""
-        if isinstance(node.target, private.Operator):
+        if isinstance(node.target, Operator):
             named = calls.arguments(node)
-            names = ["input" if name == "self" else name for name in private.written_arguments(node.target)]
+            names = ["input" if name == "self" else name for name in written_arguments(node.target)]
             return [x for x in tree_leaves([named[name] for name in names]) if isinstance(x, fx.Node)]
         numeric = isinstance(example(node), (*SYMBOLIC, int, float, torch.Size)) and calls.name_of(node) != "item"
         if numeric or calls.is_item_of_tuple(node) or not node.op.startswith("call"):
@@ -348,7 +348,7 @@ def _is_differentiable(value: Any) -> bool:
 
 
 def _is_static_and_contiguous(x: torch.Tensor) -> bool:
-    return all(map(private.is_static, x.shape)) and x.is_contiguous()
+    return all(map(is_static, x.shape)) and x.is_contiguous()
 
 
 def _agrees(template: Template, result: Any) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat import private
+from ..compat.fakes import is_plain
+from ..compat.symbols import denotes, symbolic
 from .calls import example
 from .program import Program
 
@@ -54,10 +55,10 @@ def size_node(program: Program, expression: Any, before: fx.Node) -> fx.Node | i
                 break
             value = example(node)
             program.size_holders[wanted] = node
-            if private.denotes(value, wanted):
+            if denotes(value, wanted):
                 return node
-            for dim, size in enumerate(value.shape if private.is_plain(value) else ()):
-                if private.denotes(size, wanted):
+            for dim, size in enumerate(value.shape if is_plain(value) else ()):
+                if denotes(size, wanted):
                     return program.insert(torch.ops.aten.sym_size.int, (node, dim), {}, size, before)
         raise LookupError(f"no node of the graph has the size {wanted}")
 
@@ -68,4 +69,4 @@ def size_node(program: Program, expression: Any, before: fx.Node) -> fx.Node | i
 
 
 def size_nodes(program: Program, sizes: Iterable[Any], before: fx.Node) -> list[fx.Node | int]:
-    return [n if isinstance(n, int) else size_node(program, private.symbolic(n), before) for n in sizes]
+    return [n if isinstance(n, int) else size_node(program, symbolic(n), before) for n in sizes]

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat import private
+from ..compat.dynamo import add_guard, stored_tensor
+from ..compat.tensors import edit_count
 from ..spec.isolation import isolated
 from .calls import example
 from .program import Program
@@ -25,17 +26,17 @@ def value_of(program: Program, node: fx.Node) -> Tensor | None:
     """The real tensor, if it belongs to a module, is a global or lies in a closure, and the graph only reads it."""
     if not program.frozen_masks or program.needs_grad(node) or program.writers(node) or example(node).is_meta:
         return None
-    return private.stored_tensor(node)
+    return stored_tensor(node)
 
 
 def rely_on(node: fx.Node, tensor: Tensor) -> str:
     expected = digest(tensor)
-    private.add_guard(node, lambda x: isinstance(x, Tensor) and digest(x) == expected, "a frozen mask has changed")
+    add_guard(node, lambda x: isinstance(x, Tensor) and digest(x) == expected, "a frozen mask has changed")
     return expected
 
 
 def digest(tensor: Tensor) -> str:
-    state = private.version(tensor), tensor.data_ptr(), tensor.shape, tensor.stride()
+    state = edit_count(tensor), tensor.data_ptr(), tensor.shape, tensor.stride()
     known = _digests.get(tensor)
     if known is None or known[0] != state:
         known = _digests[tensor] = state, _hash(tensor)

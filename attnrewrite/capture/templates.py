@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat import private
+from ..compat.fakes import constant_scalar, trace
+from ..compat.symbols import is_static, symbolic
+from ..compat.tensors import was_written
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -28,22 +30,22 @@ def signature(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         layout = signature((value.shape, value.stride(), value.storage_offset()))
         return layout, value.dtype, value.device, value.requires_grad
-    if isinstance(value, torch.SymInt) and private.is_static(value):
+    if isinstance(value, torch.SymInt) and is_static(value):
         return repr(int(value))
     if isinstance(value, SYMBOLIC):
-        return type(value).__name__, private.symbolic(value)
+        return type(value).__name__, symbolic(value)
     if isinstance(value, tuple | list):
         return tuple(map(signature, value))
     return repr(value)
 
 
 def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
-    """Must run under `private.faking`. Traces on new tensors, so that no aliasing among `values` leaks in."""
+    """Must run under `faking`. Traces on new tensors, so that no aliasing among `values` leaks in."""
     fresh = [stand_in(x) if isinstance(x, torch.Tensor) else x for x in values]
-    module = private.trace(fn, fresh)
+    module = trace(fn, fresh)
     _inline_constants(module)
     nodes = list(module.graph.nodes)
-    written = frozenset(n for n, x in enumerate(fresh) if isinstance(x, torch.Tensor) and private.was_written(x))
+    written = frozenset(n for n, x in enumerate(fresh) if isinstance(x, torch.Tensor) and was_written(x))
     return Template(nodes[: len(values)], nodes[len(values) : -1], nodes[-1].args[0], written)
 
 
@@ -62,7 +64,7 @@ def _inline_constants(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         if node.op == "get_attr":
             tensor = getattr(module, node.target)
-            number = private.constant_scalar(tensor)
+            number = constant_scalar(tensor)
             if number is None:
                 raise ValueError("the trace holds a constant tensor")
             node.op, node.target, node.args = "call_function", aten.full.default, ([], number)

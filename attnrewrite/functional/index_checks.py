@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat.tensors import assert_async
 from ..spec import algebra as al
 from ..spec import linear
 from ..spec.evaluate import Block, Span
@@ -45,7 +46,7 @@ def check(
             inside = holds if inside is None else inside & holds
         complaint = f"mask_mod indexes dimension {dim} of a {tensors[slot].ndim}-D tensor out of range"
         if traced or device.type != "cpu":
-            torch._assert_async(inside, complaint)  # type: ignore[arg-type]
+            assert_async(inside, complaint)  # type: ignore[arg-type]
         elif not inside:
             raise IndexError(f"{complaint}; its shape is {tuple(tensors[slot].shape)}")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..compat.tensors import coo_entries
 from ..runtime.constant_cache import hold, is_capturing, ready
 from ..spec.pairs import Pairs
 
@@ -69,7 +70,7 @@ def _parts(mask: Tensor) -> list[Tensor]:
     """All that the reading depends on."""
     mask = mask.detach()
     if mask.layout == torch.sparse_coo:
-        indices, values = [mask._indices()], mask._values()
+        *indices, values = coo_entries(mask)
     else:
         indices, values = [mask.crow_indices(), mask.col_indices()], mask.values()
     return [*indices, values] if mask.dtype == torch.bool else indices

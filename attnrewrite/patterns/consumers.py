@@ -8,7 +8,8 @@ from torch import fx
 
 from ..capture import Program, calls
 from ..capture.calls import example
-from ..compat import private
+from ..compat.fakes import is_plain
+from ..compat.symbols import hint
 from .lifting import views
 from .lifting.digits import Axis
 
@@ -22,7 +23,7 @@ def wanted_order(program: Program, site: fx.Node) -> tuple[int, ...]:
     That is eager's, unless the output is only permuted and then copied: written in that order, it needs no copy.
     """
     value = example(site)
-    eager = tuple(sorted(range(value.ndim), key=lambda dim: -private.hint(value.stride(dim))))
+    eager = tuple(sorted(range(value.ndim), key=lambda dim: -hint(value.stride(dim))))
     order, node = tuple(range(value.ndim)), site
     while len(readers := calls.data_users(node)) == 1:
         name = calls.name_of(readers[0])
@@ -40,11 +41,7 @@ def wanted_order(program: Program, site: fx.Node) -> tuple[int, ...]:
 
 
 def _is_contiguous(value: Any) -> bool:
-    if not private.is_plain(value):
+    if not is_plain(value):
         return False
-    strides = [
-        private.hint(stride)
-        for stride, size in zip(value.stride(), value.shape, strict=True)
-        if private.hint(size) != 1
-    ]
+    strides = [hint(stride) for stride, size in zip(value.stride(), value.shape, strict=True) if hint(size) != 1]
     return strides == sorted(strides, reverse=True)

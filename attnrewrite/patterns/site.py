@@ -10,7 +10,7 @@ import torch
 
 from ..capture import Program, dtensors
 from ..capture.calls import example
-from ..compat import private
+from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
 from ..spec.layout import Grouping, Rearrangement
 from .core.candidates import Candidate
@@ -91,7 +91,7 @@ def _wire(program: Program, reading: Reading) -> Match:
     own = len(spec.all_formulas)
     spec, (sink_formula, *axis_sizes) = spec.with_formulas(*formulas[:own]), formulas[own:]
     tensors = tuple(reading.captured[n] for n in tensor_slots)
-    extents = [int(n) if private.is_static(n) else None for n in map(extent, roles.positions.values())]
+    extents = [int(n) if is_static(n) else None for n in map(extent, roles.positions.values())]
     lengths = (extents[2], extents[3]) if extents[2] and extents[3] and not spec.jagged else None
     spec = with_frozen_hints(program, spec.with_hints(lengths=lengths), tensors, extents)
     *inputs, result = _rearrangements(roles, axes)

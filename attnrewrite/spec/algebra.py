@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..compat.dispatch import without_dispatch_modes
 from . import linear
 from .expr import FALSE, MAX_NODES, TRUE, Expr, Kind, const, find, var, walk
 
@@ -27,7 +28,7 @@ def _by_torch(fn: Callable[..., torch.Tensor]) -> Callable[..., float]:
     """Folds with IEEE results where Python would raise."""
 
     def fold(*values: float) -> float:
-        with torch.utils._python_dispatch._disable_current_modes():
+        with without_dispatch_modes():
             return fn(*(torch.tensor(x, dtype=torch.float64, device="cpu") for x in values)).item()
 
     return fold

@@ -7,7 +7,7 @@ from torch import fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...compat import private
+from ...compat.symbols import hint
 from ..lifting import views
 from ..lifting.digits import Axis, Index, broadcast, is_one, same
 from ..lifting.lift import has_known_shape
@@ -82,7 +82,7 @@ class ScorePath:
         carriers = [x for x in calls.data_inputs(source) if _fits(example(x), shape) and self.source(x, source)]
         if not carriers:
             raise not_elementwise(source)
-        widest = max(carriers, key=lambda x: private.hint(example(x).numel()))  # not a statistic of each row
+        widest = max(carriers, key=lambda x: hint(example(x).numel()))  # not a statistic of each row
         return widest, source, broadcast(index, example(widest).shape)
 
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...compat import private
+from ...compat.fakes import is_plain
 from ..lifting.digits import is_one, same
 from ..lifting.pointwise import is_cast
 
@@ -32,7 +32,7 @@ class RowOperation:
 def read_row_operation(program: Program, node: fx.Node) -> RowOperation | None:
     if node.target is operator.getitem and node.args[1] == 0:  # the values of `max(dim)`
         node = node.all_input_nodes[0]
-    elif not private.is_plain(example(node)):
+    elif not is_plain(example(node)):
         return None
     if not calls.is_aten(node):
         return None

@@ -11,7 +11,7 @@ from torch import fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...compat import private
+from ...compat.fakes import is_plain
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import BATCH, FALSE, KEY, QUERY, Expr, const, digit, find, var
@@ -55,7 +55,7 @@ def possible_offsets(program: Program, index: fx.Node, batch: Any) -> Iterator[O
             if _is_integers(example(node)) and same(example(node).size(0), batch) and not program.writers(node):
                 yield read_offsets(program, _with_a_zero(program, node), index)
         elif len(seen) < MAX_ANCESTORS:
-            inputs = (program.lower(x) for x in node.all_input_nodes if private.is_plain(example(x)))
+            inputs = (program.lower(x) for x in node.all_input_nodes if is_plain(example(x)))
             seen += [x for x in inputs if x not in seen]
 
 
@@ -70,7 +70,7 @@ def _with_a_zero(program: Program, ends: fx.Node) -> fx.Node:
 
 
 def _is_integers(value: Any) -> bool:
-    return private.is_plain(value) and value.dtype in (torch.int32, torch.int64)
+    return is_plain(value) and value.dtype in (torch.int32, torch.int64)
 
 
 def _uncast(program: Program, node: fx.Node) -> fx.Node:
@@ -112,7 +112,7 @@ def _written_after_a_zero(program: Program, node: fx.Node, reader: fx.Node) -> f
         return None
     target, source = (calls.arguments(writers[0])[name] for name in ("input", "src"))
     part, count = example(target), example(node).size(0) - 1
-    if not all(private.is_plain(x) and x.ndim == 1 and same(x.size(0), count) for x in (part, example(source))):
+    if not all(is_plain(x) and x.ndim == 1 and same(x.size(0), count) for x in (part, example(source))):
         return None
     return source if is_one(part.storage_offset()) and is_one(part.stride(0)) else None
 

@@ -18,7 +18,9 @@ from torch import Tensor, fx
 from ...capture import Program, calls, liveness
 from ...capture.calls import example
 from ...capture.sizes import size_node
-from ...compat import private
+from ...compat.fakes import is_plain
+from ...compat.symbols import hint, is_static, settle, symbolic
+from ...compat.tensors import assert_async
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import BATCH, QUERY, Expr, const
@@ -53,7 +55,7 @@ def _row_mask(program: Program, node: fx.Node) -> fx.Node | None:
     mask, *rest = index if isinstance(index, tuple) and index else (index,)
     if getattr(example(mask), "dtype", None) != torch.bool or any(x not in (slice(None), ...) for x in rest):
         return None
-    if not all(private.is_plain(x) and has_known_shape(x) for x in map(example, (node.args[0], mask))):
+    if not all(is_plain(x) and has_known_shape(x) for x in map(example, (node.args[0], mask))):
         return None
     if example(mask).ndim == 1:
         flat = program.lower(mask)
@@ -76,7 +78,7 @@ def _needed_rows(selection: fx.Node, is_score: Callable[[fx.Node], bool]) -> Any
             if widest is None or widest.ndim < example(node).ndim or not is_score(readers[0]):
                 return None
             pairs = zip(example(node).shape[::-1], widest.shape[::-1], strict=False)
-            return math.prod(m if private.hint(n) is None else n for n, m in pairs) // math.prod(shape[1:])
+            return math.prod(m if hint(n) is None else n for n, m in pairs) // math.prod(shape[1:])
         if calls.name_of(readers[0]) not in views.RESHAPES | {"getitem"} or not _keeps_all(readers[0], node):
             return None
         node = readers[0]
@@ -117,14 +119,14 @@ def _is_run(program: Program, mask: fx.Node, reader: fx.Node, width: Any) -> boo
 def _gather_instead(program: Program, node: fx.Node, mask: fx.Node, width: Any) -> None:
     def gather(x: Tensor, mask: Tensor, *count: Any) -> Tensor:
         (batch, places), rows = mask.shape, count[0] if count else int(width)
-        torch._assert_async((mask.sum(1) == rows).all(), COMPLAINT)
+        assert_async((mask.sum(1) == rows).all(), COMPLAINT)
         run = mask.to(torch.uint8).argmax(1, keepdim=True) + torch.arange(rows, device=mask.device)
         owners, row_shape = torch.arange(batch, device=mask.device)[:, None], example(node).shape[1:]
         return x.reshape(batch, places, *row_shape)[owners, run.clamp(max=places - 1).clamp(min=0)].flatten(0, 1)
 
     inputs: list[Any] = [node.args[0], program.current(mask)]
-    inputs += [] if private.is_static(width) else [size_node(program, private.symbolic(width), node)]
+    inputs += [] if is_static(width) else [size_node(program, symbolic(width), node)]
     template = program.template((gather, node), gather, inputs, node)
-    private.settle(example(node).size(0), example(template.result).size(0))
+    settle(example(node).size(0), example(template.result).size(0))
     program.replace(node, program.splice(template, inputs, node)[template.result])
     program.erase(node)

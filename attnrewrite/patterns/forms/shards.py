@@ -19,7 +19,7 @@ from ...capture import Program, dtensors
 from ...capture.calls import example
 from ...capture.dtensors import REPLICATED, SUMMED, UNKNOWN, Place, Take
 from ...capture.sizes import size_node
-from ...compat import private
+from ...compat.symbols import hint, is_static, symbolic
 from ...spec import algebra as al
 from ...spec.evaluate import evaluate_size
 from ...spec.expr import BATCH, HEAD, QUERY, Expr, const, find, size, walk
@@ -93,15 +93,15 @@ class _Division:
             has_role = any(axis in x for x in self.roles.values())
             if has_role and (cut.even or (alone and runs == 1 and cut.piece(ranks - 1) > 0)):
                 yield cut
-            if runs % private.hint(length):
+            if runs % hint(length):
                 return
             runs //= int(length)
 
     def size(self, value: Any) -> Expr:
-        return const(int(value)) if private.is_static(value) else self.opaque(value)
+        return const(int(value)) if is_static(value) else self.opaque(value)
 
     def opaque(self, value: Any) -> Expr:
-        self.symbols.append(sympy.Integer(value) if isinstance(value, int) else private.symbolic(value))
+        self.symbols.append(sympy.Integer(value) if isinstance(value, int) else symbolic(value))
         return size(len(self.symbols) - 1)
 
     def indices(self, sizes: Sequence[Expr]) -> dict[Axes, Expr]:

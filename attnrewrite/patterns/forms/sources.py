@@ -9,7 +9,7 @@ from torch import fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...compat import private
+from ...compat.symbols import hint
 from ...spec import algebra as al
 from ...spec.expr import Expr, const, load
 from ..core.reading import Reading
@@ -42,7 +42,7 @@ def find_source(program: Program, node: fx.Node, reader: fx.Node, site: fx.Node)
 
 def _grows(node: fx.Node) -> bool:
     """A gather that only reorders, as of a cache by beam, copies no windows."""
-    sizes = [private.hint(example(x).numel()) for x in (calls.arguments(node)["input"], node)]
+    sizes = [hint(example(x).numel()) for x in (calls.arguments(node)["input"], node)]
     return sizes[1] > sizes[0]
 
 

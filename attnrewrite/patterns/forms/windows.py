@@ -16,7 +16,7 @@ from torch import fx
 
 from ...capture import Program
 from ...capture.calls import example
-from ...compat import private
+from ...compat.symbols import is_static
 from ...spec import Original, linear
 from ...spec import algebra as al
 from ...spec.expr import QUERY, TRUE, Expr, const, digit, find
@@ -49,7 +49,7 @@ class _Digits:
     """Gives each axis a leaf that stands for the position along it in formulas."""
 
     def __init__(self, axes: tuple[Axis, ...], sizes: Sizes) -> None:
-        limits = [int(axis.size) if private.is_static(axis.size) else math.inf for axis in axes]
+        limits = [int(axis.size) if is_static(axis.size) else math.inf for axis in axes]
         self.of = {axis: digit(QUERY, n, limits[n]) for n, axis in enumerate(axes)}
         self.axes = {leaf: axis for axis, leaf in self.of.items()}
         self.coords = {axis: Coord(leaf, axis.size, sizes) for axis, leaf in self.of.items()}
@@ -129,7 +129,7 @@ def _locate(roles: Roles, lifters: list[SourceLifter], sizes: Sizes) -> _Digits:
         moving = set().union(*(used for used in map(digits.used_by, positions) if used & slots)) - slots
         for axis, leaf in digits.of.items():
             steps = sorted({step for x in positions for step in cuts(x, leaf)}, reverse=True)
-            if steps and axis not in moving and private.is_static(axis.size):
+            if steps and axis not in moving and is_static(axis.size):
                 if any(outer % inner for outer, inner in pairwise([int(axis.size), *steps])):
                     raise _NoWindows
                 regroup([axis], [outer // inner for outer, inner in pairwise([int(axis.size), *steps, 1])])
@@ -154,13 +154,13 @@ def _split(
     axis = digits.axes.get(position)
     if axis and axis not in slots and same(axis.size, size):
         return [axis]
-    if not private.is_static(size):
+    if not is_static(size):
         raise _NoWindows
     length, unclamped = int(size), al.transform(position, lambda x: _without_clamp(x, conditions))
     used = [slot for slot in slots if slot in digits.used_by(position)]
     if len(used) == 1 and (step := linear.terms(unclamped).get(digits.of[used[0]])):
         start = al.sub(unclamped, al.mul(digits.of[used[0]], const(step)))
-        if used[0] not in digits.used_by(start) and private.is_static(used[0].size):
+        if used[0] not in digits.used_by(start) and is_static(used[0].size):
             return [_Run(length, used[0], start, step)]
     for base in sorted((abs(n) for n in linear.terms(position).values()), reverse=True):
         for inner in (n for n in range(base, 1, -1) if base % n == 0 and length % n == 0 and n < length):

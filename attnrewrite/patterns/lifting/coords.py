@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...capture.sizes import fold_size
-from ...compat import private
+from ...compat.symbols import is_natural, symbolic
 from ...spec import algebra as al
 from ...spec import expr
 from ...spec.expr import Expr, const
@@ -36,14 +36,14 @@ class Sizes:
     def __call__(self, size: Any) -> Expr:
         if isinstance(size, int):
             return const(size)
-        return fold_size(private.symbolic(size), partial(self._leaf, size), lambda fn, a, b: BUILDERS[fn](a, b))
+        return fold_size(symbolic(size), partial(self._leaf, size), lambda fn, a, b: BUILDERS[fn](a, b))
 
     def _leaf(self, whole: Any, symbol: Any) -> Expr:
         if isinstance(symbol, int):
             return const(symbol)
         if symbol not in self.symbols:
             self.symbols.append(symbol)
-        return expr.size(self.symbols.index(symbol), signed=not private.is_natural(whole, symbol))
+        return expr.size(self.symbols.index(symbol), signed=not is_natural(whole, symbol))
 
     def digits(self, position: Expr, size: Any) -> tuple[Coord, ...]:
         """The index along a dimension of `size`."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
-from ...compat import private
+from ...compat.symbols import hint
 from ..mismatch import Unproven
 
 
@@ -57,7 +57,7 @@ def extent(digits: Iterable[Digit]) -> Any:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes are equal. Dynamic ones get a guard; where none can be added, they count as different."""
-    known = private.hint(a), private.hint(b)
+    known = hint(a), hint(b)
     try:
         return known[0] is not None and known[0] == known[1] and bool(a == b)
     except Unproven:
@@ -82,7 +82,7 @@ def regroup(digits: Sequence[D], shape: Sequence[Any]) -> Index[D] | None:
     for size in shape:
         taken: list[D] = []
         while not same(covered := extent(taken), size):
-            wanted, have = private.hint(size) // private.hint(covered), private.hint(pending[0].size)
+            wanted, have = hint(size) // hint(covered), hint(pending[0].size)
             if have > wanted:
                 outer = size // covered
                 if not same(pending[0].size % outer, 0):

@@ -12,7 +12,8 @@ from torch import fx
 from ...capture import Program, calls
 from ...capture.calls import example
 from ...capture.sizes import fold_size
-from ...compat import private
+from ...compat.fakes import is_plain
+from ...compat.symbols import hint, is_static, stays_within, symbolic
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
@@ -129,17 +130,17 @@ class Lifter:
 
     def size(self, value: Any) -> Expr | None:
         """An integer as a formula of sizes; None if it is made of numbers that are larger than formulas assume."""
-        if private.is_static(value):
+        if is_static(value):
             return const(int(value))
 
         def is_small(part: Any) -> bool:
             if isinstance(part, int):
                 return abs(part) < linear.MODEST
             with suppress(Unproven):
-                return part in self.program.lengths or private.stays_within(value, part, linear.MAX_EXTENT)
+                return part in self.program.lengths or stays_within(value, part, linear.MAX_EXTENT)
             return False
 
-        if not fold_size(private.symbolic(value), is_small, lambda _, a, b: a and b):
+        if not fold_size(symbolic(value), is_small, lambda _, a, b: a and b):
             return None
         formula = self.sizes(value)
         return None if linear.may_overflow(formula) else formula
@@ -148,10 +149,10 @@ class Lifter:
 def fixed_number(value: Any) -> bool | int | float | None:
     """The number, unless it changes with a dynamic length. A float that Dynamo left open is guarded."""
     if isinstance(value, torch.SymFloat):
-        follows_length = any(x.is_integer for x in private.symbolic(value).free_symbols)
-        return None if follows_length or private.hint(value) is None else float(value)
+        follows_length = any(x.is_integer for x in symbolic(value).free_symbols)
+        return None if follows_length or hint(value) is None else float(value)
     if isinstance(value, torch.SymInt):
-        return int(value) if private.is_static(value) else None
+        return int(value) if is_static(value) else None
     return value if isinstance(value, bool | int | float) else None
 
 
@@ -171,18 +172,18 @@ def can_look_through(program: Program, node: fx.Node, site: fx.Node) -> bool:
         return False
     tensors = [value for value in map(example, inputs) if isinstance(value, torch.Tensor)]
     return all(
-        private.is_plain(x) and not x.is_complex() and has_known_shape(x) for x in (example(node), *tensors)
+        is_plain(x) and not x.is_complex() and has_known_shape(x) for x in (example(node), *tensors)
     ) and not any(program.storage(x).reshapers for x in (node, *inputs))
 
 
 def has_known_shape(tensor: torch.Tensor) -> bool:
     """False for an empty tensor, and for one whose shape depends on data."""
-    return all(private.hint(size) for size in tensor.shape)
+    return all(hint(size) for size in tensor.shape)
 
 
 def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.Node) -> None:
     """Raises unless the tensor still holds at `site`, where the fused call reads it, what `reader` saw."""
-    if not private.is_plain(example(node)):
+    if not is_plain(example(node)):
         raise Mismatch(node, "is not an ordinary dense tensor")
     if late := [x for x in program.storage(node).reshapers if reader < x]:
         raise Mismatch(late[0], "changes an input in place after the attention read it", "use its out-of-place form")
