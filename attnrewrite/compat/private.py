@@ -8,79 +8,24 @@ from typing import Any
 
 import torch
 
-from .autograd import compiled_backward_nodes, in_forward_ad, in_func_transform, watching_saved_tensors
+from .autograd import in_forward_ad, in_func_transform
 from .dispatch import in_this_thread, like_user_code
-from .dynamo import (
-    add_global_guard,
-    add_guard,
-    add_to_cache_key,
-    eager_unless_inlined,
-    may_break_graph,
-    recompile_for_forward_ad,
-    stored_tensor,
-)
-from .fakes import PLAIN_TENSORS, constant_scalar, faking, is_faking, is_plain, is_traced, trace
-from .nodes import (
-    ENTER_AUTOCAST,
-    ENTER_INFERENCE,
-    EXIT_AUTOCAST,
-    EXIT_INFERENCE,
-    MAKE_DUAL,
-    SET_GRAD_ENABLED,
-    SET_SDPA_BACKENDS,
-    VMAP_STEPS,
-    narrows_sdpa,
-)
-from .operators import Operator, OperatorPacket, argument_names, written_arguments
-from .symbols import denotes, guard, hint, is_natural, is_static, settle, stays_within, symbolic
-from .tensors import edit_count as version
-from .tensors import storage_id, was_written
+from .dynamo import eager_unless_inlined, may_break_graph
+from .fakes import PLAIN_TENSORS, is_traced
+from .operators import Operator
+from .symbols import guard, hint, is_static
 
 __all__ = [
-    "ENTER_AUTOCAST",
-    "ENTER_INFERENCE",
-    "EXIT_AUTOCAST",
-    "EXIT_INFERENCE",
-    "MAKE_DUAL",
     "PLAIN_TENSORS",
-    "SET_GRAD_ENABLED",
-    "SET_SDPA_BACKENDS",
-    "VMAP_STEPS",
-    "Operator",
-    "OperatorPacket",
-    "add_global_guard",
-    "add_guard",
-    "add_to_cache_key",
-    "argument_names",
-    "compiled_backward_nodes",
-    "constant_scalar",
-    "denotes",
     "eager_unless_inlined",
-    "faking",
     "guard",
     "hint",
-    "in_forward_ad",
     "in_func_transform",
     "in_this_thread",
-    "is_faking",
-    "is_natural",
-    "is_plain",
     "is_static",
     "is_traced",
     "like_user_code",
     "may_break_graph",
-    "narrows_sdpa",
-    "recompile_for_forward_ad",
-    "settle",
-    "stays_within",
-    "storage_id",
-    "stored_tensor",
-    "symbolic",
-    "trace",
-    "version",
-    "was_written",
-    "watching_saved_tensors",
-    "written_arguments",
 ]
 
 
