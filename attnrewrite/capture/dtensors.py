@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from ..compat.dispatch import TorchDispatchMode, in_this_thread
 from ..compat.fakes import faking, is_plain
 from ..compat.symbols import is_static
-from ..compat.tensors import held, is_dtensor
+from ..compat.tensors import held, is_dtensor, strided_shard
 from ..compat.trees import tree_leaves, tree_map
 from .calls import WHOLE, example, graphs_of, name_of, run
 from .templates import Template, stand_in
@@ -145,12 +145,12 @@ def places_of(value: Any) -> tuple[Place, ...]:
 
 
 def _placements(places: Sequence[Place]) -> list[Any]:
-    from torch.distributed.tensor.placement_types import Partial, Replicate, Shard, _StridedShard
+    from torch.distributed.tensor.placement_types import Partial, Replicate, Shard
 
     def placement(x: Place) -> Any:
         if isinstance(x, str):
             return Partial() if x == SUMMED else Replicate()
-        return Shard(x[0]) if x[1] == 1 else _StridedShard(x[0], split_factor=x[1])
+        return Shard(x[0]) if x[1] == 1 else strided_shard(*x)
 
     return list(map(placement, places))
 

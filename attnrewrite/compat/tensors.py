@@ -37,3 +37,10 @@ def held(value: Any) -> Any:
     """The tensor inside a DTensor, or inside the pending result of a collective."""
     value = value._local_tensor if is_dtensor(value) else value
     return value.elem if type(value).__name__ == "AsyncCollectiveTensor" else value
+
+
+def strided_shard(dim: int, runs: int) -> Any:
+    """The DTensor placement that cuts a dimension into equal runs, and divides each run among the ranks."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=runs)
