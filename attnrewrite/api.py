@@ -2,7 +2,7 @@
 
 from . import functional
 from .compile.backend import explain, register
-from .offline import rewrite
+from .offline.programs import rewrite
 from .report import Report, Site, record
 
 __all__ = ["Report", "Site", "explain", "functional", "record", "rewrite"]

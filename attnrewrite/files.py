@@ -12,9 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from . import __version__
-
 CACHE_VARIABLE = "ATTNREWRITE_CACHE_DIR"
+PACKAGE = Path(__file__).parent
 
 
 def cache_folder() -> Path:
@@ -24,9 +23,9 @@ def cache_folder() -> Path:
 
 @cache
 def fingerprint() -> str:
-    """Of our version and source, for the keys of PyTorch's caches."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(b"\0".join((__version__.encode(), *sources))).hexdigest()[:16]
+    """A digest of our source, the version in `__init__.py` included, for the keys of PyTorch's caches."""
+    sources = (path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -13,17 +13,11 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..archive.container import BadFile, check_head, is_rewritten_program
+from ..offline.archive.container import BadFile, check_head, is_rewritten_program
+from .failure import Failure
 
 FILE = click.Path(path_type=Path, readable=False)
 WORDS = "attnrewrite.words"  # the arguments of a command, in the order given
-
-
-class Failure(click.ClickException):
-    exit_code = 2
-
-    def __init__(self, message: str) -> None:
-        super().__init__("".join(x if x.isprintable() else " " for x in message))
 
 
 def _commands(*inputs: Path) -> ModuleType:

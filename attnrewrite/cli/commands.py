@@ -18,15 +18,16 @@ import click
 from rich.console import Console
 from torch.export import ExportedProgram
 
-from .. import offline
-from ..archive import programs
-from ..archive.container import BadFile, first_line
 from ..compile.backend import explain_with
 from ..files import write_text
+from ..offline.archive import programs
+from ..offline.archive.container import BadFile, first_line
+from ..offline.programs import rewrite as rewrite_program
 from ..planning.options import parse_offline_options
 from ..report import Report, record, save, start_logging
 from ..report.table import plain
-from . import Failure, comparison, diagnosis
+from . import comparison, diagnosis
+from .failure import Failure
 
 STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
@@ -88,7 +89,7 @@ def _load(path: Path, trust: bool) -> programs.Archive:
 def _rewrite(path: Path, trust: bool, planning: dict[str, Any]) -> tuple[programs.Archive, Report]:
     options, archive = _options(planning), _load(path, trust)
     with _step("rewriting", str(path)), record() as report:
-        program = offline.rewrite(
+        program = rewrite_program(
             archive.program, target=planning["target"], portable=planning["portable"], options=options
         )
     return replace(archive, program=program), report

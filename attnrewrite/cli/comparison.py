@@ -16,7 +16,7 @@ from torch.export.passes import move_to_device_pass
 
 from ..compat.trees import tree_leaves, tree_map_only
 from ..compile.verify import FLOORS
-from ..report.records import bytes_in_words
+from ..report.sites import bytes_in_words
 from ..report.table import plain
 from .memory import peak_bytes
 

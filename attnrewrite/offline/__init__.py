@@ -1,5 +1,4 @@
-"""Rewrites an exported program or an FX graph, ahead of any call."""
+"""Rewrites an exported program or an FX graph, ahead of any call.
 
-from .programs import rewrite
-
-__all__ = ["rewrite"]
+This file imports nothing, so that the command line can use `archive/container.py` before it loads torch.
+"""

@@ -2,6 +2,7 @@
 
 from .environment import save, start_logging
 from .recording import publish, record, reporting
-from .records import Report, Site
+from .records import Report
+from .sites import Site
 
 __all__ = ["Report", "Site", "publish", "record", "reporting", "save", "start_logging"]

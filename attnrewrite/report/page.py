@@ -7,27 +7,27 @@ from importlib import resources
 from itertools import groupby
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from .records import Report, Site, all_warnings, bytes_in_words, density_in_words, groups, headline, label
+from .sites import Site, bytes_in_words, density_in_words, groups, headline, label
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 AS_CODE = ("source", "formula", "code")
 
 
-def page(report: Report) -> str:
+def page(sites: list[Site], warnings: list[str]) -> str:
     root = Element("html", lang="en")
     head, body = SubElement(root, "head"), SubElement(root, "body")
     SubElement(head, "meta", charset="utf-8")
     SubElement(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     SubElement(head, "meta", {"http-equiv": "Content-Security-Policy"}, content=POLICY)
-    _add(head, "title", f"attnrewrite: {headline(report)}")
+    _add(head, "title", f"attnrewrite: {headline(sites)}")
     _add(head, "style", resources.files(__package__).joinpath("page.css").read_text())
     header = SubElement(body, "header")
-    _add(header, "h1", headline(report))
-    avoided = bytes_in_words(sum(site.bytes_avoided for site in report.sites))
+    _add(header, "h1", headline(sites))
+    avoided = bytes_in_words(sum(site.bytes_avoided for site in sites))
     _add(header, "p", f"attnrewrite avoids {avoided} of score matrices at these shapes.")
-    for warning in all_warnings(report):
+    for warning in warnings:
         _add(body, "p", f"Warning: {warning}", "warning")
-    for members in sorted(groups(report), key=lambda members: not members[0].missed):
+    for members in sorted(groups(sites), key=lambda members: not members[0].missed):
         _add_group(body, members)
     return f"<!DOCTYPE html>\n{tostring(root, 'unicode', method='html')}\n"
 

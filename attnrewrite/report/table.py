@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from .records import Report, Site, all_warnings, bytes_in_words, density_in_words, groups, headline, label
+from .sites import Site, bytes_in_words, density_in_words, groups, headline, label
 
 SHADES = " ░▒▓█"
 ROWS, COLUMNS = 4, 8  # of the picture
@@ -20,19 +20,19 @@ def plain(text: str, style: str = "") -> Text:
     return Text("".join(x if x.isprintable() or x == "\n" else "?" for x in text), style)
 
 
-def table(report: Report) -> Group:
+def table(sites: list[Site], warnings: list[str]) -> Group:
     grid = Table(box=box.HORIZONTALS, show_lines=True, show_edge=False, pad_edge=False)
     for heading in ("sites", "", "mask", "outcome"):
         grid.add_column(heading, overflow="fold", min_width=None if heading else COLUMNS, no_wrap=not heading)
-    for members in groups(report):
+    for members in groups(sites):
         site = members[0]
         where = plain(f"{len(members)} x {label(members) or 'attention'}", "bold")
         mask = "\n".join(filter(None, (site.mask, density_in_words(site) and f"{density_in_words(site)} kept")))
         grid.add_row(
             where + plain(f"\n{PurePath(site.source).name}", "not bold"), _shaded(site), plain(mask), _outcome(members)
         )
-    warnings = [plain(f"warning: {x}", "yellow") for x in all_warnings(report)]
-    return Group(*([grid] if report.sites else []), plain(headline(report), "bold"), *warnings)
+    remarks = [plain(f"warning: {x}", "yellow") for x in warnings]
+    return Group(*([grid] if sites else []), plain(headline(sites), "bold"), *remarks)
 
 
 def _outcome(members: list[Site]) -> Text:

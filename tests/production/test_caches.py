@@ -81,11 +81,12 @@ def test_the_strides_of_a_tile_map_never_call_for_a_new_kernel(monkeypatch):
 
 
 @pytest.fixture
-def release(monkeypatch):
+def release(monkeypatch, tmp_path_factory):
     """Call it to be a new release."""
 
     def release():
-        monkeypatch.setattr(files, "__version__", uuid.uuid4().hex)
+        monkeypatch.setattr(files, "PACKAGE", tmp_path_factory.mktemp("release"))
+        (files.PACKAGE / "__init__.py").write_text(f"__version__ = {uuid.uuid4().hex!r}")
         files.fingerprint.cache_clear()
 
     yield release

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnrewrite.archive import programs
+from attnrewrite.offline.archive import programs
 
 WRITES = {
     "out.pt2": ("rewrite", "b.pt2", "-o", "out.pt2"),

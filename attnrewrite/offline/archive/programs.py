@@ -18,10 +18,10 @@ from typing import Any, BinaryIO, cast
 import torch
 from torch.export import ExportedProgram
 
-from ..compat.export import archive_reader, load_exported
-from ..compat.trees import is_known_tree_type, register_tree_stand_in
-from ..files import replacing
-from ..spec import parse
+from ...compat.export import archive_reader, load_exported
+from ...compat.trees import is_known_tree_type, register_tree_stand_in
+from ...files import replacing
+from ...spec import parse
 from .container import BadFile, check_container, check_inner, damaged, first_line
 from .hazards import hazards
 

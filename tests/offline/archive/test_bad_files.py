@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.archive import container, programs
-from attnrewrite.archive.programs import CONFIGS, INPUTS, MODEL
+from attnrewrite.offline.archive import container, programs
+from attnrewrite.offline.archive.programs import CONFIGS, INPUTS, MODEL
 from attnrewrite.spec import parse
 from tests.offline.models import export
 
@@ -248,7 +248,7 @@ def test_fuzzed_archives_give_only_clean_errors(fused, run):
 
 
 def test_fuzzed_specs_are_refused_or_whole():
-    program, refusals = torch.export.load(Path(__file__).with_name("samples") / "format_1.pt2"), 0
+    program, refusals = torch.export.load(Path(__file__).parents[1] / "samples" / "format_1.pt2"), 0
     specs = [x.args[6] for x in program.graph.nodes if "attnrewrite" in str(x.target)]
     for seed in range(10 * ROUNDS):
         draw = random.Random(seed)

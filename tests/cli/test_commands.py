@@ -14,7 +14,7 @@ from tests.helpers import check
 from tests.offline.models import Model, Wrapped, export, inputs, returns_its_weights
 
 ROOT = Path(attnrewrite.__file__).parents[1]
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = Path(__file__).parents[1] / "offline" / "samples"
 
 
 def python(*arguments):
