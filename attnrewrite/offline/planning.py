@@ -12,6 +12,7 @@ from ..kernels.adapters.score_form import form_of
 from ..kernels.sdpa.stock import Public
 from ..planning.options import Options
 from ..planning.planner import Plan, plan
+from ..rewriting.replacement import Implementation
 from ..runtime.provider import Rank, trains
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.masks import keeps_a_plain_score
@@ -28,17 +29,19 @@ class Planner:
 
     def __call__(
         self, spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
-    ) -> Plan:
+    ) -> Plan[Implementation]:
         if self.target not in (None, target.device):
             target = TARGETS[self.target]
         if self.portable:
             return _portably(spec, operands, target, options, original)
         with torch.no_grad():
-            chosen = plan(spec, operands, target, options, original)
+            chosen: Plan[Implementation] = plan(spec, operands, target, options, original)
         return replace(chosen, provider=chosen.provider and Stored(options.kernel, options.exclude))
 
 
-def _portably(spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original) -> Plan:
+def _portably(
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+) -> Plan[Implementation]:
     with torch.no_grad():
         verdict = (
             PUBLIC.assess(spec, operands, target) if not spec.jagged else Refusal("it would need the sequences padded")

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..compat.dynamo import add_to_cache_key
 from ..compat.fakes import PLAIN_TENSORS
 from ..files import fingerprint
-from ..kernels import Offer, Provider, Target
+from ..kernels import Target
 from ..planning.dispatch import attend
 from ..planning.options import kernel_names, pinned_kernels
 from ..runtime.fused import LIBRARY, allocate_output
@@ -70,13 +70,16 @@ LIBRARY.impl("stored_attention", _run, "CompositeImplicitAutograd")
 
 
 @dataclass(frozen=True)
-class Stored(Provider):
+class Stored:
+    """Replaces a site with the stored operator, which keeps the options `kernel` and `exclude` for later."""
+
     kernel: tuple[str, ...]
     exclude: tuple[str, ...]
     takes_snapshots = True
+    writes_a_spare_output = False
 
-    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
-        raise NotImplementedError("it stands in for the planner's choice")
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        return False  # the operator itself copies an output that its kernel keeps
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         token = _outline_only.set(True)  # planning now would be for this machine

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from ..compat.symbols import hint
 from ..kernels import KERNELS, PROVIDERS, TILED, Offer, Provider, Rank, Refusal, Target
@@ -18,11 +19,13 @@ from .options import Options
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
+USE_FORCE = "the option `force` rewrites it anyway"
+Chosen = TypeVar("Chosen", covariant=True)
 
 
 @dataclass(frozen=True)
-class Plan:
-    provider: Provider | None  # None leaves the site alone
+class Plan(Generic[Chosen]):
+    provider: Chosen | None  # None leaves the site alone
     kernel: str | None  # the name that the provider was chosen by
     reason: str
     alternatives: dict[str, str]  # why each other kernel was not taken
@@ -40,6 +43,11 @@ class _Request:
     with_lse: bool
 
 
+class _Bid(NamedTuple):
+    provider: Provider
+    offer: Offer
+
+
 def plan(
     spec: AttentionSpec,
     operands: Operands,
@@ -47,72 +55,74 @@ def plan(
     options: Options,
     original: Original = "matrix",
     with_lse: bool = False,
-) -> Plan:
+) -> Plan[Provider]:
     """Kernels named in `options.kernel` are tried in that order; without it, the best rank wins."""
     request, others = _Request(spec, operands, target, options, original, with_lse), dict[str, str]()
-    found = {name: _best_variant(name, request, others) for name in options.kernel or KERNELS}
-    offers = {name: pair[1] for name, pair in found.items() if pair}
-    ranked = list(offers) if options.kernel else sorted(offers, key=lambda name: offers[name].rank)
-    ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in found}
-    if not ranked:
+    asked = options.kernel or KERNELS
+    bids = {name: bid for name in asked if (bid := _best_variant(name, request, others))}
+    if not options.kernel:
+        bids = dict(sorted(bids.items(), key=lambda item: item[1].offer.rank))
+    ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in asked}
+    if not bids:
         advice = "name other kernels, or none" if options.kernel or options.exclude else None
         subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
         return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out, advice)
-    best = ranked[0]
-    provider, offer = found[best]  # type: ignore[misc]
+    best, (provider, offer) = next(iter(bids.items()))
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
-        others = {name: offers[name].reason for name in ranked} | others
-        advice = "the option `force` rewrites it anyway"
+        others = {name: bid.offer.reason for name, bid in bids.items()} | others
         here = {name for x in PROVIDERS if x.runs_on(target.device) for name in (x.name, x.variant)}
         for_this_device = {name: why for name, why in others.items() if name in here}
-        return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {advice}", others, advice)
-    others |= {name: f"ranked after {best}: {offers[name].reason}" for name in ranked[1:]}
+        return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {USE_FORCE}", others, USE_FORCE)
+    others |= {name: f"ranked after {best}: {bid.offer.reason}" for name, bid in bids.items() if name != best}
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"
     reason = f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason
-    worthwhile = [name for name in ranked if options.kernel or offers[name].rank is not Rank.NO_GAIN]
-    fallbacks = stand_ins(provider, [found[name][0] for name in worthwhile], options)  # type: ignore[index]
-    return Plan(provider, best, reason, others | ruled_out, fallbacks=fallbacks)
+    worthwhile = [bid.provider for bid in bids.values() if options.kernel or bid.offer.rank is not Rank.NO_GAIN]
+    return Plan(provider, best, reason, others | ruled_out, fallbacks=stand_ins(provider, worthwhile, options))
 
 
 def plan_for_all_ranks(
     spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
-) -> Plan:
+) -> Plan[Provider]:
     """Whether to rewrite a sharded site. Ranks must agree, so no kernel or pin counts: `tiled` runs anywhere."""
     if original == "sdpa" and not options.force and _is_small_call(spec, operands, target):
-        advice = "the option `force` rewrites it anyway"
-        return Plan(None, None, f"no gain expected ({SMALL_CALL.reason}); {advice}", {}, advice)
+        return Plan(None, None, f"no gain expected ({SMALL_CALL.reason}); {USE_FORCE}", {}, USE_FORCE)
     return Plan(TILED, TILED.name, "the other ranks rewrite it", {})
 
 
 def stand_ins(chosen: Provider, others: Iterable[Provider], options: Options) -> tuple[str, ...]:
-    """`tiled` needs nothing built, so it is the last resort."""
+    """The keys of the providers to try if the chosen one fails. `tiled` needs nothing built, so it comes last."""
     if options.strict or chosen is TILED:
         return ()
     return tuple(dict.fromkeys(x.key for x in (*others, TILED) if x is not chosen and x.name not in options.exclude))
 
 
-def _best_variant(name: str, request: _Request, others: dict[str, str]) -> tuple[Provider, Offer] | None:
-    """Adds to `others` why the name gives nothing, or else why its earlier variants do not."""
+def _best_variant(name: str, request: _Request, others: dict[str, str]) -> _Bid | None:
+    """The best of the providers that go by this name, such as cuDNN and flash for `sdpa`. Refusals go to `others`."""
     members = [x for x in PROVIDERS if name == x.variant or (name == x.name and not x.only_by_name)]
-    offers, refusals = list[tuple[Provider, Offer]](), dict[Provider, str]()
+    bids, refusals = list[_Bid](), dict[Provider, Refusal]()
     for provider in (x for x in members if x.runs_on(request.target.device)):
         if isinstance(verdict := _assess(provider, request), Refusal):
-            refusals[provider] = verdict.reason
+            refusals[provider] = verdict
         else:
-            offers.append((provider, verdict))
+            bids.append(_Bid(provider, verdict))
             if verdict.rank is Rank.VENDOR:
                 break
-    if offers:
-        others |= {x.variant: why for x, why in refusals.items() if x.variant and x.variant != name}
-        return min(offers, key=lambda pair: pair[1].rank)
-    by_reason = defaultdict(list)
-    for provider, why in refusals.items():
-        by_reason[why].append(provider.variant)
-    named = len(by_reason) > 1 and name in KERNELS
-    reasons = [f"for {' and '.join(map(str, who))}, {why}" if named else why for why, who in by_reason.items()]
-    others[name] = "; ".join(reasons) or f"it has no kernel for {request.target.device}"
-    return None
+    if not bids:
+        others[name] = _in_one_line(refusals) or f"it has no kernel for {request.target.device}"
+        return None
+    others |= {x.variant: refusal.reason for x, refusal in refusals.items() if x.variant and x.variant != name}
+    return min(bids, key=lambda bid: bid.offer.rank)
+
+
+def _in_one_line(refusals: dict[Provider, Refusal]) -> str:
+    """Variants that refuse alike are named together, as in "for cudnn and flash, it ...; for efficient, it ..."."""
+    variants: dict[Refusal, list[str]] = defaultdict(list)
+    for provider, refusal in refusals.items():
+        variants[refusal].append(provider.variant or provider.name)
+    if len(variants) == 1:
+        return next(iter(variants)).reason
+    return "; ".join(f"for {' and '.join(names)}, {refusal.reason}" for refusal, names in variants.items())
 
 
 def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
@@ -133,7 +143,7 @@ def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
 
 
 def _beside_the_original(offer: Offer, request: _Request) -> Offer:
-    """Code that holds no score matrix gains only from a kernel that skips what is masked."""
+    """An SDPA call or copied windows hold no score matrix, so they gain only from a kernel that skips masked pairs."""
     original = request.original
     if original == "matrix" or offer.rank is Rank.NO_GAIN:
         return offer

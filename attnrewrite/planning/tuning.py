@@ -24,7 +24,7 @@ Shape = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
 def plan_by_timing(
     spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
-) -> Plan:
+) -> Plan[Provider]:
     by_rules = plan(spec, operands, target, options, original)
     q, static = operands.q, all(is_static(n) for x in operands[:3] for n in (*x.shape, *x.stride()))
     plain = not (operands.tensors or operands.sizes or spec.jagged or spec.dropout) and operands.sink is None
@@ -65,7 +65,7 @@ def _race(
                 torch.autograd.grad(out, inputs, out.detach())
 
         step()
-        step()  # the one that `kernels/replay.py` records
+        step()  # the first call builds the kernel, and the second prepares its launches
         return step
 
     question = {"spec": spec.text, "shapes": shapes, "dtype": str(dtype), "train": train}

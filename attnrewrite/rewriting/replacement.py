@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, fx
@@ -16,17 +16,31 @@ from ..capture.calls import example
 from ..capture.sizes import size_node, size_nodes
 from ..capture.templates import signature, stand_in
 from ..compat.operators import Operator
-from ..kernels import Provider, Target
+from ..kernels import Target
 from ..patterns import Match, Wiring
 from ..patterns.consumers import wanted_order
 from ..planning.options import Options
 from ..runtime.snapshots import SNAPSHOT
-from ..spec import Operands
+from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import Block, evaluate_size
 from ..spec.expr import find
 from .exposure import Exposure, kept_by
 
 aten = torch.ops.aten
+
+
+class Implementation(Protocol):
+    """What the pass needs of the code that replaces a site. `Provider` has these members, and explains them."""
+
+    @property
+    def takes_snapshots(self) -> bool: ...
+
+    @property
+    def writes_a_spare_output(self) -> bool: ...
+
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool: ...
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor: ...
 
 
 def inputs_of(program: Program, match: Match) -> list[fx.Node]:
@@ -92,7 +106,7 @@ def _on_device(x: Tensor | float, device: torch.device) -> Tensor:
 @dataclass(frozen=True)
 class _Recipe:
     wiring: Wiring
-    provider: Provider
+    provider: Implementation
     target: Target
     order: tuple[int, ...]  # of the result's dimensions in memory
 
@@ -118,7 +132,7 @@ class Replacer:
         self._exposure = Exposure(program)
         self._shared: dict[Hashable, fx.Node] = {}
 
-    def build(self, match: Match, operands: Operands, provider: Provider, target: Target) -> fx.Node:
+    def build(self, match: Match, operands: Operands, provider: Implementation, target: Target) -> fx.Node:
         """Inserts the replacement ahead of the second product, and returns its result."""
         program, site = self.program, match.second
         needs_copies = program.needs_grad(site) and program.modes[site].grad and not provider.takes_snapshots

@@ -23,12 +23,12 @@ from ..planning.planner import Plan, plan, plan_for_all_ranks
 from ..report import Site
 from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
-from .replacement import Replacer, make_operands, target_of, values_of
+from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .sites import planned, unmatched
 
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
 Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
-Planner = Callable[[AttentionSpec, Operands, Target, Options, Original], Plan]
+Planner = Callable[[AttentionSpec, Operands, Target, Options, Original], Plan[Implementation]]
 
 
 def swap(program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]) -> None:
@@ -59,7 +59,7 @@ class _Rewriter:
     def __init__(self, options: Options, commit: Commit, planner: Planner, for_a_file: bool) -> None:
         self.options, self.commit, self.planner, self.for_a_file = options, commit, planner, for_a_file
         self.templates: dict[Hashable, Any] = {}
-        self.plans: dict[Hashable, tuple[Plan, Operands]] = {}
+        self.plans: dict[Hashable, tuple[Plan[Implementation], Operands]] = {}
         self.sites: dict[Candidate, Site] = {}
         self.visited: set[fx.GraphModule] = set()
 
@@ -145,7 +145,7 @@ class _Rewriter:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
         self.sites |= sites
 
-    def _plan(self, program: Program, found: Match) -> tuple[Plan, Operands]:
+    def _plan(self, program: Program, found: Match) -> tuple[Plan[Implementation], Operands]:
         if not found.shard:
             return self._plan_by(self.planner, self.options, program, found)
         verdict, whole = self._plan_by(plan_for_all_ranks, self.options, program, found.shard.whole)
@@ -157,7 +157,9 @@ class _Rewriter:
             warnings.warn(f"attnrewrite runs `{verdict.kernel}` on this rank: {chosen.reason}", stacklevel=1)
         return chosen, operands
 
-    def _plan_by(self, planner: Planner, options: Options, program: Program, found: Match) -> tuple[Plan, Operands]:
+    def _plan_by(
+        self, planner: Planner, options: Options, program: Program, found: Match
+    ) -> tuple[Plan[Implementation], Operands]:
         values, mode = values_of(program, found), program.modes[found.second]
         target = target_of(program, found, options)
         key = (found.wiring, signature(values), mode, target, planner, options.force)

@@ -19,11 +19,13 @@ from ..spec.pictures import picture_of
 
 def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool = False) -> Site:
     """`fused` says that the code holds no scores as it is."""
-    place = {"module": calls.module_path(node), "code": calls.source_text(node)}
-    return Site(calls.source_line(node), False, None, None, reason, missed=not fused, advice=advice, **place)  # type: ignore[arg-type]
+    source, module, code = calls.source_line(node), calls.module_path(node), calls.source_text(node)
+    return Site(source, False, None, None, reason, module=module, code=code, missed=not fused, advice=advice)
 
 
-def planned(node: fx.Node, spec: AttentionSpec, operands: Operands, plan: Plan, score_bytes: int, remark: str) -> Site:
+def planned(
+    node: fx.Node, spec: AttentionSpec, operands: Operands, plan: Plan[object], score_bytes: int, remark: str
+) -> Site:
     """`score_bytes` is the size of one score in the original, and 0 if that is fused."""
     shape, rewritten = tuple(map(hint, padded_extents(spec, operands))), plan.provider is not None
     site = replace(
