@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from itertools import product
 
 import torch
@@ -19,7 +19,7 @@ from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE, ZERO, where
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ..spec.evaluate import Block, Span, padded_extents
-from ..spec.expr import BATCH, HEAD, KEY, QUERY, SCORE, TRUE
+from ..spec.expr import BATCH, HEAD, SCORE, TRUE
 from .common import buckets
 from .common.reach import key_ranges, reached_share
 
@@ -54,16 +54,15 @@ class Tiled(FusedProvider):
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         return bool(spec.dropout or spec.jagged)
 
+    def confines_nan(self, spec: AttentionSpec) -> bool:
+        return True
+
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        if call.spec.jagged:
-            return buckets.forward(forward, call, out)
-        forward(call, out)
+        forward(call, out, confined=call.spec.confines_nan and not _is_free_to_read(out))
         confine_output(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        if call.spec.jagged:
-            return buckets.backward(backward, call, grad, into)
-        backward(call, grad, into)
+        backward(call, grad, into, confined=call.spec.confines_nan and not _is_free_to_read(grad))
         confine_gradients(call, grad, into)
 
 
@@ -166,13 +165,15 @@ def _softmax(logits: Tensor, sink: Tensor | None, zero_nan_rows: bool) -> tuple[
     logits = logits if sink is None else torch.cat([logits, sink], -1)
     weights = logits.softmax(-1)
     broken = weights[..., :1].isnan()
-    if not logits.is_cpu or broken.any():
+    if not _is_free_to_read(logits) or broken.any():
         weights.masked_fill_(broken if zero_nan_rows else logits.amax(-1, keepdim=True) == -math.inf, 0.0)
     return (weights, None) if sink is None else (weights[..., :-1], weights[..., -1])
 
 
 def forward(call: Call, out: Tensor, confined: bool = False) -> None:
     """If `confined`, what is not finite reaches only the pairs that the mask keeps. That takes thrice the products."""
+    if call.spec.jagged:
+        return buckets.forward(partial(forward, confined=confined), call, out)
     k, v = call.operands.k.float(), call.operands.v.float()
     with torch.autocast(out.device.type, enabled=False):
         for rows in _blocks(call, k, confined):
@@ -180,6 +181,8 @@ def forward(call: Call, out: Tensor, confined: bool = False) -> None:
 
 
 def backward(call: Call, grad: Tensor, into: Gradients, confined: bool = False) -> None:
+    if call.spec.jagged:
+        return buckets.backward(partial(backward, confined=confined), call, grad, into)
     spec, k, v = call.spec, call.operands.k.float(), call.operands.v.float()
     dk, dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
     formulas = gradients(spec.score, spec.gate, tuple(into.tensors))
@@ -213,9 +216,10 @@ def backward(call: Call, grad: Tensor, into: Gradients, confined: bool = False) 
 
 
 def confine_output(call: Call, out: Tensor) -> None:
-    """Redoes a window's output if a NaN may have spread in it, through the zero weights of a block.
+    """For a spec that `confines_nan`: computes the output again, confined, if some of it is not finite.
 
-    Code that copies out each query's window never multiplies by a token outside it, so no NaN spreads there.
+    A kernel multiplies whole blocks, and a masked pair's zero weight times a NaN value is NaN. Eager code that copies
+    out each query's window never forms that product.
     """
     if _may_have_spread(call, [out]):
         forward(call, out, confined=True)
@@ -230,14 +234,11 @@ def confine_gradients(call: Call, grad: Tensor, into: Gradients) -> None:
 
 
 def _may_have_spread(call: Call, results: list[Tensor]) -> bool:
-    """Only the CPU can look at results without a wait."""
-    if not results[0].is_cpu or not may_be_windows(call.spec):
+    if not call.spec.confines_nan or not _is_free_to_read(results[0]):
         return False
     return not all(math.isfinite(x.sum()) or x.isfinite().all() for x in results)  # a sum is quicker, but can overflow
 
 
-@lru_cache(maxsize=1024)
-def may_be_windows(spec: AttentionSpec) -> bool:
-    """Whether the keys that a query sees move with it, other than by a causal mask."""
-    band, rest = masks.split_band(spec.mask)
-    return not spec.jagged and (band.low is not None or (rest.uses(QUERY) and rest.uses(KEY)))
+def _is_free_to_read(x: Tensor) -> bool:
+    """Whether the host can branch on its values. On an accelerator that would wait for all queued work."""
+    return x.is_cpu

@@ -19,6 +19,7 @@ from .options import Options
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
+SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
 USE_FORCE = "the option `force` rewrites it anyway"
 Chosen = TypeVar("Chosen", covariant=True)
 
@@ -61,7 +62,7 @@ def plan(
     asked = options.kernel or KERNELS
     bids = {name: bid for name in asked if (bid := _best_variant(name, request, others))}
     if not options.kernel:
-        bids = dict(sorted(bids.items(), key=lambda item: item[1].offer.rank))
+        bids = dict(sorted(bids.items(), key=lambda item: (spreads_nan(item[1].provider, spec), item[1].offer.rank)))
     ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in asked}
     if not bids:
         advice = "name other kernels, or none" if options.kernel or options.exclude else None
@@ -90,6 +91,11 @@ def plan_for_all_ranks(
     return Plan(TILED, TILED.name, "the other ranks rewrite it", {})
 
 
+def spreads_nan(provider: Provider, spec: AttentionSpec) -> bool:
+    """Such a provider ranks behind all others, so it runs only if the user names it, or forces it as the last one."""
+    return spec.confines_nan and not provider.confines_nan(spec)
+
+
 def stand_ins(chosen: Provider, others: Iterable[Provider], options: Options) -> tuple[str, ...]:
     """The keys of the providers to try if the chosen one fails. `tiled` needs nothing built, so it comes last."""
     if options.strict or chosen is TILED:
@@ -109,19 +115,20 @@ def _best_variant(name: str, request: _Request, others: dict[str, str]) -> _Bid 
             if verdict.rank is Rank.VENDOR:
                 break
     if not bids:
-        others[name] = _in_one_line(refusals) or f"it has no kernel for {request.target.device}"
+        others[name] = _in_one_line(name, refusals) or f"it has no kernel for {request.target.device}"
         return None
     others |= {x.variant: refusal.reason for x, refusal in refusals.items() if x.variant and x.variant != name}
-    return min(bids, key=lambda bid: bid.offer.rank)
+    best = min(bids, key=lambda bid: bid.offer.rank)
+    return _Bid(best.provider, SPREADS_NAN) if spreads_nan(best.provider, request.spec) else best
 
 
-def _in_one_line(refusals: dict[Provider, Refusal]) -> str:
+def _in_one_line(name: str, refusals: dict[Provider, Refusal]) -> str:
     """Variants that refuse alike are named together, as in "for cudnn and flash, it ...; for efficient, it ..."."""
     variants: dict[Refusal, list[str]] = defaultdict(list)
     for provider, refusal in refusals.items():
-        variants[refusal].append(provider.variant or provider.name)
-    if len(variants) == 1:
-        return next(iter(variants)).reason
+        variants[refusal].append(provider.variant or name)
+    if len(variants) == 1 or name not in KERNELS:
+        return "; ".join(refusal.reason for refusal in variants)
     return "; ".join(f"for {' and '.join(names)}, {refusal.reason}" for refusal, names in variants.items())
 
 

@@ -16,7 +16,7 @@ from ..runtime.provider import trains
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.isolation import isolated
 from .options import Options
-from .planner import Plan, plan, stand_ins
+from .planner import Plan, plan, spreads_nan, stand_ins
 
 RIVALS = ("cudnn", "flash", "flash_attn", "triton")
 Shape = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
@@ -31,7 +31,7 @@ def plan_by_timing(
     if not (by_rules.provider and target.tunes and static and plain and q.itemsize == 2) or options.kernel:
         return by_rules
     plans = {name: plan(spec, operands, target, replace(options, kernel=(name,)), original) for name in RIVALS}
-    providers = {name: x.provider for name, x in plans.items() if x.provider}
+    providers = {name: x.provider for name, x in plans.items() if x.provider and not spreads_nan(x.provider, spec)}
     if len(providers) < 2:
         return by_rules
     shapes = [(tuple(map(hint, x.shape)), tuple(map(hint, x.stride()))) for x in operands[:3]]

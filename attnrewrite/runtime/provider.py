@@ -101,6 +101,10 @@ class Provider(ABC):
         `heads_last` is a wish that the memory order be batch, queries, heads.
         """
 
+    def confines_nan(self, spec: AttentionSpec) -> bool:
+        """Whether it honours `spec.confines_nan`, in the output and in every gradient."""
+        return False
+
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         """Whether its backward pass may read the output. If so, a caller who could edit that gets a copy."""
         return True

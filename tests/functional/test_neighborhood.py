@@ -66,7 +66,6 @@ def test_packed_grids(grids, device):
 @pytest.mark.parametrize("spoilt", ["query", "key", "value", "gradient"])
 def test_nan_stays_in_its_packed_grid(spoilt, kernel, monkeypatch):
     monkeypatch.setenv("ATTNREWRITE_KERNEL", kernel)
-    monkeypatch.setattr("attnrewrite.kernels.tiled.may_be_windows", lambda spec: False)  # as on a GPU
     device = TRITON_DEVICE if kernel == "triton" else "cpu"
     grids, middle = [(5, 5), (7, 6), (3, 4), (6, 5)], slice(25, 67)
 

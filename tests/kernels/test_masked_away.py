@@ -4,8 +4,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.doubles import device_for
-from tests.helpers import INF, TRITON_DEVICE, check, check_fused, grid, needs_triton, padding, qkv, scores
+import attnrewrite
+from attnrewrite.kernels import Target, tiled
+from tests.doubles import device_for, pretend
+from tests.helpers import (
+    INF,
+    TRITON_DEVICE,
+    check,
+    check_fused,
+    compiled,
+    grid,
+    needs_triton,
+    padding,
+    qkv,
+    scores,
+)
+from tests.offline.models import Wrapped
 
 N = 70  # two tiles, the last one ragged
 GENERATED = ["tiled", "cpp", pytest.param("triton", marks=needs_triton)]
@@ -129,3 +143,80 @@ def test_nan_stays_in_its_sample_and_head(n, kernel, monkeypatch):
     for x in args:
         x[0, 1] = torch.nan
     run(f, (*args, padding([9, 0, n], n)), kernel, monkeypatch)
+
+
+def windows(dropout=0.0):
+    """Each query copies out 17 keys and values, and adds a learned bias for each."""
+
+    def f(q, k, v, bias=None):
+        index = (torch.arange(N, device=q.device) - 8).clamp(0, N - 17)[:, None] + torch.arange(17, device=q.device)
+        logits = torch.einsum("bhnd,bhnwd->bhnw", q, k[:, :, index]) * 0.25
+        weights = F.dropout((logits if bias is None else logits + bias).softmax(-1), dropout)
+        return torch.einsum("bhnw,bhnwd->bhnd", weights, v[:, :, index])
+
+    return f
+
+
+def assert_nan_stays_in_its_windows(fn, fused, args, dropout=0.0):
+    """Spoils one token of the queries, keys, values or the output's gradient. All must be finite where eager's are.
+
+    With dropout, which draws otherwise than eager's, the values are compared with a run on the unspoilt inputs.
+    """
+
+    def passes(f, *tensors):
+        torch.manual_seed(0)
+        leaves = [x.clone().requires_grad_() for x in tensors[1:]]
+        out = f(*leaves)
+        return out, *torch.autograd.grad(out, leaves, tensors[0])
+
+    args = torch.randn_like(args[0]), *args
+    clean = passes(fused, *args)
+    for operand, value in [(0, torch.nan), (1, torch.nan), (2, torch.nan), (3, torch.nan), (3, INF)]:
+        spoilt = [x.clone() for x in args]
+        spoilt[operand][0, 0, 30, 3] = value
+        for got, eager, before in zip(passes(fused, *spoilt), passes(fn, *spoilt), clean, strict=True):
+            finite = eager.isfinite()
+            assert torch.equal(got.isfinite(), finite)
+            assert finite.float().mean() > 0.4, "the case is void"
+            torch.testing.assert_close(got[finite], (before if dropout else eager)[finite], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dropout"),
+    [("tiled", 0.0), ("tiled", 0.3), ("cpp", 0.0), ("sdpa", 0.0), ("csr", 0.0), ("csr", 0.3), (None, 0.3)],
+)
+def test_nan_stays_in_copied_windows(kernel, dropout):
+    fn, bias = windows(dropout), [torch.randn(N, 17)] if kernel not in ("sdpa", "csr") else []
+    with attnrewrite.record() as report:
+        assert_nan_stays_in_its_windows(fn, compiled(fn, kernel=kernel), (*tensors(), *bias), dropout)
+    assert [site.kernel for site in report.sites] == [kernel or "tiled"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_tiled_confines_nan_where_it_cannot_look_at_its_results(dropout, device, monkeypatch):
+    monkeypatch.setattr(tiled, "_is_free_to_read", lambda x: False)
+    fn, args = windows(dropout), [x.to(device) for x in (*tensors(), torch.randn(N, 17))]
+    assert_nan_stays_in_its_windows(fn, compiled(fn, kernel="tiled"), args, dropout)
+
+
+@pytest.mark.parametrize("device", ["xpu", "npu"])
+def test_copied_windows_avoid_kernels_that_would_spread_nan(device, monkeypatch):
+    pretend(monkeypatch, Target(device), "npu")
+    fn, kernel = windows(), {"xpu": "sdpa", "npu": "npu"}[device]
+    (site,) = check(fn, *tensors(), force=False)
+    assert not site.rewritten and "NaN" in site.alternatives[kernel]
+    assert_nan_stays_in_its_windows(fn, compiled(fn), tensors())
+    assert "though it would let a NaN" in check_fused(fn, *tensors(), kernel=kernel).reason
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_nan_stays_in_the_windows_of_a_stored_program(portable, monkeypatch):
+    fn, args = windows(), tensors()
+    with attnrewrite.record() as report:
+        program = attnrewrite.rewrite(
+            torch.export.export(Wrapped(fn), args), portable=portable, options={"force": True}
+        )
+    assert [site.rewritten for site in report.sites] == [not portable]
+    pretend(monkeypatch, Target("xpu"))  # where `sdpa` would rank first
+    assert_nan_stays_in_its_windows(fn, program.module(), args)

@@ -8,6 +8,7 @@ import torch
 
 from attnrewrite.kernels import Target
 from attnrewrite.kernels.sdpa import gpu
+from attnrewrite.planning import tuning
 from attnrewrite.planning.options import Options
 from attnrewrite.planning.planner import plan
 from attnrewrite.spec import AttentionSpec, Operands
@@ -166,3 +167,21 @@ def test_variants_can_be_pinned_and_excluded():
     assert choice(CAUSAL, kernel=("sdpa",), exclude=("cudnn",)).provider.variant == "flash"
     assert choice(BIASED, kernel=("flash", "efficient")).kernel == "efficient"
     assert "takes no mask or bias" in choice(BIASED, kernel=("flash",)).reason
+
+
+def test_a_kernel_that_would_spread_nan_is_taken_only_by_name(monkeypatch):
+    spec = replace(WINDOW, confines_nan=True)
+
+    def choice(**options):
+        return plan(spec, operands(), AMPERE, Options(**options))
+
+    assert (choice().kernel, choice().fallbacks) == ("triton", ("tiled",))
+    assert "NaN" in choice().alternatives["flash_attn"] and choice(exclude=("triton",)).provider is None
+    assert choice(exclude=("triton",), force=True).kernel == "tiled"
+    assert choice(kernel=("flash_attn", "triton")).kernel == "flash_attn"
+    monkeypatch.setattr(tuning, "_race", lambda providers, *_: next(iter(providers)))
+    timed = [
+        tuning.plan_by_timing(x, operands()._replace(tensors=[]), replace(AMPERE, tunes=True), Options(), "matrix")
+        for x in (WINDOW, spec)
+    ]
+    assert "when timed" in timed[0].reason and timed[1] == choice()

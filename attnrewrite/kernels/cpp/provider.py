@@ -39,15 +39,18 @@ class Cpp(FusedProvider):
             return Offer(Rank.FALLBACK, "generated for these formulas, though PyTorch may multiply faster on this CPU")
         return Offer(Rank.TAILORED, "generated for these formulas" + "; skips masked keys" * skips, skips)
 
+    def confines_nan(self, spec: AttentionSpec) -> bool:
+        return not spec.dropout  # `tiled` redoes a call in which NaN appears, but cannot repeat our random draws
+
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return spec.softmax
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         run.forward(call, out, stats)
-        if call.seed is None:  # `tiled` cannot repeat the draws
+        if self.confines_nan(call.spec):
             confine_output(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         run.backward(call, out, stats, grad, into)
-        if call.seed is None:
+        if self.confines_nan(call.spec):
             confine_gradients(call, grad, into)

@@ -36,6 +36,9 @@ class Csr(FusedProvider):
             return Offer(Rank.NO_GAIN, f"{share}, and tiles win from {crossover:.1%} on")
         return Offer(Rank.VENDOR, f"only {share}", skips=True)
 
+    def confines_nan(self, spec: AttentionSpec) -> bool:
+        return True  # it never touches a masked pair
+
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         """It counts the pairs of a mask that may change."""
         return not masks.is_fixed(spec)

@@ -80,9 +80,12 @@ class CpuFlash(FusedProvider):
             Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias"
         )
 
+    def confines_nan(self, spec: AttentionSpec) -> bool:
+        return True
+
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form = _form(spec)
-        needs_no_check = form.bias is al.ZERO and not spec.zero_nan_rows and not trains(operands)
+        needs_no_check = form.bias is al.ZERO and not (spec.zero_nan_rows or spec.confines_nan or trains(operands))
         if needs_no_check and not checkpoint_refusal(operands, target):
             return _flash(operands, form, [])[0]
         return super().call(spec, operands, target, heads_last)

@@ -74,6 +74,9 @@ class Triton(FusedProvider):
         fixed = all(private.is_static(n) for x in operands[:3] for n in x.shape[1:])
         return spec.softmax and not (fixed and is_one_tile(spec, operands))
 
+    def confines_nan(self, spec: AttentionSpec) -> bool:
+        return True
+
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         return False
 
