@@ -1,4 +1,4 @@
-"""From a spec to a call. Knows no model graph."""
+"""The providers: each says whether it can run an `AttentionSpec`, and runs it. None knows the model's graph."""
 
 from ..runtime.provider import Offer, Provider, Rank, Refusal, Target
 from .cpp import Cpp

@@ -22,13 +22,13 @@ from ..spec import algebra as al
 from ..spec.evaluate import DTYPES, OPERATORS, evaluate_size
 from ..spec.expr import POSITION, SCORE, TRUE, Expr, walk
 from ..spec.pairs import extents_of, strips
-from .adapters.autograd_function import LibraryProvider
+from .adapters.autograd_function import AutogradFunctionProvider
 
 BLOCK = 128
 _patching = threading.RLock()  # threads share the config in torch 2.11, and would restore each other's patch
 
 
-class Flex(LibraryProvider):
+class Flex(AutogradFunctionProvider):
     name = "flex"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:

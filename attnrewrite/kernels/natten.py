@@ -11,7 +11,7 @@ from ..runtime.calls import Call
 from ..runtime.provider import Offer, Rank, Refusal, Target, trains
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.neighborhood import recognise
-from .adapters.autograd_function import LibraryProvider
+from .adapters.autograd_function import AutogradFunctionProvider
 
 OLDEST = (0, 21, 7)
 SETTINGS = {"kernel_size": "size", "stride": "stride", "dilation": "dilation", "is_causal": "causal"}  # of a `Window`
@@ -26,7 +26,7 @@ def _package() -> ModuleType | Refusal:
     return natten
 
 
-class Natten(LibraryProvider):
+class Natten(AutogradFunctionProvider):
     name = "natten"
 
     def runs_on(self, device: str) -> bool:

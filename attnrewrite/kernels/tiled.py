@@ -77,8 +77,8 @@ def narrow_band(spec: AttentionSpec, operands: Operands) -> float | None:
 
 
 @dataclass
-class _Rows:
-    """One block, with its weights recomputed."""
+class _RowBlock:
+    """A block of queries with the range of keys that they reach, and its weights, which each pass computes anew."""
 
     block: Block
     queries: tuple[slice, ...]  # index into q
@@ -86,7 +86,7 @@ class _Rows:
     q: Tensor  # with the heads of a group stacked along the rows
     weights: Tensor  # before gate and dropout
     sink_weights: Tensor | None
-    drop: Tensor | None
+    drop: Tensor | None  # the factors of dropout
     confined_to: Tensor | None  # the mask, if the zeros that it leaves must not be multiplied by NaN
 
     def stack(self, x: Tensor) -> Tensor:
@@ -96,6 +96,7 @@ class _Rows:
         return x.view(*self.weights.shape[:3], -1)
 
     def scaled(self, x: Tensor, spec: AttentionSpec) -> Tensor:
+        """Applies dropout and the gate."""
         x = x if self.drop is None else x * self.drop
         return x if spec.gate is ONE else x * self.block(where(spec.mask, spec.gate, ZERO))
 
@@ -115,7 +116,8 @@ def _spans(length: int, step: int) -> list[Span]:
     return [(start, min(step, length - start)) for start in range(0, length, step)]
 
 
-def _boxes(call: Call) -> Iterator[list[Span]]:
+def _block_spans(call: Call) -> Iterator[list[Span]]:
+    """The batches, heads, queries and keys of each block, sized to hold about `BLOCK_ELEMENTS` scores."""
     q, k = call.operands[:2]
     batch, heads, queries, _ = call.operands.extents
     group = heads // k.size(1)
@@ -130,12 +132,12 @@ def _boxes(call: Call) -> Iterator[list[Span]]:
         yield [b, h, i, j]
 
 
-def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_Rows]:
+def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_RowBlock]:
     spec, (q, _, _, sink, tensors, sizes) = call.spec, call.operands
     group = q.size(1) // k.size(1)
     generator = None if call.seed is None else torch.Generator(q.device).manual_seed(int(call.seed))
     block: Block | None = None
-    for spans in _boxes(call):
+    for spans in _block_spans(call):
         b, h, i, j = (slice(start, start + length) for start, length in spans)
         keys, shape = (b, slice(h.start // group, h.stop // group), j), [length for _, length in spans]
         stacked = q[b, h, i].float().reshape(shape[0], shape[1] // group, -1, q.size(3))
@@ -156,7 +158,7 @@ def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_Rows]:
             weights, sink_weights = _softmax(weights, extra, spec.zero_nan_rows)
         if generator:
             drop = torch.empty_like(weights).bernoulli_(1 - spec.dropout, generator=generator).div_(1 - spec.dropout)
-        yield _Rows(
+        yield _RowBlock(
             block, (b, h, i), keys, stacked, weights, sink_weights, drop, block(spec.mask) if confined else None
         )
 
@@ -226,7 +228,7 @@ def confine_output(call: Call, out: Tensor) -> None:
 
 
 def confine_gradients(call: Call, grad: Tensor, into: Gradients) -> None:
-    """The same for the backward pass."""
+    """As `confine_output`, for the backward pass."""
     if _may_have_spread(call, into.as_list()):
         for total in into.tensors.values():
             total.zero_()

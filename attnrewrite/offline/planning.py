@@ -8,7 +8,7 @@ import torch
 
 from ..kernels import Refusal, Target
 from ..kernels.adapters.dense_bias import may_add_fills
-from ..kernels.adapters.score_form import form_of
+from ..kernels.adapters.score_form import read_score_form
 from ..kernels.sdpa.stock import Public
 from ..planning.options import Options
 from ..planning.planner import Plan, plan
@@ -61,5 +61,5 @@ def _portably(
 
 
 def _may_add_fills_to_a_whole_row(spec: AttentionSpec) -> bool:
-    form = form_of(spec)
+    form = read_score_form(spec)
     return form is not None and may_add_fills(form) and not keeps_a_plain_score(spec)

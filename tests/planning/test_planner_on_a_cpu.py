@@ -20,7 +20,7 @@ def choose(monkeypatch):
     monkeypatch.setattr("attnrewrite.kernels.cpp.run.core", lambda: None)
 
     def choose(machine, spec, shape, original="matrix", **options):
-        monkeypatch.setattr(processor, "_facts", lambda: machine[0])
+        monkeypatch.setattr(processor, "_capabilities", lambda: machine[0])
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: machine[1])
         return plan(spec, operands(**shape), Target("cpu"), Options(**options), original)
 

@@ -1,1 +1,1 @@
-"""What the providers for other libraries share."""
+"""Shared by the providers that call other libraries' kernels: reading a spec in their terms, and running them."""

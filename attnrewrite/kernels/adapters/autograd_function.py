@@ -1,4 +1,4 @@
-"""Providers that call another library's differentiable function."""
+"""Providers that call another library's differentiable function, as for NATTEN and FlexAttention."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from ...runtime.fused import FusedProvider
 from ...spec import AttentionSpec, Operands
 
 
-class LibraryProvider(FusedProvider):
-    """The function runs inside our operator, where no tracer meets its caches or its own compiler.
+class AutogradFunctionProvider(FusedProvider):
+    """The library's function runs inside our operator, which hides its caches and its own compiler from Dynamo.
 
-    Its graph cannot be kept there, so the backward pass runs it once more.
+    An operator cannot return an autograd graph, so the backward pass runs the function again and differentiates it.
     """
 
     statistics = 0
 
     @abstractmethod
     def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The output, for these tensors in the place of the call's own."""
+        """Calls the library on these q, k and v, which stand for those of the call."""
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""A band as library kernels take it: a window around the diagonal that ends in the bottom right corner."""
+"""Restates a band `low <= j - i <= high` as FlashAttention's sliding window, which is aligned to the bottom right."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ def is_top_left_causal(mask: Expr) -> bool:
     return masks.split_band(mask) == (masks.Band(high=const(0)), TRUE)
 
 
-def trim(mask: Expr, sizes: Sequence[int], queries: int, keys: int) -> tuple[slice, slice, Window] | None:
-    """The queries that have keys, and the keys up to the last one seen. On these, any band is a window.
+def trim_to_window(mask: Expr, sizes: Sequence[int], queries: int, keys: int) -> tuple[slice, slice, Window] | None:
+    """The slices of queries and keys on which the band is a `Window`, and that window. None if no query has a key.
 
-    None if no query has a key.
+    For example, `j <= i` with 4 queries and 6 keys is the causal window once the last 2 keys are cut off.
     """
     low, high = band_limits(mask, sizes, queries, keys)
     first, last, end = max(0, -high), min(queries, keys - low), min(keys, queries + high)
@@ -58,6 +58,7 @@ def packed_window(spec: AttentionSpec, sizes: Sequence[int], queries: int, keys:
 
 @lru_cache(maxsize=1024)
 def _band_from_the_end(spec: AttentionSpec) -> masks.Band | None:
+    """The mask as a band, when positions count from the end of each sequence."""
     assert spec.jagged
     shifted, parts = al.add(KEY, spec.jagged.surplus), []
     for part in al.operands("and", spec.mask):

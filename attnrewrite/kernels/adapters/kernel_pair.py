@@ -1,4 +1,4 @@
-"""What it takes to run another library's forward and backward kernels inside our operators."""
+"""Providers that call another library's forward and backward kernels directly, as for FlashAttention and the NPU."""
 
 from __future__ import annotations
 
@@ -11,38 +11,42 @@ from torch import Tensor
 from ...runtime.fused import FusedProvider
 from ...runtime.provider import Target
 from ...spec import AttentionSpec, Operands
-from .score_form import cleaned
+from .score_form import with_nan_zeroed
 
-Part = slice | Tensor  # of the tokens
-STATE = 8  # floats at the head of the statistics, which hold the state of dropout as integers
+TokenIndex = slice | Tensor  # picks tokens along the sequence
+ALL_TOKENS = slice(None)
+DROPOUT_STATE = 8  # floats at the head of the statistics, which hold the library's random state as int64
 ALIGNMENT = 8  # elements
 
 
-class ForeignProvider(FusedProvider):
-    """Its statistics are one vector, so that the library's own can be kept whatever their layout."""
+class KernelPairProvider(FusedProvider):
+    """The backward kernel needs the forward one's statistics, such as the logsumexp, in the library's own layout.
+
+    So our tensor of statistics is flat: first the state of dropout, then the library's tensors one after another.
+    """
 
     def new_statistics(self, q: Tensor) -> Tensor:
-        return q.new_empty(STATE + self.statistics * q.size(0) * q.size(1) * q.size(2), dtype=torch.float32)
+        return q.new_empty(DROPOUT_STATE + self.statistics * q.size(0) * q.size(1) * q.size(2), dtype=torch.float32)
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        return cleaned(spec, super().call(spec, operands, target, heads_last))
+        return with_nan_zeroed(spec, super().call(spec, operands, target, heads_last))
 
 
-def keep(stats: Tensor, *vectors: Tensor) -> None:
-    for target, vector in zip(kept(stats, vectors[0].shape, len(vectors)), vectors, strict=True):
+def save_statistics(stats: Tensor, *vectors: Tensor) -> None:
+    for target, vector in zip(saved_statistics(stats, vectors[0].shape, len(vectors)), vectors, strict=True):
         target.copy_(vector)
 
 
-def kept(stats: Tensor, shape: Sequence[int], count: int) -> Tensor:
-    return stats[STATE : STATE + count * torch.Size(shape).numel()].view(count, *shape)
+def saved_statistics(stats: Tensor, shape: Sequence[int], count: int) -> Tensor:
+    return stats[DROPOUT_STATE : DROPOUT_STATE + count * torch.Size(shape).numel()].view(count, *shape)
 
 
-def state_of(stats: Tensor) -> Tensor:
-    return stats[:STATE].view(torch.int64)
+def dropout_state(stats: Tensor) -> Tensor:
+    return stats[:DROPOUT_STATE].view(torch.int64)
 
 
-def take(x: Tensor, part: Part, dim: int) -> Tensor:
-    """These tokens of `[batch, heads, tokens, features]`, as aligned rows of `dim` features."""
+def read_tokens(x: Tensor, part: TokenIndex, dim: int) -> Tensor:
+    """These tokens of `[batch, heads, tokens, features]`, padded to `dim` features, and copied if not aligned."""
     x = x.detach()[:, :, part]
     x = F.pad(x, (0, dim - x.size(3))) if x.size(3) < dim else x
     steps = x.storage_offset(), *x.stride()[:3]
@@ -50,8 +54,8 @@ def take(x: Tensor, part: Part, dim: int) -> Tensor:
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
 
 
-def put(into: Tensor, part: Part, result: Tensor) -> None:
-    """The inverse of `take`. Other tokens get zeros."""
+def write_tokens(into: Tensor, part: TokenIndex, result: Tensor) -> None:
+    """The inverse of `read_tokens`. Other tokens get zeros."""
     if result.size(2) < into.size(2):
         into.zero_()
     into[:, :, part] = result[..., : into.size(3)]

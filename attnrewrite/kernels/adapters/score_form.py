@@ -15,8 +15,11 @@ from ...spec.expr import SCORE, TRUE, Expr
 
 
 @dataclass(frozen=True)
-class Form:
-    """The score is `scale * q . k`, capped, plus `bias` where `keep` holds. Elsewhere it is `fill` or less."""
+class ScoreForm:
+    """Where `keep` holds, the score is `cap * tanh(scale * q . k / cap) + bias`, or `scale * q . k + bias` with no cap.
+
+    Elsewhere a constant replaces it, as in `masked_fill(~keep, -1e9)`, and `fill` is the highest such constant.
+    """
 
     scale: float
     cap: float  # 0 for none
@@ -30,20 +33,29 @@ class Form:
 
 
 @lru_cache(maxsize=1024)
-def form_of(spec: AttentionSpec) -> Form | None:
+def read_score_form(spec: AttentionSpec) -> ScoreForm | None:
+    """None if the score is some other function of `q . k`."""
     keep, score, fill = _strip_fills(spec.score)
     core, bias = masks.split_bias(score)
     (scale, product), cap = masks.factor(core), 0.0
     if product.op == "tanh":
         cap, (gain, product) = scale, masks.factor(product.args[0])
         scale *= gain
-    return Form(scale, cap, bias, keep, fill) if product is SCORE and not keep.uses(SCORE) else None
+    return ScoreForm(scale, cap, bias, keep, fill) if product is SCORE and not keep.uses(SCORE) else None
 
 
-def softmax_form(spec: AttentionSpec, operands: Operands, capped: bool = False) -> Form | Refusal:
+def accepted_score_form(spec: AttentionSpec) -> ScoreForm:
+    """For a spec that the provider's `assess` has accepted."""
+    form = read_score_form(spec)
+    assert form is not None
+    return form
+
+
+def read_softmax_form(spec: AttentionSpec, operands: Operands, capped: bool = False) -> ScoreForm | Refusal:
+    """For `assess`: the form of a plain softmax attention. `capped` says that the kernel has a soft cap."""
     if not spec.softmax or operands.sink is not None or spec.gate is not al.ONE:
         return Refusal("it computes a plain softmax, without sinks or gates")
-    if (form := form_of(spec)) is None or (form.cap and not capped):
+    if (form := read_score_form(spec)) is None or (form.cap and not capped):
         return Refusal(f"it takes only a fixed positive scale{', a cap' * capped} and an added bias on the scores")
     return form
 
@@ -62,9 +74,11 @@ def _strip_fills(x: Expr) -> tuple[Expr, Expr, float]:
     return TRUE, x, -math.inf
 
 
-NO_CLEAN_GRADIENTS = Refusal("its backward pass does not leave out rows of NaN, as `nan_to_num` on the weights does")
+CANNOT_TRAIN_WITH_NAN_ROWS = Refusal(
+    "its backward pass does not leave out rows of NaN, as `nan_to_num` on the weights does"
+)
 
 
-def cleaned(spec: AttentionSpec, out: Tensor) -> Tensor:
-    """In inference, this is as good as cleaning the weights."""
+def with_nan_zeroed(spec: AttentionSpec, out: Tensor) -> Tensor:
+    """Stands for `nan_to_num` on the weights. That gives the same output, but not the same gradients."""
     return out.masked_fill(out.isnan(), 0.0) if spec.zero_nan_rows else out

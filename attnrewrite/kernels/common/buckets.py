@@ -21,8 +21,8 @@ MAX_SCORES = 2**22  # of a bucket with several sequences, which bounds the copie
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """The queries or keys of one bucket."""
+class _Tokens:
+    """Where the queries, or the keys, of a bucket's sequences lie among the packed tokens."""
 
     starts: Tensor
     lengths: Tensor
@@ -75,20 +75,20 @@ def backward(run: Callable[[Call, Tensor, Gradients], None], call: Call, grad: T
             rows.unpad(result, whole)
 
 
-def _buckets(call: Call) -> Iterator[tuple[Call, _Rows, _Rows]]:
+def _buckets(call: Call) -> Iterator[tuple[Call, _Tokens, _Tokens]]:
     spec, (q, k, v, _, tensors, sizes) = call.spec, call.operands
     assert spec.jagged
     _, heads, *limits = padded_extents(spec, call.operands)
     offsets = offsets_of(spec, call.operands)
     check_offsets(call, offsets)
-    sides = [_Rows(x[:-1], x.diff().clamp(max=limit)) for x, limit in zip(offsets, limits, strict=True)]
+    sides = [_Tokens(x[:-1], x.diff().clamp(max=limit)) for x, limit in zip(offsets, limits, strict=True)]
     chosen, query_count, key_count = (load(len(tensors) + n, "int", (BATCH,)) for n in range(3))
     score, mask, gate = (al.substitute(x, {BATCH: chosen}) for x in spec.formulas)
     alone = replace(spec, score=score, mask=mask, gate=gate, jagged=None)
     together = replace(alone, mask=al.and_(mask, al.lt(QUERY, query_count), al.lt(KEY, key_count)))
     for n, members in enumerate(_group(sides[0].lengths.tolist(), sides[1].lengths.tolist(), heads)):
         ids = torch.tensor(members, device=q.device)
-        queries, keys = (_Rows(x.starts[ids], x.lengths[ids]) for x in sides)
+        queries, keys = (_Tokens(x.starts[ids], x.lengths[ids]) for x in sides)
         captured = [*tensors, ids, queries.lengths, keys.lengths]
         operands = Operands(queries.pad(q), keys.pad(k), keys.pad(v), None, captured, sizes)
         seed = None if call.seed is None else call.seed + n
@@ -114,6 +114,7 @@ def _check_side(side: Sequences, offsets: Tensor, tokens: int, limit: int) -> No
 
 
 def _group(queries: list[int], keys: list[int], heads: int) -> Iterator[list[int]]:
+    """Sorts the sequences by length, and starts a new bucket when padding would waste too much."""
     members: list[int] = []
     real = tallest = 0
     for b in sorted(range(len(keys)), key=lambda b: (-keys[b], -queries[b])):

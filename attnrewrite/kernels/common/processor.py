@@ -1,4 +1,4 @@
-"""What decides between the CPU's kernels. `python -m benchmarks.small` measures the sizes."""
+"""The features and sizes that decide between the CPU's kernels. `python -m benchmarks.small` measures the sizes."""
 
 from __future__ import annotations
 
@@ -18,28 +18,30 @@ SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel
 
 
 @cache
-def _facts() -> dict[str, object]:
+def _capabilities() -> dict[str, object]:
     return dict(torch.cpu.get_capabilities())
 
 
 def _is_amd() -> bool:
-    return "AMD" in str(_facts().get("cpu_name"))
+    return "AMD" in str(_capabilities().get("cpu_name"))
 
 
 def multiplies_pairs() -> bool:
     """Whether AVX-512 has bfloat16 products, and they are known to be faster than those of float32."""
-    return _is_amd() and bool(_facts().get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return (
+        _is_amd() and bool(_capabilities().get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
 
 
 def has_faster_products(dtype: torch.dtype) -> bool:
     """Whether PyTorch may have matrix units to multiply with, or `cpp` only the baseline's short vectors."""
-    if dtype != torch.float32 and _facts().get("amx_tile"):
+    if dtype != torch.float32 and _capabilities().get("amx_tile"):
         return True
     return torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
 
 
 def favours_sdpa(operands: Operands, causal: bool) -> bool:
-    """For dense or causal attention. Its products come from MKL, which was measured on AMD alone."""
+    """Whether SDPA is likely to beat `cpp` on dense or causal attention. It uses MKL, which was timed only on AMD."""
     extents, dtype = [hint(n) for n in operands.extents], operands.q.dtype
     if has_faster_products(dtype) or math.prod(extents) < (SMALL_CAUSAL if causal else SMALL_DENSE):
         return True
@@ -47,7 +49,7 @@ def favours_sdpa(operands: Operands, causal: bool) -> bool:
 
 
 def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
-    """A site with a dynamic batch or length may grow, so it is never tiny."""
+    """No gain, if the plain code is over before a kernel starts. A dynamic size may grow, so is not tiny."""
     batch, heads, queries, keys = padded_extents(spec, operands)
     if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
         return None

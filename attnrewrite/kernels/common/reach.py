@@ -16,7 +16,7 @@ from ...spec.intervals import bounds_of, extreme
 from ...spec.isolation import isolated
 from ...spec.masks import positional, split_band
 
-KEYS = 32  # are ruled out together
+KEY_BLOCK = 32  # keys that are ruled out together
 
 
 def key_ranges(
@@ -34,22 +34,25 @@ def key_ranges(
 
 
 def _hulls(mask: Expr, whole: Block, rows: int) -> list[list[int]]:
+    """The first and last key that each block of queries may see, by interval arithmetic on the mask."""
     given: dict[Expr, Tensor] = {}
     bounds, (queries, keys) = bounds_of(mask, mask), (length for _, length in whole.spans[2:])
     for n, term in enumerate(bounds.terms):
-        length, step, shape = (keys, KEYS, (1, -1)) if term.uses(KEY) else (queries, rows, (-1, 1))
+        length, step, shape = (keys, KEY_BLOCK, (1, -1)) if term.uses(KEY) else (queries, rows, (-1, 1))
         values = whole(term).flatten(2).flatten(0, 1).expand(-1, length)
         values = torch.cat([values, values[:, -1:].expand(-1, -length % step)], 1).unflatten(1, (-1, step))
         given |= {extreme(n, False): values.amin((0, 2)).view(shape), extreme(n, True): values.amax((0, 2)).view(shape)}
-    live = Block((), (), (), whole.device)(bounds.somewhere, given).expand(1, 1, -(-queries // rows), -(-keys // KEYS))
+    live = Block((), (), (), whole.device)(bounds.somewhere, given).expand(
+        1, 1, -(-queries // rows), -(-keys // KEY_BLOCK)
+    )
     live = F.pad(live[0, 0].to(torch.uint8), (1, 1))
     first, last = live.argmax(1) - 1, live.size(1) - 1 - live.flip(1).argmax(1)
-    return (torch.stack([first, last], 1) * KEYS * live.amax(1, keepdim=True)).tolist()
+    return (torch.stack([first, last], 1) * KEY_BLOCK * live.amax(1, keepdim=True)).tolist()
 
 
 @lru_cache(maxsize=256)
 @isolated
 def reached_share(mask: Expr, queries: int, keys: int, rows: int, sizes: tuple[int, ...]) -> float:
-    """An upper bound that needs none of the mask's tensors."""
+    """At most this share of the keys is visited by an average block of rows. It reads none of the mask's tensors."""
     ranges = key_ranges(positional(mask, sizes=True), (1, 1, queries, keys), rows, (), sizes, torch.device("cpu"))
     return sum(length for _, length in ranges) / (len(ranges) * keys)

@@ -63,7 +63,7 @@ def vector_flags() -> str:
 
 
 def library(source: str) -> ctypes.CDLL:
-    """A recent source is not tried again. The code is unloaded once the cache and all callers have dropped it."""
+    """Builds or loads it; a recent failure is raised again. It is unloaded once the cache and all callers drop it."""
     if isinstance(outcome := _outcome(source), tuple):
         raise outcome[0](outcome[1])
     return outcome

@@ -76,7 +76,7 @@ def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradien
 
 
 def _pairs(call: Call, out: Tensor) -> dict[str, Tensor]:
-    """The views for multiplying two bfloat16 features at a time. Strides have no say, as both passes must agree."""
+    """Views of q and k for products of bfloat16 pairs. Both passes must choose alike, so strides are ignored."""
     q, k = call.operands[:2]
     if out.dtype != torch.bfloat16 or q.size(3) % 2 or q.size(2) <= MOST_FEW_ROWS or not processor.multiplies_pairs():
         return {}
@@ -90,7 +90,7 @@ def _in_words(x: Tensor) -> Tensor:
 
 
 def _in_float32(x: Tensor) -> Tensor:
-    """Where a pass writes a result."""
+    """The buffer for a result. The core writes float32, so a half-precision result is copied from it afterwards."""
     result = x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32)
     prefer_huge_pages(result)
     return result

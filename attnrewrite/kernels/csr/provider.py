@@ -19,7 +19,7 @@ CROSSOVER = {"cuda": 0.03, "cpu": 0.08}  # occupancy; `python -m benchmarks.cros
 
 
 class Csr(FusedProvider):
-    """Its summaries, if it is given any, are the pairs by query and then by key, and stand in for the spec's mask."""
+    """`sparse_attention` passes the pairs in `Call.summaries`, by query and then by key. Else the mask gives them."""
 
     name = "csr"
     statistics = 2  # a row's maximum, and its sum
@@ -40,7 +40,7 @@ class Csr(FusedProvider):
         return True  # it never touches a masked pair
 
     def reads_on_host(self, spec: AttentionSpec) -> bool:
-        """It counts the pairs of a mask that may change."""
+        """If the mask may change, each call reads the number of its pairs, to allocate their list."""
         return not masks.is_fixed(spec)
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:

@@ -17,7 +17,7 @@ class Alibi(NamedTuple):
 
 @lru_cache(maxsize=256)
 def read_alibi(bias: Expr) -> Alibi | None:
-    """A bias that only rises is ALiBi under a causal mask, where they differ by a constant in each row."""
+    """Also reads `slope * j`: under a causal mask that is ALiBi plus a constant in each row, which softmax ignores."""
     factors = al.operands("mul", bias)
     varying = [x for x in factors if x.uses(QUERY, KEY)]
     if len(varying) != 1 or (integer := _as_integer(varying[0])) is None:

@@ -20,16 +20,15 @@ from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size, offsets_of, padded_extents
 from ...spec.expr import TRUE
 from ..adapters import kernel_pair
-from ..adapters.bands import Window, is_band, packed_window, trim
-from ..adapters.kernel_pair import ForeignProvider
+from ..adapters.bands import Window, is_band, packed_window, trim_to_window
+from ..adapters.kernel_pair import ALL_TOKENS, KernelPairProvider
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
-from ..adapters.score_form import NO_CLEAN_GRADIENTS, Form, form_of, softmax_form
+from ..adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm, accepted_score_form, read_softmax_form
 from ..tiled import TILED
 from .alibi import read_alibi
 
 MAX_DIM = 256
 MANY_QUERIES, MANY_KEYS = 512, 4096
-WHOLE = slice(None)
 INVALID_OFFSETS = "attnrewrite: the offsets decrease, do not fit the tokens, or give too long a sequence"
 
 
@@ -42,8 +41,8 @@ class Settings(NamedTuple):
     packed: dict[str, Any]  # `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`, or nothing
 
 
-class FlashAttention(ForeignProvider):
-    """Its summaries are the offsets of queries and keys, if it is packed, and then the slopes."""
+class FlashAttention(KernelPairProvider):
+    """`Call.summaries` holds the offsets of queries and keys for packed sequences, and then ALiBi's slopes, if any."""
 
     name = "flash_attn"
     statistics = 1
@@ -53,8 +52,8 @@ class FlashAttention(ForeignProvider):
     version: int
 
     @abstractmethod
-    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
-        """What stands against this version on this machine."""
+    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        """Why this version cannot run here, such as a missing package or too old a GPU."""
 
     @abstractmethod
     def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
@@ -74,23 +73,23 @@ class FlashAttention(ForeignProvider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if operands.q.dtype == torch.float32 or (target.capability or (0, 0)) < (8, 0):
             return Refusal("it needs half precision, and an NVIDIA GPU of compute capability 8.0 or more")
-        if isinstance(form := softmax_form(spec, operands, capped=True), Refusal):
+        if isinstance(form := read_softmax_form(spec, operands, capped=True), Refusal):
             return form
         if form.fill > -math.inf or learned_slots(operands) or not (form.bias is al.ZERO or read_alibi(form.bias)):
             return Refusal("it takes no finite fill, and no bias but ALiBi with fixed slopes, computed in float32")
         if spec.zero_nan_rows and trains(operands):
-            return NO_CLEAN_GRADIENTS
+            return CANNOT_TRAIN_WITH_NAN_ROWS
         used = {"a cap": form.cap, "ALiBi": form.bias is not al.ZERO, "dropout": spec.dropout}
         if missing := [name for name, value in used.items() if value and name not in self.features]:
             return Refusal(f"it lacks {' and '.join(missing)}")
         if form.cap and spec.dropout:
             return Refusal("it takes no cap together with dropout")
         extents, sizes = ([hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
-        if isinstance(fit := self._fit(spec, form, sizes, *extents[2:]), Refusal):
+        if isinstance(fit := self._find_window(spec, form, sizes, *extents[2:]), Refusal):
             return fit
         if max(dims := self._dims(operands)) > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        if refusal := self.lacks(dims, trains(operands), target):
+        if refusal := self.refusal(dims, trains(operands), target):
             return refusal
         if refusal := beyond_the_grid(spec, operands) or beyond_flash_backward(spec, operands):
             return refusal
@@ -115,17 +114,17 @@ class FlashAttention(ForeignProvider):
         common = -(-max(dims) // kernel_pair.ALIGNMENT) * kernel_pair.ALIGNMENT
         return dims if self.version > 2 and dims == (192, 128) else (common, common)
 
-    def _fit(
-        self, spec: AttentionSpec, form: Form, sizes: Sequence[int], queries: int, keys: int
+    def _find_window(
+        self, spec: AttentionSpec, form: ScoreForm, sizes: Sequence[int], queries: int, keys: int
     ) -> tuple[slice, slice, Window] | Refusal:
-        """The queries and keys that take part, and their window."""
+        """The mask as `window_size`, with the slices of queries and keys to pass to the kernel."""
         if spec.jagged:
             if not spec.jagged.is_uncut or spec.jagged.padding is not None:
                 return Refusal("it neither cuts sequences off at a padded length, nor counts their padding")
             window = packed_window(spec, sizes, queries, keys)
-            fit = None if window is None else (WHOLE, WHOLE, window)
+            fit = None if window is None else (ALL_TOKENS, ALL_TOKENS, window)
         else:
-            fit = trim(spec.mask, sizes, queries, keys) if is_band(spec.mask) else None
+            fit = trim_to_window(spec.mask, sizes, queries, keys) if is_band(spec.mask) else None
         if fit is None:
             return Refusal("the mask is no causal mask or window that it can align to the bottom right")
         (left, right), (first, last, _), end = fit[2], fit[0].indices(queries), fit[1].indices(keys)[1]
@@ -143,8 +142,8 @@ class FlashAttention(ForeignProvider):
         return bool(spec.dropout)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-        summaries, form = _safe_offsets(spec, operands) if spec.jagged else [], form_of(spec)
-        if form and form.bias is not al.ZERO and (alibi := read_alibi(form.bias)):
+        summaries, form = _safe_offsets(spec, operands) if spec.jagged else [], accepted_score_form(spec)
+        if form.bias is not al.ZERO and (alibi := read_alibi(form.bias)):
             extents = *padded_extents(spec, operands)[:2], 1, 1
             slopes = Block.whole(extents, operands.tensors, operands.sizes, operands.q.device)(alibi.slope)
             summaries.append(slopes.expand(extents)[..., 0, 0].contiguous())
@@ -152,21 +151,20 @@ class FlashAttention(ForeignProvider):
 
     def _prepare(self, call: Call) -> tuple[slice, slice, Settings] | None:
         """None if dynamic lengths have made the mask one that it cannot take."""
-        spec, form, limits = call.spec, form_of(call.spec), padded_extents(call.spec, call.operands)[2:]
-        assert form is not None
-        if isinstance(fit := self._fit(spec, form, call.operands.sizes, *limits), Refusal):
+        spec, form, limits = call.spec, accepted_score_form(call.spec), padded_extents(call.spec, call.operands)[2:]
+        if isinstance(fit := self._find_window(spec, form, call.operands.sizes, *limits), Refusal):
             return None
-        packed = {}
+        packed: dict[str, Any] = {}
         if spec.jagged:  # with a longest sequence of 1, the kernel would take every sequence to have one query
             packed = {"cu_seqlens_q": call.summaries[0], "cu_seqlens_k": call.summaries[1]}
-            packed |= {"max_seqlen_q": max(limits[0], 2), "max_seqlen_k": limits[1]}  # type: ignore[dict-item]
+            packed |= {"max_seqlen_q": max(limits[0], 2), "max_seqlen_k": limits[1]}
         slopes = None if form.bias is al.ZERO else call.summaries[-1].contiguous()
         return fit[0], fit[1], Settings(form.scale, fit[2], form.cap, spec.dropout, slopes, packed)
 
     def _inputs(self, call: Call, queries: slice, keys: slice, *like_out: Tensor) -> list[Tensor]:
         (q, k, v), (dim, value_dim) = call.operands[:3], self._dims(call.operands)
         parts = (q, queries, dim), (k, keys, dim), (v, keys, value_dim), *((x, queries, value_dim) for x in like_out)
-        return [kernel_pair.take(*part).transpose(1, 2)[0 if call.spec.jagged else WHOLE] for part in parts]
+        return [kernel_pair.read_tokens(*part).transpose(1, 2)[0 if call.spec.jagged else ALL_TOKENS] for part in parts]
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if (prepared := self._prepare(call)) is None:
@@ -175,21 +173,21 @@ class FlashAttention(ForeignProvider):
         q, k, v = self._inputs(call, queries, keys)
         with torch.cuda.device(q.get_device()), seeded(call.seed):  # version 4 launches on the current GPU
             result, lse, *state = self.run_forward(q, k, v, settings)
-        kernel_pair.keep(stats, lse)
+        kernel_pair.save_statistics(stats, lse)
         if settings.dropout:
-            kernel_pair.state_of(stats)[:2] = state[0].view(torch.int64)
-        _deliver(call, 0, out, queries, result)
+            kernel_pair.dropout_state(stats)[:2] = state[0].view(torch.int64)
+        _write_result(call, 0, out, queries, result)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         if (prepared := self._prepare(call)) is None:
             return TILED.backward(call, out, stats, grad, into)
         queries, keys, settings = prepared
         q, k, v, out, grad = self._inputs(call, queries, keys, out, grad)
-        lse = kernel_pair.kept(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
+        lse = kernel_pair.saved_statistics(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
         with torch.cuda.device(q.get_device()):
-            grads = self.run_backward((grad, q, k, v, out, lse), kernel_pair.state_of(stats)[:2], settings)
+            grads = self.run_backward((grad, q, k, v, out, lse), kernel_pair.dropout_state(stats)[:2], settings)
         for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
-            _deliver(call, side, target, keys if side else queries, result)
+            _write_result(call, side, target, keys if side else queries, result)
 
 
 def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
@@ -205,18 +203,19 @@ def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
     return [(x * sound).int() for x in sides]
 
 
-def _deliver(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
+def _write_result(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
+    """`side` is 0 for queries and 1 for keys. If the layouts agree, `into` takes over the memory, with no copy."""
     if call.spec.jagged:  # tokens of no sequence were never written
         offsets, tokens = call.summaries[side], torch.arange(into.size(2), device=into.device)
         outside, words = (tokens < offsets[0]) | (tokens >= offsets[-1]), result.view(torch.int64)  # for wide stores
         words.masked_fill_(outside[:, None, None], 0)
         result = result[None]
     result = result.transpose(1, 2)
-    if result.shape == into.shape and result.storage_offset() == 0 and _steps(result) == _steps(into):
+    if result.shape == into.shape and result.storage_offset() == 0 and _used_strides(result) == _used_strides(into):
         into.set_(result.untyped_storage(), 0, into.shape, into.stride())
     else:
-        kernel_pair.put(into, part, result)
+        kernel_pair.write_tokens(into, part, result)
 
 
-def _steps(x: Tensor) -> list[int]:
+def _used_strides(x: Tensor) -> list[int]:
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]

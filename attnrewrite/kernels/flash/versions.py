@@ -1,4 +1,4 @@
-"""The calls of each version. Their public functions hide the backward pass in autograd, so these go one level down."""
+"""Each version's forward and backward kernel. We call them directly, as the public functions hide them in autograd."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Builtin(FlashAttention):
     variant, title, version = "flash", "PyTorch's copy of FlashAttention 2", 2
     features = frozenset({"dropout"})
 
-    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         if not target.assumed and not (cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()):
             return Refusal("this build of PyTorch lacks it, or it is switched off")
         return _overflows_shared_memory(dims[0], train, target)
@@ -78,7 +78,7 @@ class Version2(_Package):
     module, package = "flash_attn.flash_attn_interface", "flash-attn 2.7 or later"
     calls: ClassVar = {f"_flash_attn{x}_{way}": WINDOW for x in ("", "_varlen") for way in ("forward", "backward")}
 
-    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         return _overflows_shared_memory(dims[0], train, target) or self.missing()
 
     def _run(self, way: str, settings: Settings, *tensors: Tensor, **more: Any) -> Any:
@@ -103,7 +103,7 @@ class Version3(_Package):
     module, package = "flash_attn_interface", "flash-attn-3"
     calls: ClassVar = {"_flash_attn_forward": WINDOW, "_flash_attn_backward": (*WINDOW, "is_causal")}
 
-    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         if not target.is_hopper:
             return Refusal("it needs a Hopper GPU")
         if train and target.deterministic and dims[0] > 192:
@@ -133,7 +133,7 @@ class Version4(_Package):
     module, package = "flash_attn.cute.interface", "flash-attn-4"
     calls: ClassVar = {"_flash_attn_fwd": (*WINDOW, "return_lse"), "_flash_attn_bwd": (*WINDOW, "deterministic")}
 
-    def lacks(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         if not target.capability or target.capability[0] not in (9, 10, 11):
             return Refusal("it needs a Hopper GPU, or a Blackwell one for data centres")
         if not target.is_hopper and dims[1] > 128:

@@ -19,8 +19,8 @@ from ...spec.evaluate import offsets_of, padded_extents
 from ...spec.expr import HEAD, TRUE, load
 from ..adapters import dense_bias, kernel_pair
 from ..adapters.bands import is_band
-from ..adapters.kernel_pair import ForeignProvider, Part
-from ..adapters.score_form import Form, form_of, softmax_form
+from ..adapters.kernel_pair import KernelPairProvider, TokenIndex
+from ..adapters.score_form import ScoreForm, accepted_score_form, read_score_form, read_softmax_form
 from ..common.buckets import check_offsets
 from ..tiled import TILED
 from . import sparsity
@@ -34,8 +34,8 @@ def _package() -> ModuleType | Refusal:
     return packages.load("torch_npu", "torch-npu", {"npu_fusion_attention": (), "npu_fusion_attention_grad": ()})
 
 
-def _is_sparse(spec: AttentionSpec, form: Form) -> bool:
-    """Whether a `sparse_mode` says it all."""
+def _is_sparse(spec: AttentionSpec, form: ScoreForm) -> bool:
+    """Whether a `sparse_mode` describes the mask, so that no dense mask or bias is needed."""
     return form.is_plain and (is_band(spec.mask) or sparsity.read_prefix(spec.mask) is not None)
 
 
@@ -49,12 +49,12 @@ class _Launch(NamedTuple):
     sparsity: Sparsity
     layout: str
     gain: float = 1.0  # of the queries: the kernel would scale a bias too, so with one they are scaled beforehand
-    blind: Tensor | None = None  # see `biased.blind_rows`
+    blind: Tensor | None = None  # see `dense_bias.rows_that_ignore_their_query`
     empty: Tensor | None = None
 
 
-class Npu(ForeignProvider):
-    """Its summaries are on the host wherever the host needs them, so that all layers wait for the device once."""
+class Npu(KernelPairProvider):
+    """Ascend's `npu_fusion_attention`. It takes lengths on the host; `summarise` copies them once for all layers."""
 
     name = "npu"
     statistics = 2 * COPIES
@@ -64,7 +64,7 @@ class Npu(ForeignProvider):
         return device == "npu"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if isinstance(form := softmax_form(spec, operands), Refusal):
+        if isinstance(form := read_softmax_form(spec, operands), Refusal):
             return form
         if refusal := dense_bias.refusal(spec, form, operands):
             return refusal
@@ -88,16 +88,15 @@ class Npu(ForeignProvider):
         return Offer(Rank.GENERAL, "npu_fusion_attention takes the whole mask or bias")
 
     def reads_on_host(self, spec: AttentionSpec) -> bool:
-        form = form_of(spec)
+        form = read_score_form(spec)
         return bool(spec.dropout or spec.jagged) or not (form and form.is_plain and is_band(spec.mask))
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-        form = form_of(spec)
-        assert form is not None
+        form = accepted_score_form(spec)
         if spec.jagged:
             return [x.cpu() for x in offsets_of(spec, operands)]
         if not _is_sparse(spec, form):
-            return _densify(spec, form, operands)
+            return _dense_summaries(spec, form, operands)
         prefix = sparsity.read_prefix(spec.mask)
         return [sparsity.prefix_lengths(prefix[1], operands)] if prefix else []
 
@@ -107,10 +106,10 @@ class Npu(ForeignProvider):
         arguments = _arguments(call, launch)
         with seeded(call.seed):
             result, peak, total, _, *state = packages.require(_package(), self.name).npu_fusion_attention(**arguments)
-        kernel_pair.keep(stats, peak, total)
+        kernel_pair.save_statistics(stats, peak, total)
         if call.spec.dropout:
-            kernel_pair.state_of(stats)[:3] = torch.tensor(state)
-        _deliver(out, launch.sparsity.queries, result, launch.layout, launch.empty)
+            kernel_pair.dropout_state(stats)[:3] = torch.tensor(state)
+        _write_result(out, launch.sparsity.queries, result, launch.layout, launch.empty)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         if (launch := _prepare(call)) is None:
@@ -118,20 +117,21 @@ class Npu(ForeignProvider):
         arguments, (queries, keys, _) = _arguments(call, launch), launch.sparsity
         q, grad = arguments["query"], grad if launch.empty is None else grad.masked_fill(launch.empty, 0.0)
         rows = q.transpose(1, 2).shape[:3] if launch.layout == "BSND" else q.shape[:-1]
-        arguments["softmax_max"], arguments["softmax_sum"] = kernel_pair.kept(stats, (*rows, COPIES), 2)
-        arguments["dy"], arguments["attention_in"] = (_lay(x, queries, q.size(-1), launch.layout) for x in (grad, out))
+        arguments["softmax_max"], arguments["softmax_sum"] = kernel_pair.saved_statistics(stats, (*rows, COPIES), 2)
+        for name, x in (("dy", grad), ("attention_in", out)):
+            arguments[name] = _to_layout(x, queries, q.size(-1), launch.layout)
         arguments["scale_value"] = arguments.pop("scale")
         if call.spec.dropout:
-            arguments |= zip(("seed", "offset", "numels"), kernel_pair.state_of(stats)[:3].tolist(), strict=True)
+            arguments |= zip(("seed", "offset", "numels"), kernel_pair.dropout_state(stats)[:3].tolist(), strict=True)
         dq, dk, dv, *_ = packages.require(_package(), self.name).npu_fusion_attention_grad(**arguments)
-        _deliver(into.q, queries, dq if launch.gain == 1 else dq * launch.gain, launch.layout, launch.blind)
-        _deliver(into.k, keys, dk, launch.layout, None)
-        _deliver(into.v, keys, dv, launch.layout, None)
+        _write_result(into.q, queries, dq if launch.gain == 1 else dq * launch.gain, launch.layout, launch.blind)
+        _write_result(into.k, keys, dk, launch.layout, None)
+        _write_result(into.v, keys, dv, launch.layout, None)
 
 
-def _densify(spec: AttentionSpec, form: Form, operands: Operands) -> list[Tensor]:
+def _dense_summaries(spec: AttentionSpec, form: ScoreForm, operands: Operands) -> list[Tensor]:
     """The peaks, the filled rows, whether gradients need `tiled`, the mask, and the bias if there is one."""
-    dense, (batch, heads, queries, _) = dense_bias.densify(spec, form, operands), operands.extents
+    dense, (batch, heads, queries, _) = dense_bias.build_dense_bias(spec, form, operands), operands.extents
     inexact = torch.zeros((), dtype=torch.bool, device="cpu")
     if dense_bias.may_add_fills(form) and trains(operands):
         inexact = ((dense.peak <= masks.FAINT) & ~dense.empty).any().cpu()
@@ -146,8 +146,7 @@ def _densify(spec: AttentionSpec, form: Form, operands: Operands) -> list[Tensor
 
 def _prepare(call: Call) -> _Launch | None:
     """None leaves this call to `tiled`."""
-    spec, operands, form, summaries = call.spec, call.operands, form_of(call.spec), call.summaries
-    assert form is not None
+    spec, operands, form, summaries = call.spec, call.operands, accepted_score_form(call.spec), call.summaries
     if not _fits(operands):
         return None
     if spec.jagged:
@@ -162,7 +161,7 @@ def _prepare(call: Call) -> _Launch | None:
         )
         if found:
             return _Launch(found, layout)
-        summaries = _densify(spec, form, operands)
+        summaries = _dense_summaries(spec, form, operands)
     peak, filled, inexact, hidden, *bias = summaries
     if inexact:
         return None
@@ -171,27 +170,27 @@ def _prepare(call: Call) -> _Launch | None:
         found = sparsity.of_band(spec.mask, operands) or found
     if bias:
         found.arguments["pse"] = bias[0][:, :, found.queries, found.keys].contiguous()
-    blind = dense_bias.blind_rows(spec, form, peak, filled, *operands[:2])
+    blind = dense_bias.rows_that_ignore_their_query(spec, form, peak, filled, *operands[:2])
     return _Launch(found, layout, form.scale if bias else 1.0, blind, peak == -torch.inf)
 
 
 def _arguments(call: Call, launch: _Launch) -> dict[str, Any]:
-    (q, k, v), (queries, keys, mask), form = call.operands[:3], launch.sparsity, form_of(call.spec)
-    assert form is not None
+    (q, k, v), (queries, keys, mask), form = call.operands[:3], launch.sparsity, accepted_score_form(call.spec)
     q = q if launch.blind is None else q.masked_fill(launch.blind, 0.0)
     q, dim = q if launch.gain == 1 else q * launch.gain, max(q.size(3), v.size(3))
     parts = {"query": (q, queries), "key": (k, keys), "value": (v, keys)}
     settings = {"head_num": q.size(1), "input_layout": launch.layout, "keep_prob": 1 - call.spec.dropout}
-    tensors = {name: _lay(*part, dim, launch.layout) for name, part in parts.items()}
+    tensors = {name: _to_layout(*part, dim, launch.layout) for name, part in parts.items()}
     return {**tensors, **settings, "scale": form.scale / launch.gain, **mask}
 
 
-def _lay(x: Tensor, part: Part, dim: int, layout: str) -> Tensor:
-    x = kernel_pair.take(x, part, dim)
+def _to_layout(x: Tensor, part: TokenIndex, dim: int, layout: str) -> Tensor:
+    x = kernel_pair.read_tokens(x, part, dim)
     return (x if layout == "BNSD" else x.transpose(1, 2) if layout == "BSND" else x[0].transpose(0, 1)).contiguous()
 
 
-def _deliver(into: Tensor, part: Part, x: Tensor, layout: str, zeros: Tensor | None) -> None:
-    kernel_pair.put(into, part, x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2))
+def _write_result(into: Tensor, part: TokenIndex, x: Tensor, layout: str, zeros: Tensor | None) -> None:
+    x = x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2)
+    kernel_pair.write_tokens(into, part, x)
     if zeros is not None:
         into.masked_fill_(zeros, 0.0)

@@ -14,13 +14,12 @@ from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size
 from ...spec.expr import HEAD, KEY, QUERY, TRUE, Expr, const, find
-from ..adapters.bands import Window, is_top_left_causal, packed_window, trim
-from ..adapters.kernel_pair import Part
+from ..adapters.bands import Window, is_top_left_causal, packed_window, trim_to_window
+from ..adapters.kernel_pair import ALL_TOKENS, TokenIndex
 
 SIDE = 2048  # of the compressed mask, whatever the lengths
 UNBOUNDED = 2**31 - 1
 MAX_PREFIXES, MAX_SEQUENCES = 32, 1024
-WHOLE = slice(None)
 
 
 class Mode(IntEnum):
@@ -35,20 +34,20 @@ class Mode(IntEnum):
 class Sparsity(NamedTuple):
     """The tokens that go to the kernel, among which every query has a key, and its arguments for the mask."""
 
-    queries: Part
-    keys: Part
+    queries: TokenIndex
+    keys: TokenIndex
     arguments: dict[str, Any]
 
 
 def full(hidden: Tensor) -> Sparsity:
-    return Sparsity(WHOLE, WHOLE, {"sparse_mode": int(Mode.FULL), "atten_mask": hidden})
+    return Sparsity(ALL_TOKENS, ALL_TOKENS, {"sparse_mode": int(Mode.FULL), "atten_mask": hidden})
 
 
 def of_band(mask: Expr, operands: Operands) -> Sparsity | None:
-    if (fit := trim(mask, operands.sizes, *operands.extents[2:])) is None:
+    if (fit := trim_to_window(mask, operands.sizes, *operands.extents[2:])) is None:
         return None
     if is_top_left_causal(mask):
-        return Sparsity(WHOLE, WHOLE, _compressed(Mode.TOP_LEFT, operands.q.device))
+        return Sparsity(ALL_TOKENS, ALL_TOKENS, _compressed(Mode.TOP_LEFT, operands.q.device))
     return Sparsity(fit[0], fit[1], _of_window(fit[2], operands.q.device))
 
 
@@ -105,7 +104,7 @@ def of_prefix(offset: Expr, lengths: Tensor, operands: Operands) -> Sparsity | N
     if batch > MAX_PREFIXES or queries > keys or evaluate_size(offset, operands.sizes) != keys - queries:
         return None
     prefix = lengths.clamp(keys - queries, keys).tolist()
-    return Sparsity(WHOLE, WHOLE, _compressed(Mode.PREFIX, operands.q.device) | {"prefix": prefix})
+    return Sparsity(ALL_TOKENS, ALL_TOKENS, _compressed(Mode.PREFIX, operands.q.device) | {"prefix": prefix})
 
 
 def takes_packed(spec: AttentionSpec, sizes: list[int], queries: int, keys: int) -> bool:

@@ -1,8 +1,8 @@
 """PyTorch's CPU flash kernel.
 
-It takes a mask only as an added bias, and keeps one logsumexp a row. That differs from eager in rows without an
-ordinary key, where a masked key or bias is NaN, and in the gradients of large scores. The logsumexp shows such rows
-at no cost, and `tiled` redoes the call.
+It takes a mask only as an added bias, and saves one logsumexp for each row. That differs from eager in a row that is
+masked everywhere, where a masked key or bias is NaN, and in the gradients of large scores. The logsumexp shows all
+three at no cost, and `tiled` then computes the call again.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ...spec.evaluate import Block
 from ...spec.expr import KEY, QUERY, TRUE, Expr, const
 from .. import tiled
 from ..adapters.dense_bias import is_too_large
-from ..adapters.score_form import form_of, softmax_form
+from ..adapters.score_form import accepted_score_form, read_softmax_form
 from ..common import processor
 from .stock import checkpoint_refusal
 
@@ -35,7 +35,7 @@ PRECISE_LOGSUMEXP = {torch.float32: 256.0, torch.float16: 1e3, torch.bfloat16: 1
 
 
 @dataclass(frozen=True)
-class _Form:
+class _FlashForm:
     """`softmax(scale * q . k + bias)`, which is the spec in every row whose logsumexp exceeds `floor`."""
 
     scale: float
@@ -45,18 +45,17 @@ class _Form:
 
 
 @lru_cache(maxsize=1024)
-def _form(spec: AttentionSpec) -> _Form:
-    form, (band, rest) = form_of(spec), masks.split_band(spec.mask)
-    assert form is not None
+def _flash_form(spec: AttentionSpec) -> _FlashForm:
+    form, (band, rest) = accepted_score_form(spec), masks.split_band(spec.mask)
     causal = band == masks.Band(high=const(0))
     keep = al.and_(rest if causal else spec.mask, form.keep)
     fill, bias = max(form.fill, masks.FAINT if spec.fill_dtype else -math.inf), form.bias
     if causal and bias.uses(QUERY) and bias.uses(KEY):  # the kernel adds it above the diagonal too, where it may be NaN
         bias = al.where(al.le(KEY, QUERY), bias, al.ZERO)
     if keep is TRUE and fill == -math.inf:
-        return _Form(form.scale, causal, bias, -math.inf)
+        return _FlashForm(form.scale, causal, bias, -math.inf)
     bias = al.where(keep, al.apply("maximum", bias, LOWEST), LOWEST)
-    return _Form(form.scale, causal, bias, max(masks.VOID / 2, fill) + masks.UNDERFLOW)
+    return _FlashForm(form.scale, causal, bias, max(masks.VOID / 2, fill) + masks.UNDERFLOW)
 
 
 class CpuFlash(FusedProvider):
@@ -67,11 +66,11 @@ class CpuFlash(FusedProvider):
         return device == "cpu"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if isinstance(refusal := softmax_form(spec, operands), Refusal):
+        if isinstance(refusal := read_softmax_form(spec, operands), Refusal):
             return refusal
         if spec.dropout or learned_slots(operands):
             return Refusal("its CPU kernel has no dropout and no gradient for a bias")
-        if (form := _form(spec)).bias is al.ZERO:
+        if (form := _flash_form(spec)).bias is al.ZERO:
             rank = Rank.VENDOR if processor.favours_sdpa(operands, form.causal) else Rank.GENERAL
             return Offer(rank, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
         if is_too_large(form.bias, operands):
@@ -84,23 +83,23 @@ class CpuFlash(FusedProvider):
         return True
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        form = _form(spec)
+        form = _flash_form(spec)
         needs_no_check = form.bias is al.ZERO and not (spec.zero_nan_rows or spec.confines_nan or trains(operands))
         if needs_no_check and not checkpoint_refusal(operands, target):
             return _flash(operands, form, [])[0]
         return super().call(spec, operands, target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-        if (form := _form(spec)).bias is al.ZERO:
+        if (form := _flash_form(spec)).bias is al.ZERO:
             return []
         bias = Block.whole(operands.extents, operands.tensors, operands.sizes, operands.q.device)(form.bias)
         return [bias.expand(-1, -1, -1, operands.k.size(2)).contiguous()]
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        form = _form(call.spec)
+        form = _flash_form(call.spec)
         result, lse = _flash(call.operands, form, call.summaries)
         inexact = not (lse > form.floor).all()
-        stats[:, :, 0] = torch.inf if inexact else lse
+        stats[:, :, 0] = torch.inf if inexact else lse  # infinity sends the backward pass to `tiled` too
         if inexact:
             tiled.forward(call, out)
         else:
@@ -108,7 +107,7 @@ class CpuFlash(FusedProvider):
         tiled.confine_output(call, out)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        form, lse = _form(call.spec), stats[:, :, 0]
+        form, lse = _flash_form(call.spec), stats[:, :, 0]
         if not (lse.abs() <= PRECISE_LOGSUMEXP[out.dtype]).all():
             return tiled.TILED.backward(call, out, stats, grad, into)
         padded = _padded(grad, *call.operands[:3], out)
@@ -119,7 +118,7 @@ class CpuFlash(FusedProvider):
         tiled.confine_gradients(call, grad, into)
 
 
-def _flash(operands: Operands, form: _Form, bias: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _flash(operands: Operands, form: _FlashForm, bias: list[Tensor]) -> tuple[Tensor, Tensor]:
     options = {"attn_mask": bias[0] if bias else None, "scale": form.scale}
     out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_padded(*operands[:3]), 0.0, form.causal, **options)
     return out if out.size(3) == operands.v.size(3) else out[..., : operands.v.size(3)], lse

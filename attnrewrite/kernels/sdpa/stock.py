@@ -1,4 +1,4 @@
-"""SDPA's kernels in plain operators, with no look at their results."""
+"""Calls SDPA's kernels as ordinary operators in the graph, so that PyTorch differentiates and compiles them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..adapters import dense_bias
 from ..adapters.bands import is_top_left_causal
-from ..adapters.score_form import Form, cleaned, form_of, softmax_form
+from ..adapters.score_form import ScoreForm, accepted_score_form, read_softmax_form, with_nan_zeroed
 
 
 def checkpoint_refusal(operands: Operands, target: Target) -> Refusal | None:
@@ -27,11 +27,13 @@ def checkpoint_refusal(operands: Operands, target: Target) -> Refusal | None:
     return None
 
 
-def needs_bias(spec: AttentionSpec, form: Form) -> bool:
+def needs_bias(spec: AttentionSpec, form: ScoreForm) -> bool:
     return not form.is_plain or not (spec.mask is TRUE or is_top_left_causal(spec.mask))
 
 
 class Stock(Provider):
+    """One of PyTorch's own kernels. It cannot check a result and redo it, so it makes its inputs safe beforehand."""
+
     name = "sdpa"
     may_be_unfused = False  # PyTorch's math kernel adds even a causal mask, which does not hide a NaN
 
@@ -41,7 +43,7 @@ class Stock(Provider):
 
     @abstractmethod
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
-        """For a spec that SDPA can express."""
+        """This kernel's own conditions and rank, for a spec that SDPA can express."""
 
     @abstractmethod
     def attend(
@@ -49,7 +51,7 @@ class Stock(Provider):
     ) -> Tensor: ...
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if isinstance(form := softmax_form(spec, operands), Refusal):
+        if isinstance(form := read_softmax_form(spec, operands), Refusal):
             return form
         if refusal := dense_bias.refusal(spec, form, operands):
             return refusal
@@ -68,19 +70,19 @@ class Stock(Provider):
         return Offer(max(offer.rank, Rank.GENERAL), f"{offer.reason}, with the mask as a bias")
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        form, (q, k, v) = form_of(spec), operands[:3]
-        assert form is not None
+        form, (q, k, v) = accepted_score_form(spec), operands[:3]
         causal = spec.mask is not TRUE
         if needs_bias(spec, form):
-            return cleaned(spec, self._with_bias(spec, form, operands))
+            return with_nan_zeroed(spec, self._with_bias(spec, form, operands))
         if self.may_be_unfused and (causal or spec.zero_nan_rows):
-            return cleaned(spec, self._without_nan_inputs(spec, form, operands))
-        return cleaned(spec, self.attend(q, k, v, None, spec.dropout, causal, form.scale))
+            return with_nan_zeroed(spec, self._without_nan_inputs(spec, form, operands))
+        return with_nan_zeroed(spec, self.attend(q, k, v, None, spec.dropout, causal, form.scale))
 
-    def _with_bias(self, spec: AttentionSpec, form: Form, operands: Operands) -> Tensor:
-        """Adding -inf does not hide a key that is NaN. So such keys are zeroed, and spoil the rows that see them."""
-        (q, k, v), dense = operands[:3], dense_bias.densify(spec, form, operands)
-        blind, broken = dense_bias.blind_rows(spec, form, dense.peak, dense.filled, q, k), _not_finite(k)
+    def _with_bias(self, spec: AttentionSpec, form: ScoreForm, operands: Operands) -> Tensor:
+        """Adding -inf does not hide a key that is NaN. So we zero such keys, and set the rows that see them to NaN."""
+        (q, k, v), dense = operands[:3], dense_bias.build_dense_bias(spec, form, operands)
+        blind = dense_bias.rows_that_ignore_their_query(spec, form, dense.peak, dense.filled, q, k)
+        broken = _not_finite(k)
         bias = dense.bias.masked_fill(dense.hidden, -math.inf).to(q.dtype)
         seen = bias != -math.inf
         broken_by_head = broken[..., 0].repeat_interleave(q.size(1) // k.size(1), 1).to(q.dtype)
@@ -93,8 +95,8 @@ class Stock(Provider):
         out = self.attend(q, k, v, bias, spec.dropout, False, form.scale)
         return out.masked_fill(spoilt, math.nan).masked_fill(dense.empty, 0.0)
 
-    def _without_nan_inputs(self, spec: AttentionSpec, form: Form, operands: Operands) -> Tensor:
-        """The same for dense and causal attention, with no bias."""
+    def _without_nan_inputs(self, spec: AttentionSpec, form: ScoreForm, operands: Operands) -> Tensor:
+        """Treats NaN keys as `_with_bias` does, for dense and causal attention without a bias."""
         (q, k, v), causal = operands[:3], spec.mask is not TRUE
         broken_queries, broken = _not_finite(q), _not_finite(k)
         queries, keys = (torch.arange(x.size(2), device=x.device)[:, None] for x in (q, k))
