@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 CACHE_VARIABLE = "ATTNREWRITE_CACHE_DIR"
-PACKAGE = Path(__file__).parent
 
 
 def cache_folder() -> Path:
@@ -24,7 +23,7 @@ def cache_folder() -> Path:
 @cache
 def fingerprint() -> str:
     """A digest of our source, the version in `__init__.py` included, for the keys of PyTorch's caches."""
-    sources = (path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
 
 

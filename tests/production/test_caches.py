@@ -81,12 +81,12 @@ def test_the_strides_of_a_tile_map_never_call_for_a_new_kernel(monkeypatch):
 
 
 @pytest.fixture
-def release(monkeypatch, tmp_path_factory):
+def release(monkeypatch):
     """Call it to be a new release."""
 
     def release():
-        monkeypatch.setattr(files, "PACKAGE", tmp_path_factory.mktemp("release"))
-        (files.PACKAGE / "__init__.py").write_text(f"__version__ = {uuid.uuid4().hex!r}")
+        read, home, line = Path.read_bytes, Path(attnrewrite.__file__), f"__version__ = {uuid.uuid4().hex!r}".encode()
+        monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + line * (path == home))
         files.fingerprint.cache_clear()
 
     yield release
