@@ -72,7 +72,7 @@ def kernel_builds(device: str) -> Iterator[Counter[str]]:
     counts, find, run = Counter[str](), build._load_or_build, build._run
 
     def on_triton(*, src: Any, cache_hit: bool, **_: object) -> None:
-        if src.fn.__module__.startswith("attnrewrite."):
+        if src.fn.__module__.startswith("attnrewrite_"):
             counts.update(needed=1, compiled=int(not cache_hit))
 
     with contextlib.ExitStack() as stack:

@@ -36,15 +36,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_start():
-    from attnrewrite.kernels.triton.skipping import tile_map
     from attnrewrite.planning import dispatch
-    from attnrewrite.runtime import faults, replay
+    from attnrewrite.runtime import faults
+    from tests.helpers import forget_plans
 
     torch._dynamo.reset()
-    tile_map.failures.clear()
-    dispatch.choices.clear()
-    replay.scripts.clear()
-    faults.stand_ins.clear()
-    faults.rehearsed.clear()
+    forget_plans()
+    dispatch.remembered.cache_clear()
     faults.warn.cache_clear()
     torch.manual_seed(0)

@@ -2,12 +2,17 @@
 
 import contextlib
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import attnrewrite
+from attnrewrite.kernels.triton import choosing, csr, redo
+from attnrewrite.kernels.triton.launch import KernelDraft
+from attnrewrite.kernels.triton.skipping import tile_map
+from attnrewrite.runtime import bindings
 
 INF = float("inf")
 FLOORS = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -104,3 +109,34 @@ def check_left_alone(fn, *args, because, **options):
     sites = check(fn, *args, **options)
     assert sites and not any(site.rewritten for site in sites)
     assert because in sites[0].reason, sites[0].reason
+
+
+def forget_plans():
+    for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans):
+        cached.cache_clear()
+
+
+def refusing(monkeypatch, which, error):
+    """Makes those launches fail to build for which `which` holds."""
+
+    def compile_or_fail(self, launch):
+        if which(launch):
+            raise error
+        return compile_kernel(self, launch)
+
+    compile_kernel = KernelDraft.compile
+    monkeypatch.setattr(KernelDraft, "compile", compile_or_fail)
+
+
+@contextlib.contextmanager
+def noting_passes():
+    """The problem, the choice and the launch of each pass in the plans that are made meanwhile."""
+
+    def spy(self, *arguments):
+        made, attempts = plan(self, *arguments)
+        passes.extend(attempts)
+        return made, attempts
+
+    passes, plan = [], choosing.Binder.plan
+    with mock.patch.object(choosing.Binder, "plan", spy):
+        yield passes

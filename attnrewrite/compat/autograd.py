@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+
+_C: Any = torch._C
+needs_gradient: Callable[..., bool] = _C._any_requires_grad  # takes tensors, lists of tensors and anything else
 
 
 def in_forward_ad() -> bool:
@@ -33,3 +37,17 @@ def watching_saved_tensors(note: Callable[[torch.Tensor], None]) -> Iterator[Non
             yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+def call_below_autograd(operator: Any, kernel: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
+    """With ordinary tensors and no tracer, the dispatcher would only call `kernel`, and take microseconds for that."""
+    if _leads_to_a_device(keys.raw_repr()):
+        return kernel(*arguments)
+    with _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+
+@cache
+def _leads_to_a_device(keys: int) -> bool:
+    following = (_C.DispatchKeySet.from_raw_repr(keys) & _C._after_autograd_keyset).highestPriorityTypeId()
+    return following in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
-__all__ = ["TORCH_LIBRARY", "TorchDispatchMode", "in_this_thread", "like_user_code", "without_dispatch_modes"]
+__all__ = [
+    "TORCH_LIBRARY",
+    "TorchDispatchMode",
+    "in_this_thread",
+    "like_user_code",
+    "runs_unobserved",
+    "without_dispatch_modes",
+]
 
 TORCH_LIBRARY = torch._C.__file__  # the shared library through which ctypes finds torch's C interface
 without_dispatch_modes = _disable_current_modes
@@ -46,3 +53,14 @@ def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         _pop_mode()
+
+
+def runs_unobserved(tensors: Iterable[Any]) -> bool:
+    """Whether an operator on these would reach its kernel unseen by any mode, tracer, autocast or kind of autograd."""
+    c, recording = torch._C, torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (type(x) is not torch.Tensor or (recording and x.requires_grad)):
+            return False
+    watched = c._len_torch_dispatch_stack() or c._len_torch_function_stack() or c._is_any_autocast_enabled()
+    watched = watched or c._are_functorch_transforms_active() or c._is_tracing()
+    return not watched and torch.autograd.forward_ad._current_level < 0

@@ -25,3 +25,8 @@ def declares_aliases(op: Operator) -> bool:
 
 def is_composite(op: Operator) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def behind_custom_operator(function: Any) -> Any:
+    """The function that `torch.library.custom_op` wraps, or any other function itself."""
+    return getattr(function, "_init_fn", function)

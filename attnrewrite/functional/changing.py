@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat.fakes import PLAIN_TENSORS
 from ..planning import dispatch
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -115,10 +115,17 @@ def attend(
     spec: AttentionSpec, operands: Operands, heads_last: bool, with_lse: bool = False, exclude: dispatch.Names = ()
 ) -> list[Tensor]:
     """`dispatch.attend`, without a new kernel for each scale."""
-    if type(operands.q) in private.PLAIN_TENSORS:
+    return dispatch.attend(*with_its_scale(spec, operands, with_lse, exclude), heads_last, with_lse, exclude)
+
+
+def with_its_scale(
+    spec: AttentionSpec, operands: Operands, with_lse: bool = False, exclude: dispatch.Names = ()
+) -> tuple[AttentionSpec, Operands]:
+    """The same, unless the scale is new and has to reach the kernel as data."""
+    if type(operands.q) in PLAIN_TENSORS:
         general, scale = _with_a_loaded_scale(spec, len(operands.tensors))
         is_new = not are_first((general.formulas, operands.q.size(3)), (scale,))
         if is_new and dispatch.choose(spec, operands, with_lse, exclude)[0].name in BUILT_FOR_A_SCALE:
             spec, operands = general, operands._replace(tensors=list(operands.tensors))
             passed(scale, Form.FLOAT_DATA, operands.tensors, [], operands.q.device)
-    return dispatch.attend(spec, operands, heads_last, with_lse, exclude)
+    return spec, operands

@@ -8,6 +8,8 @@ import numbers
 import torch
 from torch import Tensor
 
+from ..runtime.numbers import Number
+from ..runtime.plans import Buffer
 from ..spec import DTYPES
 
 
@@ -58,14 +60,14 @@ def check_dropout(name: str, rate: float) -> None:
 
 
 def check_count(name: str, value: int, least: int) -> None:
-    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
+    if not isinstance(value, int | torch.SymInt | Number) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
 def check_integers(name: str, x: Tensor, device: torch.device) -> None:
-    if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+    if not isinstance(x, Tensor | Buffer) or x.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor, not {x.dtype if isinstance(x, Tensor) else type(x)}")
     if x.ndim != 1 or x.device != device:
         raise ValueError(f"{name} must have one dimension and be on {device}, not {tuple(x.shape)} on {x.device}")

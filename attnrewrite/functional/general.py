@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat.dynamo import eager_unless_inlined, may_break_graph
+from ..compat.fakes import is_traced
+from ..compat.symbols import is_static
 from ..kernels import Target
-from ..planning.dispatch import STORES_THE_MASK
+from ..planning import dispatch
+from ..runtime.plans import LaunchPlans
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
 from ..spec.jagged import Jagged, Sequences
 from ..spec.linear import MAX_EXTENT
-from . import changing, mask_mods
+from . import changing, mask_mods, shortcuts
 from .common import check_count, check_dropout, check_heads, check_offsets, checked, shapes, without_tokens
 from .recording import MaskMod, Recorder, Recording
 
@@ -51,6 +54,13 @@ def attention(
 
     The logsumexp is float32, has the output's shape without `dim`, and is -inf for a query without keys.
     """
+    shares_offsets, plans = cu_seqlens_k is cu_seqlens_q, None
+    given = query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    if mask_mod is None:
+        kinds = shares_offsets, type(max_seqlen_q), type(max_seqlen_k)
+        plans = shortcuts.plans_for(given[:5], causal, window, align, scale, dropout_p, return_lse, *kinds)
+    if plans and (results := plans(*given)):
+        return (results[0], results[1]) if return_lse else results[0]
     packed = cu_seqlens_q is not None
     query, key, value, scale = checked(query, key, value, scale, may_lack_tokens=packed)
     if query.ndim != (3 if packed else 4) or (not packed and query.size(0) != key.size(0)):
@@ -58,12 +68,30 @@ def attention(
         raise ValueError(f"{shapes(query, key, value)} must be {wanted} cu_seqlens_q")
     check_heads(query.size(-2), key.size(-2))
     check_dropout("dropout_p", dropout_p)
-    offsets, lengths = _packing(query, key, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    extents = offsets[0].size(0) - 1 if packed else query.size(0), query.size(-2), *lengths
+    offsets, extents = _packing(query, key, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     band = *_reach(causal, window), _alignment(align, query.device) == "bottom_right"
-    settings = band, scale, dropout_p, private.is_traced(query), bool(return_lse)
-    results = _attend_with(mask_mod, query, key, value, offsets, extents, settings)
+    settings = band, scale, dropout_p, is_traced(query), bool(return_lse)
+    if plans and query is given[0] and query.numel() and key.numel():
+        results = _attend_and_learn(plans, given, shares_offsets, offsets, extents, settings)
+    else:
+        results = _attend_with(mask_mod, query, key, value, offsets, extents, settings)
     return (results[0], results[1]) if return_lse else results[0]
+
+
+@eager_unless_inlined
+def _attend_and_learn(
+    plans: LaunchPlans, given: Sequence[Any], shares_offsets: bool, offsets: list[Tensor], extents: Any, settings: Any
+) -> list[Tensor]:
+    def restate_buffers(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, *limits: Any) -> tuple[AttentionSpec, Operands]:
+        _ = all(n > 0 for x in (q, k, v) for n in x.shape)  # with what `_packing` asks, a condition of the plan
+        return _restate(q, k, v, *_packing(q, k, cu_q, cu_q if shares_offsets else cu_k, *limits), settings)
+
+    with_lse, finish = settings[-1], partial(_tokens_first, bool(offsets))
+    spec, operands = _restate(given[0], given[1], given[2], offsets, extents, settings)
+    results = dispatch.attend(*(settled := changing.with_its_scale(spec, operands, with_lse)), True, with_lse)
+    if settled[0] is spec:
+        shortcuts.learn(plans, given, restate_buffers, finish, spec, operands, with_lse)
+    return list(map(finish, results))
 
 
 def _reach(causal: bool, window: Any) -> tuple[int | None, int | None]:
@@ -96,12 +124,12 @@ def _default_alignment(device: torch.device) -> str:
 
 def _packing(
     query: Tensor, key: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, max_q: int | None, max_k: int | None
-) -> tuple[list[Tensor], tuple[int, int]]:
-    """No offsets, those of both sides or those of each; and the lengths that no sequence exceeds."""
+) -> tuple[list[Tensor], tuple[int, ...]]:
+    """No offsets, those of both sides or those of each; then the batch, the heads and the lengths that none exceeds."""
     if cu_q is None:
         if cu_k is not None or max_q is not None or max_k is not None:
             raise ValueError("cu_seqlens_k, max_seqlen_q and max_seqlen_k need cu_seqlens_q")
-        return [], (query.size(1), key.size(1))
+        return [], (query.size(0), query.size(2), query.size(1), key.size(1))
     check_offsets("cu_seqlens_q", cu_q, query.device)
     offsets = [cu_q] if cu_k is None or cu_k is cu_q else [cu_q, cu_k]
     if len(offsets) == 1:
@@ -116,10 +144,10 @@ def _packing(
     for name, limit, x in (("max_seqlen_q", max_q, query), ("max_seqlen_k", max_k, key)):
         check_count(name, 0 if limit is None else limit, 0)
         limits.append(max(1, x.size(0) if limit is None else min(limit, x.size(0))))
-    return offsets, (limits[0], limits[1])
+    return offsets, (cu_q.size(0) - 1, query.size(1), *limits)
 
 
-@private.eager_unless_inlined
+@eager_unless_inlined
 def _attend_with(
     mask_mod: MaskMod | None, q: Tensor, k: Tensor, v: Tensor, offsets: list[Tensor], extents: Any, settings: Any
 ) -> list[Tensor]:
@@ -129,7 +157,7 @@ def _attend_with(
         raise TypeError(f"mask_mod must be a function of (b, h, i, j), not {type(mask_mod).__name__}")
     recorder = Recorder(q.device, mask_mods.NAMES)
     recording = recorder.record(mask_mod)
-    if recorder.missed and torch.compiler.is_dynamo_compiling() and private.may_break_graph():
+    if recorder.missed and torch.compiler.is_dynamo_compiling() and may_break_graph():
         return _attend_uncompiled(mask_mod, q, k, v, offsets, extents, settings)
     if recording is not None and mask_mods.has_formula(recording):
         return _attend(q, k, v, offsets, extents, settings, tuple(recording), None)
@@ -178,16 +206,34 @@ def _attend(
     recorded: tuple[Any, ...] | None,
     stored: Tensor | None,
 ) -> list[Tensor]:
-    (left, right, from_the_end), scale, dropout, compiled, with_lse = settings
+    *_, compiled, with_lse = settings
     if offsets and (q.size(0) == 0 or k.size(0) == 0):
         out = without_tokens(q, k, v)
         return [out, out[..., 0].float() - torch.inf]
-    int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     mask, tensors, sizes = TRUE, list[Tensor](), list[int]()
     if recorded:
         mask, tensors, sizes = mask_mods.mask_of(Recording(*recorded), extents, offsets, q.device, compiled)
     elif stored is not None:
         mask, tensors = mask_mods.load_of(stored), [stored]
+    spec, operands = _restate(q, k, v, offsets, extents, settings, mask, tensors, sizes)
+    exclude = dispatch.STORES_THE_MASK if compiled and mask_mods.would_stall_inductor(mask) else ()
+    return [_tokens_first(bool(offsets), x) for x in changing.attend(spec, operands, True, with_lse, exclude)]
+
+
+def _restate(
+    q: Any,
+    k: Any,
+    v: Any,
+    offsets: list[Tensor],
+    extents: Sequence[int],
+    settings: Any,
+    mask: Expr = TRUE,
+    tensors: Sequence[Tensor] = (),
+    sizes: Sequence[int] = (),
+) -> tuple[AttentionSpec, Operands]:
+    """For tensors, or for the buffers of a draft."""
+    (left, right, from_the_end), scale, dropout, compiled, _ = settings
+    int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     queries, keys = extents[2:]
     if from_the_end and not offsets and queries == 1:  # its diagonal is the last key
         right = None
@@ -197,11 +243,17 @@ def _attend(
     band = *reach, from_the_end and bool(offsets or queries != keys)
     slots = len(tensors), len(sizes)
     spec, tensor_slots, size_slots = _spec(mask, slots, len(offsets), band, float(scale), float(dropout))
-    tensors, sizes = tensors + offsets, [*sizes, queries, keys, left, right]
-    if compiled and not offsets and private.is_static(queries) and private.is_static(keys):
+    tensors, sizes = [*tensors, *offsets], [*sizes, queries, keys, left, right]
+    if compiled and not offsets and is_static(queries) and is_static(keys):
         spec = spec.with_hints(lengths=(int(queries), int(keys)))
-    q, k, v = ((x[None] if offsets else x).transpose(1, 2) for x in (q, k, v))
-    operands = Operands(q, k, v, None, [tensors[n] for n in tensor_slots], [sizes[n] for n in size_slots])
-    exclude = STORES_THE_MASK if compiled and mask_mods.would_stall_inductor(mask) else ()
-    results = [x.transpose(1, 2) for x in changing.attend(spec, operands, True, with_lse, exclude)]
-    return [(x.squeeze(0) if offsets else x).contiguous() for x in results]
+    q, k, v = (_heads_first(bool(offsets), x) for x in (q, k, v))
+    return spec, Operands(q, k, v, None, [tensors[n] for n in tensor_slots], [sizes[n] for n in size_slots])
+
+
+def _heads_first(packed: bool, x: Any) -> Any:
+    return (x.unsqueeze(0) if packed else x).transpose(1, 2)
+
+
+def _tokens_first(packed: bool, x: Any) -> Any:
+    x = x.transpose(1, 2)
+    return (x.squeeze(0) if packed else x).contiguous()

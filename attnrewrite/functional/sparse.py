@@ -67,7 +67,7 @@ def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tenso
     if provider is CSR:  # nothing else could stand in, as only the pairs hold the mask
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
         hold(pairs)
-        out = CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs)[0]
+        out = CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs).out
         return editable(out, CSR, plain, operands)
     hold([mask.dense])
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

@@ -9,12 +9,24 @@ from .natten import Natten
 from .npu import Npu
 from .sdpa import SDPA
 from .tiled import TILED
-from .triton import Triton
+from .triton import TRITON
 
 CSR = Csr()
 # Of equal offers, the earlier one wins.
-PROVIDERS: tuple[Provider, ...] = (*SDPA, *FLASH_ATTN, Npu(), Cpp(), TILED, Triton(), CSR, Natten(), Flex())
+PROVIDERS: tuple[Provider, ...] = (*SDPA, *FLASH_ATTN, Npu(), Cpp(), TILED, TRITON, CSR, Natten(), Flex())
 KERNELS = tuple(dict.fromkeys(x.name for x in PROVIDERS))
 VARIANTS = tuple(dict.fromkeys(x.variant for x in PROVIDERS if x.variant))
 
-__all__ = ["CSR", "KERNELS", "PROVIDERS", "TILED", "VARIANTS", "Offer", "Provider", "Rank", "Refusal", "Target"]
+__all__ = [
+    "CSR",
+    "KERNELS",
+    "PROVIDERS",
+    "TILED",
+    "TRITON",
+    "VARIANTS",
+    "Offer",
+    "Provider",
+    "Rank",
+    "Refusal",
+    "Target",
+]

@@ -19,7 +19,8 @@ from ..files import fingerprint
 from ..kernels import Target
 from ..planning.dispatch import attend
 from ..planning.options import kernel_names, pinned_kernels
-from ..runtime.fused import LIBRARY, allocate_output
+from ..runtime.calls import allocate_output
+from ..runtime.derivatives import LIBRARY
 from ..runtime.provider import has_backward
 from ..runtime.snapshots import snapshot
 from ..spec import AttentionSpec, Operands, parse

@@ -1,10 +1,16 @@
-"""Asks the planner for the kernel of a call that was not compiled by us, and remembers the answer."""
+"""Asks the planner for the kernel of a call that was not compiled by us, and remembers the answer.
+
+Planning takes the host longer than many kernels run. So once calls of one kind have come in a few shapes, they are
+planned for lengths that vary, and a kernel that takes any lengths gets all further ones without a question.
+"""
 
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -20,37 +26,56 @@ from .planner import plan
 
 log = logging.getLogger("attnrewrite")
 Names = tuple[str, ...]
+Choice = tuple[Provider, Target]
 STORES_THE_MASK = ("sdpa",)
-MAX_CHOICES = 1024
-choices: dict[Hashable, tuple[Provider, Target]] = {}  # planning takes the host longer than many kernels run
+FEW_SHAPES = 2
+
+
+@dataclass(eq=False)
+class Remembered:
+    choice: Choice | None = None
+    shapes: int = 0  # that calls of a kind have come in
+
+
+@lru_cache(maxsize=1024)
+def remembered(*key: Hashable) -> Remembered:
+    return Remembered()
 
 
 def choose(
     spec: AttentionSpec, operands: Operands, with_lse: bool = False, exclude: Names = (), kernel: Names = ()
-) -> tuple[Provider, Target]:
+) -> Choice:
     """A kernel that the environment pins is taken even if `exclude` names it."""
-    pinned, target, key = kernel or pinned_kernels(), Target.of(operands.q.device), None
-    if type(operands.q) is Tensor and not torch.compiler.is_dynamo_compiling():
-        layouts = [
-            (x.shape, x.stride(), x.storage_offset(), x.requires_grad) for x in (*operands[:3], *operands.tensors)
-        ]
-        modes = torch.is_grad_enabled(), cuda.matmul.fp32_precision, *(enabled() for enabled in SDPA_FLAGS)
-        key = (spec, with_lse, exclude, kernel, pinned, target, operands.q.dtype, modes, *layouts, *operands.sizes)
-        if known := choices.get(key):
-            return known
-    options = Options(
-        pinned, exclude if kernel or not pinned else (), force=True, pinned_by="the file" if kernel else PIN
-    )
+    q, k, v, _, tensors, sizes = operands
+    if type(q) is not Tensor or torch.compiler.is_dynamo_compiling():
+        return _plan(spec, operands, with_lse, exclude, kernel, False)
+    gradients = torch.is_grad_enabled() and tuple([x.requires_grad for x in (q, k, v, *tensors)])
+    precision = q.dtype is torch.float32 and cuda.matmul.fp32_precision
+    modes = gradients, precision, torch.are_deterministic_algorithms_enabled(), os.environ.get(PIN)
+    kind = remembered(spec, with_lse, exclude, kernel, modes, q.dtype, q.device, q.size(3), v.size(3))
+    if kind.choice:
+        return kind.choice
+    layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (q, k, v, *tensors)]
+    shaped = remembered(kind, *layouts, *sizes, *(enabled() for enabled in SDPA_FLAGS))
+    if not shaped.choice:
+        kind.shapes += 1
+        shaped.choice = _plan(spec, operands, with_lse, exclude, kernel, lengths_vary := kind.shapes > FEW_SHAPES)
+        if lengths_vary and shaped.choice[0].takes_any_lengths:
+            kind.choice = shaped.choice
+    return shaped.choice
+
+
+def _plan(
+    spec: AttentionSpec, operands: Operands, with_lse: bool, exclude: Names, kernel: Names, lengths_vary: bool
+) -> Choice:
+    pinned, target = kernel or pinned_kernels(), replace(Target.of(operands.q.device), lengths_vary=lengths_vary)
+    excluded = exclude if kernel or not pinned else ()
+    options = Options(pinned, excluded, force=True, pinned_by="the file" if kernel else PIN)
     chosen = plan(spec, operands, target, options, with_lse=with_lse)
     if chosen.provider is None:
         raise RuntimeError(f"attnrewrite: {chosen.reason}")
     log.debug("a call goes to %s: %s", chosen.kernel, chosen.reason)
-    choice = chosen.provider, replace(target, fallbacks=chosen.fallbacks)
-    if key:
-        if len(choices) >= MAX_CHOICES:
-            choices.clear()
-        choices[key] = choice
-    return choice
+    return chosen.provider, replace(target, fallbacks=chosen.fallbacks)
 
 
 def attend(
@@ -65,10 +90,12 @@ def attend(
 
     The caller may edit the output, the sink and the captured tensors before the backward pass.
     """
-    if has_backward(operands) and not spec.hints.frozen:  # a frozen mask is our own copy
+    if (trains := has_backward(operands)) and not spec.hints.frozen:  # a frozen mask is our own copy
         sink = None if operands.sink is None else snapshot(operands.sink)
         operands = operands._replace(sink=sink, tensors=list(map(snapshot, operands.tensors)))
     provider, target = choose(spec, operands, with_lse, exclude, kernel)
+    if not trains:
+        return provider.results(spec, operands, target, heads_last, with_lse)
     out, *lse = provider.results(spec, operands, target, heads_last, with_lse)
     return [editable(out, provider, spec, operands), *lse]
 

@@ -65,7 +65,6 @@ def _race(
                 torch.autograd.grad(out, inputs, out.detach())
 
         step()
-        step()  # the first call builds the kernel, and the second prepares its launches
         return step
 
     question = {"spec": spec.text, "shapes": shapes, "dtype": str(dtype), "train": train}

@@ -2,37 +2,93 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..files import fingerprint
-from ..spec import AttentionSpec, Operands
+from ..spec import AttentionSpec, Operands, parse
+
+FLAGS = "heads_last", "with_lse", "spare", "tunes"
 
 
 class Route(NamedTuple):
-    """Which providers run a call, each by its key. See `Target`."""
+    """All of a call that is no tensor or size: what to compute, and with which providers, each given by its key."""
 
+    spec: AttentionSpec
     kernel: str
-    fallbacks: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()  # tried in turn if the kernel fails
+    heads_last: bool = False  # the output's order in memory is batch, queries, heads
+    with_lse: bool = False
+    spare: bool = False  # the output is written twice, and the backward pass reads the copy that the caller never sees
     tunes: bool = False
-    learned: tuple[int, ...] = ()  # with dropout, the slots whose gradients the backward pass is rehearsed with
-    spare: bool = False  # see `Call.spare`
+    rehearsed: tuple[int, ...] = ()  # with dropout, the slots whose gradients the backward pass is tried with
 
-    @property
-    def text(self) -> str:
-        """Compiled code has the shapes of the results built in. The fingerprint keeps caches from serving old code."""
-        notes = *["+tuned"] * self.tunes, *["+spare"] * self.spare, *map(str, self.learned), f"+{fingerprint()}"
-        return " ".join((self.kernel, *self.fallbacks, *notes))
+
+@lru_cache(maxsize=1024)
+def route_text(route: Route) -> str:
+    """Compiled code has the shapes of the results built in. The fingerprint keeps caches from serving old code."""
+    notes = *(f"+{name}" for name in FLAGS if getattr(route, name)), *map(str, route.rehearsed), f"+{fingerprint()}"
+    return " ".join((route.kernel, *route.fallbacks, *notes, route.spec.text))
 
 
 @lru_cache(maxsize=1024)
 def parse_route(text: str) -> Route:
-    kernel, *words = text.split(" ")
-    fallbacks, learned = (x for x in words if x[:1].isalpha()), map(int, filter(str.isdecimal, words))
-    return Route(kernel, tuple(fallbacks), "+tuned" in words, tuple(learned), "+spare" in words)
+    kernel, *words = text[: (start := text.index("{"))].split()
+    fallbacks, rehearsed = tuple(x for x in words if x[0].isalpha()), tuple(map(int, filter(str.isdecimal, words)))
+    flags = {name: f"+{name}" in words for name in FLAGS}
+    return Route(parse(text[start:]), kernel, fallbacks, rehearsed=rehearsed, **flags)
+
+
+class Inputs(NamedTuple):
+    """The arguments that both operators start with: those of `Operands`, and two more. A draft has them as buffers."""
+
+    q: Any
+    k: Any
+    v: Any
+    sink: Any
+    tensors: list[Any]
+    sizes: list[Any]
+    summaries: list[Any]  # see `PlannedProvider.summarise`
+    seed: Any  # int64[1], if there is dropout
+
+    @property
+    def operands(self) -> Operands:
+        return Operands(self.q, self.k, self.v, self.sink, self.tensors, self.sizes)
+
+
+class Upstream(NamedTuple):
+    """The further arguments of the backward operator."""
+
+    out: Any  # None unless the provider `keeps_output`
+    stats: Any
+    grad: Any
+    lse_grad: Any
+    learned: list[Any]  # the slots of the captured tensors that need a gradient
+
+
+def split_arguments(arguments: Sequence[Any]) -> tuple[Inputs, Upstream]:
+    return Inputs(*arguments[: len(Inputs._fields)]), Upstream(*arguments[len(Inputs._fields) :])
+
+
+class Results(NamedTuple):
+    """Of the forward operator, which returns those that are there."""
+
+    out: Any
+    stats: Any  # float32, for the backward pass
+    lse: Any  # float32 [batch, heads, queries]
+    spare: Any
+
+    @staticmethod
+    def from_list(route: Route, results: Sequence[Any]) -> Results:
+        out, stats, *more = results
+        return Results(out, stats, more[0] if route.with_lse else None, more[-1] if route.spare else None)
+
+    def as_list(self) -> list[Any]:
+        return [x for x in self if x is not None]
 
 
 class Padding(NamedTuple):
@@ -43,15 +99,15 @@ class Padding(NamedTuple):
 
 
 class Call(NamedTuple):
+    """For a `FusedProvider`."""
+
     spec: AttentionSpec
     operands: Operands
-    summaries: list[Tensor]  # see `FusedProvider.summarise`
-    seed: Tensor | None  # int64[1], if there is dropout
-    route: Route = Route("")
-    lse: Tensor | None = None  # float32 [batch, heads, queries], for the forward pass to fill
+    summaries: list[Tensor]
+    seed: Tensor | None
+    lse: Tensor | None = None  # for the forward pass to fill
     lse_grad: Tensor | None = None
     padding: Padding | None = None  # only from `buckets.py`
-    spare: Tensor | None = None  # for the forward pass to fill like the output; the backward pass reads this one
 
 
 class Gradients(NamedTuple):
@@ -62,11 +118,21 @@ class Gradients(NamedTuple):
     tensors: dict[int, Tensor]  # float32 sums, by slot
 
     @staticmethod
-    def empty(operands: Operands, learned: list[int]) -> Gradients:
+    def empty(operands: Operands, learned: Sequence[int]) -> Gradients:
         q, k, v, sink, tensors, _ = operands
         sums = {n: torch.zeros_like(tensors[n], dtype=torch.float32) for n in learned}
         dsink = None if sink is None else sink.new_empty(sink.shape)
         return Gradients(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsink, sums)
 
     def as_list(self) -> list[Tensor]:
-        return [x for x in (*self[:4], *self.tensors.values()) if x is not None]
+        return [x for x in (self.q, self.k, self.v, self.sink, *self.tensors.values()) if x is not None]
+
+
+def allocate_output(q: Any, k: Any, v: Any, heads_last: bool) -> Any:
+    fits = q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3]
+    if not fits or q.size(0) != k.size(0) or q.size(1) % k.size(1) or q.size(3) != k.size(3):
+        found = [(tuple(getattr(x, "example", x).shape), x.dtype) for x in (q, k, v)]
+        raise ValueError(f"q, k and v do not fit together: {found}")
+    (batch, heads, queries, _), dim = q.shape, v.size(3)
+    inner = (dim, heads * dim) if heads_last else (queries * dim, dim)
+    return q.new_empty_strided((batch, heads, queries, dim), (heads * dim * queries, *inner, 1))

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 
 from ..spec.isolation import isolated
-from . import replay
 
 T = TypeVar("T")
 MAX_KEPT = 128
@@ -37,7 +36,6 @@ def kept(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
         if len(_recent) > MAX_KEPT:
             _wait(next(iter(_recent))[1])  # type: ignore[index]
             _recent.popitem(last=False)
-            replay.scripts.clear()  # they would keep it alive
     return made
 
 

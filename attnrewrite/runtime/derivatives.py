@@ -1,46 +1,53 @@
-"""Gives an operator its backward pass, and an error for each kind of derivative that it lacks."""
+"""Registers an operator with its backward pass, and with an error for each kind of derivative that it lacks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.utils._pytree import tree_leaves
 
-from ..compat import private
+from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, needs_gradient
 
+LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
 INSTEAD = "use the plain attention code there, which torch.compile leaves as it is"
 NO_FORWARD_MODE = f"attnrewrite's fused attention has no forward-mode derivative (jvp, jacfwd, dual tensors); {INSTEAD}"
 NO_TRANSFORMS = f"attnrewrite's fused attention cannot be differentiated under torch.func; {INSTEAD}"
 NO_DOUBLE_BACKWARD = (
     "attnrewrite's fused attention has no double backward; use the plain attention code there, without torch.compile"
 )
+Function = Callable[..., Any]
 
 
-def register_backward(
-    library: torch.library.Library, name: str, backward: Callable[..., Any], save: Callable[..., None] | None = None
-) -> None:
-    """`torch.library.register_autograd` would do, except that it drops the tangents of dual tensors in silence."""
-    reverse_mode = private.autograd_kernel(getattr(torch.ops.attnrewrite, name).default, backward, save)
+def define(schema: str, kernel: Function, fake: Function, recorded: Function | None, *tags: torch.Tag) -> Any:
+    """Where a gradient is needed, `recorded(run, *arguments)` must call `run` inside an `autograd.Function`.
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
+    `torch.library.register_autograd` would drop the tangents of dual tensors in silence, and is slow.
+    """
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+    operator = getattr(torch.ops.attnrewrite, name).default
+
+    def autograd_kernel(keys: Any, *arguments: Any) -> Any:
         refuse_tangents(arguments)
-        if (
-            private.in_func_transform()
-            and torch.is_grad_enabled()
-            and any(x.requires_grad for x in _tensors(arguments))
-        ):
+        if not (torch.is_grad_enabled() and needs_gradient(*arguments)):
+            return call_below_autograd(operator, kernel, keys, *arguments)
+        if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
-        return reverse_mode(keys, *arguments)
+        assert recorded
+        return recorded(partial(call_below_autograd, operator, kernel, keys), *arguments)
 
-    library.impl(name, kernel, "Autograd", with_keyset=True)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    if recorded:
+        LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    return operator
 
 
 def refuse_tangents(values: Any) -> None:
-    if private.in_forward_ad() and any(unpack_dual(x).tangent is not None for x in _tensors(values)):
+    if in_forward_ad() and any(unpack_dual(x).tangent is not None for x in _tensors(values)):
         raise NotImplementedError(NO_FORWARD_MODE)
 
 
@@ -48,5 +55,19 @@ def refuse_double_backward(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError(NO_DOUBLE_BACKWARD)
 
 
+def without_derivative(run: Function, *arguments: Any) -> list[Tensor]:
+    """`recorded` for a backward operator."""
+    return list(_WithoutDerivative.apply(partial(run, *arguments), *_tensors(arguments)))
+
+
+class _WithoutDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(run())
+
+    backward = staticmethod(refuse_double_backward)
+
+
 def _tensors(arguments: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+    items = (x for argument in arguments for x in (argument if isinstance(argument, list | tuple) else [argument]))
+    return [x for x in items if isinstance(x, Tensor)]

@@ -11,6 +11,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from ..compat.operators import behind_custom_operator
 from ..spec.isolation import isolated
 from .provider import Refusal
 
@@ -58,4 +59,4 @@ def _import(module: str, package: str) -> ModuleType | Refusal:
 
 @cache
 def _parameters(function: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(getattr(function, "_init_fn", function)).parameters)  # behind a custom operator
+    return frozenset(inspect.signature(behind_custom_operator(function)).parameters)

@@ -5,13 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 
 import torch
 
-from ..compat import private
+from ..compat.symbols import hint
 from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
+from .calls import Inputs, Results, Route, allocate_output
+from .plans import LaunchPlan
+
+
+def nvidia_capability(device: torch.device) -> tuple[int, int] | None:
+    """None for any other device, such as an AMD GPU, which PyTorch also calls "cuda"."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.hip is None else None
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Target:
     assumed: bool = False  # it is not this machine's, so its torch is taken to bring Triton, flash and torch_npu
     tunes: bool = False  # whether candidates are timed on it
     fallbacks: tuple[str, ...] = ()  # the keys of the providers to try if a kernel fails there; without any, it raises
+    lengths_vary: bool = False  # for direct calls, which have met many
     on_mesh: bool = False  # in a graph with DTensors
     any_address: bool = False  # whether traced code may later get inputs at odd addresses, which Inductor would copy
     output_may_change: bool = False  # before the backward pass; only for a provider that `writes_a_spare_output`
@@ -32,10 +41,8 @@ class Target:
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:
-        nvidia = device.type == "cuda" and torch.version.hip is None
-        capability = torch.cuda.get_device_capability(device) if nvidia else None
         deterministic, exporting = torch.are_deterministic_algorithms_enabled(), torch.compiler.is_exporting()
-        return Target(device.type, capability, deterministic, checkpointed, any_address=exporting)
+        return Target(device.type, nvidia_capability(device), deterministic, checkpointed, any_address=exporting)
 
     @property
     def is_hopper(self) -> bool:
@@ -45,7 +52,8 @@ class Target:
 class Rank(IntEnum):
     """The planner takes the lowest."""
 
-    VENDOR = 0  # a library kernel on the case that it was tuned for, or one that measurements single out
+    MEASURED = -1  # timed on such sites, and faster than the vendor's kernel
+    VENDOR = 0  # a library kernel on the case that it was tuned for
     TAILORED = 1  # made for this very spec
     GENERAL = 2  # fused, but blind to some of the spec's structure
     FALLBACK = 3  # saves memory more than time
@@ -74,8 +82,9 @@ class Provider(ABC):
     only_by_name = False  # whether it takes that narrower name to choose it
     takes_jagged = False  # if not, it is never asked about a jagged spec
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
-    gives_logsumexp = False  # whether it is a `FusedProvider` that heeds `Call.lse` and `Call.lse_grad`
-    writes_a_spare_output = False  # whether it is a `FusedProvider` that heeds `Call.spare`
+    gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse`
+    writes_a_spare_output = False  # whether it has `PlannedPasses` that heed `Route.spare`
+    takes_any_lengths = False  # whether one offer holds for all batch sizes, lengths and strides
     takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
 
     def __init__(self) -> None:
@@ -116,6 +125,31 @@ class Provider(ABC):
         return [self.call(spec, operands, target, heads_last)]
 
 
+class PlannedPasses(Provider):
+    """What our operators need of a provider that brings its own forward and backward pass."""
+
+    statistics: int  # how many float32 numbers the forward pass leaves for each row
+    row_multiple = 1  # their rows are padded to a multiple of this
+
+    @abstractmethod
+    def plan_forward(self, route: Route) -> LaunchPlan:
+        """A function of `Inputs` that gives `Results` as a list. It is asked for once, perhaps while tracing."""
+
+    @abstractmethod
+    def plan_backward(self, route: Route) -> LaunchPlan:
+        """A function of `Inputs` and `Upstream` that gives `Gradients` as a list."""
+
+    def new_statistics(self, q: torch.Tensor) -> torch.Tensor:
+        rows = (q.size(2) + (self.row_multiple - 1)) // self.row_multiple * self.row_multiple
+        return q.new_empty((*q.shape[:2], self.statistics, rows), dtype=torch.float32)
+
+    def allocate(self, route: Route, inputs: Inputs) -> Results:
+        q, new_output = inputs.q, partial(allocate_output, inputs.q, inputs.k, inputs.v, route.heads_last)
+        out, stats = new_output(), self.new_statistics(q)
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32) if route.with_lse else None
+        return Results(out, stats, lse, new_output() if route.spare else None)
+
+
 def provider_of(key: str) -> Provider:
     if key not in _BY_KEY:
         raise ValueError(f"unknown kernel {key!r}; the valid ones are {', '.join(_BY_KEY)}")
@@ -124,7 +158,7 @@ def provider_of(key: str) -> Provider:
 
 def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:
     """For generated code, whose index arithmetic counts on that limit."""
-    if max(abs(private.hint(n)) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
+    if max(abs(hint(n)) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
         return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
     return None
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from ..compat import cuda
 from ..files import CACHE_VARIABLE, cache_folder, fingerprint, write_text
 from . import faults, packages
 
@@ -95,7 +96,7 @@ def milliseconds(step: Step, device: torch.device) -> float:
     with torch.cuda.device(device):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.zeros(CACHE_BYTES, dtype=torch.int8, device=device)
-        torch.cuda._sleep(LEAD_CYCLES)
+        cuda.sleep(LEAD_CYCLES)
         begin.record()
         step()
         end.record()

@@ -8,7 +8,8 @@ from unittest import mock
 
 import pytest
 
-from attnrewrite.kernels.triton import choice, passes
+from attnrewrite.kernels.triton import scheme
+from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.gpu import programs
 from tests.gpu.watching import expecting
 from tests.helpers import compiled, results
@@ -33,8 +34,8 @@ def run(family):
     """On a single multiprocessor, so that each program still draws many items."""
     program = programs.build(family, 0, scores=SMALL)
     with (
-        mock.patch.object(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0),
-        mock.patch.object(passes, "multiprocessors", lambda device: 1),
+        mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0),
+        mock.patch.object(sm90, "multiprocessors", lambda device: 1),
         expecting(program.schemes),
     ):
         got = results(compiled(program.function, False, kernel=program.kernel), program.calls[0], True)

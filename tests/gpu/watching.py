@@ -1,26 +1,20 @@
 """Shows which kernels run, and keeps old results in freed memory from hiding their faults."""
 
 import contextlib
-from unittest import mock
 
 import torch
 
-from attnrewrite.kernels.triton import passes
-from attnrewrite.kernels.triton.device import is_hopper
+from attnrewrite.kernels import Target
+from tests.helpers import noting_passes
 
 
 @contextlib.contextmanager
 def expecting(schemes):
     """On another GPU, the portable scheme stands for Hopper's."""
-    ran, launch = set(), passes.Launcher.__call__
-
-    def spy(self, *arguments):
-        launch(self, *arguments)
-        ran.add(self.tile.scheme)
-
-    with mock.patch.object(passes.Launcher, "__call__", spy):
+    with noting_passes() as passes:
         yield
-    if not is_hopper(torch.device("cuda", 0)):
+    ran = {x.choice.scheme.name for x in passes}
+    if not Target.of(torch.device("cuda", 0)).is_hopper:
         schemes = {"plain" if x == "hopper" else x for x in schemes}
     assert schemes <= ran, f"the program was meant for {schemes}, but ran on {ran}"
 

@@ -7,11 +7,21 @@ import torch
 import torch.nn.functional as F
 
 from attnrewrite import functional
-from attnrewrite.kernels import tiled
-from attnrewrite.kernels.triton import choice, passes, problem
-from attnrewrite.kernels.triton.layout import describer
-from attnrewrite.kernels.triton.skipping import work_list
-from tests.helpers import INF, TRITON_DEVICE, check, check_fused, compiled, needs_triton, results
+from attnrewrite.kernels import Target, tiled
+from attnrewrite.kernels.triton import scheme
+from attnrewrite.kernels.triton.arguments import Entry
+from attnrewrite.kernels.triton.layout import Descriptor
+from attnrewrite.kernels.triton.portable.schemes import Portable
+from tests.helpers import (
+    INF,
+    TRITON_DEVICE,
+    check,
+    check_fused,
+    compiled,
+    needs_triton,
+    noting_passes,
+    results,
+)
 from tests.jagged import programs as p
 
 LIMIT, LENGTHS = 150, [70, 0, 150, 1, 129]
@@ -104,32 +114,32 @@ def test_dropout_draws_alike_in_both_passes_and_apart_for_each_sequence(kernel, 
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 class TestTriton:
     def test_the_copy_engine_keeps_blocks_within_their_sequence(self, kernel, device):
-        if device == "cuda" and not problem.is_hopper(torch.device(device)):
+        if device == "cuda" and not Target.of(torch.device(device)).is_hopper:
             pytest.skip("needs the copy engine")
-        passes.prepare.cache_clear()
-        with (
-            mock.patch.object(choice, "uses_copy_engine", return_value=True),
-            mock.patch.object(passes, "describer", side_effect=describer) as spy,
-        ):
+        with mock.patch.object(Portable, "uses_tma", return_value=True), noting_passes() as passes:
             fn = lambda *args: p.hstu(100, 0.3, *args)  # noqa: E731
             check_fused(fn, *inputs(device, torch.float16, dim=24, value_dim=40), kernel=kernel)
-        passes.prepare.cache_clear()
-        assert spy.called
+        assert all(isinstance(x.outcome.arguments["K"], Descriptor) for x in passes) and len(passes) == 3
 
     def test_a_new_total_prepares_nothing(self, kernel, device):
-        passes.prepare.cache_clear()
-        for lengths in ([16, 16], [3, 70], [1, 16]):
-            results(lambda *args: functional.hstu_attention(LIMIT, 0.3, *args), inputs(device, lengths=lengths), True)
-        assert passes.prepare.cache_info().misses == 3
+        with noting_passes() as passes:
+            for lengths in ([16, 16], [3, 70], [1, 16]):
+                args = inputs(device, lengths=lengths)
+                results(lambda *args: functional.hstu_attention(LIMIT, 0.3, *args), args, True)
+        assert len(passes) == 3
 
     def test_long_sequences_come_first_and_a_window_skips_tiles(self, kernel, device):
-        tables, make = [], work_list.WorkList.__call__
-        with mock.patch.object(work_list.WorkList, "__call__", lambda *a: tables.append(make(*a)) or tables[-1]):
+        def keep_the_table(problem, *rest):
+            problem.draft.run(tables.append, table := add(problem, *rest))
+            return table
+
+        tables, add = [], scheme.add_work_list
+        with mock.patch.object(scheme, "add_work_list", keep_the_table):
             args = inputs(device, lengths=[70, 0, 400, 130], heads=1)
             functional.hstu_attention(400, 0.3, *args, max_attn_len=128)
-        rows = tables[0][0][:12].cpu()
-        assert rows[:, work_list.Entry.BATCH].tolist() == [2] * 7 + [3] * 3 + [0] * 2
-        full, live = rows[:7, len(work_list.Entry) :][:, :2].T.tolist()
+        rows = tables[0][:12].cpu()
+        assert rows[:, Entry.BATCH].tolist() == [2] * 7 + [3] * 3 + [0] * 2
+        full, live = rows[:7, len(Entry) :][:, :2].T.tolist()
         assert live == [3, 3, 3, 3, 3, 2, 1] and full[1:6] == [1] * 5
 
     def test_more_sequences_than_one_step_of_the_list(self, kernel, device):

@@ -10,9 +10,8 @@ import torch
 import attnrewrite
 from attnrewrite.compat import inductor
 from attnrewrite.files import CACHE_VARIABLE
-from attnrewrite.kernels.triton import passes
 from attnrewrite.runtime import timings
-from tests.helpers import TRITON_DEVICE, check_fused, needs_triton, qkv
+from tests.helpers import TRITON_DEVICE, check_fused, forget_plans, needs_triton, qkv
 from tests.kernels.cases import added, masked_by
 
 CPU = torch.device("cpu")
@@ -22,7 +21,6 @@ SAMPLE = Path(__file__).with_name("timings_format_1.json")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
-    passes.prepare.cache_clear()
     return timings.folder()
 
 
@@ -126,7 +124,7 @@ def test_kernels_are_timed_once_and_draw_no_random_numbers(monkeypatch):
     state, kernels = torch.cuda.get_rng_state(), []
     for _ in range(2):
         torch._dynamo.reset()
-        passes.prepare.cache_clear()
+        forget_plans()
         timings._known.clear()
         rewritten = torch.compile(fn, backend="attnrewrite", mode="max-autotune")
         site = check_fused(fn, *args, rewritten=rewritten, train=False)

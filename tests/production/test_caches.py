@@ -5,7 +5,6 @@ import json
 import os
 import random
 import uuid
-from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -16,15 +15,22 @@ from torch._dynamo.utils import counters
 import attnrewrite
 from attnrewrite import files, functional
 from attnrewrite.kernels.cpp import build
-from attnrewrite.kernels.triton import launch, passes
+from attnrewrite.kernels.triton import launch, scheme
+from attnrewrite.kernels.triton.architectures import new_draft
 from attnrewrite.kernels.triton.codegen.build import build as build_triton
 from attnrewrite.runtime import timings
 from benchmarks.measure import kernel_builds
-from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, qkv, results
+from tests.helpers import (
+    check_fused,
+    forget_plans,
+    needs_triton,
+    qkv,
+    results,
+)
 from tests.kernels.cpp.test_build import SOURCE, answer
 from tests.offline.models import Wrapped
 from tests.offline.test_rewrite import reloaded
-from tests.production.programs import DEVICES, MASKED, OURS, assert_right, python
+from tests.production.programs import DEVICES, OURS, assert_right, python
 
 CPU = torch.device("cpu")
 PROCESS = """
@@ -59,25 +65,6 @@ def test_a_second_process_compiles_nothing(device, monkeypatch):
     assert cold["compiled"] and cold["fxgraph_cache_miss"] == 2 and "autograd_cache_hit" not in cold, cold
     assert warm["needed"] == cold["needed"] and not warm["compiled"], warm
     assert (warm.get("autograd_cache_hit"), warm.get("fxgraph_cache_hit")) == (1, 2), warm
-
-
-@needs_triton
-def test_the_strides_of_a_tile_map_never_call_for_a_new_kernel(monkeypatch):
-    from triton._C.libtriton import native_specialize_impl
-    from triton.backends.nvidia.compiler import CUDABackend
-
-    def note(self, *arguments, **_):
-        tuples = [x for x in arguments if isinstance(x, tuple)]  # `do_not_specialize` does not reach into them
-        variants[self._kernel.fn.__name__].add(native_specialize_impl(CUDABackend, tuple(tuples), False, True, True))
-
-    variants = defaultdict(set)
-    monkeypatch.setattr(launch.Launch, "__call__", note)
-    fn = compiled(MASKED["documents"], dynamic=True, kernel="triton")
-    for length in range(200, 1100, 40):
-        args = [*qkv(length, heads=2, batch=3), torch.zeros(3, length, dtype=torch.int64)]
-        results(fn, [x.to(TRITON_DEVICE) for x in args], True)
-    passes.prepare.cache_clear()
-    assert len(variants) == 5 and {len(x) for x in variants.values()} == {2}
 
 
 @pytest.fixture
@@ -177,6 +164,13 @@ def spoil(folder, how):
         path.write_text("{")
 
 
+def built_launch():
+    draft = new_draft([], CPU)
+    made = draft.launch(mock.MagicMock(), "kernel", 1, {})
+    draft.build()
+    return made
+
+
 @needs_triton
 @pytest.mark.parametrize("how", ["no folder", "damaged"])
 def test_a_launch_outlasts_tritons_cache(how, tmp_path, monkeypatch, caplog):
@@ -188,13 +182,10 @@ def test_a_launch_outlasts_tritons_cache(how, tmp_path, monkeypatch, caplog):
         return mock.DEFAULT
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "triton"))
-    monkeypatch.setattr(launch, "is_interpreted", lambda: False)
-    kernel = mock.MagicMock(**{"warmup.side_effect": warmup})
+    monkeypatch.setattr(launch.KernelDraft, "compile", warmup)
     warmup()
     spoil(folder, how)
-    for _ in range(2):
-        launch.Launch(kernel, CPU, 1)()
-    assert kernel.warmup.return_value.__getitem__.return_value.call_count == 2
+    assert not any(built_launch().error for _ in range(2))
     assert caplog.text.count(str(folder)) == 1 and os.environ["TRITON_CACHE_DIR"] == str(folder)
 
 
@@ -208,12 +199,12 @@ def test_kernels_are_kept_in_one_folder_whether_or_not_inductor_has_compiled(tmp
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    monkeypatch.setattr(launch, "is_interpreted", lambda: False)
-    kernel, folders = mock.MagicMock(**{"warmup.side_effect": warmup}), []
-    launch.Launch(kernel, CPU, 1)()
+    monkeypatch.setattr(launch.KernelDraft, "compile", warmup)
+    folders = []
+    built_launch()
     assert "TRITON_CACHE_DIR" not in os.environ
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton" / "0"))
-    launch.Launch(kernel, CPU, 1)()
+    built_launch()
     assert folders == [tmp_path / "triton" / "0"] * 2
 
 
@@ -224,9 +215,9 @@ def test_a_kernel_outlasts_tritons_cache(tmp_path, monkeypatch, caplog):
     for how in ("whole", "damaged", "no folder"):
         spoil(folder, how)
         torch._dynamo.reset()
-        for cached in (build_triton, passes._kernels, passes.prepare, launch._warn):
+        for cached in (build_triton, scheme.kernels_of, launch._warn):
             cached.cache_clear()
-        attnrewrite.kernels.replay.scripts.clear()
+        forget_plans()
         caplog.clear()
         with kernel_builds("cuda") as builds:
             check_fused(fn, *args, kernel="triton", train=False)

@@ -11,10 +11,18 @@ import torch.nn.functional as F
 from attnrewrite import functional
 from attnrewrite.kernels import TILED
 from attnrewrite.kernels.cpp import build, run
-from attnrewrite.kernels.triton import launch, passes
-from attnrewrite.kernels.triton.skipping import tile_map
 from attnrewrite.runtime import faults
-from tests.helpers import INF, TRITON_DEVICE, compiled, needs_triton, padding, qkv, results, scores
+from tests.helpers import (
+    INF,
+    TRITON_DEVICE,
+    compiled,
+    needs_triton,
+    padding,
+    qkv,
+    refusing,
+    results,
+    scores,
+)
 from tests.production.programs import MASKED, ON_A_GPU, assert_right, python
 
 RATE = 0.3
@@ -45,7 +53,7 @@ def inputs(kernel, shows_weights=False):
 @pytest.fixture
 def breaks(monkeypatch):
     """Makes one stage of a kernel fail. For `cpp`, the backward pass fails only with a learned tensor."""
-    formulas, call = run._formulas, launch.Launch.__call__
+    formulas = run._formulas
 
     def breaks(kernel, stage, error=None):
         def build_formulas(spec, slots, learned):
@@ -53,19 +61,12 @@ def breaks(monkeypatch):
                 raise error or build.BuildError("no way")
             return formulas(spec, slots, learned)
 
-        def launch_kernel(self, *arguments, **grid):
-            if KERNEL_NAMES[stage] in self._kernel.fn.__name__:
-                raise error or RuntimeError("no way")
-            call(self, *arguments, **grid)
-
         if kernel == "cpp":
             monkeypatch.setattr(run, "_formulas", build_formulas)
         else:
-            monkeypatch.setattr(launch.Launch, "__call__", launch_kernel)
+            refusing(monkeypatch, lambda x: KERNEL_NAMES[stage] in x.function.__name__, error or RuntimeError("no way"))
 
-    passes.prepare.cache_clear()
-    yield breaks
-    passes.prepare.cache_clear()
+    return breaks
 
 
 def warned_once(fn, args, kernel, instead="tiled", cause="no way"):
@@ -122,9 +123,7 @@ def test_strict_raises(kernel, stage, breaks):
 
 @pytest.mark.parametrize("stage", [pytest.param(x, marks=[needs_triton, *ON_A_GPU]) for x in ("forward", "key_grad")])
 def test_a_pass_with_no_tile_that_fits_in_shared_memory(stage, breaks):
-    from triton import OutOfResources
-
-    breaks("triton", stage, OutOfResources(2, 1, "shared memory"))
+    breaks("triton", stage, faults.Rejected("too much shared memory"))
     args, plain = inputs("triton")[:4], MASKED["padding"]
     fn = compiled(plain, kernel=["triton", "math"], strict=False)
     for got in warned_once(fn, args, "triton", "sdpa/math", "no tile"):
@@ -147,14 +146,16 @@ def refusal_of_the_allocator():
 
 
 @EACH_STAGE
-def test_a_lack_of_memory_is_no_fault(kernel, stage, breaks):
+def test_a_lack_of_memory_is_no_fault(kernel, stage, breaks, monkeypatch):
     args, fn = inputs(kernel), compiled(attention, kernel=kernel, strict=False)
     errors = [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")]
     for error in errors + [MemoryError(), refusal_of_the_allocator()] * (kernel == "cpp"):
         breaks(kernel, stage, error)
         with pytest.raises(type(error)) as caught:
             results(fn, args, True)
-        assert caught.value is error and not faults.stand_ins and not tile_map.failures
+        assert caught.value is error
+    monkeypatch.undo()
+    assert_right(results(fn, args, True), attention, args)  # with no stand-in, as its warning would fail the test
 
 
 def test_a_compiler_that_cannot_start_for_lack_of_memory_is_tried_again(monkeypatch):

@@ -1,6 +1,5 @@
 """CUDA graphs, streams, devices and threads."""
 
-import contextlib
 import sys
 import threading
 import weakref
@@ -11,16 +10,14 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import attnrewrite
 from attnrewrite import functional
 from attnrewrite.functional import packing
 from attnrewrite.kernels.common import reach
-from attnrewrite.kernels.triton import launch, passes
 from attnrewrite.planning import dispatch
-from attnrewrite.runtime import constant_cache, replay
-from tests.helpers import compiled, results
+from attnrewrite.runtime import constant_cache
+from tests.helpers import compiled, forget_plans, results
 from tests.kernels import test_dropout
 from tests.production.programs import DEVICES, MASKED, OURS, assert_right, inputs
 
@@ -196,28 +193,6 @@ def test_a_gpu_other_than_the_current_one(name):
         assert torch.cuda.current_device() == 0
 
 
-def test_a_kernel_is_built_and_launched_on_the_gpu_of_its_tensors(monkeypatch):
-    current, seen, kernel = [0], [], mock.MagicMock()
-
-    @contextlib.contextmanager
-    def guard(gpu):
-        current.append(gpu)
-        yield
-        current.pop()
-
-    monkeypatch.setattr(torch.cuda, "device", guard)
-    monkeypatch.setattr(torch.cuda, "set_device", partial(current.__setitem__, -1))
-    monkeypatch.setattr(launch, "is_interpreted", lambda: False)
-    monkeypatch.setattr(launch, "is_hopper", lambda device: False)
-    monkeypatch.setitem(sys.modules, "triton", mock.MagicMock())
-    for step in (kernel.warmup, kernel.warmup.return_value.__getitem__.return_value):
-        step.side_effect = lambda *_, **__: seen.append(current[-1]) or mock.DEFAULT
-    run = launch.Launch(kernel, torch.device("cuda", 1), 1)
-    run()
-    run()
-    assert seen == [1, 1, 1] and current == [0]
-
-
 @DEVICES
 @pytest.mark.parametrize("cold", [False, True], ids=["calling", "compiling"])
 def test_threads_at_once(cold, device):
@@ -232,8 +207,7 @@ def test_threads_at_once(cold, device):
     work = [(name, [inputs(mask, device) for _ in range(4)]) for name, mask in [*masks.items()] * 2]
     for name in ["padding"] if cold else shared:
         results(shared[name], inputs(name, device), True)
-    passes.prepare.cache_clear()
-    replay.scripts.clear()
+    forget_plans()
     with attnrewrite.record() as report:
         outcomes = at_once(*(partial(job, *x) for x in work))
     for (name, batches), (got, own) in zip(work, outcomes, strict=True):
@@ -244,32 +218,15 @@ def test_threads_at_once(cold, device):
     assert len(set(map(id, report.sites))) == len(report.sites)
 
 
-def test_a_direct_call_is_not_specialised_because_another_thread_compiles():
+def test_a_direct_call_is_not_specialised_because_another_thread_compiles(monkeypatch):
     def compiler(graph, example_inputs):
         at_once(partial(direct, *args))
         return graph
 
-    args = inputs("documents", "cpu")
+    args, plan = inputs("documents", "cpu"), mock.Mock(wraps=dispatch.plan)
+    monkeypatch.setattr(dispatch, "plan", plan)
     compiled(lambda x: x + 1, compiler=compiler)(args[0])
-    assert [key[0].hints.lengths for key in dispatch.choices] == [None]
-
-
-def test_recording_calls_in_two_threads_leaves_dynamo_on():
-    entered, left = threading.Barrier(2, timeout=PATIENCE), threading.Event()
-
-    def operator(wait):
-        seen.append(is_in_torch_dispatch_mode())
-        entered.wait()
-        assert wait(PATIENCE)
-        return [torch.empty(1)]
-
-    def first():
-        replay._record(("first",), [], operator, [bool])
-        left.set()
-
-    seen = []
-    at_once(first, partial(replay._record, ("second",), [], operator, [left.wait]))
-    assert seen == [False, False] and not is_in_torch_dispatch_mode()
+    assert [call.args[0].hints.lengths for call in plan.call_args_list] == [None]
 
 
 def test_threads_that_make_one_kept_result_get_the_same():

@@ -8,7 +8,19 @@ from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
 from attnrewrite import functional
-from tests.helpers import INF, TRITON_DEVICE, compiled, grid, needs_triton, padding, probe, qkv, scores
+from attnrewrite.runtime.faults import Rejected
+from tests.helpers import (
+    INF,
+    TRITON_DEVICE,
+    compiled,
+    grid,
+    needs_triton,
+    padding,
+    probe,
+    qkv,
+    refusing,
+    scores,
+)
 
 KERNELS = ["sdpa", "cpp", "tiled", pytest.param("triton", marks=needs_triton)]
 COMPILERS = ["eager", "aot_eager", "inductor"]
@@ -288,14 +300,7 @@ def test_inductor_drops_the_copy_of_a_direct_call_whose_output_stays_in_the_grap
 @needs_triton
 @pytest.mark.parametrize("tile_fits", [True, False])
 def test_a_single_tile_does_without_its_output(tile_fits, monkeypatch):
-    from attnrewrite.kernels.triton import passes, run
-
-    def prepare(problem, route):
-        if problem.which == "backward" and not tile_fits:
-            raise passes.NoTile
-        return passes.prepare(problem, route)
-
-    monkeypatch.setattr(run, "prepare", prepare)
+    refusing(monkeypatch, lambda x: x.function.__name__ == "pooled_backward_kernel" and not tile_fits, Rejected())
     args = [x.to(TRITON_DEVICE) for x in qkv()]
     check_edits(causal, compiled(causal, kernel="triton"), args)
     assert snapshots(causal, args, kernel="triton") == []
@@ -311,6 +316,6 @@ def test_triton_writes_its_output_twice_instead_of_copying_it(queries, keys):
 
 @needs_triton
 def test_a_stand_in_fills_the_spare_output_too(monkeypatch):
-    monkeypatch.setattr("attnrewrite.kernels.triton.run.forward", lambda *arguments: 1 / 0)
+    refusing(monkeypatch, lambda x: "forward" in x.function.__name__, RuntimeError("no way"))
     with pytest.warns(UserWarning, match="runs in its place"):
         check_edits(dense, compiled(dense, kernel="triton", strict=False), [x.to(TRITON_DEVICE) for x in qkv(70)])

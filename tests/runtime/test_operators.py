@@ -6,6 +6,7 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 from attnrewrite.kernels import PROVIDERS
+from attnrewrite.runtime.calls import Route, route_text
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
 from attnrewrite.spec.expr import HEAD, KEY, QUERY, SCORE, const, load, size
@@ -28,24 +29,17 @@ def test_opcheck(kernel):
     keep, spec = torch.arange(130, device=device) < 100, MASKED if simple else BIASED
     operands = Operands(q, k, v, None if simple else sink, [keep] if simple else [keep, bias], [125])
     seed = None if simple else torch.tensor([7], device=device)
-    arguments = (
-        *operands,
-        next(x for x in PROVIDERS if x.name == kernel).summarise(spec, operands),
-        seed,
-        spec.text,
-        kernel,
-        True,
-        kernel != "sdpa",
-    )
+    summaries = next(x for x in PROVIDERS if x.name == kernel).summarise(spec, operands)
+    arguments = route_text(Route(spec, kernel, heads_last=True, with_lse=not simple)), *operands, summaries, seed
     assert set(torch.library.opcheck(torch.ops.attnrewrite.attention, arguments).values()) == {"SUCCESS"}
 
 
 def test_bad_arguments():
     q, k, v = qkv()
     with pytest.raises(ValueError, match="do not fit together"):
-        torch.ops.attnrewrite.attention(q, k[:, :3], v, None, [], [], [], None, MASKED.text, "tiled", False, False)
+        torch.ops.attnrewrite.attention(route_text(Route(MASKED, "tiled")), q, k[:, :3], v, None, [], [], [], None)
     with pytest.raises(ValueError, match="unknown kernel 'fast'"):
-        torch.ops.attnrewrite.attention(q, k, v, None, [], [], [], None, MASKED.text, "fast", False, False)
+        torch.ops.attnrewrite.attention(route_text(Route(MASKED, "fast")), q, k, v, None, [], [], [], None)
 
 
 def causal(q, k, v):

@@ -22,6 +22,7 @@ from ...spec.expr import TRUE
 from ..adapters import kernel_pair
 from ..adapters.bands import Window, is_band, packed_window, trim_to_window
 from ..adapters.kernel_pair import ALL_TOKENS, KernelPairProvider
+from ..adapters.large_scores import UNREPEATABLE, can_redo_on_the_device, redo_if_scores_are_huge
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from ..adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm, accepted_score_form, read_softmax_form
 from ..tiled import TILED
@@ -93,20 +94,25 @@ class FlashAttention(KernelPairProvider):
             return refusal
         if refusal := beyond_the_grid(spec, operands) or beyond_flash_backward(spec, operands):
             return refusal
-        return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
+        if spec.dropout and trains(operands):
+            return UNREPEATABLE
+        return self._offer(spec, target, trains(operands), form.cap == 0 and fit[2].left is None, *extents[2:])
 
-    def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:
+    def _offer(
+        self, spec: AttentionSpec, target: Target, training: bool, simple: bool, queries: int, keys: int
+    ) -> Offer:
         """`simple` is dense or causal. On Hopper, the ranks are measured with version 4."""
         skips = spec.mask is not TRUE or bool(spec.jagged)
         if spec.dropout:
             return Offer(Rank.GENERAL, f"{self.title} waits for the GPU to seed its dropout", skips)
         if self.version == 2 and (9, 0) <= (target.capability or (0, 0)) < (12, 0):
             return Offer(Rank.GENERAL, f"{self.title} does not use this GPU's matrix instructions", skips)
-        if target.is_hopper and not (simple and queries >= MANY_QUERIES and keys >= MANY_KEYS):
+        if target.is_hopper and (target.lengths_vary or not (simple and queries >= MANY_QUERIES and keys >= MANY_KEYS)):
             return Offer(
                 Rank.GENERAL, f"{self.title} wins on this GPU only with long, dense or causal sequences", skips
             )
-        return Offer(Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
+        rank = Rank.MEASURED if target.is_hopper and training and skips and not spec.jagged else Rank.VENDOR
+        return Offer(rank, f"{self.title} is tuned for this GPU", skips)
 
     def _dims(self, operands: Operands) -> tuple[int, int]:
         """The head sizes of keys and values, padded."""
@@ -182,12 +188,15 @@ class FlashAttention(KernelPairProvider):
         if (prepared := self._prepare(call)) is None:
             return TILED.backward(call, out, stats, grad, into)
         queries, keys, settings = prepared
-        q, k, v, out, grad = self._inputs(call, queries, keys, out, grad)
+        q, k, v, out, grad = self._inputs(call, queries, keys, out, upstream := grad)
         lse = kernel_pair.saved_statistics(stats, q.transpose(-2, -3).shape[:-1], 1)[0]
         with torch.cuda.device(q.get_device()):
             grads = self.run_backward((grad, q, k, v, out, lse), kernel_pair.dropout_state(stats)[:2], settings)
         for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
             _write_result(call, side, target, keys if side else queries, result)
+        if not settings.dropout:
+            lse, on_the_device = lse.nan_to_num(math.nan, 0.0, 0.0), can_redo_on_the_device(call.spec, call.operands)
+            redo_if_scores_are_huge(call, lse, upstream, into, on_the_device)  # rows without keys have an infinite one
 
 
 def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:

@@ -9,25 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda, cudnn
 
-from ...compat import private
+from ...compat.fakes import is_traced
+from ...compat.symbols import guard, hint, is_static
 from ...runtime.provider import Offer, Rank, Refusal, Target, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
+from ..adapters.large_scores import UNREPEATABLE
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
-from ..triton.choice import MIN_SCORES_FOR_DESCRIPTORS
-from ..triton.codegen.build import has_gluon
 from .stock import Stock
+from .training import Trainings, Vendor
 
 aten = torch.ops.aten
 LAST_FAULTY_CUDNN = 9_15_00  # PyTorch avoids it too; see its issue 169849
 TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 MOSTLY_EMPTY = Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty at these lengths")
-OUTRUN = Offer(Rank.GENERAL, "cuDNN is slower than the generated kernel at these lengths")
 
 
-class _OnGpu(Stock):
+class _OnGpu(Stock, Vendor):
+    def __init__(self) -> None:
+        super().__init__()
+        self._training = Trainings(self)
+
     @abstractmethod
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal: ...
 
@@ -37,8 +41,8 @@ class _OnGpu(Stock):
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         q, k, v = qkv = operands[:3]
         steps = [n for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
-        aligned = all(private.guard(n % ALIGNMENT == 0) for n in steps)
-        if not aligned or any(private.hint(n) == 0 for x in qkv for n in x.stride()):
+        aligned = all(guard(n % ALIGNMENT == 0) for n in steps)
+        if not aligned or any(hint(n) == 0 for x in qkv for n in x.stride()):
             return Refusal(f"it needs rows that are aligned to {ALIGNMENT} elements and not broadcast")
         if refusal := beyond_the_grid(spec, operands):
             return refusal
@@ -46,8 +50,9 @@ class _OnGpu(Stock):
             return Refusal("its float32 gradients on a GPU are far less precise than eager's when logits are large")
         if isinstance(offer := self.rank(operands, target, with_bias), Refusal):
             return offer
+        offer = UNREPEATABLE if spec.dropout and trains(operands) else offer
         if target.assumed:
-            wide = q.dtype == torch.float32 or max(map(private.hint, (q.size(3), v.size(3)))) > 256
+            wide = q.dtype == torch.float32 or max(map(hint, (q.size(3), v.size(3)))) > 256
             return (
                 Refusal("it takes half precision and head sizes of up to 256")
                 if wide and self.variant != "efficient"
@@ -68,9 +73,16 @@ class _OnGpu(Stock):
             out = super().call(spec, operands._replace(q=q, k=k, v=v), target, heads_last)
             return out * 1 if out.requires_grad else out  # the product's gradient is a new tensor
         out = super().call(spec, operands, target, heads_last)
-        if out.requires_grad and not private.is_traced(out):
+        if out.requires_grad and not is_traced(out):
             out.register_hook(_realigned)
         return out
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+    ) -> Tensor:
+        if dropout or not trains(Operands(q, k, v, None, [], [])):
+            return self.forward(q, k, v, bias, dropout, causal, scale)[0]
+        return self._training.attend(q, k, v, bias, causal, scale)
 
 
 def _realigned(grad: Tensor | None) -> Tensor | None:
@@ -78,24 +90,12 @@ def _realigned(grad: Tensor | None) -> Tensor | None:
 
 
 def _is_large_on_hopper(operands: Operands, target: Target) -> bool:
-    batch, heads, queries, keys = map(private.hint, operands.extents)
-    return target.is_hopper and batch * heads * queries * keys >= MANY_SCORES
+    batch, heads, queries, keys = map(hint, operands.extents)
+    return target.is_hopper and (target.lengths_vary or batch * heads * queries * keys >= MANY_SCORES)
 
 
 def _has_tiny_tiles(operands: Operands, target: Target) -> bool:
-    return _is_large_on_hopper(operands, target) and max(map(private.hint, operands.extents[2:])) <= TILE // 2
-
-
-def _is_outrun(spec: AttentionSpec, operands: Operands) -> bool:
-    """Whether our Hopper kernels beat cuDNN on this dense or causal site. `python -m benchmarks.lengths` shows it."""
-    (q, k, v), (batch, heads, queries, keys) = operands[:3], map(private.hint, operands.extents)
-    dims, causal = {private.hint(x.size(3)) for x in (q, v)}, spec.mask is not TRUE
-    large = batch * heads * queries * keys >= MIN_SCORES_FOR_DESCRIPTORS
-    if not large or spec.dropout or dims not in ({64}, {128}) or queries != keys:
-        return False
-    if trains(operands):
-        return private.hint(k.size(1)) == heads and keys <= (4096 if causal else 1024)
-    return causal and keys >= 2048
+    return _is_large_on_hopper(operands, target) and max(map(hint, operands.extents[2:])) <= TILE // 2
 
 
 def _expanded(bias: Tensor | None, q: Tensor) -> Tensor | None:
@@ -108,11 +108,6 @@ def _expanded(bias: Tensor | None, q: Tensor) -> Tensor | None:
 class Cudnn(_OnGpu):
     variant = "cudnn"
 
-    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
-        offer = super().offer(spec, operands, target, with_bias)
-        first = isinstance(offer, Offer) and offer.rank is Rank.VENDOR and target.is_hopper and not target.assumed
-        return OUTRUN if first and _is_outrun(spec, operands) and has_gluon() else offer
-
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         if target.deterministic:
             return Refusal("cuDNN is not deterministic")
@@ -120,7 +115,7 @@ class Cudnn(_OnGpu):
             return Refusal("cuDNN up to 9.15.0 has a known fault at lengths that are no multiple of 128")
         if trains(operands) and operands.k.size(2) % 128 == 64:  # pytorch issue 196678
             return Refusal("cuDNN's backward pass has a known fault where the key length is 64 modulo 128")
-        if not all(private.is_static(n) for x in operands[:3] for n in x.shape):
+        if target.lengths_vary or not all(is_static(n) for x in operands[:3] for n in x.shape):
             return Offer(Rank.NO_GAIN, "cuDNN builds a plan for each new shape")
         if with_bias or (target.capability or (0, 0))[0] not in (9, 10):
             return Offer(Rank.NO_GAIN, "cuDNN is not known to win here")
@@ -128,11 +123,19 @@ class Cudnn(_OnGpu):
             return MOSTLY_EMPTY
         return Offer(Rank.VENDOR, "cuDNN is tuned for dense and causal attention on this GPU")
 
-    def attend(
+    def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
-    ) -> Tensor:
-        op = aten._scaled_dot_product_cudnn_attention
-        return op(q, k, v, _expanded(bias, q), True, dropout, causal, scale=scale)[0]
+    ) -> tuple[Tensor, ...]:
+        op = aten._scaled_dot_product_cudnn_attention.default
+        return op(q, k, v, _expanded(bias, q), True, dropout, causal, scale=scale)
+
+    def backward(self, tensors: list[Tensor], bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, ...]:
+        grad, q, k, v, out, lse = tensors
+        op, seed = aten._scaled_dot_product_cudnn_attention_backward.default, q.new_empty((), dtype=torch.int64)
+        unpacked = None, None, q.size(2), k.size(2)
+        return op(
+            grad, q, k, v, out, lse[..., None], seed, seed, _expanded(bias, q), *unpacked, 0.0, causal, scale=scale
+        )
 
 
 class Flash(_OnGpu):
@@ -147,28 +150,45 @@ class Flash(_OnGpu):
             return Refusal("PyTorch's flash kernel takes no mask or bias")
         if _has_tiny_tiles(operands, target):
             return MOSTLY_EMPTY
-        if _is_large_on_hopper(operands, target) and private.hint(operands.q.size(2)) > TILE:  # else it splits the keys
+        splits_the_keys = hint(operands.q.size(2)) <= TILE and not target.lengths_vary
+        if _is_large_on_hopper(operands, target) and not splits_the_keys:
             return Offer(Rank.GENERAL, "PyTorch's flash kernel does not use Hopper's matrix instructions")
         return Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention")
 
-    def attend(
+    def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
-    ) -> Tensor:
-        return aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)[0]
+    ) -> tuple[Tensor, ...]:
+        return aten._scaled_dot_product_flash_attention.default(q, k, v, dropout, causal, scale=scale)
+
+    def backward(self, tensors: list[Tensor], bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, ...]:
+        _, q, k, *_ = tensors
+        op, seed = aten._scaled_dot_product_flash_attention_backward.default, q.new_empty(2, dtype=torch.int64)
+        return op(*tensors, None, None, q.size(2), k.size(2), 0.0, causal, seed, seed, scale=scale)
 
 
 class Efficient(_OnGpu):
     variant = "efficient"
+    row_multiple = 1 if torch.version.hip else 32
 
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer:
-        wide_single = operands.q.dtype == torch.float32 and private.hint(operands.q.size(3)) > 128
+        wide_single = operands.q.dtype == torch.float32 and hint(operands.q.size(3)) > 128
         rank = Rank.VENDOR if wide_single else Rank.GENERAL
         return Offer(rank, "PyTorch's memory-efficient kernel takes this dtype and head size")
 
-    def attend(
+    def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
-    ) -> Tensor:
-        if q.size(1) != k.size(1):
-            k, v = (x.repeat_interleave(q.size(1) // k.size(1), 1) for x in (k, v))
-        op = aten._scaled_dot_product_efficient_attention
-        return op(q, k, v, _expanded(bias, q), True, dropout, causal, scale=scale)[0]
+    ) -> tuple[Tensor, ...]:
+        op = aten._scaled_dot_product_efficient_attention.default
+        return op(q, *_repeated(q, k, v), _expanded(bias, q), True, dropout, causal, scale=scale)
+
+    def backward(self, tensors: list[Tensor], bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, ...]:
+        grad, q, k, v, out, lse = tensors
+        op, seed = aten._scaled_dot_product_efficient_attention_backward.default, q.new_empty((), dtype=torch.int64)
+        out, wanted = out.transpose(1, 2).contiguous().transpose(1, 2), [True, True, True, False]  # as it wrote it
+        given = grad, q, *_repeated(q, k, v), _expanded(bias, q), out, lse, seed, seed
+        dq, dk, dv, _ = op(*given, 0.0, wanted, causal, scale=scale)
+        return dq, *(x if x.size(1) == k.size(1) else x.unflatten(1, (k.size(1), -1)).sum(2) for x in (dk, dv))
+
+
+def _repeated(q: Tensor, *shared: Tensor) -> list[Tensor]:
+    return [x if x.size(1) == q.size(1) else x.repeat_interleave(q.size(1) // x.size(1), 1) for x in shared]

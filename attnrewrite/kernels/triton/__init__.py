@@ -1,5 +1,5 @@
 """Our own kernel, generated from the spec. Triton is imported when a kernel is first built."""
 
-from .provider import Triton
+from .provider import TRITON
 
-__all__ = ["Triton"]
+__all__ = ["TRITON"]

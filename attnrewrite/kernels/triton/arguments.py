@@ -40,7 +40,7 @@ class Strided(NamedTuple):
     """A tensor of any rank that formulas load from, or add gradients to."""
 
     pointer: Any
-    strides: tuple[int, ...]
+    strides: tuple[Any, ...]
 
 
 class Lengths(NamedTuple):

@@ -1,60 +1,87 @@
-"""Launches the CSR kernels of `skeleton/csr.py`."""
+"""Launches the CSR kernels of `portable/skeleton/csr.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+import struct
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...runtime.calls import Call, Gradients
+from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from ...spec import masks
 from ...spec.pairs import Pairs
+from .architectures import new_draft
+from .arguments import ListingStrides, Strides
 from .codegen.build import build
 from .codegen.source import dropout_constants, module
-from .launch import Launch
-from .layout import ALIGNMENT, Layout, layout_of, needs_wide_offsets, readable
-from .shapes import CSR_BYTES, Pass
+from .launch import KernelDraft
+from .layout import ALIGNMENT, Unspecialised, needs_wide_offsets, readable, strides_with
+from .shapes import Pass
+
+STEP_BYTES = 2048  # of one tensor, that a program gathers in one step
+Launcher = Callable[[Pass, list[Buffer], Mapping[str, Buffer]], None]
 
 
 def forward(call: Call, by_query: Pairs, out: Tensor, stats: Tensor) -> None:
-    _run("forward", call, by_query, [*map(readable, call.operands[:3]), out], [stats])
+    _run(_forward, call, by_query, out, stats)
 
 
 def backward(
     call: Call, by_query: Pairs, by_key: Pairs, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients
 ) -> None:
-    q, k, v, out, grad = map(readable, (*call.operands[:3], out, grad))
-    vectors = [stats.contiguous(), stats.new_empty(q.shape[:3])]
-    _run("query_grad", call, by_query, [q, k, v, out, grad, into.q], vectors)
-    _run("key_grad", call, by_key, [q, k, v, grad, into.k, into.v], vectors)
+    _run(_backward, call, by_query, by_key, out, stats, grad, *into[:3])
 
 
-def _run(which: Pass, call: Call, pairs: Pairs, matrices: Sequence[Tensor], vectors: Sequence[Tensor]) -> None:
-    q, _, v = call.operands[:3]
-    rest = (*vectors, *pairs, call.seed)
-    layouts = tuple(None if x is None else layout_of(x) for x in (*matrices, *rest))
-    launch, fixed = _prepare(which, (q.size(3), v.size(3)), call.spec.dropout, q.device, layouts)
-    strides = [x.stride() for x in matrices]
-    launch(*matrices, *rest, *strides, masks.plain_scale(call.spec), *fixed)
+def _forward(launch: Launcher, by_query: list[Buffer], out: Buffer, stats: Buffer) -> None:
+    launch("forward", by_query, {"Out": out, "Stats": stats})
 
 
-@lru_cache(maxsize=1024)
-def _prepare(
-    which: Pass, dims: tuple[int, int], dropout: float, device: torch.device, layouts: tuple[Layout | None, ...]
-) -> tuple[Launch, tuple[Any, ...]]:
-    q, k, offsets = layouts[0], layouts[1], layouts[-3]
-    assert q and k and offsets
+def _backward(launch: Launcher, by_query: list[Buffer], by_key: list[Buffer], *tensors: Buffer) -> None:
+    out, stats, grad, dq, dk, dv = tensors
+    shared = {"DOut": readable(grad), "Stats": stats.contiguous(), "Delta": stats.new_empty(dq.shape[:3])}
+    launch("query_grad", by_query, shared | {"Out": readable(out), "DQ": dq})
+    launch("key_grad", by_key, shared | {"DK": dk, "DV": dv})
+
+
+def _run(describe: Callable[..., None], call: Call, *rest: Any) -> None:
+    (scale_bits,) = struct.unpack("i", struct.pack("f", masks.plain_scale(call.spec)))
+    _plans(describe, call.spec.dropout)(call.operands[:3], call.seed, scale_bits, *rest)
+
+
+@lru_cache(maxsize=256)
+def _plans(describe: Callable[..., None], dropout: float) -> LaunchPlans:
+    def bind(*arguments: Any) -> LaunchPlan:
+        draft = new_draft(arguments, arguments[0][0].device)
+        (q, k, v), seed, scale_bits, *rest = draft.arguments
+        given = {"Q": readable(q), "K": readable(k), "V": readable(v), "Seed": seed, "heads": q.size(1)}
+        numbers = {"scale_bits": scale_bits, "queries": q.size(2), "keys": k.size(2)}
+        given |= {"group": q.size(1) // k.size(1)} | {name: Unspecialised(n) for name, n in numbers.items()}
+        describe(partial(_launch, draft, given, (int(q.size(3)), int(v.size(3))), dropout), *rest)
+        return draft.plan([])
+
+    return LaunchPlans(bind)
+
+
+def _launch(
+    draft: KernelDraft,
+    common: dict[str, Any],
+    dims: tuple[int, int],
+    dropout: float,
+    which: Pass,
+    pairs: list[Buffer],
+    tensors: Mapping[str, Buffer],
+) -> None:
+    given, (offsets, indices) = common | dict(tensors), pairs
+    matrices = {name: x for name, x in given.items() if isinstance(x, Buffer) and x.ndim == 4 and name != "Stats"}
     blocks = [max(ALIGNMENT, 1 << (n - 1).bit_length()) for n in dims]
     constants = dict(zip(("DIM", "VALUE_DIM", "DIM_BLOCK", "VALUE_BLOCK"), (*dims, *blocks), strict=True))
-    constants |= {"ALIGNMENT": ALIGNMENT, "WIDE": needs_wide_offsets(filter(None, layouts))}
-    kernels = build(module(constants | dropout_constants(dropout), None, []), "rows", "dropout", "csr")
-    own = k if which == "key_grad" else q
-    launch = Launch(
-        getattr(kernels, f"{which}_kernel"), device, own.shape[0] * own.shape[1] * own.shape[2], num_warps=1
-    )
-    step = max(2, min(32, CSR_BYTES[which] // (max(blocks) * q.dtype.itemsize)))
-    extents = q.shape[1], q.shape[1] // k.shape[1], q.shape[2], k.shape[2]
-    return launch, (tuple(offsets.strides_with(0)), *extents, step, kernels.DIGEST)
+    constants |= {"ALIGNMENT": ALIGNMENT, "WIDE": needs_wide_offsets([*matrices.values(), *pairs])}
+    given |= {f"{name.lower()}_strides": Strides(*x.strides) for name, x in matrices.items()}
+    given |= {"Offsets": offsets, "Indices": indices, "offset_strides": ListingStrides(*strides_with(offsets, 0))}
+    given["STEP"] = max(2, min(32, STEP_BYTES // (max(blocks) * given["Q"].itemsize)))
+    batch, heads, rows, _ = given["K" if which == "key_grad" else "Q"].shape
+    kernels = build(module(constants | dropout_constants(dropout), None, []), "portable.skeleton.csr")
+    draft.launch(kernels, f"{which}_kernel", batch * heads * rows, given, num_warps=1)

@@ -6,16 +6,24 @@ from functools import cache
 
 import torch
 
+from ...runtime.numbers import Size, example_of
+
 
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
-@cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+def uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def cdiv(a: int, b: int) -> int:
-    return (a + b - 1) // b
+def cdiv(a: Size, b: Size) -> Size:
+    return (a + (b - 1)) // b
+
+
+def next_power_of_two(n: Size) -> int:
+    """A launch plan that asks serves the numbers with the same answer."""
+    power = 1 << (example_of(n) - 1).bit_length()
+    _ = power // 2 < n <= power
+    return power

@@ -1,148 +1,199 @@
-"""The one place where kernels are launched."""
+"""Adds Triton kernels to a launch plan: builds them side by side, and writes the steps that launch them."""
 
 from __future__ import annotations
 
-import copy
 import logging
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...compat import private
-from ...runtime import faults, replay
+from ...compat import triton_compiler
+from ...runtime import driver, faults
+from ...runtime.faults import Rejected
+from ...runtime.numbers import Number, Size, example_of, simplest
+from ...runtime.plans import Buffer, Draft, LaunchPlan
 from .codegen.build import is_interpreted
-from .device import is_hopper
-from .sm90 import audit
+from .layout import Descriptor, Unspecialised
 
 log = logging.getLogger("attnrewrite")
-_compiling = threading.Lock()
+_building = threading.Lock()  # Triton's settings belong to the process
+_loaded: dict[tuple[str, int], driver.Kernel] = {}  # for good, as a CUDA graph may hold any of them
 
 
+@dataclass
 class Launch:
-    """One kernel, on one grid unless a call says otherwise.
+    function: Any
+    programs: Size
+    arguments: dict[str, Any]
+    examples: dict[str, Any]  # what Triton sees of the arguments, and builds the kernel for
+    options: Mapping[str, Any]
+    early: bool
+    compiled: Any = None
+    error: Exception | None = None
 
-    Only the first call goes through Triton's dispatch, which costs more than a short kernel runs. Later calls must
-    therefore pass the same numbers, and tensors of the same dtype and alignment.
-    """
 
-    def __init__(self, kernel: Any, device: torch.device, programs: int, **options: int) -> None:
-        self._kernel, self._programs, self._options = kernel, programs, options
+class KernelDraft(Draft):
+    """`launches_early` says that the GPU has programmatic dependent launch. `check` raises for a faulty kernel."""
+
+    def __init__(
+        self, arguments: Sequence[Any], device: torch.device, launches_early: bool, check: Callable[[Any], object]
+    ) -> None:
+        super().__init__(arguments, device)
+        self.launches_early, self._check = launches_early and not is_interpreted(), check
         self._gpu = device.index if device.type == "cuda" else -1
-        self._interprets, self._audits = is_interpreted(), is_hopper(device)
-        self._compiled: Any = None
+        self._steps: list[Launch | str] = []
 
-    def __call__(self, *arguments: Any, programs: int = 0) -> None:
-        grid = programs or self._programs, 1, 1
-        with torch.cuda.device(self._gpu):  # Triton launches on the current GPU
-            _enter_context(self._gpu)
-            if self._interprets:
-                return self._kernel[grid](*arguments, **self._options)
-            if self._compiled is None:
-                self._compiled = self._compile(grid, arguments)
-            self._compiled[grid](*arguments)
-        replay.note(lambda: _Launched(self._compiled, self._gpu, grid, arguments))
+    def launch(
+        self,
+        module: ModuleType,
+        name: str,
+        programs: Size,
+        given: Mapping[str, Any],
+        early: bool = False,
+        **options: Any,
+    ) -> Launch:
+        """The kernel takes from `given` what its parameters name. An `early` one must call `await_inputs`."""
+        function, given = getattr(module, name), {**given, "DIGEST": module.DIGEST}
+        arguments = {parameter: given[parameter] for parameter in function.arg_names}
+        loose = set() if is_interpreted() else triton_compiler.never_specialised(function)
+        examples = {name: _example(Unspecialised(x) if name in loose else x) for name, x in arguments.items()}
+        launch = Launch(function, programs, arguments, examples, options, self.launches_early and early)
+        if programs > 0:
+            self._steps.append(launch)
+        return launch
 
-    def _compile(self, grid: tuple[int, ...], arguments: Sequence[Any]) -> Any:
-        """Triton fails if its cache is damaged or cannot be written, so it gets a second try with an empty one."""
+    def run(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Calls PyTorch code at this place among the launches."""
+        self._steps.append(self.call_of(function, *arguments))
+
+    def build(self) -> None:
+        """Gives each launch its kernel or its error. A cache that is damaged or read-only gives way to an empty one."""
+        if not (pending := [x for x in self._steps if isinstance(x, Launch) and not (x.compiled or x.error)]):
+            return
+        folder = triton_compiler.cache_folder(max(self._gpu, 0))
+        self._build_in(folder, pending)
+        for launch in filter(_may_build_yet, pending):  # alone, as `ast.parse` can fail when threads use it at once
+            self._build_in(folder, [launch])
+        for launch in filter(_may_build_yet, pending):
+            log.debug("Triton fails, perhaps for its cache: %r", launch.error)
+            triton_compiler.forget_kernels(launch.function)
+            with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch:
+                self._build_in(scratch, [launch])
+            if not launch.error:
+                _warn(folder)
+
+    def _build_in(self, folder: str, launches: list[Launch]) -> None:
         import triton
 
-        with _compiling, triton.knobs.cache.scope():
+        def attempt(launch: Launch) -> None:
             try:
-                triton.knobs.cache.dir = private.triton_cache_folder(max(self._gpu, 0))
-                return self._load(grid, arguments)
-            except (triton.OutOfResources, triton.CompilationError, audit.Miscompiled):
-                raise
+                launch.compiled, launch.error = self.compile(launch), None
             except Exception as error:
-                if faults.is_out_of_memory(error):
-                    raise
-                folder, cause = triton.knobs.cache.dir, faults.cause_of(error)
-            self._kernel.device_caches.clear()
-            with tempfile.TemporaryDirectory(prefix="attnrewrite-") as scratch:
-                triton.knobs.cache.dir = scratch
-                compiled = self._load(grid, arguments)
-        log.debug("Triton's cache fails: %s", cause)
-        _warn(folder)
+                launch.error = error
+
+        with _building, triton.knobs.cache.scope(), ThreadPoolExecutor() as pool:
+            triton.knobs.cache.dir = folder
+            list(pool.map(attempt, launches))
+
+    def compile(self, launch: Launch) -> Any:
+        """In a thread of its own."""
+        if is_interpreted():
+            return launch.function
+        torch.cuda.set_device(self._gpu)
+        compiled = triton_compiler.compile_kernel(launch.function, launch.examples, launch.options)
+        if (key := (compiled.hash, self._gpu)) not in _loaded:
+            self._check(compiled)
+            _loaded[key] = _load(compiled, self._gpu)
         return compiled
 
-    def _load(self, grid: tuple[int, ...], arguments: Sequence[Any]) -> Any:
-        compiled = self._kernel.warmup(*arguments, grid=grid, **self._options)
-        compiled = audit.checked(compiled) if self._audits else compiled
-        compiled[grid]  # loads it, which shows whether it fits
-        return compiled
+    def plan(self, results: Sequence[Buffer]) -> LaunchPlan:
+        self.build()
+        for step in self._steps:
+            if isinstance(step, Launch) and step.error:
+                raise step.error
+        if is_interpreted():
+            return self.finish([x if isinstance(x, str) else self._interpreted(x) for x in self._steps], results)
+        with torch.cuda.device(self._gpu):
+            torch.cuda.set_device(self._gpu)  # which gives a new thread its context
+            launches = driver.Launches(self.source, self._gpu)
+        for step in self._steps:
+            launches.run(step) if isinstance(step, str) else self._add(launches, step)
+        return self.finish(launches.lines(), results)
+
+    def _add(self, launches: driver.Launches, launch: Launch) -> None:
+        """A descriptor is passed as its tensor map, its shape and its strides."""
+        maps, given = triton_compiler.tensor_maps(launch.compiled), list[tuple[int, int]]()
+
+        def add(value: Size | str, size: int) -> None:
+            given.append((launches.integer(value, size), size))
+
+        for kind, x in triton_compiler.parameters(launch.compiled, launch.arguments):
+            if isinstance(x, Descriptor):
+                how = driver.TensorMap(*next(maps))
+                tensor_map = launches.tensor_map(str(x.base.address), x.shape, x.strides, how, x.is_small)
+                given.append((tensor_map, driver.TENSOR_MAP))
+                for n, size in (*((n, 4) for n in x.shape), *((n, 8) for n in x.strides)):
+                    add(n, size)
+            elif isinstance(x, Buffer):
+                add(x.address, 8)
+            else:
+                add(x.value if isinstance(x, Unspecialised) else x, {"i32": 4, "i64": 8}[kind])
+        for _ in range(triton_compiler.scratch_pointers(launch.compiled, [size for _, size in given])):
+            add(0, 8)
+        kernel = _loaded[launch.compiled.hash, self._gpu]
+        launches.launch(kernel, launch.programs, launch.early, [place for place, _ in given])
+
+    def _interpreted(self, launch: Launch) -> str:
+        def source_of(x: Any) -> str:
+            if isinstance(x, Descriptor):
+                return self.call_of(x.describe, x.base, list(x.shape), list(x.strides))
+            if not isinstance(x, tuple):
+                return repr(x.value if isinstance(x, Unspecialised) else x)
+            make = getattr(type(x), "_make", tuple)
+            return f"{self.source.name_of(make)}([{', '.join(map(source_of, x))}])"
+
+        arguments = ", ".join(map(source_of, launch.arguments.values()))
+        return f"{self.source.name_of(launch.function)}[{launch.programs},]({arguments})"
+
+
+def _example(x: Any) -> Any:
+    """Triton builds a kernel anew if an integer starts or stops being 1 or a multiple of 16, and so does the plan."""
+    if isinstance(x, Unspecialised):
+        return 3 if -(2**31) <= example_of(x.value) < 2**31 else 2**31 + 3
+    if isinstance(x, Number):
+        _ = x == 1 or x % 16 == 0
+        return x.example
+    if isinstance(x, Buffer):
+        return torch.empty(2, dtype=x.dtype, device="cpu")[int(not x.starts_aligned) :]
+    if isinstance(x, Descriptor):
+        return x.example()
+    if isinstance(x, tuple):
+        return getattr(type(x), "_make", tuple)(map(_example, x))
+    return simplest(x)
+
+
+def _load(compiled: Any, gpu: int) -> driver.Kernel:
+    shared, threads = compiled.metadata.shared, 32 * compiled.metadata.num_warps
+    properties: Any = torch.cuda.get_device_properties(gpu)
+    if shared > (limit := properties.shared_memory_per_block_optin):
+        raise Rejected(f"{compiled.name} needs {shared:,} bytes of shared memory, and the GPU has {limit:,}")
+    handle, most = triton_compiler.load(compiled, gpu)
+    if threads > most:
+        raise Rejected(f"{compiled.name} has {threads} threads, and the registers suffice for {most}")
+    return driver.Kernel(handle, threads, shared)
+
+
+def _may_build_yet(launch: Launch) -> bool:
+    return bool(launch.error and not isinstance(launch.error, Rejected) and not faults.is_out_of_memory(launch.error))
 
 
 @cache
 def _warn(folder: str) -> None:
     log.warning("Triton's cache %s is damaged or cannot be written; delete it, or set TRITON_CACHE_DIR", folder)
-
-
-def _enter_context(gpu: int) -> None:
-    """A new thread has none, and encoding a descriptor needs it."""
-    if gpu >= 0:
-        torch.cuda.set_device(gpu)
-
-
-class _Place(NamedTuple):
-    """Of a tensor in a list of addresses."""
-
-    number: int
-
-
-class _Base(NamedTuple):
-    address: int
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-def _replace(x: Any, kind: type, change: Callable[[Any], Any], as_base: Callable[[Any], Any] = lambda x: x) -> Any:
-    """Changes each instance of `kind` in an argument, which may be a tuple or a descriptor."""
-    if isinstance(x, kind):
-        return change(x)
-    if isinstance(x, tuple):
-        return tuple(_replace(item, kind, change, as_base) for item in x)
-    if hasattr(x, "block_shape"):
-        x = copy.copy(x)
-        x.base = as_base(change(x.base))
-    return x
-
-
-class _Launched(NamedTuple):
-    compiled: Any
-    gpu: int
-    grid: tuple[int, int, int]
-    arguments: tuple[Any, ...]
-
-    def tensors(self) -> list[Tensor]:
-        found: list[Tensor] = []
-        _replace(self.arguments, Tensor, found.append)
-        return found
-
-    def emptied(self, stand_in: Callable[[Tensor], int]) -> Callable[[Sequence[int]], replay.Bound]:
-        return partial(_bind, *self[:3], _replace(self.arguments, Tensor, lambda x: _Place(stand_in(x))))
-
-
-def _bind(compiled: Any, gpu: int, grid: Sequence[int], arguments: Any, addresses: Sequence[int]) -> replay.Bound:
-    """Triton's launcher runs up to its last step, whose arguments hold the encoded descriptors."""
-    _enter_context(gpu)
-    launcher, caught = copy.copy(compiled.run), list[Any]()
-    last_step, launcher.launch = _intercepted(launcher.launch, lambda *final: caught.extend(final))
-    stream = torch.cuda.current_stream(gpu).cuda_stream
-    arguments = _replace(arguments, _Place, lambda place: addresses[place.number], _Base)
-    launcher(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
-    return last_step, caught
-
-
-def _intercepted(launch: Any, catch: Callable[..., None]) -> tuple[Any, Any]:
-    """The innermost function that `launch` is known to call, and `launch` with `catch` in its place."""
-    if not isinstance(launch, FunctionType) or "launcher" not in launch.__code__.co_freevars:
-        return launch, catch
-    cells = dict(zip(launch.__code__.co_freevars, launch.__closure__ or (), strict=True))
-    closure = tuple((cells | {"launcher": CellType(catch)}).values())
-    return cells["launcher"].cell_contents, FunctionType(launch.__code__, launch.__globals__, closure=closure)

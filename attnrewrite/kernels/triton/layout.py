@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ...runtime.driver import SMALL_TENSOR_BYTES
+from ...runtime.numbers import Size
+from ...runtime.plans import Buffer
+from .arguments import Strided
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision
 PITCH = 16  # vectors over the queries are padded with zeros to a multiple of this, so that they load in wide pieces
@@ -22,46 +28,70 @@ class Statistic(IntEnum):
     REVISITED = 3
 
 
-class Layout(NamedTuple):
-    """All that a launch depends on in a tensor, its values and its address aside."""
+@dataclass(frozen=True)
+class Unspecialised:
+    """An integer argument that never calls for a new kernel, whatever its value."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    misalignment: int
-
-    @property
-    def is_aligned(self) -> bool:
-        batch, head, row, column = self.strides_with(ALIGNMENT)
-        return column == 1 and not (batch | head | row | self.shape[3]) % ALIGNMENT and not self.misalignment
-
-    def strides_with(self, idle: int) -> list[int]:
-        """The strides, with `idle` wherever an axis of length 1 makes a stride arbitrary."""
-        return [stride if n > 1 else idle for n, stride in zip(self.shape, self.strides, strict=True)]
-
-    def padded(self, batch: int, limit: int) -> Layout:
-        """Jagged sequences as a batch, in which a sequence's start takes the place of `b`."""
-        _, head, row, column = self.strides_with(ALIGNMENT)
-        return self._replace(shape=(batch, self.shape[1], limit, self.shape[3]), strides=(row, head, row, column))
-
-    @property
-    def chunk(self) -> tuple[int, int] | None:
-        """The dimension whose lines all start at a multiple of 16 bytes, and the elements in 16 bytes.
-
-        Memory is allocated in larger units, so the rest of a line's last 16 bytes can be read.
-        """
-        elements = 16 // self.dtype.itemsize
-        loose = [dim for dim, n in enumerate(self.shape) if n > 1 and self.strides[dim] % elements]
-        fits = len(loose) == 1 and self.strides[loose[0]] == 1 and not self.misalignment
-        return (loose[0], elements) if fits else None
+    value: Size
 
 
-def layout_of(x: Tensor) -> Layout:
-    return Layout(x.shape, x.stride(), x.dtype, x.data_ptr() % 16)
+def strides_with(x: Buffer, idle: int) -> list[Size]:
+    """The strides, with `idle` wherever an axis of length 1 makes a stride arbitrary."""
+    return [stride if n > 1 else idle for n, stride in zip(x.shape, x.strides, strict=True)]
 
 
-def needs_wide_offsets(layouts: Iterable[Layout]) -> bool:
-    return any(sum(n * stride for n, stride in zip(x.shape, x.strides, strict=True)) >= 2**31 for x in layouts)
+def has_aligned_rows(x: Buffer) -> bool:
+    """Whether its rows can be loaded in wide, pipelined pieces."""
+    batch, head, row, column = strides_with(x, ALIGNMENT)
+    return column == 1 and (batch | head | row | x.size(3)) % ALIGNMENT == 0 and x.starts_aligned
+
+
+def readable(x: Buffer) -> Buffer:
+    """The matrix itself if it `has_aligned_rows`, and else a copy that has."""
+    return x if has_aligned_rows(x) else x.draft.apply(copy_with_aligned_rows, x)
+
+
+def copy_with_aligned_rows(x: Tensor) -> Tensor:
+    """They are padded with zeros. A broadcast axis stays one."""
+    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:3])]
+    copy = x.new_zeros((*distinct.shape[:3], x.size(3) + -x.size(3) % ALIGNMENT))
+    copy[..., : x.size(3)] = distinct
+    return copy.expand(*x.shape[:3], -1)
+
+
+def chunk_of(x: Buffer) -> tuple[int, int] | None:
+    """The dimension whose lines all start at a multiple of 16 bytes, and the elements in 16 bytes.
+
+    Memory is allocated in larger units, so the rest of a line's last 16 bytes can be read.
+    """
+    elements = 16 // x.itemsize
+    loose = [dim for dim, n in enumerate(x.shape) if x.strides[dim] % elements and n > 1]
+    fits = len(loose) == 1 and x.strides[loose[0]] == 1 and x.starts_aligned
+    return (loose[0], elements) if fits else None
+
+
+def captured(
+    tensors: Sequence[Buffer], matrices: Iterable[int], lengths_vary: bool
+) -> tuple[tuple[Strided, ...], tuple[tuple[int, int] | None, ...]]:
+    """The captured tensors as a kernel takes them, and `chunk_of` each.
+
+    Where lengths vary, only those in the slots `matrices` are worth a kernel for their alignment.
+    """
+    loose = set(range(len(tensors))) - set(matrices) if lengths_vary else set()
+    strides = [
+        tuple(Unspecialised(n) if slot in loose and n != 1 else n for n in x.strides) for slot, x in enumerate(tensors)
+    ]
+    chunks = tuple(None if slot in loose else chunk_of(x) for slot, x in enumerate(tensors))
+    return tuple(map(Strided, tensors, strides)), chunks
+
+
+def last_offset(x: Buffer) -> Size:
+    return sum((n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True))
+
+
+def needs_wide_offsets(tensors: Iterable[Buffer]) -> bool:
+    """The margin covers loads that finish an aligned piece."""
+    return any(last_offset(x) >= 2**31 - 64 for x in tensors)
 
 
 def widths(dim: int, value_dim: int) -> tuple[int, int]:
@@ -75,48 +105,48 @@ def widths(dim: int, value_dim: int) -> tuple[int, int]:
     return max(padded[0], least), max(padded[1], least)
 
 
-def readable(x: Tensor) -> Tensor:
-    """The tensor if its rows can be loaded in wide, pipelined pieces, and else a zero-padded copy whose rows can."""
-    if layout_of(x).is_aligned:
-        return x
-    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:3])]
-    copy = x.new_zeros((*distinct.shape[:3], x.size(3) + -x.size(3) % ALIGNMENT))
-    copy[..., : x.size(3)] = distinct
-    return copy.expand(*x.shape[:3], -1)
+def is_describable(x: Buffer) -> bool:
+    """Whether TMA, the copy engine of Hopper, can move its tiles."""
+    *outer, last = strides_with(x, 16)
+    return last == 1 and x.starts_aligned and all(n > 0 and n % (16 // x.itemsize) == 0 for n in outer)
 
 
-def is_describable(layout: Layout) -> bool:
-    """Whether the copy engine (TMA) can move its tiles."""
-    *outer, last = layout.strides_with(16)
-    aligned = all(n > 0 and n * layout.dtype.itemsize % 16 == 0 for n in outer)
-    return aligned and last == 1 and not layout.misalignment
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor as TMA takes it, in tiles of `rows` by `width`."""
 
+    base: Buffer
+    shape: Sequence[Size]
+    strides: Sequence[Size]
+    rows: int
+    width: int
+    gluon: bool
+    is_small: bool
 
-def describer(layout: Layout, rows: int, width: int, jagged: bool, gluon: bool) -> Callable[[Tensor], Any]:
-    """Describes tensors of this layout to the copy engine."""
-    from triton.tools.ragged_tma import create_ragged_descriptor
-    from triton.tools.tensor_descriptor import TensorDescriptor
+    @staticmethod
+    def of(x: Buffer, rows: int, width: int, gluon: bool, jagged: bool = False) -> Descriptor:
+        """For jagged sequences it has the axes that `triton.tools.ragged_tma` counts on to keep a tile in its own."""
+        if not jagged:
+            small = last_offset(x) < SMALL_TENSOR_BYTES // x.itemsize
+            return Descriptor(x, x.shape, strides_with(x, 16), rows, width, gluon, small)
+        _, head, row, _ = strides_with(x, 16)
+        shape = 0x7FFF0000, 0x7FFF0000, x.size(1), 2**30, x.size(3)
+        return Descriptor(x, shape, (2**34 - row, row, head, row, 1), rows, width, gluon, False)
 
-    dtype = torch.uint8 if layout.dtype == torch.bool else layout.dtype
-    if jagged:
-        stand_in = torch.empty_strided(layout.shape[1:], layout.strides[1:], dtype=dtype, device="meta")
-        model = create_ragged_descriptor(stand_in, [1, rows, width], ragged_dim=1)
-    else:
-        block = [*[1] * (len(layout.shape) - 2), rows, width]
-        model = TensorDescriptor(
-            torch.empty(0, dtype=dtype, device="meta"), layout.shape, layout.strides_with(16), block
-        )
-    if gluon:
+    def example(self) -> Any:
+        """What Triton builds a kernel for. Only the dtype and the tile count."""
+        dtype, rank = torch.uint8 if self.base.dtype == torch.bool else self.base.dtype, len(self.shape)
+        return self.describe(torch.empty(0, dtype=dtype, device="meta"), [1] * rank, [*[16] * (rank - 1), 1])
+
+    def describe(self, base: Tensor, shape: list[int], strides: list[int]) -> Any:
+        """As Triton's own object."""
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        described = base, shape, strides, [*[1] * (len(shape) - 2), self.rows, self.width]
+        if not self.gluon:
+            return TensorDescriptor(*described)
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia import hopper
 
-        shared = NVMMASharedLayout(min(128, width * dtype.itemsize), 8 * dtype.itemsize, len(model.shape))
-        model = hopper.TensorDescriptor(model.base, model.shape, model.strides, model.block_shape, shared)
-    kind, checked, as_bytes = type(model), vars(model), dtype != layout.dtype
-
-    def describe(x: Tensor) -> Any:
-        descriptor = object.__new__(kind)  # skips the checks, which take longer than the launch
-        vars(descriptor).update(checked, base=x.view(dtype) if as_bytes else x)
-        return descriptor
-
-    return describe
+        shared = NVMMASharedLayout(min(128, self.width * base.itemsize), 8 * base.itemsize, len(shape))
+        return hopper.TensorDescriptor(*described, shared)

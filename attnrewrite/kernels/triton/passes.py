@@ -1,183 +1,132 @@
-"""Prepares one pass of the kernel for a problem, so that a repeated call costs the host little."""
+"""Describes the two operators for a launch plan: which passes run, and on which tensors."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from types import SimpleNamespace
+import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime import faults, timings
-from ...runtime.calls import Route
-from ...runtime.constant_cache import is_capturing
-from . import choice
-from .codegen.attention import Variant, attention_source
-from .codegen.build import build, is_interpreted
-from .codegen.printer import Slots
-from .counters import Counters
-from .device import multiprocessors
-from .grids import GRIDS
-from .launch import Launch
-from .layout import describer, is_describable, needs_wide_offsets
-from .problem import AS_WIDE_AS_VALUES, MATRICES, OVER_KEYS, Problem
-from .shapes import CELL, Tile
-from .skipping.work_list import WorkList
-from .sm90.audit import Miscompiled
-
-log = logging.getLogger("attnrewrite")
-MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
-COMMON = "scalars", "early", "rows", "tiles", "dropout", "softmax", "forward", "backward", "listing", "work_list"
+from ...runtime.calls import Gradients, Inputs, Results, Upstream, allocate_output
+from ...runtime.plans import Buffer
+from ...spec import Operands
+from .architectures import wants_double_cells
+from .arguments import Sinks
+from .choosing import Chooser
+from .codegen.build import Source, build
+from .layout import Statistic, readable
+from .portable.schemes import is_one_tile
+from .problem import Problem
+from .shapes import Pass
+from .skipping.tile_map import check_tile_map, kept_tile_map
+from .skipping.tiling import tiling_of
 
 
-class NoTile(RuntimeError):
-    pass
+class Passes:
+    """Of one call. With `only_if` they run only where that flag on the device is set."""
+
+    def __init__(self, chooser: Chooser, inputs: Inputs) -> None:
+        self.chooser, self.draft, self.spec, self.inputs = chooser, chooser.draft, chooser.route.spec, inputs
+        self.tiling = tiling_of(self.spec)
+        self.only_if: Buffer | None = None
+        self.qkv = {"Q": readable(inputs.q), "K": readable(inputs.k), "V": readable(inputs.v)}
+        sink = inputs.sink and Sinks(inputs.sink, *inputs.sink.strides)
+        self.vectors = {"Sink": sink, "Seed": inputs.seed, "KeyNorm": None}
+        self.listings = inputs.summaries
+        if self.tiling.needs_key_norm:
+            *self.listings, key_norm = inputs.summaries
+            self.vectors["KeyNorm"] = key_norm.contiguous()
+        if self.tiling.kept and not self.spec.jagged:
+            double_cells = wants_double_cells(self.spec, inputs.operands)
+            self.listings = kept_tile_map(self.draft, self.spec, inputs.operands, double_cells)
+        elif self.listings:
+            check_tile_map(self.spec, self.draft.device, len(self.listings) > 2)
+
+    def _problem(
+        self, which: Pass, matrices: Mapping[str, Buffer], vectors: Mapping[str, Any], sums: Mapping[int, Buffer]
+    ) -> Problem:
+        tensors = self.qkv | dict(matrices), self.vectors | dict(vectors), self.listings, sums
+        operands, verdicts = self.inputs.operands, self.chooser.verdicts
+        return Problem(which, self.draft, self.spec, operands, *tensors, verdicts, self.only_if)
+
+    def forward(self, results: Results) -> None:
+        matrices = {"Out": results.out} | ({"Spare": results.spare} if results.spare else {})
+        self.chooser.add(self._problem("forward", matrices, {"Stats": results.stats}, {}))
+
+    def backward(self, upstream: Upstream, into: Gradients) -> None:
+        """One tile needs no output. Otherwise, a softmax that lacks its output or statistics computes them again."""
+        grad, stats, draft, inputs = readable(upstream.grad), upstream.stats.contiguous(), self.draft, self.inputs
+        sums: Any = into.tensors
+        vectors = {"Stats": stats, "DSink": into.sink, "DLse": None, "Revisited": None}
+        if upstream.lse_grad:
+            vectors["DLse"] = draft.apply(_padded_to, upstream.lse_grad, stats.size(3))
+        grads: dict[str, Any] = {"DQ": into.q, "DK": into.k, "DV": into.v}
+        if self.chooser.can_add(whole := self._problem("backward", {"DOut": grad, **grads}, vectors, sums)):
+            return self.chooser.add(whole)
+        out = readable(upstream.out) if upstream.out else grad
+        if self.spec.softmax and not upstream.out:
+            out = self._new_readable_output()
+            self.forward(Results(out, stats := stats.new_empty(stats.shape), None, None))
+        vectors |= {"Stats": stats, "Delta": stats.new_empty((*stats.shape[:2], stats.size(3)))}
+        if self.tiling.revisits and is_one_tile(self.spec, inputs.operands):  # its forward pass skips nothing
+            vectors["Revisited"] = draft.apply(_one_for_each_head, inputs.q)
+        elif self.tiling.revisits:
+            vectors["Revisited"] = self._revisited_heads(stats)
+        self.chooser.add(self._problem("query_grad", {"Out": out, "DOut": grad, "DQ": grads.pop("DQ")}, vectors, sums))
+        self.chooser.add(self._problem("key_grad", {"DOut": grad, **grads}, vectors, {}))
+
+    def _new_readable_output(self) -> Buffer:
+        """Kernels read the padding of a row but never write it, so that starts at zero."""
+        if self.qkv["V"].size(3) == self.inputs.v.size(3):
+            return allocate_output(*self.inputs[:3], False)
+        return self.draft.apply(_zeros_for_output, self.qkv["Q"], self.qkv["V"])
+
+    def _revisited_heads(self, stats: Buffer) -> Buffer:
+        """Marks those in which a row needed the skipped tiles."""
+        found, kernels = stats.new_empty(stats.shape[:2]), build(Source(), "skipping.skeleton.revisits")
+        arguments = {"Stats": stats, "Revisited": found, "queries": self.inputs.q.size(2), "pitch": stats.size(3)}
+        arguments |= {"ROW": Statistic.REVISITED.value, "ROWS": len(Statistic)}
+        self.draft.launch(kernels, "revisits_kernel", stats.size(0) * stats.size(1), arguments)
+        return found
+
+    def only_if_not_finite(self, results: list[Any]) -> None:
+        """Makes the following passes a second go, for when a NaN may have spread through the zero weights of a tile."""
+        self.only_if = self.draft.new_empty((), torch.bool)
+        self.draft.run(_note_not_finite, self.only_if, results)
 
 
-@lru_cache(maxsize=256)
-def _kernels(variant: Variant, skeleton: tuple[str, ...]) -> SimpleNamespace:
-    return build(attention_source(variant), *skeleton)
+def empty_gradients(inputs: Inputs, learned: list[Any]) -> Gradients:
+    slots = [int(n) for n in learned]
+    dq, dk, dv, *more = inputs.q.draft.apply(partial(_empty_gradients, slots), *inputs[:5])
+    return Gradients(dq, dk, dv, more.pop(0) if inputs.sink else None, dict(zip(slots, more, strict=True)))
 
 
-def _variant(problem: Problem, tile: Tile) -> Variant:
-    return Variant(
-        problem.spec,
-        Slots.of(problem.captured),
-        *problem.dims,
-        half=problem.half,
-        tf32=problem.tf32,
-        wide=needs_wide_offsets(filter(None, (*problem.matrices, *problem.captured, *problem.remaining))),
-        interpreted=is_interpreted(),
-        learned=problem.learned,
-        early=problem.hopper and not is_interpreted(),
-        gluon=tile.scheme == "hopper",
-        cell=tile.own if tile.scheme == "hopper" else CELL,
-        staged=problem.staged if tile.scheme == "hopper" else None,
-    )
+def _empty_gradients(learned: list[int], *operands: Any) -> list[Tensor]:
+    return Gradients.empty(Operands(*operands, []), learned).as_list()  # type: ignore[call-arg]
 
 
-class Launcher:
-    """A pass with one tile: its kernel, grid and fixed arguments."""
-
-    def __init__(self, problem: Problem, tile: Tile) -> None:
-        self.problem, self.tile, hopper = problem, tile, tile.scheme == "hopper"
-        own = ("rings", "loader", f"hopper_{problem.which}") if hopper else ("split", "pooled")
-        kernels = _kernels(_variant(problem, tile), (*COMMON, *own))
-        self.grid = GRIDS[tile.scheme](problem, tile)
-        self.counters = Counters(self.grid.counters, problem.device, problem.hopper and not is_interpreted())
-        self.describers = [
-            self._describer(*pair) for pair in zip(MATRICES[problem.which], problem.matrices, strict=True)
-        ]
-        self.listing = 2 * (hopper and tile.own > CELL) + problem.side
-        self.work = None
-        listing_strides: tuple[int, ...] | None = None
-        if problem.spec.jagged:
-            portable = _kernels(_variant(problem, tile), COMMON)  # `rings.py` redefines `truth` for Gluon
-            self.work = WorkList(portable, problem.extents, problem.side, tile.own, problem.device)
-            listing_strides = (self.work.room,)
-        elif problem.listings:
-            listing = problem.listings[self.listing]
-            listing_strides = (*listing.strides_with(0)[:2], listing.strides[2])
-        numbers = listing_strides, problem.extents[1], problem.group, *problem.band, *self.grid.numbers
-        options: dict[str, Any] = {"num_warps": tile.warps}
-        if hopper:
-            self.fixed = (*numbers, tile.own, tile.other, tile.stages, tile.masked_stages, kernels.DIGEST)
-            options |= {"launch_pdl": True, "maxnreg": 2**16 // (tile.residents * (2 * tile.own + 128)) // 8 * 8}
-            self.resident = multiprocessors(problem.device) * tile.residents
-            if problem.staged:
-                queries, keys = (tile.other, CELL) if problem.side else (CELL, tile.other)
-                self.stager = describer(problem.captured[problem.staged.value], queries, keys, False, True)
-        else:
-            strides = [None if d else x.strides for x, d in zip(problem.matrices, self.describers, strict=True)]
-            masked_stages = tile.masked_stages if tile.masked_stages < tile.stages else None
-            self.fixed = (*strides, *numbers, tile.own, tile.other, masked_stages, kernels.DIGEST)
-            early = problem.hopper and self.grid.programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
-            options |= {"num_stages": tile.stages, "launch_pdl": early}
-            if tile.registers:
-                options["maxnreg"] = tile.registers
-        kernel = getattr(kernels, f"{tile.scheme}_{problem.which}_kernel".removeprefix("plain_"))
-        self.launch = Launch(kernel, problem.device, self.grid.programs, **options)
-
-    def _describer(self, name: str, layout: Any) -> Any:
-        problem, tile = self.problem, self.tile
-        if not (choice.uses_copy_engine(problem, tile) and layout.is_aligned and is_describable(layout)):
-            return None
-        hopper = tile.scheme == "hopper"
-        rows = tile.other if (name in OVER_KEYS) != problem.side else CELL if hopper else tile.own
-        width = problem.widths[name in AS_WIDE_AS_VALUES]
-        return describer(layout, rows, width, bool(problem.spec.jagged), hopper)
-
-    def __call__(
-        self, matrices: Sequence[Tensor], captured: Sequence[Tensor], listings: Sequence[Tensor], *arguments: Any
-    ) -> None:
-        """`arguments` are the kernel's own, between its matrices and its listings."""
-        problem, programs = self.problem, self.grid.programs
-        env = (*problem.extents[2:], *Slots.pack(captured), *problem.sizes)
-        sources = [describe(x) if describe else x for x, describe in zip(matrices, self.describers, strict=True)]
-        if problem.which == "forward" and arguments[0] is not None and (describe := self.describers[-1]):
-            arguments = describe(arguments[0]), *arguments[1:]  # the spare output lies as the output does
-        listing = listings[self.listing] if listings else None
-        scratch: tuple[Any, ...] = ()
-        if self.work:
-            listing, env = self.work(matrices[0], matrices[1], env)
-            programs = listing.size(0) * matrices[problem.side].size(1)
-        if self.tile.scheme == "hopper":
-            matrix = self.stager(captured[problem.staged.value]) if problem.staged else 0
-            scratch, programs = (matrix, self.counters(matrices[0]), programs), min(programs, self.resident)
-        elif self.tile.scheme == "split":
-            scratch = self.counters(matrices[0]), matrices[0].new_empty(self.grid.scratch, dtype=torch.float32)
-        self.launch(*sources, *arguments, listing, env, *scratch, *self.fixed, programs=programs)
+def write_logsumexp(stats: Tensor, lse: Tensor) -> None:
+    torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : lse.size(2)], math.log(2), out=lse)
+    lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
 
 
-class Prepared:
-    """A pass that settles on its tile at the first call."""
-
-    def __init__(self, problem: Problem, route: Route) -> None:
-        problem.check()
-        self.problem, self.route = problem, route
-        self.launcher: Launcher | None = None
-
-    def __call__(self, arguments: Sequence[Any], sums: Sequence[Tensor]) -> None:
-        """Takes the arguments of a `Launcher`, and those tensors among them that the kernel adds to."""
-        if self.launcher:
-            self.launcher(*arguments)
-            return
-        tile = choice.first_tile(self.problem, arguments[2])
-        if self.route.tunes and not is_capturing(self.problem.device):
-            tile = self._fastest(tile, arguments)
-            for total in sums:
-                total.zero_()
-        self.launcher = self._launch_first(tile, arguments)
-
-    def _fastest(self, first: Tile, arguments: Sequence[Any]) -> Tile:
-        def ready(tile: Tile) -> Callable[[], None]:
-            return partial(self._launch_first(tile, arguments), *arguments)
-
-        tiles = {str(x): x for x in choice.candidates(self.problem, first)}
-        steps = {name: partial(ready, x) for name, x in tiles.items()}
-        return tiles[timings.fastest(self.problem.question, steps, self.problem.device)]
-
-    def _launch_first(self, tile: Tile, arguments: Sequence[Any]) -> Launcher:
-        from triton.runtime.errors import OutOfResources
-
-        try:
-            launcher = Launcher(self.problem, tile)
-            launcher(*arguments)
-            return launcher
-        except (OutOfResources, Miscompiled) as error:
-            log.info("the tile %s gives way: %s", tile, error)
-            if (instead := choice.fallback(self.problem, tile)) is None:
-                raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {error}") from error
-        except Exception as error:  # Gluon is experimental
-            if tile.scheme != "hopper" or faults.is_out_of_memory(error) or not self.route.fallbacks:
-                raise
-            launcher = self._launch_first(choice.plain_tile(self.problem), arguments)
-            faults.warn("the Hopper kernel", "the portable one", faults.cause_of(error))
-            return launcher
-        return self._launch_first(instead, arguments)
+def _padded_to(vectors: Tensor, pitch: int) -> Tensor:
+    return F.pad(vectors, (0, pitch - vectors.size(2))).contiguous()
 
 
-prepare = lru_cache(maxsize=1024)(Prepared)
+def _one_for_each_head(q: Tensor) -> Tensor:
+    return q.new_ones(q.shape[:2], dtype=torch.float32)
+
+
+def _zeros_for_output(q: Tensor, v: Tensor) -> Tensor:
+    return q.new_zeros((*q.shape[:3], v.size(3)))
+
+
+def _note_not_finite(flag: Tensor, results: list[Tensor]) -> None:
+    """A sum that overflows costs only time."""
+    total = torch.stack([x.sum(dtype=torch.float32) for x in results]).sum()
+    torch.ne(total - total, 0, out=flag)

@@ -1,80 +1,102 @@
-"""One pass of the kernel for tensors of given layouts: all that a launch may depend on."""
+"""One pass of the kernel in a launch plan: all that a scheme may look at."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from ...spec import AttentionSpec
-from ...spec.evaluate import band_limits
-from ...spec.expr import KEY, QUERY, Expr
+from ...runtime.numbers import Size
+from ...runtime.plans import Buffer
+from ...spec import AttentionSpec, Operands
+from ...spec.evaluate import band_limits, padded_extents
 from ...spec.linear import MAX_EXTENT
-from .codegen.attention import matrix_loads
-from .device import is_hopper
-from .layout import Layout, is_describable, widths
+from ...spec.masks import matrix_loads
+from . import layout
+from .arguments import Inputs, Lengths, Strided
+from .codegen.attention import Variant
+from .codegen.build import is_interpreted
+from .codegen.printer import Slots
+from .device import cdiv, next_power_of_two, uses_tf32
+from .launch import KernelDraft
+from .layout import PITCH, Unspecialised
 from .shapes import CELL, Pass
 from .skipping.tiling import Tiling, tiling_of
 
-# The matrices that each kernel takes first, and those among them that it streams in tiles.
-MATRICES: dict[Pass, tuple[str, ...]] = {
-    "forward": ("q", "k", "v", "out"),
-    "query_grad": ("q", "k", "v", "out", "dout", "dq"),
-    "key_grad": ("q", "k", "v", "dout", "dk", "dv"),
-    "backward": ("q", "k", "v", "dout", "dq", "dk", "dv"),
-}
-OVER_KEYS = ("k", "v", "dk", "dv")
-AS_WIDE_AS_VALUES = ("v", "out", "dout", "dv")
+MANY_KEYS = 4 * CELL
+OVER_KEYS = ("K", "V", "DK", "DV")
+AS_WIDE_AS_VALUES = ("V", "Out", "Spare", "DOut", "DV")
 
 
-@dataclass(frozen=True)
+def lengths_vary(spec: AttentionSpec) -> bool:
+    return not all(x.limit.is_const for x in spec.jagged.sides) if spec.jagged else spec.hints.lengths is None
+
+
+def fits_its_lengths(spec: AttentionSpec, extents: Sequence[Size]) -> bool:
+    """Whether the choice of a kernel may follow the lengths.
+
+    Where they vary, one kernel serves all of them, as building another would stop a server for seconds. Only few
+    queries with many keys, as in decoding, are worth their own.
+    """
+    return not lengths_vary(spec) or (extents[2] <= CELL and extents[3] > MANY_KEYS)
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """Two calls with the same problem differ only in what their tensors hold."""
-
     which: Pass
+    draft: KernelDraft
     spec: AttentionSpec
-    dims: tuple[int, int]  # of keys and of values, before any padding
-    sizes: tuple[int, ...]
-    learned: tuple[int, ...]
-    tf32: bool
-    device: torch.device
-    matrices: tuple[Layout, ...]
-    captured: tuple[Layout, ...]
-    listings: tuple[Layout, ...]  # see `tile_map.py`
-    remaining: tuple[Layout | None, ...]  # every other tensor that the kernel takes
-    one_tile: bool  # see `choice.is_one_tile`
+    operands: Operands  # of buffers, as the caller gave them
+    matrices: Mapping[str, Buffer]  # by the name of the kernel's parameter, and `readable` if it reads them
+    vectors: Mapping[str, Any]  # its other tensors, such as the statistics of the rows
+    listings: Sequence[Buffer]  # see `tile_map.py`
+    sums: Mapping[int, Buffer]  # the gradients of learned tensors, by slot
+    verdicts: dict[Hashable, bool]  # what a scheme has judged once for all calls of the route
+    only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
-            raise ValueError(f"the spec is for the lengths {self.spec.hints.lengths}, not {self.extents[2:]}")
-        if max(*self.extents, *map(abs, self.sizes)) > MAX_EXTENT:
-            raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}, not {self.extents}")
+            raise ValueError(f"the spec is for the lengths {self.spec.hints.lengths}, and the tensors have others")
+        if not all(n <= MAX_EXTENT for n in (*self.extents, *map(abs, self.operands.sizes))):
+            raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}")
 
     @cached_property
-    def extents(self) -> tuple[int, ...]:
-        return *self.matrices[0].shape[:3], self.matrices[1].shape[2]
+    def extents(self) -> tuple[Size, ...]:
+        return padded_extents(self.spec, self.operands)
 
     @property
-    def scores(self) -> int:
+    def lengths_vary(self) -> bool:
+        return lengths_vary(self.spec)
+
+    @property
+    def fits_its_lengths(self) -> bool:
+        return fits_its_lengths(self.spec, self.extents)
+
+    @property
+    def scores(self) -> Size:
         return math.prod(self.extents)
 
     @property
     def group(self) -> int:
-        return self.matrices[0].shape[1] // self.matrices[1].shape[1]
+        """The query heads for each key head."""
+        return int(self.operands.q.size(1)) // int(self.operands.k.size(1))
 
     @property
     def half(self) -> bool:
-        return self.matrices[0].dtype != torch.float32
+        return self.operands.q.dtype != torch.float32
 
     @property
-    def hopper(self) -> bool:
-        return is_hopper(self.device)
+    def dims(self) -> tuple[int, int]:
+        """Of keys and of values, before any padding."""
+        return int(self.operands.q.size(3)), int(self.operands.v.size(3))
 
     @property
     def widths(self) -> tuple[int, int]:
-        return widths(*self.dims)
+        return layout.widths(*self.dims)
 
     @property
     def tiling(self) -> Tiling:
@@ -86,27 +108,45 @@ class Problem:
         return int(self.which == "key_grad")
 
     @property
-    def own_length(self) -> int:
+    def own_length(self) -> Size:
         return self.tiling.walks[self.side].cells * CELL if self.tiling.walks else self.extents[2 + self.side]
 
     @cached_property
-    def staged(self) -> Expr | None:
-        """A mask or bias whose tiles the copy engine can bring."""
-        for load in matrix_loads(*self.spec.formulas):
-            layout, outer = self.captured[load.value], load.args[:-2]
-            plain = load.args[-2:] == (QUERY, KEY) and len(outer) <= 3 and not any(x.uses(QUERY, KEY) for x in outer)
-            if plain and layout.dtype.itemsize <= 4 and is_describable(layout):
-                return load
-        return None
+    def band(self) -> tuple[Size, Size]:
+        """The least and greatest `j - i` that can be live."""
+        return band_limits(self.tiling.live, self.operands.sizes, *self.extents[2:])
+
+    @cached_property
+    def _captured(self) -> tuple[tuple[Strided, ...], tuple[tuple[int, int] | None, ...]]:
+        matrices = [x.value for x in matrix_loads(*self.spec.formulas)]
+        return layout.captured(self.operands.tensors, matrices, self.lengths_vary)  # type: ignore[arg-type]
+
+    @property
+    def inputs(self) -> Inputs:
+        numbers = *self.extents[2:], *self.operands.sizes
+        queries, keys, *sizes = map(Unspecialised, numbers) if self.lengths_vary else numbers
+        pitch = cdiv(self.operands.q.size(2), PITCH) * PITCH if self.spec.jagged else ()
+        return Inputs(Lengths(queries, keys, pitch), self._captured[0], tuple(sizes))  # type: ignore[arg-type]
+
+    @cached_property
+    def variant(self) -> Variant:
+        """For a portable kernel."""
+        return Variant(
+            self.spec,
+            Slots(self._captured[1]),
+            *self.dims,
+            half=self.half,
+            tf32=not self.half and self.draft.depends_on(uses_tf32),
+            wide=layout.needs_wide_offsets([*self.matrices.values(), *self.operands.tensors, *self.sums.values()]),  # type: ignore[list-item]
+            interpreted=is_interpreted(),
+            learned=tuple(self.sums),
+            early=self.draft.launches_early,
+        )
 
     @property
     def question(self) -> dict[str, object]:
-        """What its timings are stored under. Dynamic extents count to the next power of two."""
-        extents = self.extents if self.spec.hints.lengths else [1 << (n - 1).bit_length() for n in self.extents]
-        dtypes = [str(x.dtype) for x in (self.matrices[0], *self.captured)]
-        plain = {"pass": self.which, "spec": self.spec.text, "dims": self.dims, "learned": self.learned}
-        return plain | {"extents": extents, "group": self.group, "dtypes": dtypes, "tf32": self.tf32}
-
-    @cached_property
-    def band(self) -> tuple[int, int]:
-        return band_limits(self.tiling.live, list(self.sizes), *self.extents[2:])
+        """What its timings are stored under. Extents that vary count to the next power of two."""
+        extents = list(map(next_power_of_two if self.lengths_vary else int, self.extents))
+        dtypes = [str(x.dtype) for x in (self.operands.q, *self.operands.tensors)]
+        plain = {"pass": self.which, "spec": self.spec.text, "dims": self.dims, "learned": tuple(self.sums)}
+        return plain | {"extents": extents, "group": self.group, "dtypes": dtypes, "tf32": self.variant.tf32}

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import os
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...compat import private
-from ...runtime.calls import Call, Gradients
-from ...runtime.fused import FusedProvider
+from ...compat.symbols import hint, is_static
+from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
+from ...runtime.fused import PlannedProvider
+from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long
-from ...spec import AttentionSpec, Operands
+from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import offsets_of
-from ...spec.expr import KEY, QUERY, Expr, find
+from ...spec.expr import KEY, QUERY, TRUE, Expr, find
 from ...spec.jagged import MAX_TOKENS
+from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
-from . import run
-from .choice import is_one_tile, wants_coarse_map
+from .architectures import architecture_with, wants_double_cells
+from .choosing import Binder, Chooser
 from .codegen.build import is_interpreted
+from .device import uses_tf32
 from .layout import PITCH, Statistic
+from .passes import Passes, empty_gradients, write_logsumexp
+from .portable.schemes import is_one_tile
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
 
@@ -31,13 +37,13 @@ MAX_FAST_SINGLE_DIM = 128
 MAX_COPY_BYTES = 2**30  # a larger mask or bias is read where it lies
 
 
-class Triton(FusedProvider):
+class Triton(PlannedProvider):
     name = "triton"
     statistics = len(Statistic)
     row_multiple = PITCH
     gives_logsumexp = True
     takes_jagged = True
-    replays = True
+    takes_any_lengths = True
     writes_a_spare_output = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
@@ -49,9 +55,11 @@ class Triton(FusedProvider):
         skipping = "; skips the padding, longest sequences first" if spec.jagged else _skipping(tiling_of(spec))
         if not target.assumed and is_interpreted():
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
-        if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not run.uses_tf32():
+        if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not uses_tf32():
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
-        return Offer(Rank.TAILORED, f"generated for these formulas{skipping}", skips=bool(skipping))
+        schemes = () if target.assumed or _takes_a_mask(spec) else architecture_with(target.capability).schemes
+        rank = Rank.MEASURED if any(x.beats_cudnn(spec, operands) for x in schemes) else Rank.TAILORED
+        return Offer(rank, f"generated for these formulas{skipping}", skips=bool(skipping))
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         tensors = list(operands.tensors)
@@ -64,14 +72,14 @@ class Triton(FusedProvider):
         tiling = tiling_of(spec)
         summaries = []
         if tiling.mapped and not tiling.kept and not spec.jagged:
-            summaries = tile_map(spec, operands, wants_coarse_map(spec, operands))
+            summaries = tile_map(spec, operands, wants_double_cells(spec, operands))
         if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         """A softmax needs each row's `out . dout`, which a single tile gets from its weights."""
-        fixed = all(private.is_static(n) for x in operands[:3] for n in x.shape[1:])
+        fixed = all(is_static(n) for x in operands[:3] for n in x.shape[1:])
         return spec.softmax and not (fixed and is_one_tile(spec, operands))
 
     def confines_nan(self, spec: AttentionSpec) -> bool:
@@ -80,16 +88,46 @@ class Triton(FusedProvider):
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         return False
 
-    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        if call.spec.jagged and is_interpreted():  # which skips the kernel's assertion
-            check_offsets(call, offsets_of(call.spec, call.operands))
-        run.forward(call, out, stats)
-        if call.lse is not None:
-            torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : out.size(2)], math.log(2), out=call.lse)
-            call.lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
+    def plan_forward(self, route: Route) -> LaunchPlan:
+        return LaunchPlans(Binder(route, lambda chooser, *given: self._forward(chooser, Inputs(*given)).as_list()))
 
-    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        run.backward(call, out, stats, grad, into)
+    def plan_backward(self, route: Route) -> LaunchPlan:
+        return LaunchPlans(Binder(route, self._backward))
+
+    def plan_adapted(self, route: Route, adapt: Callable[..., list[Buffer]], arguments: Sequence[Any]) -> LaunchPlan:
+        """A forward plan with arguments of its own. `adapt` takes a function from `Inputs` to `Results`, then those."""
+        return Binder(route, lambda chooser, *given: adapt(partial(self._forward, chooser), *given))(*arguments)
+
+    def _forward(self, chooser: Chooser, inputs: Inputs) -> Results:
+        spec, draft = chooser.route.spec, chooser.draft
+        results, passes = self.allocate(chooser.route, inputs), Passes(chooser, inputs)
+        if spec.jagged and is_interpreted():  # which skips the kernel's assertion
+            draft.run(partial(_check_offsets, spec), *inputs.operands)
+        passes.forward(results)
+        if spec.confines_nan:
+            passes.only_if_not_finite([results.out])
+            passes.forward(results)
+        if results.lse:
+            draft.run(write_logsumexp, results.stats, results.lse)
+        return results
+
+    def _backward(self, chooser: Chooser, *arguments: Any) -> list[Any]:
+        """A second go leaves the learned gradients alone, as only the pairs that the mask keeps have added to them."""
+        inputs, upstream = split_arguments(arguments)
+        passes, into = Passes(chooser, inputs), empty_gradients(inputs, upstream.learned)
+        passes.backward(upstream, into)
+        if chooser.route.spec.confines_nan:
+            passes.only_if_not_finite([into.q, into.k, into.v])
+            passes.backward(upstream, into._replace(tensors={}))
+        return into.as_list()
+
+
+TRITON = Triton()
+
+
+def _check_offsets(spec: AttentionSpec, *arguments: Any) -> None:
+    operands = Operands(*arguments)
+    check_offsets(Call(spec, operands, [], None), offsets_of(spec, operands))
 
 
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
@@ -107,9 +145,14 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
         return Refusal(f"it takes head sizes of up to {MAX_DIM}")
     if refusal := too_long(spec, operands):
         return refusal
-    if max(private.hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:
+    if max(hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:
         return Refusal(f"it takes up to {MAX_TOKENS:,} tokens")
     return None
+
+
+def _takes_a_mask(spec: AttentionSpec) -> bool:
+    """Whether it is more than dense or causal attention."""
+    return bool(spec.jagged or not masks.plain_scale(spec)) or not (spec.mask is TRUE or is_top_left_causal(spec.mask))
 
 
 def _skipping(tiling: Tiling) -> str:
@@ -130,11 +173,11 @@ def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:
     The copy is part of the graph, where layers share it and Inductor fuses it with what computes the tensor.
     """
     dim = load.args.index(KEY)
-    strides = {n: tensor.stride(n) for n in range(tensor.ndim) if private.hint(tensor.size(n)) > 1}
-    broadcast = any(private.hint(stride) == 0 for stride in strides.values())
-    if broadcast or private.hint(tensor.numel()) * tensor.itemsize > MAX_COPY_BYTES or dim not in strides:
+    strides = {n: tensor.stride(n) for n in range(tensor.ndim) if hint(tensor.size(n)) > 1}
+    broadcast = any(hint(stride) == 0 for stride in strides.values())
+    if broadcast or hint(tensor.numel()) * tensor.itemsize > MAX_COPY_BYTES or dim not in strides:
         return tensor
-    if private.hint(strides.pop(dim)) == 1 and all(private.is_static(n) and n % 16 == 0 for n in strides.values()):
+    if hint(strides.pop(dim)) == 1 and all(is_static(n) and n % 16 == 0 for n in strides.values()):
         return tensor
     rows = tensor.movedim(dim, -1)
     return F.pad(rows, (0, 16 - rows.size(-1) % 16)).contiguous().movedim(-1, dim)

@@ -2,9 +2,10 @@
 
     python -m tests.kernels.triton.ahead_of_time sm_90 [case ...]
 
-The launch goes through Triton's real argument binding and specialisation, and stops short of the driver.
+The plans are the real ones, and stop short of the driver.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -17,12 +18,11 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.errors import OutOfResources
 
 from attnrewrite import functional
 from attnrewrite.kernels import Offer, Rank
-from attnrewrite.kernels.triton import choice
-from attnrewrite.kernels.triton.skipping.tile_map import tile_map
+from attnrewrite.kernels.triton import TRITON, architectures, scheme
+from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.sm90 import audit
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
@@ -139,36 +139,50 @@ def resources(kernel):
     }
 
 
-def main(arch, names):
-    warnings.filterwarnings("error", "attnrewrite")
+@contextlib.contextmanager
+def absent_gpu(arch, note=lambda launch, kernel: None):
+    """Kernels are compiled for it, and plans on CPU tensors call a driver that does nothing."""
+
+    def compile_only(self, launch):
+        note(launch, kernel := compile_kernel(self, launch))
+        return kernel
+
+    compile_kernel = KernelDraft.compile
     triton.runtime.driver.set_active(Driver(arch))
-
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        if kernel.metadata.shared > SHARED_MEMORY[arch]:
-            raise OutOfResources(kernel.metadata.shared, SHARED_MEMORY[arch], "shared memory")
-        named = dict(zip(self.arg_names, args, strict=True))
-        tile = [named.get("OWN"), named.get("OTHER"), *kwargs.values()]
-        print(json.dumps({"case": name, "tile": tile} | resources(kernel)), flush=True)
-        return mock.MagicMock()  # whose launches do nothing
-
-    run = triton.JITFunction.run
+    properties = mock.Mock(shared_memory_per_block_optin=SHARED_MEMORY[arch])
+    library = mock.Mock(cuLaunchKernelEx=lambda *_: 0, cuTensorMapEncodeTiled=lambda *_: 0)
     with (
         mock.patch.dict(os.environ, ATTNREWRITE_KERNEL="triton"),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(choice, "is_hopper", return_value=arch == 90),
-        mock.patch("attnrewrite.kernels.triton.problem.is_hopper", return_value=arch == 90),
-        mock.patch.object(choice, "coarse_work", return_value=1.0),
-        mock.patch("attnrewrite.kernels.triton.skipping.tile_map.is_hopper", return_value=arch == 90),
-        mock.patch.object(choice, "MIN_SCORES_FOR_DESCRIPTORS", 2 * 4 * N * N),  # as in a large model
-        mock.patch("attnrewrite.kernels.Triton.assess", return_value=Offer(Rank.TAILORED, "compiled only")),
+        mock.patch.object(KernelDraft, "compile", compile_only),
+        mock.patch.object(architectures, "nvidia_capability", lambda device: divmod(arch, 10)),
+        mock.patch("torch.cuda.set_device"),
+        mock.patch("torch.cuda.get_device_properties", return_value=properties),
+        mock.patch("attnrewrite.compat.cuda.current_stream", abs),
+        mock.patch("attnrewrite.compat.triton_compiler.load", return_value=(1, 1024)),
+        mock.patch("attnrewrite.runtime.driver.library", return_value=library),
+        mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
-        mock.patch("attnrewrite.kernels.triton.run.kept_tile_map", tile_map),  # which trusts no unwritten count
+        mock.patch("attnrewrite.kernels.triton.sm90.scheme._sharing_pays", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.skipping.tile_map._sorted", lambda x, by_query: x),  # nothing wrote it
     ):
+        yield
+
+
+def main(arch, names):
+    def note(launch, kernel):
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            tile = [launch.arguments.get("OWN"), launch.arguments.get("OTHER"), *launch.options.values()]
+            lines.append(json.dumps({"case": name, "tile": tile} | resources(kernel)))
+
+    warnings.filterwarnings("error", "attnrewrite")
+    with absent_gpu(arch, note), mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 2 * 4 * N * N):  # as in a large model
         for name in names or MODEL_SIZED:
             torch._dynamo.reset()
             fn, args = MODEL_SIZED[name]() if name in MODEL_SIZED else cases.build(name, torch.float16)
+            seen, lines = set(), []
             results(compiled(fn, kernel="csr" if name.startswith("csr") else "triton"), args, train=True)
+            print(*sorted(lines), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from attnrewrite import functional
-from attnrewrite.kernels.triton import choice, passes
-from attnrewrite.kernels.triton.device import is_hopper
+from attnrewrite.kernels import Target
+from attnrewrite.kernels.triton import launch, scheme
 from attnrewrite.kernels.triton.sm90 import audit
-from tests.helpers import INF, check, check_fused, grid, qkv, scores
+from attnrewrite.kernels.triton.sm90 import scheme as sm90
+from tests.helpers import INF, check, check_fused, forget_plans, grid, noting_passes, qkv, scores
 from tests.jagged import programs
 from tests.kernels import cases
 from tests.kernels.triton.test_shapes import check_mix
@@ -22,20 +23,14 @@ WIDTHS = pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (128, t
 
 @pytest.fixture(autouse=True)
 def schemes(monkeypatch):
-    """The passes that ran, with their schemes."""
-    if not is_hopper(torch.device("cuda", 0)):
+    """Call it for the passes that ran, with their schemes."""
+    if not Target.of(torch.device("cuda", 0)).is_hopper:
         pytest.skip("needs a Hopper GPU")
-    ran, call = {}, passes.Launcher.__call__
-
-    def spy(self, *arguments):
-        call(self, *arguments)
-        ran[self.problem.which] = self.tile.scheme
-
-    monkeypatch.setattr(passes.Launcher, "__call__", spy)
-    monkeypatch.setattr(passes, "multiprocessors", lambda device: 1)
-    monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0)
-    monkeypatch.setattr(choice, "MAX_COARSE_WORK", INF)
-    return ran
+    monkeypatch.setattr(sm90, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(scheme, "MIN_SCORES_FOR_TMA", 0)
+    monkeypatch.setattr(sm90, "MAX_SHARED_WORK", INF)
+    with noting_passes() as passes:
+        yield lambda: {x.problem.which: x.choice.scheme.name for x in passes}
 
 
 @pytest.mark.parametrize("name", LONG_ENOUGH)
@@ -48,7 +43,7 @@ def test_cases(name, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_mixes(seed, monkeypatch):
-    monkeypatch.setattr(choice, "MAX_COARSE_WORK", [0, INF, INF][seed % 3])
+    monkeypatch.setattr(sm90, "MAX_SHARED_WORK", [0, INF, INF][seed % 3])
     dtype = [torch.bfloat16, torch.float16][seed % 2]
     check_mix(seed, dtype, [65, 130, 256, 333, 1024], monkeypatch, dims=[40, 64, 80, 128], thresholds=[0])
 
@@ -60,7 +55,7 @@ def test_left_padding_starts_over_with_all_tiles(dim, dtype, schemes):
 
     mask = cases.left_padded(torch.finfo(dtype).min, 656)
     check_fused(f, *(x.to("cuda", dtype) for x in (*qkv(656, dim=dim, kv_heads=2), mask)), kernel="triton")
-    assert schemes == dict.fromkeys(["forward", "query_grad", "key_grad"], "hopper")
+    assert schemes() == dict.fromkeys(["forward", "query_grad", "key_grad"], "hopper")
 
 
 @WIDTHS
@@ -71,7 +66,7 @@ def test_jagged_sequences(dim, dtype, schemes):
     tokens = [x.to("cuda", dtype) for x in programs.tokens(900, 2, dim, dim)]
     offsets, targets = programs.offsets_of([400, 0, 129, 1, 300]).cuda(), torch.tensor([3, 0, 5, 1, 9], device="cuda")
     check_fused(f, *tokens, offsets, targets, kernel="triton")
-    assert schemes["forward"] == schemes["query_grad"] == "hopper"
+    assert schemes()["forward"] == schemes()["query_grad"] == "hopper"
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -85,7 +80,7 @@ def test_packed_sequences_without_a_mask(dim, schemes, monkeypatch):
     offsets = programs.offsets_of(lengths).cuda()
     packed = partial(functional.attention, cu_seqlens_q=offsets, max_seqlen_q=400, scale=0.1)
     check(plain, *torch.randn(3, sum(lengths), 2, dim, device="cuda").half(), rewritten=packed)
-    assert schemes["forward"] == "hopper"
+    assert schemes()["forward"] == "hopper"
 
 
 @WIDTHS
@@ -97,12 +92,12 @@ def test_dropout_draws_as_the_portable_kernels_do(dim, dtype, schemes, monkeypat
 
     inputs = [x.transpose(1, 2).to("cuda", dtype).requires_grad_() for x in qkv(300, dim=dim)]
     got = results()
-    assert schemes["forward"] == "hopper"
-    monkeypatch.setattr(choice, "has_gluon", lambda: False)
-    passes.prepare.cache_clear()
+    assert schemes()["forward"] == "hopper"
+    monkeypatch.setattr(sm90, "has_gluon", lambda: False)
+    forget_plans()
     for ours, portable in zip(got, results(), strict=True):
         assert (ours - portable).float().norm() < 0.01 * portable.float().norm()
-    assert schemes["forward"] == "plain"
+    assert schemes()["forward"] == "plain"
 
 
 @WIDTHS
@@ -115,15 +110,16 @@ def test_rows_that_begin_with_a_full_tile(dim, dtype, length, schemes, monkeypat
 
     inputs = [x.transpose(1, 2).to("cuda", dtype) for x in qkv(length, dim=dim)]
     check(plain, *inputs, rewritten=partial(functional.attention, scale=0.25))
-    assert set(schemes.values()) == {"hopper"}
+    assert set(schemes().values()) == {"hopper"}
 
 
 def test_a_miscompiled_kernel_never_runs(schemes, monkeypatch):
     verdicts = iter(["a fault"])
+    monkeypatch.setattr(launch, "_loaded", {})
     monkeypatch.setattr(audit, "first_fault", lambda cubin: next(verdicts, None))
     fn = cases.masked_by(lambda i, j: j <= i)
     check_fused(fn, *(x.to("cuda", torch.float16) for x in qkv(130, dim=64)), kernel="triton", train=False)
-    assert schemes == {"forward": "plain"}
+    assert schemes() == {"forward": "plain"}
 
 
 def test_a_kernel_that_fails_to_compile_gives_way(schemes, monkeypatch):
@@ -131,11 +127,8 @@ def test_a_kernel_that_fails_to_compile_gives_way(schemes, monkeypatch):
         i, j = grid(q, k)
         return scores(q, k).masked_fill(j > i, -INF).softmax(-1) @ v
 
-    build = passes._kernels
-    monkeypatch.setattr(
-        passes, "_kernels", lambda variant, skeleton: 1 / 0 if variant.gluon else build(variant, skeleton)
-    )
+    monkeypatch.setattr(sm90, "kernels_of", lambda variant, module: 1 / 0)
     args = [x.to("cuda", torch.float16) for x in qkv(130, dim=64)]
     with pytest.warns(UserWarning, match="Hopper kernel fails.*division by zero"):
         check_fused(f, *args, kernel="triton", train=False, strict=False)
-    assert schemes == {"forward": "plain"}
+    assert schemes() == {"forward": "plain"}

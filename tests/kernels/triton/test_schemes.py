@@ -3,18 +3,31 @@
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import grids, passes
-from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, padding, qkv, scores
+from attnrewrite.kernels.triton.portable import schemes
+from attnrewrite.runtime.faults import Rejected
+from attnrewrite.runtime.numbers import example_of
+from tests.helpers import (
+    INF,
+    TRITON_DEVICE,
+    check_fused,
+    grid,
+    needs_triton,
+    noting_passes,
+    padding,
+    qkv,
+    refusing,
+    scores,
+)
 from tests.kernels.cases import added, masked_by
 
 pytestmark = needs_triton
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    found, call = {}, passes.Launcher.__call__
-    monkeypatch.setattr(passes.Launcher, "__call__", lambda x, *a: found.update({x.problem.which: x}) or call(x, *a))
-    return found
+def launched():
+    """Call it for the last choice and launch of each pass."""
+    with noting_passes() as passes:
+        yield lambda: {x.problem.which: x for x in passes}
 
 
 def on_device(*tensors):
@@ -46,12 +59,12 @@ def test_few_queries_share_a_block_and_split_their_keys(name, queries, launched,
     def f(q, k, v, *rest):
         return DECODERS[name](q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1), *rest)
 
-    monkeypatch.setattr(grids, "MIN_CHUNK", 1)
+    monkeypatch.setattr(schemes, "MIN_CHUNK", 1)
     args = *qkv(queries, 330, heads=3, kv_heads=1), padding([330, 70], 330), torch.randn(3)
     check_fused(f, *on_device(*args), kernel="triton")
-    pack, _, chunks = launched["forward"].grid.numbers
-    assert launched["forward"].tile.scheme == "split" and chunks > 2
-    assert pack * launched["forward"].problem.extents[2] == 3 * queries
+    problem, choice, launch = launched()["forward"]
+    assert choice.scheme.name == "split" and example_of(launch.arguments["chunks"]) > 2
+    assert launch.arguments["pack"] * example_of(problem.extents[2]) == 3 * queries
 
 
 def table_and_shift(q, k, v, table, shifts):
@@ -71,25 +84,17 @@ def table_and_shift(q, k, v, table, shifts):
     ids=["shared_bias", "bias_of_each_window", "table_and_shift", "scale", "sink"],
 )
 def test_tiny_windows_share_a_program(fn, shapes, launched, monkeypatch):
-    monkeypatch.setattr(grids, "multiprocessors", lambda device: 0)
+    monkeypatch.setattr(schemes, "multiprocessors", lambda device: 0)
     check_fused(fn, *on_device(*qkv(20, heads=2, batch=7), *map(torch.randn, shapes)), kernel="triton")
-    assert {which: x.grid.programs for which, x in launched.items()} == {"forward": 2, "backward": 2}
+    assert {which: example_of(x.outcome.programs) for which, x in launched().items()} == {"forward": 2, "backward": 2}
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(3, 130), (40, 40)], ids=["split", "pooled"])
 def test_a_scheme_that_does_not_fit_gives_way_to_the_portable_one(queries, keys, launched, monkeypatch):
-    from triton.runtime.errors import OutOfResources
-
-    def refusing(launcher, *arguments):
-        if launcher.tile.scheme != "plain":
-            raise OutOfResources(2, 1, "shared memory")
-        call(launcher, *arguments)
-
     def f(q, k, v):
         i, j = grid(q, k)
         return scores(q, k).masked_fill(j > i - 2, -1e4).softmax(-1) @ v
 
-    call = passes.Launcher.__call__
-    monkeypatch.setattr(passes.Launcher, "__call__", refusing)
+    refusing(monkeypatch, lambda x: x.function.__name__.startswith(("split", "pooled")), Rejected("too large"))
     check_fused(f, *on_device(*qkv(queries, keys, heads=1, batch=1)), kernel="triton")
-    assert list(launched) == ["forward", "query_grad", "key_grad"]
+    assert [x.choice.scheme.name for x in launched().values()] == ["plain"] * 3

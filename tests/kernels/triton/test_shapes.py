@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import choice, problem
+from attnrewrite.kernels.triton import architectures, scheme
 from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, qkv
 
 DIMS = [1, 7, 8, 16, 20, 24, 32, 40, 48, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256]
@@ -32,9 +32,9 @@ def check_mix(seed, dtype, lengths, monkeypatch, masks=MASKS, dims=DIMS, kernel=
     draw = random.Random(seed)
     n, m, dim, group = draw.choice(lengths), draw.choice(lengths), draw.choice(dims), draw.choice([1, 2])
     mask, layout, value_dim = draw.choice(masks), draw.choice(LAYOUTS), draw.choice([dim, dim, draw.choice(dims)])
-    monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", draw.choice(thresholds))
+    monkeypatch.setattr(scheme, "MIN_SCORES_FOR_TMA", draw.choice(thresholds))
     if TRITON_DEVICE == "cpu":
-        monkeypatch.setattr(problem, "is_hopper", lambda device: True)
+        monkeypatch.setattr(architectures, "nvidia_capability", lambda device: (9, 0))
 
     def f(q, k, v, keep, bias):
         q, k, v = layout(q), *(layout(x).repeat_interleave(group, 1) for x in (k, v))

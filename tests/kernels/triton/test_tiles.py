@@ -1,18 +1,26 @@
 """That tiles are really skipped, and the pieces that only a long or large input would reach."""
 
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import choice, grids, passes
-from attnrewrite.kernels.triton.launch import Launch
-from attnrewrite.kernels.triton.layout import readable
+from attnrewrite.kernels.triton import layout, scheme
 from attnrewrite.kernels.triton.skipping.tile_map import tile_map
+from attnrewrite.runtime.faults import Rejected
+from attnrewrite.runtime.plans import Draft
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec.expr import KEY, QUERY, SCORE, load
-from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, padding, qkv, results
+from tests.helpers import (
+    TRITON_DEVICE,
+    check_fused,
+    compiled,
+    needs_triton,
+    padding,
+    qkv,
+    refusing,
+    results,
+)
 from tests.kernels.cases import added, build, masked_by
 
 pytestmark = needs_triton
@@ -57,7 +65,7 @@ def test_the_tile_map_lists_cells_by_kind(pitch):
 
 
 def test_waves_cover_every_head_once(monkeypatch):
-    monkeypatch.setattr(grids, "WAVE_BYTES", 20_000)  # waves of three, three and one
+    monkeypatch.setattr(scheme, "WAVE_BYTES", 20_000)  # waves of three, three and one
     q, k, v = (x.to(TRITON_DEVICE) for x in qkv(65, heads=7, batch=1))
     check_fused(masked_by(lambda i, j: j <= i), q, k, v, kernel="triton")
 
@@ -74,30 +82,23 @@ def test_what_lies_past_a_row_of_a_bias_has_no_effect(dynamic):
 
 
 def test_64_bit_offsets(monkeypatch):
-    monkeypatch.setattr(passes, "needs_wide_offsets", lambda tensors: True)
+    monkeypatch.setattr(layout, "needs_wide_offsets", lambda tensors: True)
     fn, args = build("learned_bias", device=TRITON_DEVICE)
     check_fused(fn, *args, kernel="triton")
 
 
 def test_a_tile_too_large_for_the_device_gives_way_to_a_smaller_one(monkeypatch):
-    from triton.runtime.errors import OutOfResources
+    def is_large(launch):
+        return launch.arguments.get("OWN", 0) > 32 and not refused.append(launch.function)
 
     refused = []
-
-    class Cramped(Launch):
-        def __call__(self, *arguments, programs):
-            if arguments[-4] > 32:
-                refused.append(self._kernel)
-                raise OutOfResources(2, 1, "shared memory")
-            super().__call__(*arguments, programs=programs)
-
-    monkeypatch.setattr(passes, "Launch", Cramped)
+    refusing(monkeypatch, is_large, Rejected("too large"))
     fn, args = build("padding_as_data", torch.float16, TRITON_DEVICE)
     check_fused(fn, *args, kernel="triton")
     assert len(set(refused)) == 3
 
 
-def test_a_prepared_launch_serves_only_tensors_of_its_layout():
+def test_a_plan_serves_only_tensors_of_its_layout():
     fn = masked_by(lambda i, j, keep: keep)
     rewritten = compiled(fn, kernel="triton", dynamic=True)
     for length, offset in [(144, 0), (144, 0), (144, 1), (131, 0), (144, 0)]:
@@ -109,27 +110,16 @@ def test_a_prepared_launch_serves_only_tensors_of_its_layout():
 
 def test_a_copy_for_alignment_keeps_broadcast_axes_unexpanded():
     x = torch.randn(1, 2, 9, 20).expand(32, -1, -1, -1)
-    copy = readable(x)
+    copy = layout.copy_with_aligned_rows(x)
     assert torch.equal(copy, torch.nn.functional.pad(x, (0, 4)))
     assert copy.untyped_storage().nbytes() == 2 * 9 * 24 * 4
-    one_row = torch.randn(1, 2, 64, 1).mT
-    assert readable(one_row) is one_row
-
-
-def test_only_a_launchs_first_call_goes_through_the_dispatch(monkeypatch):
-    monkeypatch.setattr("attnrewrite.kernels.triton.launch.is_interpreted", lambda: False)
-    kernel = mock.MagicMock()
-    run = kernel.warmup.return_value.__getitem__.return_value
-    launch = Launch(kernel, torch.device("cpu"), 5, num_warps=4)
-    launch("first")
-    launch("second")
-    kernel.warmup.assert_called_once_with("first", grid=(5, 1, 1), num_warps=4)
-    assert run.call_args_list == [mock.call("first"), mock.call("second")]
+    (one_row,) = Draft([torch.randn(1, 2, 64, 1).mT], x.device).arguments
+    assert layout.readable(one_row) is one_row
 
 
 @pytest.mark.gpu
-def test_a_prepared_launch_runs_in_a_new_thread(monkeypatch):
-    monkeypatch.setattr(choice, "MIN_SCORES_FOR_DESCRIPTORS", 0)
+def test_a_plan_runs_in_a_new_thread(monkeypatch):
+    monkeypatch.setattr(scheme, "MIN_SCORES_FOR_TMA", 0)
     fn, args = build("causal", torch.float16, "cuda")
     rewritten = compiled(fn, kernel="triton")
     want = rewritten(*args)

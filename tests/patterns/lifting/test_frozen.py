@@ -69,8 +69,8 @@ def test_other_values_compile_anew_and_equal_ones_do_not():
 
 @needs_triton
 def test_one_tile_map_serves_all_calls(monkeypatch):
-    made, fill = [], tile_map._fill
-    monkeypatch.setattr(tile_map, "_fill", lambda *request: made.append(1) or fill(*request))
+    made, fill = [], tile_map._sorted
+    monkeypatch.setattr(tile_map, "_sorted", lambda x, by_query: made.extend([1] * by_query) or fill(x, by_query))
     args = [x.to(TRITON_DEVICE) for x in qkv(20, 140, heads=1, batch=1)]
     for count in (1, 2):
         layer = Layer(torch.rand(20, 140) < 0.5).to(TRITON_DEVICE)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ....spec import algebra as al
 from ....spec import linear
 from ....spec.expr import KEY, QUERY, Expr, const
 from ...common.printer import ARITHMETIC, Statements, needs_int64
-from ..layout import Layout
 
 TEMPLATES = {
     **ARITHMETIC,
@@ -34,11 +33,7 @@ LOAD_CASTS = {"bool": " != 0", "int": ".to(tl.int64)", "float": ".to(tl.float32)
 class Slots:
     """What generated code must know of each captured tensor."""
 
-    chunks: tuple[tuple[int, int] | None, ...] = ()  # see `Layout.chunk`
-
-    @staticmethod
-    def of(layouts: Sequence[Layout]) -> Slots:
-        return Slots(tuple(x.chunk for x in layouts))
+    chunks: tuple[tuple[int, int] | None, ...] = ()  # see `layout.chunk_of`
 
     def run_of_keys(self, load: Expr) -> int:
         """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""

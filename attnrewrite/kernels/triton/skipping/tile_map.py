@@ -3,71 +3,127 @@
 The pairs are cut into cells of `CELL` by `CELL`. A cell is empty if nothing in it is live, full if nothing in it is
 masked, and else partial. The map is two int32 tensors `[batch or 1, heads or 1, lines, room]`: a listing for each row
 of cells, and one for each column. A listing holds the count of full cells, the count of live ones, the full cells, the
-partial ones, and room for at least one more entry, which kernels read ahead and ignore. A coarse map has two
+partial ones, and room for at least one more entry, which kernels read ahead and ignore. With double cells there are two
 more such tensors, for cells of twice the side.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....runtime import faults, replay
+from ....runtime import faults
 from ....runtime.constant_cache import is_capturing, kept
-from ....runtime.fused import LIBRARY
+from ....runtime.derivatives import define
+from ....runtime.numbers import Size
+from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans
 from ....spec import AttentionSpec, Operands, text
 from ....spec.algebra import compact
 from ....spec.evaluate import band_limits
 from ....spec.expr import BATCH, HEAD, Expr
 from ....spec.intervals import bounds_of
+from ....spec.masks import matrix_loads
+from ..architectures import new_draft
+from ..arguments import Inputs, Lengths
 from ..codegen.build import build
 from ..codegen.printer import Slots
 from ..codegen.tile_map import map_source
-from ..device import cdiv, is_hopper
-from ..launch import Launch
-from ..layout import Layout, layout_of, needs_wide_offsets
-from ..shapes import CELL, CLASSIFIER, GROUP, HEADER, SHORT_LINE, room_for
+from ..device import cdiv
+from ..layout import Unspecialised, captured, needs_wide_offsets
+from ..shapes import CELL, GROUP, HEADER, SHORT_LINE, room_for
 from .tiling import tiling_of
 from .walk import Walks, cell_counts, choose_walks, in_digits
 
-failures: dict[str, str] = {}  # the cause, by formulas
-LIBRARY.define(
-    "tile_map(Tensor[] tensors, SymInt[] sizes, SymInt[] extents, str formulas, Device device) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
+CLASSIFIED_CELLS = 2  # side by side in one program
 
 
 class _Request(NamedTuple):
-    """Names only what the mask depends on, so that it is the same in every layer that shares the mask."""
+    """The operator's arguments. They name only what the mask depends on, so layers that share the mask share a call."""
 
+    mask: str  # see `_encode`
+    device: torch.device
     tensors: Sequence[Tensor]
     sizes: Sequence[int]
     extents: Sequence[int]
-    formulas: str
-    device: torch.device
 
 
-def tile_map(spec: AttentionSpec, operands: Operands, coarse: bool = False) -> list[Tensor]:
+class Mapper:
+    """Makes the tile maps of one mask on one device."""
+
+    def __init__(self, mask: str, device: torch.device) -> None:
+        data, self.device = json.loads(mask), device
+        self.live, self.full = text.decode(data)
+        self.lengths, self.double_cells = data["lengths"] and tuple(data["lengths"]), data["double_cells"]
+        self.walks: Walks | None = choose_walks(self.live, self.lengths)
+        self.make, self.failure = LaunchPlans(self._plan), ""
+
+    def lines(self, queries: Size, keys: Size) -> list[tuple[Size, Size]]:
+        """The lines of each listing, and the cells in a line."""
+        counts = [cell_counts(self.walks, queries, keys)]
+        if self.double_cells:
+            counts.append((cdiv(queries, 2 * CELL), cdiv(keys, 2 * CELL)))
+        return [shape for down, across in counts for shape in ((down, across), (across, down))]
+
+    def shapes(self, extents: Sequence[Size]) -> list[tuple[Size, ...]]:
+        """A single line would specialise a dynamic length."""
+        return [(*extents[:2], torch.sym_max(2, lines), room_for(cells)) for lines, cells in self.lines(*extents[2:])]
+
+    def _plan(self, *arguments: Any) -> LaunchPlan:
+        """Two launches. The first finds the bounds of the mask's terms or, if those do not decide, reads every pair."""
+        draft, walks, vary = new_draft(arguments, self.device), self.walks, self.lengths is None
+        tensors, sizes, extents = draft.arguments
+        pairs, (down, across) = extents[0] * extents[1], cell_counts(walks, *extents[2:])
+        matrices = [x.value for x in matrix_loads(self.live, self.full)]
+        strided, chunks = captured(tensors, matrices, vary)
+        queries, keys, *numbers = map(Unspecialised, (*extents[2:], *sizes)) if vary else (*extents[2:], *sizes)
+        lengths = Lengths(queries, keys)  # type: ignore[arg-type]
+        given: dict[str, Any] = {"inputs": Inputs(lengths, strided, tuple(numbers)), "heads": extents[1]}  # type: ignore[arg-type]
+        source = map_source(
+            self.live, self.full, walks, Slots(chunks), needs_wide_offsets(tensors), draft.launches_early
+        )
+        survey = build(source, "skipping.skeleton.survey")
+        if (bounds := bounds_of(in_digits(self.live, walks), in_digits(self.full, walks))).decides:
+            groups = cdiv(down, GROUP) + cdiv(across, GROUP)
+            findings = draft.new_empty([pairs * groups * max(1, 2 * len(bounds.terms) * (GROUP + 1))], torch.int64)
+            draft.launch(survey, "bound_kernel", pairs * groups, given | {"Table": findings}, num_warps=8)
+        else:
+            width, findings = 1 if walks else CLASSIFIED_CELLS, draft.new_empty([pairs * down * across], torch.int8)
+            low, high = band_limits(self.live, sizes, *extents[2:])
+            given |= {"Cells": findings, "low": low, "high": high, "WIDTH": width}
+            draft.launch(survey, "classify_kernel", pairs * down * cdiv(across, width), given, num_warps=4)
+        listings = [draft.new_empty(shape, torch.int32) for shape in self.shapes(extents)]
+        given = {"Findings": findings, "listings": tuple(listings), "inputs": Inputs(lengths)}
+        given["SHORT"] = torch.sym_max(down, across) <= SHORT_LINE
+        programs = pairs * sum(count for count, _ in self.lines(*extents[2:]))
+        draft.launch(build(source, "skipping.skeleton.listing"), "list_kernel", programs, given, True, num_warps=1)
+        return draft.plan(listings)
+
+
+mapper_of = lru_cache(maxsize=1024)(Mapper)
+
+
+def tile_map(spec: AttentionSpec, operands: Operands, double_cells: bool = False) -> list[Tensor]:
     """As an operator of the graph."""
-    return torch.ops.attnrewrite.tile_map(*_request(spec, operands, coarse))
+    return TILE_MAP(*_request(spec, operands, double_cells))
 
 
-def kept_tile_map(spec: AttentionSpec, operands: Operands, coarse: bool) -> list[Tensor]:
+def kept_tile_map(draft: Draft, spec: AttentionSpec, operands: Operands, double_cells: bool) -> list[Buffer]:
     """For a mask that never changes. It is made at the first call, and cut down to its longest listing."""
-    request = _request(spec, operands, coarse)
+    mask, device, tensors, _, numbers = _request(spec, operands, double_cells)
+    extents = tuple(map(int, numbers))
 
-    def make() -> list[Tensor]:
-        listings = _fill(*request)
-        for n, (lines, _) in enumerate(_shapes(request.formulas, *request.extents[2:])):
-            listings[n] = _sorted(listings[n][:, :, :lines], by_query=n % 2 == 0)
-        return listings
+    def make(tensors: list[Tensor]) -> list[Tensor]:
+        mapper = mapper_of(mask, device)
+        made = zip(mapper.make(tensors, [], extents), mapper.lines(*extents[2:]), strict=True)
+        return [_sorted(x[:, :, :lines], by_query=n % 2 == 0) for n, (x, (lines, _)) in enumerate(made)]
 
-    return kept((request.formulas, *request.extents, spec.hints.frozen), request.device, make)
+    key = mask, extents, spec.hints.frozen
+    return draft.apply(lambda tensors: kept(key, device, partial(make, tensors)), tensors)
 
 
 def _sorted(listing: Tensor, by_query: bool) -> Tensor:
@@ -78,110 +134,48 @@ def _sorted(listing: Tensor, by_query: bool) -> Tensor:
     return torch.cat([listing[..., :-1], order[..., None].int()], -1)
 
 
-def _request(spec: AttentionSpec, operands: Operands, coarse: bool) -> _Request:
-    formulas, tensors, sizes, varies = _encode(spec, coarse)
+def _request(spec: AttentionSpec, operands: Operands, double_cells: bool) -> _Request:
+    mask, tensors, sizes, varies = _encode(spec, double_cells)
     extents = [n if used else 1 for n, used in zip(operands.extents, (*varies, True, True), strict=True)]
-    captured = [operands.tensors[n] for n in tensors], [operands.sizes[n] for n in sizes]
-    return _Request(*captured, extents, formulas, operands.q.device)
+    used = [operands.tensors[n] for n in tensors], [operands.sizes[n] for n in sizes]
+    return _Request(mask, operands.q.device, *used, extents)
 
 
 @lru_cache(maxsize=1024)
-def _encode(spec: AttentionSpec, coarse: bool) -> tuple[str, list[int], list[int], list[bool]]:
-    (live, full), tensors, sizes = compact(tiling_of(spec).live, tiling_of(spec).full)
-    formulas = json.dumps(
-        text.encode(live, full) | {"lengths": spec.hints.lengths, "coarse": coarse}, separators=(",", ":")
-    )
-    return formulas, tensors, sizes, [live.uses(axis) or full.uses(axis) for axis in (BATCH, HEAD)]
+def _encode(spec: AttentionSpec, double_cells: bool) -> tuple[str, list[int], list[int], list[bool]]:
+    """The mask as JSON, the slots of its tensors and sizes, and whether it depends on the batch and on the head."""
+    formulas: Sequence[Expr]
+    formulas, tensors, sizes = compact(tiling_of(spec).live, tiling_of(spec).full)
+    data = text.encode(*formulas) | {"lengths": spec.hints.lengths, "double_cells": double_cells}
+    varies = [any(x.uses(axis) for x in formulas) for axis in (BATCH, HEAD)]
+    return json.dumps(data, separators=(",", ":")), tensors, sizes, varies
 
 
-@lru_cache(maxsize=1024)
-def _decode(formulas: str) -> tuple[Expr, Expr, Walks | None, bool]:
-    data = json.loads(formulas)
-    live, full = text.decode(data)
-    return live, full, choose_walks(live, data["lengths"] and tuple(data["lengths"])), data["coarse"]
+def _empty(mask: str, device: torch.device, tensors: Any, sizes: Any, extents: Sequence[int]) -> list[Tensor]:
+    return [torch.empty(shape, dtype=torch.int32, device=device) for shape in mapper_of(mask, device).shapes(extents)]
 
 
-def _shapes(formulas: str, queries: int, keys: int) -> list[tuple[int, int]]:
-    """The lines of each listing, and the cells in a line."""
-    walks, coarse = _decode(formulas)[2:]
-    counts = [cell_counts(walks, queries, keys)]
-    if coarse:
-        counts.append((cdiv(queries, 2 * CELL), cdiv(keys, 2 * CELL)))
-    return [shape for down, across in counts for shape in ((down, across), (across, down))]
-
-
-def _allocate(
-    tensors: Sequence[Tensor], sizes: Sequence[int], extents: Sequence[int], formulas: str, device: torch.device
-) -> list[Tensor]:
-    return [  # a single line would specialise a dynamic length
-        torch.empty((*extents[:2], torch.sym_max(2, lines), room_for(cells)), dtype=torch.int32, device=device)
-        for lines, cells in _shapes(formulas, *extents[2:])
-    ]
-
-
-@lru_cache(maxsize=256)
-def _prepare(
-    layouts: tuple[Layout, ...], sizes: tuple[int, ...], extents: tuple[int, ...], formulas: str, device: torch.device
-) -> Callable[[Sequence[Tensor], list[Tensor]], None]:
-    """Two launches. The first finds the bounds of the mask's terms or, if those do not decide, reads every pair."""
-    live, full, walks, _ = _decode(formulas)
-    bounds = bounds_of(in_digits(live, walks), in_digits(full, walks))
-    source = map_source(live, full, walks, Slots.of(layouts), needs_wide_offsets(layouts), is_hopper(device))
-    kernels = build(source, "scalars", "early", "survey", "listing")
-    pairs, (down, across) = extents[0] * extents[1], cell_counts(walks, *extents[2:])
-    if bounds.decides:
-        groups = cdiv(down, GROUP) + cdiv(across, GROUP)
-        room, dtype = 2 * len(bounds.terms) * groups * (GROUP + 1), torch.int64
-        survey, options = Launch(kernels.bound_kernel, device, pairs * groups, num_warps=8), ()
-    else:
-        width = 1 if walks else CLASSIFIER.cells
-        room, dtype = down * across, torch.int8
-        survey = Launch(kernels.classify_kernel, device, pairs * down * cdiv(across, width), num_warps=CLASSIFIER.warps)
-        options = (*band_limits(live, list(sizes), *extents[2:]), width)  # type: ignore[assignment]
-    lines = sum(count for count, _ in _shapes(formulas, *extents[2:]))
-    write = Launch(kernels.list_kernel, device, pairs * lines, num_warps=1, launch_pdl=is_hopper(device))
-
-    def run(tensors: Sequence[Tensor], listings: list[Tensor]) -> None:
-        findings = torch.empty((pairs, max(room, 1)), dtype=dtype, device=device)
-        env = (*extents[2:], *Slots.pack(tensors), *sizes)
-        survey(findings, env, extents[1], *options, kernels.DIGEST)
-        write(findings, tuple(listings), extents[2:], max(down, across) <= SHORT_LINE, kernels.DIGEST)
-
-    return run
-
-
-def _fill(
-    tensors: Sequence[Tensor], sizes: Sequence[int], extents: Sequence[int], formulas: str, device: torch.device
-) -> list[Tensor]:
-    listings = _allocate(tensors, sizes, extents, formulas, device)
-    layouts = tuple(map(layout_of, tensors))
-    _prepare(layouts, tuple(sizes), tuple(extents), formulas, listings[0].device)(tensors, listings)
-    return listings
-
-
-def _fill_or_list_all(*arguments: Any) -> list[Tensor]:
+def _make_or_list_all(mask: str, device: torch.device, *arguments: Any) -> list[Tensor]:
     """If its kernels fail, every cell counts as partial, and the attention that gets the map reports the fault."""
-    request = _Request(*arguments)
-    if request.formulas not in failures:
+    if not (mapper := mapper_of(mask, device)).failure:
         try:
-            return _fill(*request)
+            return mapper.make(*arguments)
         except Exception as error:
             if faults.is_out_of_memory(error):
                 raise
-            failures[request.formulas] = faults.cause_of(error)
-            replay.scripts.clear()
-    listings = _allocate(*request)
-    for listing, (_, cells) in zip(listings, _shapes(request.formulas, *request.extents[2:]), strict=True):
-        listing.copy_(torch.arange(-HEADER, listing.size(3) - HEADER, device=listing.device))
+            mapper.failure = faults.cause_of(error)
+    request = _Request(mask, device, *arguments)
+    listings = _empty(*request)
+    for listing, (_, cells) in zip(listings, mapper.lines(*request.extents[2:]), strict=True):
+        listing.copy_(torch.arange(-HEADER, listing.size(3) - HEADER, device=device))
         listing[..., 0], listing[..., 1] = 0, cells
     return listings
 
 
-def check_tile_map(spec: AttentionSpec) -> None:
-    for coarse in (False, True) if failures and tiling_of(spec).mapped else ():
-        if cause := failures.get(_encode(spec, coarse)[0]):
-            raise RuntimeError(cause)
+def check_tile_map(spec: AttentionSpec, device: torch.device, double_cells: bool) -> None:
+    if failure := mapper_of(_encode(spec, double_cells)[0], device).failure:
+        raise RuntimeError(failure)
 
 
-replay.implement(LIBRARY, "tile_map", _fill_or_list_all, lambda *arguments: arguments[-1].type == "cuda")
-torch.library.register_fake("attnrewrite::tile_map", _allocate, lib=LIBRARY)
+SCHEMA = "tile_map(str mask, Device device, Tensor[] tensors, SymInt[] sizes, SymInt[] extents) -> Tensor[]"
+TILE_MAP = define(SCHEMA, _make_or_list_all, _empty, None)

@@ -18,16 +18,14 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from ....runtime.faults import Rejected
+
 log = logging.getLogger("attnrewrite")
 LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) ?(.*?) ?;")
 REGISTER = re.compile(r"U?R\d+")
 BARRIERS = re.compile(r"(%\S+) = ttg\.local_alloc .*?memdesc<\d+x1xi64,")
 LAYOUT_WORDS = 0x40000040, 0x80000020, 0xC0000010  # the upper word of a descriptor, for each swizzle
 COPIES = ("MOV", "IMAD.MOV", "LDL")
-
-
-class Miscompiled(RuntimeError):
-    pass
 
 
 class Instruction(NamedTuple):
@@ -134,13 +132,12 @@ def disassembler() -> str | None:
         return None
 
 
-def checked(kernel: Any) -> Any:
-    """Takes and gives what Triton compiled."""
+def check(kernel: Any) -> None:
+    """Takes what Triton compiled."""
     if unused := unused_barriers(kernel.asm["ttgir"]):
-        raise Miscompiled(f"{kernel.name} has barriers that its loader does not use: {', '.join(unused)}")
+        raise Rejected(f"{kernel.name} has barriers that its loader does not use: {', '.join(unused)}")
     if "wgmma" in kernel.asm["ptx"] and (fault := first_fault(kernel.asm["cubin"])):
-        raise Miscompiled(f"ptxas miscompiled {kernel.name}: {fault}")
-    return kernel
+        raise Rejected(f"ptxas miscompiled {kernel.name}: {fault}")
 
 
 def unused_barriers(ttgir: str) -> list[str]:

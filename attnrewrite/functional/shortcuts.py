@@ -1,0 +1,62 @@
+"""Takes a call of `attention` straight to a launch plan, once one like it has run on our Triton kernel.
+
+Checking a call and asking for its kernel take the host several times as long as launching it. So the code that restates
+the call runs once more on a draft, and all that it asks about shapes becomes a condition of the plan.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..compat.dispatch import runs_unobserved
+from ..kernels import TRITON
+from ..planning import dispatch
+from ..planning.options import PIN
+from ..runtime.bindings import bind
+from ..runtime.calls import Inputs, Results, Route, route_text
+from ..runtime.plans import LaunchPlans
+from ..spec import AttentionSpec, Operands
+
+Restate = Callable[..., tuple[AttentionSpec, Operands]]
+
+
+def plans_for(tensors: Sequence[Any], *options: Any) -> LaunchPlans | None:
+    """None if a tracer, a mode, autocast or autograd must see the call."""
+    if torch.compiler.is_dynamo_compiling() or not runs_unobserved(tensors):
+        return None
+    try:
+        return _plans(os.environ.get(PIN), *options)
+    except TypeError:  # such as a list for `window`
+        return None
+
+
+@lru_cache(maxsize=256, typed=True)
+def _plans(*options: Hashable) -> LaunchPlans:
+    return LaunchPlans()
+
+
+def learn(
+    plans: LaunchPlans,
+    arguments: Sequence[Any],
+    restate: Restate,
+    finish: Callable[[Any], Any],
+    spec: AttentionSpec,
+    operands: Operands,
+    with_lse: bool,
+) -> None:
+    """For a call that has just run: `restate(*arguments)` gave the spec and operands, and `finish` each result."""
+    provider, target = dispatch.choose(spec, operands, with_lse)
+    route = Route(spec, provider.key, target.fallbacks, True, with_lse)
+    if provider is not TRITON or spec.dropout or bind(route_text(route)).stand_ins:
+        return
+
+    def adapt(describe: Callable[[Inputs], Results], *buffers: Any) -> list[Any]:
+        results = describe(Inputs(*restate(*buffers)[1], summaries=[], seed=None))
+        return [finish(x) for x in (results.out, results.lse) if x is not None]
+
+    plans.add(TRITON.plan_adapted(route, adapt, arguments))

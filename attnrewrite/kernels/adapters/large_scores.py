@@ -1,0 +1,35 @@
+"""Makes a library's gradients right where scores are huge.
+
+Such kernels keep one float32 logsumexp for each row, and the backward pass recomputes the weights from it. Its rounding
+grows with the scores: at 1e6 the gradients are off by 2%, where eager's are exact. Our own kernels then redo them.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...runtime.calls import Call, Gradients
+from ...runtime.provider import Offer, Rank, Target
+from ...spec import AttentionSpec, Operands
+from ..tiled import TILED
+from ..triton.provider import missing_support
+from ..triton.redo import redo_gradients
+
+PRECISE_UP_TO = {torch.bfloat16: 2.0**15, torch.float16: 2.0**12}  # its rounding is below that of the gradients
+UNREPEATABLE = Offer(Rank.NO_GAIN, "its gradients are wrong at huge scores, and no other kernel can repeat its dropout")
+
+
+def can_redo_on_the_device(spec: AttentionSpec, operands: Operands) -> bool:
+    return operands.q.is_cuda and not missing_support(spec, operands, Target.of(operands.q.device))
+
+
+def redo_if_scores_are_huge(call: Call, lse: Tensor, grad: Tensor, into: Gradients, on_the_device: bool) -> None:
+    """Unless that can happen `on_the_device`, the host waits to read the logsumexp."""
+    huge = torch.linalg.vector_norm(lse, math.inf).le(PRECISE_UP_TO[grad.dtype]).logical_not_()  # or NaN
+    if on_the_device:
+        redo_gradients(call.spec, call.operands, huge, grad, into)
+    elif huge:
+        TILED.backward(call, grad, lse, grad, into)

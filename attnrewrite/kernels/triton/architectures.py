@@ -1,0 +1,45 @@
+"""For each kind of GPU, the schemes in the order in which they are asked. Nothing else here tells GPUs apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...runtime.provider import nvidia_capability
+from ...spec import AttentionSpec, Operands
+from .launch import KernelDraft
+from .portable.schemes import Plain, Pooled, Split
+from .scheme import Scheme
+from .sm90 import audit
+from .sm90.scheme import WarpSpecialised, plain_tiles
+
+
+class Architecture(NamedTuple):
+    schemes: tuple[Scheme, ...]
+    launches_early: bool = False  # whether it has programmatic dependent launch
+    check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
+
+
+PORTABLE = Architecture((Pooled(), Split(), Plain()))
+BY_MAJOR_VERSION = {
+    9: Architecture((Pooled(True), Split(), WarpSpecialised(), Plain(True, plain_tiles)), True, audit.check),
+}
+
+
+def architecture_with(capability: tuple[int, int] | None) -> Architecture:
+    return BY_MAJOR_VERSION.get(capability[0], PORTABLE) if capability else PORTABLE
+
+
+def architecture_of(device: torch.device) -> Architecture:
+    return architecture_with(nvidia_capability(device))
+
+
+def wants_double_cells(spec: AttentionSpec, operands: Operands) -> bool:
+    return any(x.wants_double_cells(spec, operands) for x in architecture_of(operands.q.device).schemes)
+
+
+def new_draft(arguments: Sequence[Any], device: torch.device) -> KernelDraft:
+    architecture = architecture_of(device)
+    return KernelDraft(arguments, device, architecture.launches_early, architecture.check)

@@ -1,0 +1,124 @@
+"""Makes a launch plan, with a scheme and a tile for each pass: the first that builds, or under timing the fastest."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...runtime import faults, timings
+from ...runtime.calls import Route
+from ...runtime.constant_cache import is_capturing
+from ...runtime.plans import Buffer, LaunchPlan
+from .architectures import architecture_of, new_draft
+from .launch import Launch
+from .problem import Problem
+from .scheme import Choice
+from .shapes import Pass
+
+log = logging.getLogger("attnrewrite")
+
+
+class NoTile(RuntimeError):
+    pass
+
+
+class Attempt(NamedTuple):
+    problem: Problem
+    choice: Choice
+    outcome: Launch | Exception
+
+
+class Chooser:
+    """One try at a plan. A choice that fails is found out only when all kernels are built, and spoils the try."""
+
+    def __init__(self, binder: Binder, arguments: Sequence[Any], pinned: Mapping[Pass, Choice]) -> None:
+        self.route, self.verdicts, self.draft = binder.route, binder.verdicts, new_draft(arguments, arguments[0].device)
+        self._binder, self._pinned, self.attempts = binder, pinned, list[Attempt]()
+
+    def can_add(self, problem: Problem) -> bool:
+        return any(self._binder.choices(problem))
+
+    def add(self, problem: Problem) -> None:
+        pinned = self._pinned.get(problem.which) if not problem.only_if else None
+        if (choice := pinned or next(self._binder.choices(problem), None)) is None:
+            raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {self._binder.last_rejection}")
+        if self.route.tunes:
+            _ = problem.question  # so that the plan serves only calls with the same
+        try:
+            self.attempts.append(Attempt(problem, choice, choice.scheme.launch(problem, choice.tile)))
+        except Exception as error:
+            self.attempts.append(Attempt(problem, choice, error))
+
+
+class Binder:
+    """Makes the plans of one operator and route. `describe` takes a `Chooser` and the operator's arguments."""
+
+    def __init__(self, route: Route, describe: Callable[..., Sequence[Buffer]]) -> None:
+        self.route, self._describe = route, describe
+        self.verdicts: dict[Hashable, bool] = {}
+        self._rejected: set[Hashable] = set()
+        self.last_rejection = ""
+
+    def __call__(self, *arguments: Any) -> LaunchPlan:
+        plan, attempts = self.plan(arguments, {})
+        if not self.route.tunes or is_capturing(arguments[0].device):
+            return plan
+        fastest = {x.problem.which: self._fastest(x.problem, arguments) for x in attempts if not x.problem.only_if}
+        return self.plan(arguments, fastest)[0]
+
+    def choices(self, problem: Problem) -> Iterator[Choice]:
+        """From the best on, without those that have failed."""
+        for scheme in architecture_of(problem.draft.device).schemes:
+            tile = None if _key(problem, scheme) in self._rejected else scheme.tile(problem)
+            while tile:
+                if _key(problem, choice := Choice(scheme, tile)) not in self._rejected:
+                    yield choice
+                tile = scheme.smaller(tile)
+
+    def candidates(self, problem: Problem) -> list[Choice]:
+        """What `max-autotune` times."""
+        firsts = {x.scheme: x for x in reversed(list(self.choices(problem)))}
+        others = (Choice(x.scheme, tile) for x in firsts.values() for tile in x.scheme.other_tiles(problem, x.tile))
+        return list(dict.fromkeys([*reversed(firsts.values()), *others]))
+
+    def plan(self, arguments: Sequence[Any], pinned: Mapping[Pass, Choice]) -> tuple[LaunchPlan, list[Attempt]]:
+        """A pinned choice that fails raises."""
+        while True:
+            chooser = Chooser(self, arguments, pinned)
+            results = self._describe(chooser, *chooser.draft.arguments)
+            chooser.draft.build()
+            errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
+            if not any(errors):
+                return chooser.draft.plan(results), chooser.attempts
+            for (problem, choice, _), error in zip(chooser.attempts, errors, strict=True):
+                if error and (choice is pinned.get(problem.which) or not self._reject(problem, choice, error)):
+                    raise error
+
+    def _reject(self, problem: Problem, choice: Choice, error: Exception) -> bool:
+        """Whether another choice may do better."""
+        if isinstance(error, faults.Rejected):
+            log.info("the tile %s gives way: %s", choice, error)
+            self._rejected.add(_key(problem, choice))
+        elif choice.scheme.is_experimental and self.route.fallbacks and not faults.is_out_of_memory(error):
+            faults.warn(f"the {choice.scheme.name.title()} kernel", "the portable one", faults.cause_of(error))
+            self._rejected.add(_key(problem, choice.scheme))
+        else:
+            return False
+        self.last_rejection = faults.cause_of(error)
+        return True
+
+    def _fastest(self, problem: Problem, arguments: Sequence[Any]) -> Choice:
+        """Each candidate is timed within the whole operator."""
+
+        def ready(choice: Choice) -> Callable[[], object]:
+            return partial(self.plan(arguments, {problem.which: choice})[0], *arguments)
+
+        named = {str(x): x for x in self.candidates(problem)}
+        steps = {name: partial(ready, x) for name, x in named.items()}
+        return named[timings.fastest(problem.question, steps, problem.draft.device)]
+
+
+def _key(problem: Problem, what: Hashable) -> Hashable:
+    return problem.which, problem.variant, problem.draft.device, what

@@ -1,0 +1,203 @@
+"""The schemes in plain Triton. Thresholds are measured on an H100; `python -m benchmarks.tiles` times the tiles."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ....runtime.numbers import Size
+from ....spec import AttentionSpec, Operands
+from .. import scheme
+from ..arguments import Strides
+from ..device import cdiv, multiprocessors, next_power_of_two
+from ..launch import Launch
+from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
+from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem
+from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of, new_counters
+from ..shapes import CELL, Table, Tile
+
+MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
+MIN_ROWS = 16  # of a product
+MIN_POOLED_HEADS = 1024  # where lengths vary, fewer are not worth another kernel
+MIN_CHUNK, MAX_CHUNKS = 4, 64
+
+# From the compiler's reports of registers and shared memory alone.
+HALF: Table = {
+    "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},
+    "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 4, 2)},
+    "key_grad": {64: Tile(64, 32, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(32, 32, 8, 2)},
+}
+# For float32, measured on Hopper.
+SINGLE: Table = {
+    "forward": {64: Tile(64, 32, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
+    "query_grad": {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
+    "key_grad": {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
+}
+CANDIDATES = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 3, 3), Tile(128, 64, 8, 3)]
+
+
+class Portable(Scheme):
+    def __init__(self, has_tma: bool = False) -> None:
+        self.has_tma = has_tma
+
+    @abstractmethod
+    def kernel(self, problem: Problem) -> tuple[str, str]:
+        """Its module in `skeleton/`, and its name."""
+
+    @abstractmethod
+    def grid(self, problem: Problem, tile: Tile) -> Blocks:
+        """A program for each item."""
+
+    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        return [tile._replace(stages=stages, wave=wave) for stages in (2, 3) for wave in (4, 16)]
+
+    def smaller(self, tile: Tile) -> Tile | None:
+        return tile._replace(stages=tile.stages - 1) if tile.stages > 1 else None
+
+    def uses_tma(self, problem: Problem) -> bool:
+        if not (self.has_tma and problem.half) or problem.tiling.walks or problem.only_if:
+            return False
+        weight = 8 if problem.which == "backward" else 1  # its pointers would take too many registers
+        return problem.lengths_vary or problem.scores * weight >= scheme.MIN_SCORES_FOR_TMA
+
+    def launch(self, problem: Problem, tile: Tile) -> Launch:
+        programs, own = self.grid(problem, tile)
+        arguments = {**common_arguments(problem, tile, problem.listings), **self._matrices(problem, tile), **own}
+        arguments["PARTIAL_STAGES"] = tile.masked_stages if tile.masked_stages < tile.stages else None
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers or None}
+        module, name = self.kernel(problem)
+        variant = replace(problem.variant, confined=True) if problem.only_if and problem.spec.confines_nan else None
+        kernels = kernels_of(variant or problem.variant, f"portable.skeleton.{module}")
+        early = problem.draft.launches_early and programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
+        return problem.draft.launch(kernels, name, programs, arguments, early, **options)
+
+    def _matrices(self, problem: Problem, tile: Tile) -> dict[str, Any]:
+        """Each as a descriptor, or as a pointer and strides. For jagged sequences, a start takes the place of `b`."""
+        arguments, jagged = dict[str, Any](Spare=None), bool(problem.spec.jagged)
+        for name, x in problem.matrices.items():
+            if self.uses_tma(problem) and has_aligned_rows(x) and is_describable(x):
+                rows = tile.other if (name in OVER_KEYS) != problem.side else tile.own
+                described = Descriptor.of(x, rows, problem.widths[name in AS_WIDE_AS_VALUES], False, jagged)
+                arguments |= {name: described, f"{name.lower()}_strides": None}
+            else:
+                _, head, row, column = strides = strides_with(x, ALIGNMENT) if jagged else x.strides
+                arguments |= {
+                    name: x,
+                    f"{name.lower()}_strides": Strides(row if jagged else strides[0], head, row, column),
+                }
+        return arguments
+
+
+class Plain(Portable):
+    """A program owns one block of queries or of keys, and steps through the others. It takes any problem."""
+
+    name = "plain"
+
+    def __init__(self, has_tma: bool = False, half_tiles: Callable[[Problem], Table] = lambda problem: HALF) -> None:
+        super().__init__(has_tma)
+        self.half_tiles = half_tiles
+
+    def tile(self, problem: Problem) -> Tile | None:
+        if problem.which == "backward":
+            return None
+        width, mapped = max(*problem.widths, 64), problem.tiling.mapped
+        tile = (self.half_tiles(problem) if problem.half else SINGLE)[problem.which][width]
+        rows = torch.sym_max(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
+        while (mapped and tile.own > CELL) or rows <= tile.own // 2:
+            tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
+        return tile
+
+    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        limit = CELL if problem.tiling.mapped else math.inf
+        return [x for x in CANDIDATES if problem.half and max(x.own, x.other) <= limit and max(problem.widths) <= 128]
+
+    def smaller(self, tile: Tile) -> Tile | None:
+        if tile.stages > 2 or max(tile.own, tile.other) == MIN_ROWS:
+            return super().smaller(tile)
+        return tile._replace(own=tile.own // 2) if tile.own > tile.other else tile._replace(other=tile.other // 2)
+
+    def kernel(self, problem: Problem) -> tuple[str, str]:
+        return "forward" if problem.which == "forward" else "backward", f"{problem.which}_kernel"
+
+    def grid(self, problem: Problem, tile: Tile) -> Blocks:
+        items, arguments = blocks(problem, tile, problem.variant)
+        return Blocks(items, arguments | {"OnlyIf": problem.only_if})
+
+
+class Split(Portable):
+    """For few queries, as in decoding: heads that share their keys fill one block, and programs split the keys."""
+
+    name = "split"
+
+    def tile(self, problem: Problem) -> Tile | None:
+        queries = problem.extents[2]
+        if problem.which != "forward" or problem.spec.jagged or problem.spec.dropout or problem.only_if:
+            return None
+        if queries > self._most_rows(problem) or not (problem.fits_its_lengths or queries == 1):
+            return None
+        rows = max(MIN_ROWS, next_power_of_two(queries * self._heads_in_a_block(problem)))
+        return Tile(rows, 64 if problem.half else 32, 4, 2, wave=8)
+
+    def _most_rows(self, problem: Problem) -> int:
+        """That it has registers for."""
+        return min(CELL, 2**14 // (max(problem.widths) * problem.operands.q.itemsize))
+
+    def _heads_in_a_block(self, problem: Problem) -> int:
+        """They must share their keys and their tile map."""
+        group = 1 if problem.listings and problem.listings[0].size(1) > 1 else problem.group
+        return max(n for n in range(1, self._most_rows(problem) // int(problem.extents[2]) + 1) if group % n == 0)
+
+    def kernel(self, problem: Problem) -> tuple[str, str]:
+        return "split", "split_forward_kernel"
+
+    def grid(self, problem: Problem, tile: Tile) -> Blocks:
+        """It aims at `tile.wave` programs for each multiprocessor."""
+        (batch, heads, queries, keys), (low, high) = problem.extents, problem.band
+        draft, pack, inputs = problem.draft, self._heads_in_a_block(problem), problem.inputs
+        reach = keys if problem.tiling.mapped else torch.sym_min(keys, torch.sym_max(high - low, 0) + queries + CELL)
+        count, tiles = batch * (heads // pack), cdiv(reach, CELL) * (CELL // tile.other)
+        wanted = torch.sym_min(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
+        chunk = torch.sym_max(cdiv(tiles, wanted), MIN_CHUNK)
+        merges = (chunks := cdiv(tiles, chunk)) > 1
+        floats = count * chunks * (tile.own * (problem.widths[1] + 2)) if merges else 1
+        arguments = {"pack": pack, "chunk": chunk, "chunks": chunks, "Parts": draft.new_empty([floats], torch.float32)}
+        if queries == 1:  # which is worth building in
+            arguments["inputs"] = inputs._replace(lengths=inputs.lengths._replace(queries=1))
+        return Blocks(count * chunks, arguments | {"Counters": new_counters(draft, count, needed=merges)})
+
+
+class Pooled(Portable):
+    """For a site that is one tile, such as a window of an image. A program steps through the batch of one head."""
+
+    name = "pooled"
+
+    def tile(self, problem: Problem) -> Tile | None:
+        wave = {"forward": 8, "backward": 2}.get(problem.which)
+        if not wave or problem.only_if or not is_one_tile(problem.spec, problem.operands):
+            return None
+        rows, columns = (max(MIN_ROWS, next_power_of_two(n)) for n in problem.extents[2:])
+        return Tile(rows, columns, 4, 3, wave=wave)
+
+    def kernel(self, problem: Problem) -> tuple[str, str]:
+        return "pooled", f"pooled_{problem.which}_kernel"
+
+    def grid(self, problem: Problem, tile: Tile) -> Blocks:
+        """It aims at `tile.wave` programs with a whole cell for each multiprocessor."""
+        batch, heads = problem.extents[0], int(problem.extents[1])
+        pools = tile.wave * (CELL // max(tile.own, tile.other)) * multiprocessors(problem.draft.device) // heads
+        programs: Size = heads * torch.sym_min(batch, max(1, pools))
+        return Blocks(programs, {"batch": batch})
+
+
+def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
+    """Whether `Pooled` takes the site."""
+    q, k, v = operands[:3]
+    if spec.jagged or spec.confines_nan or q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
+        return False
+    short = q.size(2) <= CELL and k.size(2) <= CELL
+    return bool(short and (spec.hints.lengths or q.size(0) * q.size(1) >= MIN_POOLED_HEADS))

@@ -1,0 +1,126 @@
+"""A scheme is one way to deal a pass out to programs. It owns its conditions, tiles, grid, scratch and arguments."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from ...runtime.numbers import Size
+from ...runtime.plans import Buffer
+from ...spec import AttentionSpec, Operands
+from .arguments import ListingStrides, Strided
+from .codegen.attention import Variant, attention_source
+from .codegen.build import Source, build
+from .device import cdiv
+from .launch import KernelDraft, Launch
+from .layout import strides_with
+from .problem import Problem
+from .shapes import Tile
+from .skipping.work_list import add_work_list
+
+MIN_SCORES_FOR_TMA = 2**26  # a site with fewer is over before TMA has paid for setting it up
+WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
+COUNTERS_IN_A_PROGRAM = 128
+
+
+class Scheme(ABC):
+    name: str
+    is_experimental = False  # if so, any error while it is built passes the problem on to the next scheme
+
+    @abstractmethod
+    def tile(self, problem: Problem) -> Tile | None:
+        """None if the problem is not for this scheme."""
+
+    @abstractmethod
+    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        """What `max-autotune` times beside its own choice."""
+
+    def smaller(self, tile: Tile) -> Tile | None:
+        """The tile to try next if this one does not fit the GPU."""
+        return None
+
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands) -> bool:
+        """Whether the tile map should also list cells of twice the side. The operands may be fake tensors."""
+        return False
+
+    def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
+        """Whether it was measured to be faster than cuDNN on such a site."""
+        return False
+
+    @abstractmethod
+    def launch(self, problem: Problem, tile: Tile) -> Launch:
+        """Adds the pass to the problem's draft."""
+
+
+class Choice(NamedTuple):
+    scheme: Scheme
+    tile: Tile
+
+    def __str__(self) -> str:
+        """Its name in stored timings."""
+        return f"scheme={self.scheme.name} {self.tile}"
+
+
+class Blocks(NamedTuple):
+    """One item for each block of the rows that programs own."""
+
+    items: Size
+    arguments: dict[str, Any]
+
+
+@lru_cache(maxsize=256)
+def kernels_of(variant: Variant, module: str) -> ModuleType:
+    return build(attention_source(variant), module)
+
+
+def common_arguments(problem: Problem, tile: Tile, listings: Sequence[Buffer]) -> dict[str, Any]:
+    """What all attention kernels take, apart from the matrices. `listings` are those for queries and for keys."""
+    (low, high), listing = problem.band, listings[problem.side] if listings else None
+    return {
+        **problem.vectors,
+        "sums": tuple(Strided(x, x.strides) for x in problem.sums.values()) or None,
+        "Listings": listing,
+        "listing_strides": listing and _listing_strides(listing),
+        "inputs": problem.inputs,
+        "heads": problem.extents[1],
+        "group": problem.group,
+        "low": low,
+        "high": high,
+        "OWN": tile.own,
+        "OTHER": tile.other,
+    }
+
+
+def _listing_strides(listing: Buffer) -> ListingStrides:
+    batch, head, _, _ = strides_with(listing, 0)
+    return ListingStrides(batch, head, listing.strides[2])
+
+
+def blocks(problem: Problem, tile: Tile, variant: Variant) -> Blocks:
+    """Heads run in waves that fit the L2 cache, and have at most `tile.wave` blocks. Jagged ones follow a work list."""
+    batch, heads, queries, keys = problem.extents
+    owners = heads // problem.group if problem.side else heads
+    if problem.spec.jagged:
+        table = add_work_list(problem, variant, tile.own)
+        listed = {"Listings": table, "listing_strides": ListingStrides(0, 0, table.size(1)), "wave": 0}
+        return Blocks(table.size(0) * owners, listed)
+    row_bytes, pairs = sum(problem.widths) * problem.operands.q.itemsize, batch * owners
+    streamed_bytes = queries * (problem.group * row_bytes) if problem.side else keys * row_bytes // problem.group
+    items, waves = pairs * cdiv(problem.own_length, tile.own), 1 + pairs * streamed_bytes // WAVE_BYTES
+    if tile.wave:
+        waves = torch.sym_max(waves, cdiv(items, tile.wave))
+    return Blocks(items, {"wave": cdiv(pairs, waves)})
+
+
+def new_counters(draft: KernelDraft, count: Size, needed: bool = True) -> Buffer:
+    """Zeros, through which programs share out work. Unlike PyTorch's kernel for that, ours overlaps with the others."""
+    counters = draft.new_empty([count], torch.int32)
+    arguments = {"Counters": counters, "count": count, "STEP": COUNTERS_IN_A_PROGRAM, "EARLY": draft.launches_early}
+    module, programs = build(Source(), "skeleton.counters"), cdiv(count, COUNTERS_IN_A_PROGRAM)
+    draft.launch(module, "clear_kernel", programs * needed, arguments, early=True, num_warps=1)
+    return counters

@@ -1,0 +1,198 @@
+"""The scheme of the kernels in `skeleton/`, and the tiles of the plain scheme on Hopper. All is measured on an H100."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ....compat.symbols import hint
+from ....runtime.constant_cache import is_capturing
+from ....runtime.numbers import Size, example_of
+from ....runtime.provider import trains
+from ....spec import AttentionSpec, Operands, masks
+from ....spec.evaluate import band_limits
+from ....spec.expr import KEY, QUERY, TRUE, Expr
+from ....spec.masks import matrix_loads
+from .. import scheme
+from ..codegen.build import has_gluon
+from ..device import cdiv, multiprocessors
+from ..launch import Launch
+from ..layout import Descriptor, has_aligned_rows, is_describable, widths
+from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, fits_its_lengths, lengths_vary
+from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
+from ..shapes import CELL, Table, Tile
+from ..skipping.tiling import tiling_of
+
+SHARED_MEMORY, REGISTERS = 228 * 1024, 2**16  # of a multiprocessor
+MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
+TYPICAL_LENGTH = 4096  # stands for lengths that vary
+
+# Two warpgroups share each tile of the stream if that wastes little, and else one has its own.
+TWO_WARPGROUPS: Table = {
+    "forward": {128: Tile(128, 128, 4, 2, 1)},
+    "query_grad": {128: Tile(128, 64, 4, 3, 1)},
+    "key_grad": {64: Tile(128, 64, 4, 4, 2), 128: Tile(128, 64, 4, 3, 1)},
+}
+ONE_WARPGROUP: Table = {
+    "forward": {64: Tile(64, 64, 4, 3, 2, residents=3), 128: Tile(64, 64, 4, 2, 1, residents=2)},
+    "query_grad": {64: Tile(64, 64, 4, 4, 2, residents=2)},
+    "key_grad": {64: Tile(64, 64, 4, 4, 2, residents=2)},
+}
+# Small plain programs win, because several share a multiprocessor and one's softmax hides another's products.
+PLAIN: Table = {
+    "forward": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 3), 256: Tile(64, 64, 4, 3)},
+    "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 3)},
+    "key_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 8, 2)},
+}
+PLAIN_MAPPED: Table = PLAIN | {"key_grad": PLAIN["key_grad"] | {128: Tile(64, 32, 4, 3, 3)}}  # fewer registers
+# With a tile map, a plain softmax and no matrix of floats to load, a fourth program fits on a multiprocessor.
+PLAIN_LEAN: Table = PLAIN_MAPPED | {
+    "forward": PLAIN["forward"] | {64: Tile(64, 64, 4, 2, registers=128, wave=660)},
+    "query_grad": PLAIN["query_grad"] | {64: Tile(64, 64, 4, 2, registers=128)},
+}
+
+
+def plain_tiles(problem: Problem) -> Table:
+    spec = problem.spec
+    lean = masks.plain_scale(spec) and not spec.dropout and all(x.kind == "bool" for x in matrix_loads(spec.mask))
+    return (PLAIN_LEAN if lean else PLAIN_MAPPED) if problem.tiling.mapped else PLAIN
+
+
+class WarpSpecialised(Scheme):
+    """Programs stay on their multiprocessor. One warp feeds one or two warpgroups through TMA."""
+
+    name = "hopper"
+    is_experimental = True  # as Gluon is
+
+    def tile(self, problem: Problem) -> Tile | None:
+        two, one = self._tiles(problem)
+        if problem.side and max(problem.widths) > 64 and not _only_scales(problem.spec):
+            return one  # two would run out of registers
+        return two if two and not (one and problem.spec.jagged) and _sharing_pays(problem) else one
+
+    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        return list(filter(None, self._tiles(problem)))
+
+    def _tiles(self, problem: Problem) -> tuple[Tile | None, Tile | None]:
+        """With two warpgroups in a program and with one, each if it can run."""
+        if problem.which == "backward" or problem.sums or problem.only_if or not (problem.half and has_gluon()):
+            return None, None
+        if not _suits(problem.spec, problem.extents, problem.widths):
+            return None, None
+        described = all(has_aligned_rows(x) and is_describable(x) for x in problem.matrices.values())
+        if not described or len(matrix_loads(*problem.spec.formulas)) > bool(_staged(problem)):
+            return None, None
+        two, one = (table[problem.which].get(max(problem.widths)) for table in (TWO_WARPGROUPS, ONE_WARPGROUP))
+        return None if len(problem.listings) == 2 else _fitted(problem, two), _fitted(problem, one)
+
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands) -> bool:
+        q, _, v = operands[:3]
+        extents = [example_of(hint(n)) for n in operands.extents]
+        extents[2:] = [TYPICAL_LENGTH] * 2 if lengths_vary(spec) and extents[2] > 1 else extents[2:]
+        tile_widths = widths(int(hint(q.size(3))), int(hint(v.size(3))))
+        return q.itemsize == 2 and max(tile_widths) > 64 and _suits(spec, extents, tile_widths)
+
+    def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
+        """`python -m benchmarks.lengths` shows it. Where lengths vary, cuDNN builds a plan for each."""
+        (q, k, v), (batch, heads, queries, keys) = operands[:3], map(hint, operands.extents)
+        dims, causal = {hint(x.size(3)) for x in (q, v)}, spec.mask is not TRUE
+        if q.itemsize != 2 or spec.dropout or max(dims) > 128 or not has_gluon():
+            return False
+        if lengths_vary(spec):
+            return True
+        if batch * heads * queries * keys < scheme.MIN_SCORES_FOR_TMA or dims not in ({64}, {128}) or queries != keys:
+            return False
+        if trains(operands):
+            return hint(k.size(1)) == heads and keys <= (4096 if causal else 1024)
+        return causal and keys >= 2048
+
+    def launch(self, problem: Problem, tile: Tile) -> Launch:
+        draft, staged, jagged = problem.draft, _staged(problem), bool(problem.spec.jagged)
+        variant = replace(problem.variant, gluon=True, cell=tile.own, staged=staged)
+        items, arguments = blocks(problem, tile, variant)
+        listings = problem.listings[2:] if tile.own > CELL else problem.listings[:2]
+        arguments = common_arguments(problem, tile, listings) | arguments | {"Spare": None, "Staged": 0, "items": items}
+        for name, x in problem.matrices.items():
+            rows = tile.other if (name in OVER_KEYS) != problem.side else CELL
+            arguments[name] = Descriptor.of(x, rows, problem.widths[name in AS_WIDE_AS_VALUES], True, jagged)
+        if staged:
+            queries, keys = (tile.other, CELL) if problem.side else (CELL, tile.other)
+            matrix: Any = problem.operands.tensors[staged.value]
+            arguments["Staged"] = Descriptor.of(matrix, queries, keys, True)
+        arguments |= {"Counters": new_counters(draft, 1), "STAGES": tile.stages, "MASKED_STAGES": tile.masked_stages}
+        programs = torch.sym_min(items, multiprocessors(draft.device) * tile.residents)
+        threads = tile.residents * (2 * tile.own + 128)  # the loader's warp counts as a warpgroup
+        options = {"num_warps": tile.warps, "maxnreg": REGISTERS // threads // 8 * 8}
+        kernels = kernels_of(variant, f"sm90.skeleton.{problem.which}")
+        return draft.launch(kernels, f"hopper_{problem.which}_kernel", programs, arguments, True, **options)
+
+
+def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int, int]) -> bool:
+    if not set(tile_widths) <= {64, 128} or tiling_of(spec).walks:
+        return False
+    return not fits_its_lengths(spec, extents) or (
+        extents[2] > CELL and math.prod(extents) >= scheme.MIN_SCORES_FOR_TMA
+    )
+
+
+def _staged(problem: Problem) -> Expr | None:
+    """A mask or bias whose tiles TMA can bring."""
+    for load in matrix_loads(*problem.spec.formulas):
+        tensor: Any = problem.operands.tensors[load.value]
+        outer = load.args[:-2]
+        plain = load.args[-2:] == (QUERY, KEY) and len(outer) <= 3 and not any(x.uses(QUERY, KEY) for x in outer)
+        if plain and tensor.itemsize <= 4 and is_describable(tensor):
+            return load
+    return None
+
+
+def _fitted(problem: Problem, tile: Tile | None) -> Tile | None:
+    if tile is None:
+        return None
+    trials = [tile, *(tile._replace(masked_stages=1, stages=n) for n in range(tile.stages, 1, -1))]
+    return next((x for x in trials if shared_bytes(problem, x) * x.residents <= SHARED_MEMORY), None)
+
+
+def shared_bytes(problem: Problem, tile: Tile) -> int:
+    """At most what a program takes, with what the driver reserves."""
+    rows = tile.own * (1 if problem.which == "forward" else 2) + tile.stages * tile.other
+    staged = problem.operands.tensors[load.value].itemsize if (load := _staged(problem)) else 0
+    stage = tile.masked_stages * tile.own * tile.other * staged
+    return 2 * rows * sum(problem.widths) + stage + 2048 * (1 + problem.side)
+
+
+def _only_scales(spec: AttentionSpec) -> bool:
+    """In the tiles that need no mask."""
+    return bool(masks.plain_scale(replace(spec, score=masks.fills(spec).bright))) and not spec.dropout
+
+
+def _sharing_pays(problem: Problem) -> bool:
+    """Whether tiles of twice a cell's side cover few more pairs than the live cells do.
+
+    The first call decides for all later ones. If it has a tile map, the host waits for the device to read that.
+    """
+    if (key := ("sharing pays", problem.side)) not in problem.verdicts:
+        if problem.listings and is_capturing(problem.draft.device):
+            return False
+        single, double = (_live_tiles(problem, scale) for scale in (1, 2))
+        problem.verdicts[key] = 4 * double <= MAX_SHARED_WORK * max(single, 1)
+    return problem.verdicts[key]
+
+
+def _live_tiles(problem: Problem, scale: int) -> int:
+    side = scale * CELL
+    if problem.listings:
+        listing = problem.listings[2 * (scale - 1) + problem.side].example
+        assert listing is not None
+        return int(listing[:, :, : cdiv(example_of(problem.own_length), side), 1].sum())
+    queries, keys = map(example_of, problem.extents[2:])
+    if problem.lengths_vary and not problem.spec.jagged and max(queries, keys) < TYPICAL_LENGTH:
+        queries = keys = TYPICAL_LENGTH
+    low, high = band_limits(problem.tiling.live, list(map(example_of, problem.operands.sizes)), queries, keys)
+    down, across = cdiv(queries, side), cdiv(keys, side)
+    diagonals = range(max(low // side, 1 - down), min(cdiv(high, side), across - 1) + 1)
+    return sum(min(down, across - n) - max(0, -n) for n in diagonals)

@@ -1,0 +1,208 @@
+"""Launch plans: all that the host does for one call of a kernel, as one Python function without branches or loops.
+
+A provider describes a call once, on a `Draft`: what to allocate, and what to launch with which arguments. It sees
+`Buffer`s for tensors and `Number`s for lengths and strides. The plan then serves every call for which the provider
+would have decided the same, and returns None for any other. `ATTNREWRITE_LOG=debug` prints its source.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..compat import cuda
+from .numbers import Number, Size, Source, simplest
+
+log = logging.getLogger("attnrewrite")
+MAX_PLANS = 64
+LaunchPlan = Callable[..., Any]
+
+
+class LaunchPlans:
+    """The plans of one operator and route. `bind` makes a new one for the arguments of a call that none serves."""
+
+    def __init__(self, bind: Callable[..., LaunchPlan] | None = None) -> None:
+        self._bind, self.plans = bind, list[LaunchPlan]()
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Without `bind`, a call that none serves gives None."""
+        plans = self.plans
+        for plan in plans:
+            if (results := plan(*arguments)) is not None:
+                if plan is not plans[0]:
+                    self.add(plan)
+                return results
+        if self._bind is None:
+            return None
+        if (results := (plan := self._bind(*arguments))(*arguments)) is None:
+            raise AssertionError("a launch plan refuses the call that it was made for")
+        self.add(plan)
+        return results
+
+    def add(self, plan: LaunchPlan) -> None:
+        """Puts it first, in a new list, as other threads may be going through the old one."""
+        self.plans = [plan, *(x for x in self.plans if x is not plan)][:MAX_PLANS]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor in a draft. It has a few methods of `Tensor`, so that one piece of code can serve both."""
+
+    draft: Draft
+    name: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    example: Tensor | None  # in the call at hand; None if the plan allocates it
+    base: Buffer | None = None  # of a view, which starts at the same address
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def device(self) -> torch.device:
+        return self.draft.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def size(self, dim: int) -> Size:
+        return simplest(self.shape[dim])
+
+    @property
+    def address(self) -> Size:
+        """A number, or for a tensor that the plan allocates, the source that gives it."""
+        source = f"{self.base or self}.data_ptr()"
+        return source if self.example is None else self.draft.source.number(source, self.example.data_ptr())
+
+    @property
+    def starts_aligned(self) -> bool:
+        """To 16 bytes."""
+        return self.example is None or self.address % 16 == 0
+
+    def _view(self, shape: Sequence[Size], strides: Sequence[Size]) -> Buffer:
+        """The plan makes the view only if it returns it, or hands it to PyTorch code."""
+        base, layout = self.base or self, (tuple(shape), tuple(strides))
+        example = None if self.example is None else self.example.as_strided(*_example(layout))
+        return Buffer(self.draft, f"{base}.as_strided{layout}", *layout, self.dtype, example, base)
+
+    def transpose(self, first: int, second: int) -> Buffer:
+        order = [{first: second, second: first}.get(dim, dim) for dim in range(self.ndim)]
+        return self._view([self.shape[dim] for dim in order], [self.strides[dim] for dim in order])
+
+    def unsqueeze(self, dim: Literal[0]) -> Buffer:
+        return self._view([1, *self.shape], [self.shape[0] * self.strides[0], *self.strides])
+
+    def squeeze(self, dim: Literal[0]) -> Buffer:
+        return self._view(self.shape[1:], self.strides[1:])
+
+    def contiguous(self) -> Buffer:
+        """If a tensor that the plan allocates has to be copied, it can only be a result."""
+        dense = (math.prod(self.shape[:dim:-1]) for dim in range(self.ndim))
+        if all(stride == step or n <= 1 for n, stride, step in zip(self.shape, self.strides, dense, strict=True)):
+            return self
+        if self.example is None:
+            return replace(self, name=f"{self}.contiguous()", base=None)
+        return self.draft.apply(Tensor.contiguous, self)
+
+    def new_empty(self, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Buffer:
+        return self.draft.new_empty(shape, dtype or self.dtype)
+
+    def new_empty_strided(self, shape: Sequence[Size], strides: Sequence[Size]) -> Buffer:
+        return self.draft.allocate(shape, strides, self.dtype)
+
+
+class Draft:
+    """A plan that is being written. It checks its conditions, then allocates, and then takes its steps."""
+
+    def __init__(self, arguments: Sequence[Any], device: torch.device) -> None:
+        self.source, self.device = Source(), device
+        self._allocations: list[str] = []
+        self._parameters = [self.source.new_name("a") for _ in arguments]
+        self.arguments = list(map(self._take, self._parameters, arguments))
+
+    def _take(self, name: str, value: Any) -> Any:
+        """Reads an argument, or the result of `apply`: a tensor, an int, None, or a list of those."""
+        source = self.source
+        if value is None:
+            source.require(f"{name} is None")
+            return None
+        if isinstance(value, int):
+            return Number(source, name, value)
+        if not isinstance(value, Tensor):
+            source.require(f"len({name}) == {len(value)}")
+            names = [source.new_name("a") for _ in value]
+            source.lines.append(f"{names_of(names)} = {name}")
+            return list(map(self._take, names, value))
+        if value.device != self.device:
+            raise ValueError(f"the tensors of one attention are on {self.device} and on {value.device}")
+        dtype, device = source.name_of(value.dtype), source.name_of(value.device)
+        source.require(f"{name} is not None and {name}.dtype is {dtype} and {name}.device == {device}")
+        shape, strides = (
+            tuple(Number(source, source.new_name("n"), n) for n in numbers) for numbers in (value.shape, value.stride())
+        )
+        source.lines.append(f"try: {names_of(shape)}, {names_of(strides)} = {name}.shape, {name}.stride()")
+        source.lines.append("except (ValueError, RuntimeError): return None")  # another rank, or no strides
+        return Buffer(self, name, shape, strides, value.dtype, value)
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls PyTorch code on the inputs, ahead of all launches. It may run for a call that the plan then refuses."""
+        name = self.source.new_name("a")
+        self.source.lines.append(f"{name} = {self.call_of(function, *arguments)}")
+        return self._take(name, function(*map(_example, arguments)))
+
+    def depends_on(self, setting: Callable[[], bool]) -> bool:
+        """Reads a global setting, which the plan then checks in each call."""
+        self.source.require(f"{self.call_of(setting)} is {(value := setting())}")
+        return value
+
+    def call_of(self, function: Callable[..., Any], *arguments: Any) -> str:
+        """The source of a call. Buffers, numbers, None and lists of those print as their source."""
+        return f"{self.source.name_of(function)}({', '.join(map(repr, arguments))})"
+
+    def new_empty(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
+        return self.allocate(shape, [math.prod(shape[:dim:-1]) for dim in range(len(shape))], dtype)
+
+    def allocate(self, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> Buffer:
+        made = Buffer(self, self.source.new_name("t"), tuple(shape), tuple(strides), dtype, None)
+        allocate, element = map(self.source.name_of, (cuda.allocator(self.device), dtype))
+        self._allocations.append(f"{made} = {allocate}({made.shape}, {made.strides}, {element})")
+        return made
+
+    def finish(self, steps: Sequence[str], results: Sequence[Buffer]) -> LaunchPlan:
+        source, parameters = self.source, ", ".join(self._parameters)
+        lines = [*source.lines, *self._allocations, *steps, f"return {list(results)}"]
+        if self.device.type == "cuda":
+            elsewhere = f"return {source.name_of(_on_gpu)}({self.device.index}, plan, {parameters})"
+            lines.insert(0, f"if {source.name_of(cuda.current_gpu)}() != {self.device.index}: {elsewhere}")
+        text = "\n    ".join([f"def plan({parameters}):", *lines])
+        log.debug("a new launch plan:\n%s", text)
+        exec(compile(text, "<attnrewrite launch plan>", "exec"), source.objects)
+        return source.objects["plan"]
+
+
+def names_of(items: Sequence[Any]) -> str:
+    """As the target of an assignment."""
+    return f"[{', '.join(map(str, items))}]"
+
+
+def _example(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return list(map(_example, x))
+    return x.example if isinstance(x, Buffer | Number) else x
+
+
+def _on_gpu(gpu: int, plan: LaunchPlan, *arguments: Any) -> Any:
+    with torch.cuda.device(gpu):
+        return plan(*arguments)

@@ -1,0 +1,63 @@
+"""A server must not stop to build a kernel because a length is new. The kernels are compiled for an absent H100."""
+
+import os
+import random
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from attnrewrite import functional
+from tests.helpers import INF, compiled, grid, needs_triton, padding, qkv, results, scores
+from tests.jagged.programs import offsets_of
+
+
+def padded_window(q, k, v, keep):
+    i, j = grid(q, k)
+    return scores(q, k).masked_fill(~keep | ((i - j).abs() > 64), -INF).softmax(-1) @ v
+
+
+def stored_mask(q, k, v, keep):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, keep)
+
+
+def calls():
+    """For each kind of site, a function of the batch, the length and the tokens that calls it."""
+    window, stored = (compiled(fn, True, kernel="triton", force=True) for fn in (padded_window, stored_mask))
+
+    def packed(batch, length, *qkv):
+        tokens = (x.transpose(1, 2).flatten(0, 1) for x in qkv)
+        functional.attention(*tokens, cu_seqlens_q=offsets_of([length] * batch), max_seqlen_q=length)
+
+    return {
+        "window": lambda batch, length, *qkv: results(window, [*qkv, padding([length] * batch, length)], True),
+        "stored": lambda batch, length, *qkv: stored(*qkv, torch.ones(batch, 1, length, length, dtype=torch.bool)),
+        "direct": lambda batch, length, *qkv: functional.attention(*(x.transpose(1, 2) for x in qkv), causal=True),
+        "packed": packed,
+    }
+
+
+def main():
+    from tests.kernels.triton.ahead_of_time import absent_gpu
+
+    draw, kernels = random.Random(0), defaultdict(set)
+    with absent_gpu(90, lambda launch, kernel: kernels[name, kernel.name].add(kernel.hash)):
+        for name, call in calls().items():  # noqa: B007
+            for length in (700, 256, 1024, 1025, 64, 17, 2, *draw.sample(range(3, 1500), 10)):
+                batch = draw.randint(2, 9)
+                call(batch, length, *(x.bfloat16() for x in qkv(length, dim=64, heads=2, batch=batch)))
+    assert {name for name, kernel in kernels if kernel == "hopper_forward_kernel"} == set(calls())
+    assert {len(built) for built in kernels.values()} == {1}, {key: len(built) for key, built in kernels.items()}
+
+
+@needs_triton
+def test_one_kernel_serves_all_lengths():
+    options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"TRITON_INTERPRET": "0"}, "text": True}
+    done = subprocess.run([sys.executable, "-m", __name__], capture_output=True, **options)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    main()
