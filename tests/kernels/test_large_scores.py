@@ -1,10 +1,26 @@
 """Scores far beyond the range in which a float32 logsumexp is precise, and beyond the reach of ordinary fills."""
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 
 from attnrewrite import functional
-from tests.helpers import INF, check, check_fused, compiled, grid, padding, qkv
+from attnrewrite.kernels.triton import grids
+from tests.helpers import (
+    FLOORS,
+    INF,
+    TRITON_DEVICE,
+    check,
+    check_fused,
+    compiled,
+    grid,
+    needs_triton,
+    padding,
+    probe,
+    qkv,
+    results,
+)
+from tests.jagged import programs
 
 
 def attend(q, k, v, change=lambda s, i, j: s):
@@ -47,3 +63,115 @@ def test_scores_that_overcome_a_fill_added_to_the_bias_of_a_library():
         return attend(q, k, v, lambda s, i, j: s + ~keep * -1e9)
 
     check_fused(f, *inputs(1e6), padding([70, 30], 70), kernel="math", train=False)
+
+
+def scaled(q, k):
+    return q @ k.mT * q.size(-1) ** -0.5
+
+
+def masked(hidden, fill):
+    return lambda q, k, v: scaled(q, k).masked_fill(hidden(*grid(q, k)), fill).softmax(-1) @ v
+
+
+def with_sink(q, k, v):
+    sink = q.detach()[:, :, :1, :1].expand(-1, -1, q.size(2), 1)
+    return torch.cat([scaled(q, k), sink], -1).softmax(-1)[..., :-1] @ v
+
+
+SITES = {  # the program, the numbers of queries and keys, and the head size
+    "dense": (lambda q, k, v: scaled(q, k).softmax(-1) @ v, 128, 128, 64),
+    "wide": (lambda q, k, v: scaled(q, k).softmax(-1) @ v, 70, 130, 128),
+    "causal": (masked(lambda i, j: j > i, -INF), 192, 192, 24),
+    "fill": (masked(lambda i, j: j > i + 64, -(2.0**14)), 192, 192, 24),
+    "mapped_fill": (masked(lambda i, j: j // 96 > i // 96, -(2.0**14)), 192, 192, 24),
+    "sink": (with_sink, 128, 128, 24),
+    "split": (lambda q, k, v: scaled(q, k).softmax(-1) @ v, 5, 600, 24),
+    "split_fill": (masked(lambda i, j: j > i + 400, -(2.0**14)), 5, 600, 24),
+    "pooled": (masked(lambda i, j: j > i + 9, -INF), 48, 48, 24),
+    "pooled_fill": (masked(lambda i, j: j > i + 9, -(2.0**14)), 48, 48, 24),
+}
+DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+
+
+def enlarged(x, size):
+    """With few bits, so that float32 holds the sums of products exactly, whatever their order."""
+    return (x * 16).round() * (size / 16)
+
+
+def tied(queries, keys, dim, size, dtype, heads=1):
+    """Each key comes three times, far apart, and differs only in a last feature that the queries lack.
+
+    So a row's weights are thirds, whose logarithm a huge maximum swallows, and the gradients are not all but zero.
+    """
+    q, k, v = qkv(queries, keys, dim=dim, heads=heads, batch=1)
+    q, k = enlarged(q, size), enlarged(k[:, :, torch.arange(keys) % -(-keys // 3)], size)
+    q[..., -1], k[..., -1] = 0, torch.randn(k.shape[:3])
+    return [x.to(TRITON_DEVICE, dtype) for x in (q, k, v)]
+
+
+def assert_right_to_rounding(got, exact):
+    """Of the queries' gradient only the last feature counts: in the others, huge terms cancel."""
+    for name, ours, true in zip(["out", "dq", "dk", "dv"], got, exact, strict=True):
+        assert ours.isfinite().all(), name
+        part = slice(-1 if name == "dq" else 0, None)
+        error, size = (ours.double() - true)[..., part].norm(), true[..., part].norm()
+        assert error <= 2 * FLOORS[ours.dtype] * size, f"{name} is off by {error / size:.2%}"
+
+
+def check_triton(fn, args):
+    assert_right_to_rounding(results(compiled(fn, kernel="triton"), args, True), results(fn, args, True, torch.float64))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", SITES)
+def test_triton_shares_the_weight_among_equal_scores(name, dtype, monkeypatch):
+    monkeypatch.setattr(grids, "MIN_CHUNK", 1)
+    fn, *shape = SITES[name]
+    for size in (256, 4096):
+        check_triton(fn, tied(*shape, size, dtype))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fill", [None, -(2.0**14)], ids=["padding_counts", "fill"])
+def test_triton_on_jagged_sequences(fill, dtype):
+    def weigh(scores, _):
+        i, j = grid(scores, scores)
+        return (scores if fill is None else scores.masked_fill(j > i + 64, fill)).softmax(-1)
+
+    tokens = [x[0].transpose(0, 1) for x in tied(170, 170, 24, 2048, dtype)]
+    check_triton(programs.around(weigh, 160), [*tokens, programs.offsets_of([150, 20]).to(TRITON_DEVICE)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["dense", "wide", "fill", "split", "pooled"])
+def test_all_passes_sum_a_score_in_the_same_order(name, dtype):
+    """One unit in the last place of a score would show in the gradient of the values."""
+    fn, queries, keys, dim = SITES[name]
+    q, k, v = qkv(queries, keys, dim=dim)
+    args = [x.to("cuda", dtype) for x in (q * 3000, k * 3000, v)]
+    ours, true = results(compiled(fn, kernel="triton"), args, True)[-1], results(fn, args, True, torch.float64)[-1]
+    assert (ours - true).norm() <= 2 * FLOORS[dtype] * true.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("name", ["dense", "causal", "fill", "mapped_fill", "sink"])
+def test_sites_large_enough_for_the_hopper_kernels(name, dim, dtype):
+    check_triton(SITES[name][0], tied(1536, 1536, dim, 2048, dtype, heads=32))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_triton_gives_each_token_that_attends_to_itself_the_whole_weight(dim, dtype):
+    fn = SITES["dense"][0]
+    for size in (128, 2048):
+        x, _, v = qkv(128, dim=dim, heads=1, batch=1)
+        args = [t.to(TRITON_DEVICE, dtype) for t in (enlarged(x, size), enlarged(x, size), v)]
+        out, *_, dv = results(compiled(fn, kernel="triton"), args, True)
+        for ours, true in ((out, args[2]), (dv, probe(out))):
+            assert (ours - true).double().norm() <= FLOORS[dtype] * true.double().norm()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ....spec import AttentionSpec, masks
 from ....spec import algebra as al
 from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
-from ....spec.expr import BATCH, KEY, QUERY, SCORE, Expr, const, find
+from ....spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, find
 from ..arguments import Entry
 from ..layout import ALIGNMENT, PITCH, Statistic, widths
 from ..shapes import CELL, HEADER
@@ -18,6 +19,7 @@ from .build import Source
 from .printer import LOAD_CASTS, Printer, Slots, bounds_check
 from .source import branch, define, digit_names, dropout_constants, module
 
+FLOAT32_MAX = (2 - 2**-23) * 2**127
 UNPACK = "b, h, i, j, inputs, loaded = pairs"
 ENTRY_FIELDS = {f"ENTRY_{x.name}": x.value for x in Entry} | {"ENTRY": len(Entry)}
 
@@ -43,17 +45,23 @@ class Variant:
 
 def attention_source(variant: Variant) -> Source:
     spec, tiling = variant.spec, tiling_of(variant.spec)
-    scores = {"FULL": tiling.fills.bright, "PARTIAL": masks.logit(spec)}
+    bright = tiling.fills.bright
+    scores = {"FULL": bright, "PARTIAL": bright if tiling.fills.clear is TRUE else masks.logit(spec)}
+    fast = {kind: variant.half and spec.softmax and masks.is_scale_or_cap(x) for kind, x in scores.items()}
+    fast["FULL"] &= fast["PARTIAL"] or tiling.revisits  # the two formulas disagree on huge scores, until a revisit
+    in_bits = fast["PARTIAL"] and not _is_capped(bright)
     dim_block, value_block = widths(variant.dim, variant.value_dim)
     padding = spec.jagged.padding if spec.jagged else None
+    padding_peak = (padding or 0.0) / (math.log(2) if in_bits else 1.0)
     constants = {
         "JAGGED": bool(spec.jagged),
         "PADDING_COUNTS": padding is not None,
-        "PADDING": padding or 0.0,
+        "PADDING": min(max(padding_peak, -FLOAT32_MAX), FLOAT32_MAX),
         **ENTRY_FIELDS,
         "SOFTMAX": spec.softmax,
         "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
         "INTERPRETED": variant.interpreted,
+        "PEAK_IN_BITS": in_bits,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
         **dropout_constants(spec.dropout),
@@ -81,9 +89,8 @@ def attention_source(variant: Variant) -> Source:
         constants[name] = length % (2 * CELL) == 0 and not spec.jagged and not tiling.walks
     logits = []
     for kind, score in scores.items():
-        fast = variant.half and spec.softmax and masks.is_scale_or_cap(score)
-        gain, rest = masks.factor(score) if fast else (1.0, score)
-        constants |= {f"{kind}_FAST_EXP": fast, f"{kind}_GAIN": gain}
+        gain, rest = masks.factor(score) if fast[kind] else (1.0, score)
+        constants |= {f"{kind}_FAST_EXP": fast[kind], f"{kind}_GAIN": gain}
         logits.append(rest)
 
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
@@ -136,6 +143,12 @@ def matrix_loads(*formulas: Expr) -> list[Expr]:
 def _token_conditions(mask: Expr) -> list[Expr]:
     """The parts of a mask that compare what is loaded for each token, such as the ids of documents."""
     return [x for x in al.operands("and", mask) if find("load", x) and x.uses(QUERY, KEY) and not matrix_loads(x)]
+
+
+def _is_capped(score: Expr) -> bool:
+    """Whether a soft cap keeps the logits so small that the rounding of their logsumexp cannot show."""
+    cap, rest = masks.factor(score)
+    return rest.op == "tanh" and cap <= 2**10
 
 
 def _precision(variant: Variant) -> str:

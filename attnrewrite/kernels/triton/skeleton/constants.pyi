@@ -37,6 +37,7 @@ FULL_GAIN: float  # the true logit is `logit(...)` times this
 PARTIAL_GAIN: float
 FULL_FAST_EXP: bool  # one multiply-add scales a score and subtracts the maximum, which a huge fill rules out
 PARTIAL_FAST_EXP: bool
+PEAK_IN_BITS: bool  # all tiles are fast and no cap bounds the logits: a row's maximum is times log2(e)
 EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
 POOLED: bool  # the learned gradients follow from the logits' gradients summed over the batch
 SHARED_TILES: bool  # `loaded` is the same for the whole batch
@@ -49,7 +50,7 @@ STAGED_IF_FULL: bool  # full tiles need them too
 # For jagged sequences
 JAGGED: bool
 PADDING_COUNTS: bool
-PADDING: float  # see `Jagged.padding`
+PADDING: float  # `Jagged.padding`, in the unit of the maximum
 TIGHT_QUERIES: bool
 TIGHT_KEYS: bool
 UNCUT_QUERIES: bool

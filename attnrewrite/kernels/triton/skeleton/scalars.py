@@ -1,4 +1,4 @@
-"""Scalar functions that generated formulas call."""
+"""Scalar functions, most of them for generated formulas."""
 
 import triton
 import triton.language as tl
@@ -26,6 +26,16 @@ def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def unfused_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a - b`. Written plainly, it may join a product in `a` as a multiply-add, which skips the rounding of `a`."""
+    if INTERPRETED:
+        result = a - b
+    else:
+        result = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1)
+    return result
 
 
 @triton.jit

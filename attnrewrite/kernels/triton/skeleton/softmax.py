@@ -1,4 +1,15 @@
-"""The online softmax that every forward kernel shares. Nothing here makes a tensor, so Gluon can call it too."""
+"""The online softmax that every forward kernel shares. Nothing here makes a tensor, so Gluon can call it too.
+
+At a score of 1e7 one rounding changes a weight by a factor of two. So every tile of every pass must round a row's
+exponents alike, and its maximum `peak` and its sum `total` are stored apart. There are two formulas:
+
+- exact: `exp2((logit - peak) * log2(e))`, with the logit rounded first.
+- fast: `exp2(score * c - peak)` by one multiply-add, with `peak` in bits. That `peak` is rounded does no harm, as the
+  whole row shares it.
+
+Two kinds of site take the fast formula with `peak` in natural units. Under a soft cap no score is huge. With finite
+fills, only full tiles are fast, and a head with huge scores is revisited with every tile counted as partial.
+"""
 
 from typing import NamedTuple
 
@@ -10,11 +21,14 @@ from .constants import (
     DROP_BELOW,
     FULL_FAST_EXP,
     FULL_GAIN,
+    FULL_TILES,
     GATED,
+    MAPPED,
     PADDING,
     PADDING_COUNTS,
     PARTIAL_FAST_EXP,
     PARTIAL_GAIN,
+    PEAK_IN_BITS,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
     ROW_MAX,
@@ -26,8 +40,12 @@ from .constants import (
 )
 from .dropout import DropoutKeys, dropout_factors
 from .formulas import ceiling
+from .scalars import unfused_difference
 from .structures import Pairs
 from .tiles import INF, LOG2E, gates, masked_logits, pitch_of, real_keys, store_vector
+
+PEAK_UNIT = tl.constexpr(LOG2E if PEAK_IN_BITS else 1.0)  # a logit times this compares with `peak`
+TO_BITS = tl.constexpr(1.0 if PEAK_IN_BITS else LOG2E)
 
 
 class Running(NamedTuple):
@@ -40,8 +58,10 @@ class Running(NamedTuple):
 
 @triton.jit
 def load_sink(Sink: Sinks, b: tl.tensor, h: tl.tensor, i: tl.tensor, inputs: Inputs) -> tl.tensor:
+    """In the unit of `peak`."""
     head = tl.cast(b, tl.int64) * Sink.batch_stride + tl.cast(h, tl.int64) * Sink.head_stride
-    return tl.load(Sink.pointer + (head + i.to(tl.int64) * Sink.row_stride), i < inputs.lengths.queries, 0.0)
+    sink = tl.load(Sink.pointer + (head + i.to(tl.int64) * Sink.row_stride), i < inputs.lengths.queries, 0.0)
+    return tl.fma(sink.to(tl.float32), PEAK_UNIT, 0.0) if PEAK_IN_BITS else sink  # a plain product could go unrounded
 
 
 @triton.jit
@@ -56,6 +76,12 @@ def empty_rows(Sink: Sinks, b: tl.tensor, h: tl.tensor, i: tl.tensor, inputs: In
 
 
 @triton.jit
+def fast_exponent(x: tl.tensor, bits: tl.tensor, FULL: tl.constexpr) -> tl.tensor:
+    """Left to itself, the compiler fuses this in some tiles only. A factor of -1 is free, unlike Triton's minus."""
+    return tl.fma(x, (FULL_GAIN if FULL else PARTIAL_GAIN) * LOG2E, bits * -1.0)
+
+
+@triton.jit
 def weigh(
     score: tl.tensor, peak: tl.tensor, total: tl.tensor, pairs: Pairs, random: DropoutKeys, FULL: tl.constexpr
 ) -> tl.tuple:
@@ -63,13 +89,13 @@ def weigh(
     GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
     x, allowed = masked_logits(score, real_keys(pairs.j, pairs.inputs), pairs, FULL)
     if SOFTMAX:
-        new_peak = tl.maximum(peak, tl.max(x, 1) * GAIN)
+        new_peak = tl.maximum(peak, tl.max(x, 1) * (GAIN * PEAK_UNIT))
         shift = tl.where(new_peak == -INF, 0.0, new_peak)
         if FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP:
-            weights = tl.exp2(x * (GAIN * LOG2E) - (shift * LOG2E)[:, None])
+            weights = tl.exp2(fast_exponent(x, (shift * TO_BITS)[:, None], FULL))
         else:
-            weights = tl.exp2((x - shift[:, None]) * LOG2E)
-        decay = tl.exp2((peak - shift) * LOG2E)
+            weights = tl.exp2(unfused_difference(x, shift[:, None]) * LOG2E)
+        decay = tl.exp2((peak - shift) * TO_BITS)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
     else:
         weights, decay = x, total
@@ -93,8 +119,12 @@ def score_bound(q: tl.tensor, KeyNorm: tl.tensor, kv_pair: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def needs_skipped_tiles(peak: tl.tensor, bound: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return tl.where(real & ~(peak > ceiling(bound) + UNDERFLOW), 1.0, 0.0)
+def needs_revisit(peak: tl.tensor, bound: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """1 for a row in which skipped tiles count, or in which the fast formula is off by the rounding of `DTYPE`."""
+    needs = ~(peak > ceiling(bound) + UNDERFLOW)
+    if FULL_FAST_EXP and (MAPPED or FULL_TILES):
+        needs |= tl.abs(peak) > (2.0**15 if DTYPE.is_bf16() else 2.0**12)
+    return tl.where(real & needs, 1.0, 0.0)
 
 
 @triton.jit
@@ -102,15 +132,15 @@ def add_padding(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, count: tl.ten
     """Keys with one logit and no value. A row with no other key stays empty, and gives zeros as it is."""
     counted = (count > 0) & (peak > -INF)
     new_peak = tl.where(counted, tl.maximum(peak, PADDING), peak)
-    decay = tl.where(counted, tl.exp(peak - new_peak), 1.0)
-    share = tl.exp(-new_peak + PADDING)  # the interpreter of Triton 3.8 fails on a constant minus a tensor
+    decay = tl.where(counted, tl.exp2((peak - new_peak) * TO_BITS), 1.0)
+    share = tl.exp2((-new_peak + PADDING) * TO_BITS)  # Triton 3.8 cannot interpret a constant minus a tensor
     return acc * decay[:, None], new_peak, total * decay + tl.where(counted, count * share, 0.0)
 
 
 @triton.jit
 def finish(
-    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, revisited: tl.tensor, Stats: tl.tensor, Sink: Sinks,
-    pair: tl.tensor, i: tl.tensor, inputs: Inputs,
+    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, revisited: tl.tensor, Stats: tl.tensor, pair: tl.tensor,
+    i: tl.tensor, inputs: Inputs,
 ) -> tl.tensor:  # fmt: skip
     """Stores the statistics of the rows, and gives their output."""
     if PADDING_COUNTS:
@@ -124,10 +154,9 @@ def finish(
     pitch = pitch_of(inputs)
     Stats += pair * STATISTICS * pitch
     if SOFTMAX:
-        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * LOG2E + tl.log2(total), inputs)
-        if Sink is not None or not (FULL_FAST_EXP and PARTIAL_FAST_EXP):
-            store_vector(Stats + ROW_MAX * pitch, i, peak, inputs)
-            store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), inputs)
+        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * TO_BITS + tl.log2(total), inputs)
+        store_vector(Stats + ROW_MAX * pitch, i, peak, inputs)
+        store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), inputs)
     if revisited is not None:
         store_vector(Stats + ROW_REVISITED * pitch, i, revisited, inputs)
     return decayed(acc, 1 / total)

@@ -12,12 +12,11 @@ from ...skeleton.constants import (
     DROP_BELOW,
     EXACT_DELTA,
     FULL_FAST_EXP,
-    FULL_GAIN,
     GATED,
     GRAD_GAIN,
     JAGGED,
     PARTIAL_FAST_EXP,
-    PARTIAL_GAIN,
+    PEAK_IN_BITS,
     PRECISION,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
@@ -32,7 +31,8 @@ from ...skeleton.dropout import DropoutKeys, dropout_factors, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import add_learned_grads, load_tiles, place, score_grad
 from ...skeleton.rows import load_rows, store_rows
-from ...skeleton.softmax import load_sink
+from ...skeleton.scalars import unfused_difference
+from ...skeleton.softmax import TO_BITS, fast_exponent, load_sink
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import (
     INF,
@@ -55,7 +55,7 @@ from ...skipping.skeleton.entries import take_entry
 
 
 class Normaliser(NamedTuple):
-    """What turns a row's logits into its weights: a shift in natural units, and one in bits."""
+    """What turns a row's logits into its weights: its maximum, and the logarithm of its sum in bits."""
 
     shift: tl.tensor
     bits: tl.tensor
@@ -73,17 +73,29 @@ class StepRange(NamedTuple):
 
 
 @triton.jit
-def load_normaliser(Stats: tl.tensor, i: tl.tensor, inputs: Inputs, FULL: tl.constexpr) -> Normaliser:
+def load_normaliser(
+    Stats: tl.tensor, i: tl.tensor, inputs: Inputs, FULL: tl.constexpr, RESCALED: tl.constexpr
+) -> Normaliser:
+    """The rounded sum of both numbers saves a subtraction for each pair.
+
+    It is enough in a fast tile whose scores cannot be huge, and if the result is `RESCALED` by `rounding_factor`.
+    """
+    zeros = (i * 0).to(tl.float32)
     if not SOFTMAX:
-        bits = (i * 0).to(tl.float32)
-        shift = bits
-    elif FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP:
-        bits = load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(inputs), i, inputs)
-        shift = bits
+        shift, bits = zeros, zeros
+    elif RESCALED if PEAK_IN_BITS else (FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP):
+        shift, bits = load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(inputs), i, inputs), zeros
     else:
         bits = load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs)
         shift = load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs)
     return Normaliser(shift, bits)
+
+
+@triton.jit
+def rounding_factor(Stats: tl.tensor, i: tl.tensor, inputs: Inputs) -> tl.tensor:
+    """A row's true weights over those that its rounded normaliser gives. Only for `PEAK_IN_BITS`."""
+    exact, rounded = load_normaliser(Stats, i, inputs, True, False), load_normaliser(Stats, i, inputs, True, True)
+    return tl.where(exact.shift == INF, 1.0, tl.exp2(rounded.shift - exact.shift - exact.bits))
 
 
 @triton.jit
@@ -97,9 +109,9 @@ def tile_grads(
     if not SOFTMAX:
         weights = x
     elif FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP:
-        weights = tl.exp2(x * ((FULL_GAIN if FULL else PARTIAL_GAIN) * LOG2E) - bits)
+        weights = tl.exp2(fast_exponent(x, shift, FULL) - bits)
     else:  # beside a huge fill, a score that rounds differently from the forward pass could exceed the maximum
-        weights = tl.exp2(tl.minimum(x - shift, 0.0) * LOG2E - bits)
+        weights = tl.exp2(tl.minimum(unfused_difference(x, shift), 0.0) * LOG2E - bits)
     if ZERO_NAN_ROWS:
         weights = tl.where(shift == INF, 0.0, weights)
     used = weights
@@ -125,13 +137,13 @@ def store_sink_grad(
     i: tl.tensor, inputs: Inputs,
 ) -> None:  # fmt: skip
     excess = load_sink(Sink, b, h, i, inputs) - load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs)
-    weight = tl.exp2(excess * LOG2E - load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs))
+    weight = tl.exp2(excess * TO_BITS - load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs))
     tl.store(DSink + pair * inputs.lengths.queries + i, -weight * delta, i < inputs.lengths.queries)
 
 
 @triton.jit
 def steps_to_take(tiles: Schedule, Revisited: tl.tensor, pair: tl.tensor) -> tl.tuple:
-    """For full and for partial tiles. If any row of this head needed the skipped tiles, all count as partial."""
+    """For full and for partial tiles. If any row of this head was revisited, all count as partial."""
     full, begin, end = tiles.full, tiles.full, tiles.live
     if Revisited is not None:
         again = tl.load(Revisited + pair) > 0
@@ -147,7 +159,7 @@ def sum_over_keys(
     PARTIAL_STAGES: tl.constexpr, FULL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Adds to the gradient of the queries, or to each row's `out . dout` if `acc` is a vector."""
-    normaliser = load_normaliser(Stats, rows.token, inputs, FULL)
+    normaliser = load_normaliser(Stats, rows.token, inputs, FULL, len(acc.shape) == 2 and sums is None)
     tile = first_tile(steps.begin, tiles, KEYS, FULL)
     for step in tl.range(steps.begin, steps.end, num_stages=None if FULL else PARTIAL_STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, tiles, KEYS, FULL)
@@ -220,7 +232,31 @@ def query_grad_kernel(
             dq, steps[phase], tiles, q, dout, delta[:, None], K, V, Stats, k_strides, v_strides,
             b, h, kv_head, rows, inputs, random, sums, OTHER, PARTIAL_STAGES, phase == 0,
         )  # fmt: skip
+    if PEAK_IN_BITS and sums is None:
+        dq *= rounding_factor(Stats, i, inputs)[:, None]
     store_rows(DQ, dq_strides, b, h, first, inputs, QUERY_SIDE, dq * GRAD_GAIN, DIM)
+
+
+@triton.jit
+def bfloat16_pieces(x: tl.tensor) -> tl.tuple:
+    high = x.to(tl.bfloat16)
+    rest = x - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def transposed_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """With the same bits as the forward pass. So Triton's six products for float32 come in the order of `dot(q, k)`."""
+    if PRECISION == "bf16x6":
+        k_high, k_middle, k_low = bfloat16_pieces(k)
+        q_high, q_middle, q_low = bfloat16_pieces(tl.trans(q))
+        small = tl.dot(k_low, q_high, tl.dot(k_high, q_low, tl.dot(k_middle, q_middle)))
+        small = tl.dot(k_middle, q_high, tl.dot(k_high, q_middle, small))
+        score = tl.dot(k_high, q_high, tl.where(small != small, 0.0, small))  # an infinity has NaN for its rest
+    else:
+        score = tl.dot(k, tl.trans(q), input_precision=PRECISION)
+    return score
 
 
 @triton.jit
@@ -238,11 +274,11 @@ def sum_over_queries(
         rows = place(start, tl.arange(0, QUERIES)[None, :], QUERY_SIDE)
         q = load_rows(Q, q_strides, b, h, start, inputs, QUERY_SIDE, QUERIES, DIM, DIM_BLOCK, FULL)
         dout = load_rows(DOut, dout_strides, b, h, start, inputs, QUERY_SIDE, QUERIES, VALUE_DIM, VALUE_BLOCK, FULL)
-        shift, bits = load_normaliser(Stats, tokens, inputs, FULL)
+        shift, bits = load_normaliser(Stats, tokens, inputs, FULL, False)
         normaliser = Normaliser(shift[None, :], bits[None, :])
         delta = load_vector(Delta, tokens, inputs)[None, :] if SOFTMAX else 0.0
         pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
-        score = tl.dot(k, tl.trans(q), input_precision=PRECISION)
+        score = transposed_scores(k, q)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
         used, dscore, _ = tile_grads(
             score, dused, normaliser, delta, real_queries(pairs.i, inputs), pairs, random, None, FULL

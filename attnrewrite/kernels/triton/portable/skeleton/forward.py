@@ -11,7 +11,7 @@ from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import load_tiles, place
 from ...skeleton.rows import load_rows, store_rows
-from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_skipped_tiles, score_bound, weigh
+from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, schedule, tile_at
 from ...skipping.skeleton.entries import take_entry
@@ -52,7 +52,7 @@ def revisit(
     b: tl.tensor, h: tl.tensor, rows: Place, inputs: Inputs, random: DropoutKeys, KEYS: tl.constexpr,
     PARTIAL_STAGES: tl.constexpr,
 ) -> Running:  # fmt: skip
-    """Starts over with all tiles if any row needs the skipped ones."""
+    """Starts over with all tiles if any row needs that."""
     again = tl.max(revisited, 0) > 0
     peak, total = fresh
     acc = tl.where(again, 0.0, state.acc)
@@ -101,10 +101,10 @@ def forward_kernel(
             )
     revisited = None
     if REVISIT:
-        revisited = needs_skipped_tiles(state.peak, bound, i < inputs.lengths.queries)
+        revisited = needs_revisit(state.peak, bound, i < inputs.lengths.queries, q.dtype)
         fresh = empty_rows(Sink, b, h, i, inputs)
         state = revisit(state, revisited, fresh, tiles, q, kv, b, h, rows, inputs, random, OTHER, PARTIAL_STAGES)
-    out = finish(state.acc, state.peak, state.total, revisited, Stats, Sink, pair, i, inputs)
+    out = finish(state.acc, state.peak, state.total, revisited, Stats, pair, i, inputs)
     store_rows(Out, out_strides, b, h, first, inputs, QUERY_SIDE, out, VALUE_DIM)
     if Spare is not None:
         store_rows(Spare, out_strides, b, h, first, inputs, QUERY_SIDE, out, VALUE_DIM)

@@ -49,7 +49,7 @@ def pooled_forward_kernel(
         score, random = tl.dot(q, tl.trans(k), input_precision=PRECISION), dropout_keys(Seed, b * heads + h)
         weights, _, peak, total = weigh(score, peak, total, pairs, random, False)
         acc = tl.dot(weights.to(v.dtype), v, input_precision=PRECISION)
-        out = finish(acc, peak, total, None, Stats, Sink, pair_of(b, h, heads), tl.arange(0, OWN), inputs)
+        out = finish(acc, peak, total, None, Stats, pair_of(b, h, heads), tl.arange(0, OWN), inputs)
         store_rows(Out, out_strides, b, h, 0, inputs, QUERY_SIDE, out, VALUE_DIM)
         if Spare is not None:
             store_rows(Spare, out_strides, b, h, 0, inputs, QUERY_SIDE, out, VALUE_DIM)
@@ -81,7 +81,7 @@ def pooled_backward_kernel(
         dout = load_rows(DOut, dout_strides, b, h, 0, inputs, QUERY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
         loaded = shared if SHARED_TILES else load_tiles(b, h, Place(i, ()), Place(j, ()), inputs)
         pairs = Pairs(b, h, i, j, inputs, loaded)
-        shift, bits = load_normaliser(Stats + pair * STATISTICS * pitch, tl.arange(0, OWN), inputs, False)
+        shift, bits = load_normaliser(Stats + pair * STATISTICS * pitch, tl.arange(0, OWN), inputs, False, False)
         normaliser = Normaliser(shift[:, None], bits[:, None])
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)

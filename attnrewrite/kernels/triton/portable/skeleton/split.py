@@ -12,7 +12,7 @@ from ...skeleton.constants import DIM, DIM_BLOCK, PITCH, REVISIT, SOFTMAX, STATI
 from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.rows import row_pointers
-from ...skeleton.softmax import Running, empty_rows, finish, needs_skipped_tiles, score_bound
+from ...skeleton.softmax import TO_BITS, Running, empty_rows, finish, needs_revisit, score_bound
 from ...skeleton.structures import QUERY_SIDE, Place
 from ...skeleton.tiles import INF, pair_of, pitch_of, schedule, tile_at
 from .forward import KeysAndValues, attend, revisit
@@ -37,7 +37,7 @@ def merge_parts(Parts: tl.tensor, first: tl.tensor, count: tl.tensor, real: tl.t
             its_peak, its_total = tl.load(Peak, cache_modifier=".cg"), tl.load(Total, cache_modifier=".cg")
             new_peak = tl.maximum(peak, its_peak)
             shift = tl.where(new_peak == -INF, 0.0, new_peak)
-            old, new = tl.exp(peak - shift), tl.exp(its_peak - shift)
+            old, new = tl.exp2((peak - shift) * TO_BITS), tl.exp2((its_peak - shift) * TO_BITS)
             acc, peak, total = acc * old[:, None] + more * new[:, None], new_peak, total * old + its_total * new
         else:
             acc += more
@@ -110,12 +110,12 @@ def split_forward_kernel(
         bound = 0.0
         if KeyNorm is not None:
             bound = score_bound(q, KeyNorm, pair_of(b, leader, heads) // group)
-        revisited = needs_skipped_tiles(state.peak, bound, real)
+        revisited = needs_revisit(state.peak, bound, real, q.dtype)
         state = revisit(
             state, revisited, fresh, tiles, q, kv, b, heads_down, rows, inputs, random, OTHER, PARTIAL_STAGES
         )
     clear_padding(Stats, pair_of(b, h, heads), inputs)
-    out = finish(state.acc, state.peak, state.total, revisited, Stats, Sink, pair_of(b, h, heads), i, inputs)
+    out = finish(state.acc, state.peak, state.total, revisited, Stats, pair_of(b, h, heads), i, inputs)
     features = tl.arange(0, VALUE_BLOCK)[None, :]
     out, inside = out.to(Out.dtype.element_ty), real[:, None] & (features < VALUE_DIM)
     tl.store(row_pointers(Out, out_strides, b, heads_down, rows.token, features), out, inside)

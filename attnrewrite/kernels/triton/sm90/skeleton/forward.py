@@ -15,7 +15,7 @@ from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
-from ...skeleton.softmax import decayed, empty_rows, finish, needs_skipped_tiles, score_bound, weigh
+from ...skeleton.softmax import decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import QUERY_SIDE
 from ...skeleton.tiles import pair_of
 from .loader import (
@@ -153,11 +153,11 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
 
             revisited = None
             if REVISIT:
-                revisited = by_row_of(needs_skipped_tiles(peak, bound, tokens < inputs.lengths.queries), acc)
+                revisited = by_row_of(needs_revisit(peak, bound, tokens < inputs.lengths.queries, q.dtype), acc)
                 again = (gl.max(revisited, 0) > 0) & (ticket % 2 == 0)
                 write_number(queue.answers.index(slot_of(queue, turn) * GROUPS + GROUP), again.to(gl.int32))
             peak, total, tokens = by_row_of(peak, acc), by_row_of(total, acc), by_row_of(tokens, acc)
-            out = finish(acc, peak, total, revisited, Stats, Sink, pair, tokens, inputs)
+            out = finish(acc, peak, total, revisited, Stats, pair, tokens, inputs)
             at, buffer = corner(b, h, first, inputs, QUERY_SIDE), outs.index(GROUP)
             store_tile(Out, at, buffer, out, 0)
             if Spare is not None:

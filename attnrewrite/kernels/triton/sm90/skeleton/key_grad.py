@@ -6,7 +6,15 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...arguments import Inputs, ListingStrides
 from ...portable.skeleton.backward import Normaliser, tile_grads
-from ...skeleton.constants import DIM_BLOCK, FULL_FAST_EXP, GRAD_GAIN, PARTIAL_FAST_EXP, SOFTMAX, VALUE_BLOCK
+from ...skeleton.constants import (
+    DIM_BLOCK,
+    FULL_FAST_EXP,
+    GRAD_GAIN,
+    PARTIAL_FAST_EXP,
+    PEAK_IN_BITS,
+    SOFTMAX,
+    VALUE_BLOCK,
+)
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
@@ -83,7 +91,7 @@ def add_queries(
 ) -> gl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
     QUERIES: gl.constexpr = rings.q.buffers.shape[1]
-    FAST_EXP: gl.constexpr = FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP
+    ONE_NUMBER: gl.constexpr = (FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP) and not PEAK_IN_BITS
     for step in range(begin, end):
         use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
         tokens = tokens_from(start_of_step(step, steps, QUERIES), 1, QUERIES)
@@ -94,8 +102,8 @@ def add_queries(
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, KEY_SIDE, FULL)
         if SOFTMAX:
             take(rings.rows, use)
-        shift = read_vector(rings.rows, use, TOTAL_VECTOR if FAST_EXP else MAX_VECTOR, tokens)
-        normaliser = Normaliser(shift, shift if FAST_EXP else read_vector(rings.rows, use, SUM_VECTOR, tokens))
+        shift = read_vector(rings.rows, use, TOTAL_VECTOR if ONE_NUMBER else MAX_VECTOR, tokens)
+        normaliser = Normaliser(shift, 0.0 if ONE_NUMBER else read_vector(rings.rows, use, SUM_VECTOR, tokens))
         inside = real_queries(i, inputs)
         score = warpgroup_mma_wait(0, deps=[scores])
         used = tile_grads(score, score, normaliser, 0.0, inside, pairs, random, None, FULL).used

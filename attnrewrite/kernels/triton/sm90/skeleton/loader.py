@@ -14,7 +14,7 @@ from ...skeleton.constants import (
     FULL_FAST_EXP,
     JAGGED,
     MAPPED,
-    PARTIAL_FAST_EXP,
+    PEAK_IN_BITS,
     REVISIT,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
@@ -213,10 +213,10 @@ def stream_queries(
 @gluon.jit
 def load_vectors(Stats: gl.tensor, Delta: gl.tensor, i: gl.tensor, inputs: Inputs) -> gl.tuple:
     """In the order of `DELTA_VECTOR` and the rest."""
-    vectors: gl.tuple = load_vector(Delta, i, inputs), load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(inputs), i, inputs)
-    if not (FULL_FAST_EXP and PARTIAL_FAST_EXP):
-        vectors += (load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs),)
-        vectors += (load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs),)
+    vectors: gl.tuple = load_vector(Delta, i, inputs), load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs)
+    vectors += (load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs),)
+    if FULL_FAST_EXP and not PEAK_IN_BITS:
+        vectors += (load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(inputs), i, inputs),)
     return vectors
 
 

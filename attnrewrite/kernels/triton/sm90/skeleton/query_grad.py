@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...portable.skeleton.backward import load_normaliser, store_sink_grad, tile_grads
-from ...skeleton.constants import DIM_BLOCK, GRAD_GAIN, SOFTMAX, STATISTICS
+from ...portable.skeleton.backward import load_normaliser, rounding_factor, store_sink_grad, tile_grads
+from ...skeleton.constants import DIM_BLOCK, GRAD_GAIN, PEAK_IN_BITS, SOFTMAX, STATISTICS
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
@@ -30,6 +30,7 @@ from .rings import (
     ROWS,
     Ring,
     as_operand,
+    by_row_of,
     hold_until_here,
     new_buffers,
     new_ring,
@@ -61,7 +62,7 @@ def add_keys(
     random: DropoutKeys, GROUP: gl.constexpr, GROUPS: gl.constexpr, FULL: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
-    normaliser = load_normaliser(Stats, i, inputs, FULL)
+    normaliser = load_normaliser(Stats, i, inputs, FULL, True)
     for step in range(begin, end):
         use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
         j = tokens_from(start_of_step(step, steps, KEYS), 1, KEYS)[None, :]
@@ -96,6 +97,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         pair, random, first = pair_of(b, h, heads), dropout_keys(Seed, b * heads + h), first + GROUP * ROWS
         tokens, pitch, taken = tokens_from(first, 0, KEYS), pitch_of(inputs), GROUPS * turn + GROUP
         Rows = Stats + pair * STATISTICS * pitch
+        gain = rounding_factor(Rows, tokens, inputs) * GRAD_GAIN if PEAK_IN_BITS else GRAD_GAIN
         q = take(own_rings.q, taken).load(operand_layout(KEYS))
         dout = take(own_rings.dout, taken).load(operand_layout(KEYS))
         delta = (tokens * 0).to(gl.float32)
@@ -120,7 +122,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             )  # fmt: skip
         hold_until_here(q)
         hold_until_here(dout)
-        store_tile(DQ, corner(b, h, first, inputs, QUERY_SIDE), outs.index(GROUP), dq * GRAD_GAIN, 0)
+        dq *= by_row_of(gain, dq)[:, None] if PEAK_IN_BITS else gain
+        store_tile(DQ, corner(b, h, first, inputs, QUERY_SIDE), outs.index(GROUP), dq, 0)
         release(queue, turn)
         turn, uses = turn + 1, advanced(uses, steps)
         ticket = read_number(take(queue, turn))

@@ -9,7 +9,7 @@ from ...skeleton.tiles import Schedule
 from .rings import Ring
 
 # The places of a row's numbers within one slot of a `VectorRing`
-DELTA_VECTOR, TOTAL_VECTOR, MAX_VECTOR, SUM_VECTOR, VECTORS = map(gl.constexpr, range(5))
+DELTA_VECTOR, MAX_VECTOR, SUM_VECTOR, TOTAL_VECTOR, VECTORS = map(gl.constexpr, range(5))
 
 
 class Work(NamedTuple):
