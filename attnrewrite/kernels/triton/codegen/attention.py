@@ -41,6 +41,7 @@ class Variant:
     cell: int = CELL
     gluon: bool = False
     staged: Expr | None = None  # a load whose tiles the copy engine brings
+    confined: bool = False  # what is not finite reaches only the pairs that the mask keeps; for the plain scheme
 
 
 def attention_source(variant: Variant) -> Source:
@@ -62,6 +63,7 @@ def attention_source(variant: Variant) -> Source:
         "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
         "INTERPRETED": variant.interpreted,
         "PEAK_IN_BITS": in_bits,
+        "CONFINED": variant.confined,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
         **dropout_constants(spec.dropout),

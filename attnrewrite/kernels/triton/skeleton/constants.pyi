@@ -5,6 +5,7 @@ APPROXIMATE_TANH: bool  # eager rounds the scores to bfloat16, which is coarser 
 INTERPRETED: bool
 GATED: bool
 ZERO_NAN_ROWS: bool
+CONFINED: bool  # see `Variant.confined`
 DROP_BELOW: int  # a weight is dropped if its 31 random bits are less than this
 DROP_SCALE: float
 DIM: int

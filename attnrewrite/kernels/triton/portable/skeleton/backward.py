@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
 from ...skeleton.constants import (
+    CONFINED,
     DIM,
     DIM_BLOCK,
     DROP_BELOW,
@@ -29,7 +30,7 @@ from ...skeleton.constants import (
 )
 from ...skeleton.dropout import DropoutKeys, dropout_factors, dropout_keys
 from ...skeleton.early import await_inputs
-from ...skeleton.formulas import add_learned_grads, load_tiles, place, score_grad
+from ...skeleton.formulas import add_learned_grads, keep, load_tiles, place, score_grad
 from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.scalars import unfused_difference
 from ...skeleton.softmax import TO_BITS, fast_exponent, load_sink
@@ -52,6 +53,7 @@ from ...skeleton.tiles import (
     tile_at,
 )
 from ...skipping.skeleton.entries import take_entry
+from .products import add_product
 
 
 class Normaliser(NamedTuple):
@@ -169,13 +171,13 @@ def sum_over_keys(
         pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
-        used, dscore, _ = tile_grads(
-            score, dused, normaliser, delta, real_keys(pairs.j, inputs), pairs, random, sums, FULL
-        )
+        inside = real_keys(pairs.j, inputs)
+        used, dscore, _ = tile_grads(score, dused, normaliser, delta, inside, pairs, random, sums, FULL)
         if len(acc.shape) == 1:
-            acc += tl.sum(used * dused, 1)
+            shares = used * dused
+            acc += tl.sum(tl.where(inside & keep(pairs), shares, 0.0) if CONFINED and not FULL else shares, 1)
         else:
-            acc = tl.dot(dscore.to(k.dtype), k, acc, input_precision=PRECISION)
+            acc = add_product(acc, dscore, k, inside, pairs, FULL)
     return acc
 
 
@@ -280,11 +282,10 @@ def sum_over_queries(
         pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
         score = transposed_scores(k, q)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
-        used, dscore, _ = tile_grads(
-            score, dused, normaliser, delta, real_queries(pairs.i, inputs), pairs, random, None, FULL
-        )
-        dv = tl.dot(used.to(dout.dtype), dout, dv, input_precision=PRECISION)
-        dk = tl.dot(dscore.to(q.dtype), q, dk, input_precision=PRECISION)
+        inside = real_queries(pairs.i, inputs)
+        used, dscore, _ = tile_grads(score, dused, normaliser, delta, inside, pairs, random, None, FULL)
+        dv = add_product(dv, used, dout, inside, pairs, FULL)
+        dk = add_product(dk, dscore, q, inside, pairs, FULL)
     return dk, dv
 
 

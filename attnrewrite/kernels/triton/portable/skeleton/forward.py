@@ -13,8 +13,9 @@ from ...skeleton.formulas import load_tiles, place
 from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
-from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, schedule, tile_at
+from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, real_keys, schedule, tile_at
 from ...skipping.skeleton.entries import take_entry
+from .products import add_product
 
 
 class KeysAndValues(NamedTuple):
@@ -42,7 +43,7 @@ def attend(
         weights, decay, peak, total = weigh(score, peak, total, pairs, random, FULL)
         acc = decayed(acc, decay)
         v = load_rows(kv.V, kv.v_strides, b, kv.head, start, inputs, KEY_SIDE, KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
-        acc = tl.dot(weights.to(v.dtype), v, acc, input_precision=PRECISION)
+        acc = add_product(acc, weights, v, real_keys(pairs.j, inputs), pairs, FULL)
     return Running(acc, peak, total)
 
 
