@@ -1,4 +1,4 @@
-"""Times candidate tiles for each pass of the Triton kernel, beside the one that `choice.py` picks."""
+"""Times candidate tiles for each pass of the Triton kernel, beside the chosen one. A time is the whole operator's."""
 
 import argparse
 from contextlib import suppress
@@ -7,11 +7,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from triton.runtime.errors import OutOfResources
 
-from attnrewrite.kernels.triton import choice
-from attnrewrite.kernels.triton.passes import Launcher
+from attnrewrite.kernels.triton.choosing import Binder
 from attnrewrite.kernels.triton.shapes import Tile
+from attnrewrite.runtime.bindings import bind
+from attnrewrite.runtime.faults import Rejected
 from benchmarks.attention import step
 from benchmarks.measure import median_times
 from benchmarks.workloads import WORKLOADS, Workload
@@ -21,15 +21,31 @@ def tile(text: str) -> Tile:
     return Tile(*map(int, text.split(",")))
 
 
-def recorded_passes(work: Workload) -> list[tuple[Any, ...]]:
-    """Each pass of one training step, followed by its arguments."""
+def recorded_operators(work: Workload) -> list[tuple[Any, ...]]:
+    """The binder of each operator in one training step, followed by its arguments."""
     torch._dynamo.reset()
+    bind.cache_clear()
     inputs = [x.requires_grad_(work.trains) for x in work.inputs]
     options = {"kernel": "triton", "compiler": "eager", "strict": True}
-    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
+    with mock.patch.object(Binder, "__call__", autospec=True, side_effect=Binder.__call__) as spy:
         upstream = torch.randn_like(inputs[0]) if work.trains else None
         step(torch.compile(work.plain, backend="attnrewrite", options=options), inputs, upstream)
     return [call.args for call in spy.call_args_list]
+
+
+def time_tiles(name: str, binder: Binder, arguments: list[Any], extra: list[Tile]) -> None:
+    for problem, chosen, _ in binder.plan(arguments, {})[1]:
+        plans = {}
+        more = [
+            chosen._replace(tile=chosen.tile._replace(**dict(zip(Tile._fields, x[:4], strict=False)))) for x in extra
+        ]
+        for candidate in binder.candidates(problem) + more:
+            with suppress(Rejected):
+                plan, _ = binder.plan(arguments, {problem.which: candidate})
+                plans[f"{candidate}{' (chosen)' * (candidate == chosen)}"] = partial(plan, *arguments)
+        times = median_times(plans, "cuda")
+        for label in sorted(times, key=times.__getitem__):
+            print(f"{name:17} {problem.which:10} {times[label]:.3f}  {label}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -43,17 +59,8 @@ def main(argv: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         parser.error("timing tiles needs a GPU")
     for name in args.only:
-        for current, *arguments in recorded_passes(WORKLOADS[name]("cuda", args.length)):
-            problem, passes = current.problem, {}
-            extra = [current.tile._replace(**dict(zip(Tile._fields, x[:4], strict=False))) for x in args.tiles]
-            for candidate in choice.candidates(problem, current.tile) + extra:
-                with suppress(OutOfResources):
-                    trial = partial(Launcher(problem, candidate), *arguments)
-                    trial()
-                    passes[f"{candidate}{' (chosen)' * (candidate == current.tile)}"] = trial
-            times = median_times(passes, "cuda")
-            for label in sorted(times, key=times.__getitem__):
-                print(f"{name:17} {problem.which:10} {times[label]:.3f}  {label}", flush=True)
+        for binder, *arguments in recorded_operators(WORKLOADS[name]("cuda", args.length)):
+            time_tiles(name, binder, arguments, args.tiles)
 
 
 if __name__ == "__main__":

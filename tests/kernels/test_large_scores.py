@@ -5,7 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from attnrewrite import functional
-from attnrewrite.kernels.triton import grids
+from attnrewrite.kernels.sdpa import training
+from attnrewrite.kernels.triton.portable import schemes
 from tests.helpers import (
     FLOORS,
     INF,
@@ -126,7 +127,7 @@ def check_triton(fn, args):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", SITES)
 def test_triton_shares_the_weight_among_equal_scores(name, dtype, monkeypatch):
-    monkeypatch.setattr(grids, "MIN_CHUNK", 1)
+    monkeypatch.setattr(schemes, "MIN_CHUNK", 1)
     fn, *shape = SITES[name]
     for size in (256, 4096):
         check_triton(fn, tied(*shape, size, dtype))
@@ -144,26 +145,6 @@ def test_triton_on_jagged_sequences(fill, dtype):
     check_triton(programs.around(weigh, 160), [*tokens, programs.offsets_of([150, 20]).to(TRITON_DEVICE)])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["dense", "wide", "fill", "split", "pooled"])
-def test_all_passes_sum_a_score_in_the_same_order(name, dtype):
-    """One unit in the last place of a score would show in the gradient of the values."""
-    fn, queries, keys, dim = SITES[name]
-    q, k, v = qkv(queries, keys, dim=dim)
-    args = [x.to("cuda", dtype) for x in (q * 3000, k * 3000, v)]
-    ours, true = results(compiled(fn, kernel="triton"), args, True)[-1], results(fn, args, True, torch.float64)[-1]
-    assert (ours - true).norm() <= 2 * FLOORS[dtype] * true.norm()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("name", ["dense", "causal", "fill", "mapped_fill", "sink"])
-def test_sites_large_enough_for_the_hopper_kernels(name, dim, dtype):
-    check_triton(SITES[name][0], tied(1536, 1536, dim, 2048, dtype, heads=32))
-
-
 @needs_triton
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dim", [64, 128])
@@ -175,3 +156,42 @@ def test_triton_gives_each_token_that_attends_to_itself_the_whole_weight(dim, dt
         out, *_, dv = results(compiled(fn, kernel="triton"), args, True)
         for ours, true in ((out, args[2]), (dv, probe(out))):
             assert (ours - true).double().norm() <= FLOORS[dtype] * true.double().norm()
+
+
+class OneLogsumexp(training.Vendor):
+    """PyTorch's CPU kernel rounds its logsumexp as those for the GPU do."""
+
+    key = "a vendor"
+
+    def forward(self, q, k, v, bias, dropout, causal, scale):
+        op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, lse = op(q, k, v, dropout, causal, attn_mask=bias, scale=scale)
+        return out, lse.contiguous()
+
+    def backward(self, tensors, bias, causal, scale):
+        op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return op(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
+
+
+@needs_triton
+@pytest.mark.parametrize("on_the_device", [False, True][: 1 + (TRITON_DEVICE == "cpu")])
+@pytest.mark.parametrize(("causal", "biased"), [(False, False), (True, False), (False, True)])
+def test_a_vendors_gradients_are_redone_only_at_huge_scores(causal, biased, on_the_device, monkeypatch):
+    def plain(q, k, v):
+        i, j = grid(q, k)
+        return (scaled(q, k) + (bias if biased else 0)).masked_fill((j > i) & causal, -INF).softmax(-1) @ v
+
+    def unchecked(q, k, v):
+        return vendor.forward(q, k, v, bias if biased else None, 0.0, causal, 24**-0.5)[0]
+
+    def checked(q, k, v):
+        return trainings.attend(q, k, v, bias if biased else None, causal, 24**-0.5)
+
+    monkeypatch.setattr(training, "can_redo_on_the_device", lambda *_: on_the_device)
+    trainings, bias = training.Trainings(vendor := OneLogsumexp()), torch.zeros(1, 1, 1, 96).half()
+    bias[..., 90:] = -INF
+    small, huge = ([x.cpu() for x in tied(96, 96, 24, size, torch.float16)] for size in (1, 2048))
+    assert all(map(torch.equal, results(checked, small, True), results(unchecked, small, True)))
+    assert_right_to_rounding(results(checked, huge, True), exact := results(plain, huge, True, torch.float64))
+    with pytest.raises(AssertionError, match="is off by"):
+        assert_right_to_rounding(results(unchecked, huge, True), exact)

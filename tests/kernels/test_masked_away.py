@@ -192,6 +192,13 @@ def test_nan_stays_in_copied_windows(kernel, dropout):
     assert [site.kernel for site in report.sites] == [kernel or "tiled"]
 
 
+@needs_triton
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_triton_keeps_nan_in_copied_windows(dropout):
+    fn, args = windows(dropout), [x.to(TRITON_DEVICE) for x in (*tensors(), torch.randn(N, 17))]
+    assert_nan_stays_in_its_windows(fn, compiled(fn, kernel="triton"), args, dropout)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_tiled_confines_nan_where_it_cannot_look_at_its_results(dropout, device, monkeypatch):

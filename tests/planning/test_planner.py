@@ -2,13 +2,14 @@
 
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from attnrewrite.kernels import Target
 from attnrewrite.kernels.sdpa import gpu
-from attnrewrite.planning import tuning
+from attnrewrite.planning import dispatch, tuning
 from attnrewrite.planning.options import Options
 from attnrewrite.planning.planner import plan
 from attnrewrite.spec import AttentionSpec, Operands
@@ -28,7 +29,7 @@ BIASED = AttentionSpec(al.add(SCALED, load(0, "float", (QUERY, KEY))))
 def hardware(monkeypatch):
     pretend(monkeypatch, HOPPER, "flash")
     monkeypatch.setattr("attnrewrite.kernels.triton.provider.is_interpreted", lambda: False)
-    monkeypatch.setattr(gpu, "has_gluon", lambda: True)
+    monkeypatch.setattr("attnrewrite.kernels.triton.sm90.scheme.has_gluon", lambda: True)
     monkeypatch.setattr(gpu.cudnn, "version", lambda: 9_19_00)
     for name in ("cudnn", "flash", "efficient"):
         half_only = name != "efficient"
@@ -39,6 +40,10 @@ def hardware(monkeypatch):
 def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, learned=False):
     q, k, v = (torch.empty(batch, 8, length, dim, dtype=dtype, device="meta", requires_grad=train) for _ in range(3))
     return Operands(q, k, v, None, [torch.empty(length, length, device="meta", requires_grad=learned)], [])
+
+
+def of_fixed_lengths(spec, values):
+    return spec.with_hints(lengths=values.extents[2:]), values
 
 
 @pytest.mark.parametrize(
@@ -84,6 +89,8 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, le
         (WINDOW, {}, Target("cuda", (7, 5)), "sdpa", "memory-efficient"),
         (WINDOW, {}, AMPERE, "flash_attn", "PyTorch's copy"),
         (CAUSAL, {}, ROCM, "sdpa", "flash"),
+        (replace(CAUSAL, dropout=0.1), {}, AMPERE, "sdpa", "flash"),
+        (replace(CAUSAL, dropout=0.1), {"train": True}, AMPERE, "triton", "the band"),
         (WINDOW, {}, ROCM, "sdpa", "memory-efficient"),
         (CAUSAL, {"train": True}, Target("cuda", (9, 0), deterministic=True), "triton", "the band"),
         (DENSE, {}, Target("mps"), "sdpa", "for mps"),
@@ -93,7 +100,7 @@ def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, le
     ],
 )
 def test_choice(spec, shape, target, kernel, reason):
-    chosen = plan(spec, operands(**shape), target, Options())
+    chosen = plan(*of_fixed_lengths(spec, operands(**shape)), target, Options())
     assert (chosen.provider and chosen.provider.name) == kernel
     assert reason in chosen.reason
 
@@ -103,6 +110,29 @@ def test_the_gpu_operators_take_our_arguments_and_differentiate(provider):
     values = operands(train=True)
     out = provider.call(CAUSAL if provider.variant == "flash" else WINDOW, values, HOPPER, False)
     assert [x.shape for x in (out, *torch.autograd.grad(out.sum(), values[:3]))] == [values.q.shape] * 4
+    q, k, v = (x.detach() for x in values[:3])
+    out, lse, *_ = provider.forward(q, k, v, None, 0.0, True, 0.125)
+    grads = provider.backward([out, q, k, v, out, lse.flatten(2)], None, True, 0.125)
+    assert [x.shape for x in grads] == [q.shape] * 3
+
+
+@pytest.mark.parametrize(
+    ("dim", "target", "kernel"),
+    [
+        (64, HOPPER, "triton"),
+        (256, HOPPER, "sdpa"),
+        (256, replace(HOPPER, lengths_vary=True), "triton"),
+        (64, AMPERE, "sdpa"),
+    ],
+)
+def test_lengths_that_vary_avoid_cudnn(dim, target, kernel):
+    assert plan(DENSE, operands(dim), target, Options()).kernel == kernel
+
+
+def test_direct_calls_in_many_shapes_are_not_planned_again(monkeypatch):
+    monkeypatch.setattr(dispatch, "plan", spy := mock.Mock(wraps=plan))
+    chosen = [dispatch.choose(DENSE, operands(256, n))[0].name for n in (512, 512, 640, 512, *range(700, 720))]
+    assert chosen == ["sdpa"] * 4 + ["triton"] * 20 and spy.call_count == 3
 
 
 ALL = "flash_attn_2", "flash_attn_3", "flash_attn_4"
@@ -117,6 +147,8 @@ ALL = "flash_attn_2", "flash_attn_3", "flash_attn_4"
         (ALL, CHUNK, {}, HOPPER, None),
         (ALL, WINDOW, {"length": 8192}, HOPPER, None),
         (ALL, DENSE, {}, HOPPER, "cudnn"),
+        (ALL, CAUSAL, {"length": 4096}, HOPPER, None),
+        (ALL, CAUSAL, {"length": 4096, "train": True}, HOPPER, "flash_attn_4"),
         (ALL, WINDOW, {}, AMPERE, "flash_attn_2"),
         (ALL, WINDOW, {}, Target("cuda", (12, 0)), "flash_attn_2"),
         (ALL, WINDOW, {}, Target("cuda", (10, 0)), "flash_attn_4"),
@@ -130,7 +162,7 @@ ALL = "flash_attn_2", "flash_attn_3", "flash_attn_4"
 )
 def test_flash_attn_by_version_and_gpu(installed, spec, shape, target, variant, monkeypatch):
     pretend(monkeypatch, target, *installed)
-    provider = plan(spec, operands(**shape), target, Options()).provider
+    provider = plan(*of_fixed_lengths(spec, operands(**shape)), target, Options()).provider
     assert (provider.variant, provider.name == "triton") == (variant, variant is None)
 
 
