@@ -24,7 +24,7 @@ def compile_kernel(function: Any, arguments: Mapping[str, Any], options: Mapping
 
 
 def forget_kernels(function: Any) -> None:
-    function.device_caches.clear()
+    getattr(function, "device_caches", {}).clear()  # the interpreter has none
 
 
 def never_specialised(function: Any) -> set[str]:

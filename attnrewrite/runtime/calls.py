@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..files import fingerprint
 from ..spec import AttentionSpec, Operands, parse
+from .numbers import example_of
 
 FLAGS = "heads_last", "with_lse", "spare", "tunes"
 
@@ -131,7 +132,7 @@ class Gradients(NamedTuple):
 def allocate_output(q: Any, k: Any, v: Any, heads_last: bool) -> Any:
     fits = q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3]
     if not fits or q.size(0) != k.size(0) or q.size(1) % k.size(1) or q.size(3) != k.size(3):
-        found = [(tuple(getattr(x, "example", x).shape), x.dtype) for x in (q, k, v)]
+        found = [(tuple(map(example_of, x.shape)), x.dtype) for x in (q, k, v)]
         raise ValueError(f"q, k and v do not fit together: {found}")
     (batch, heads, queries, _), dim = q.shape, v.size(3)
     inner = (dim, heads * dim) if heads_last else (queries * dim, dim)

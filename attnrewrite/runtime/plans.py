@@ -11,7 +11,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class Buffer:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     dtype: torch.dtype
-    example: Tensor | None  # in the call at hand; None if the plan allocates it
+    first_address: int | None  # in the call at hand; None if the plan allocates it
     base: Buffer | None = None  # of a view, which starts at the same address
 
     def __repr__(self) -> str:
@@ -81,21 +81,26 @@ class Buffer:
         return simplest(self.shape[dim])
 
     @property
+    def example(self) -> Tensor:
+        """The tensor of the call at hand. Only for one that the plan does not allocate, and while the draft is open."""
+        tensor = self.draft.examples[str(self.base or self)]
+        return tensor.as_strided(*_example([self.shape, self.strides])) if self.base else tensor
+
+    @property
     def address(self) -> Size:
         """A number, or for a tensor that the plan allocates, the source that gives it."""
         source = f"{self.base or self}.data_ptr()"
-        return source if self.example is None else self.draft.source.number(source, self.example.data_ptr())
+        return source if self.first_address is None else self.draft.source.number(source, self.first_address)
 
     @property
     def starts_aligned(self) -> bool:
         """To 16 bytes."""
-        return self.example is None or self.address % 16 == 0
+        return self.first_address is None or self.address % 16 == 0
 
     def _view(self, shape: Sequence[Size], strides: Sequence[Size]) -> Buffer:
         """The plan makes the view only if it returns it, or hands it to PyTorch code."""
         base, layout = self.base or self, (tuple(shape), tuple(strides))
-        example = None if self.example is None else self.example.as_strided(*_example(layout))
-        return Buffer(self.draft, f"{base}.as_strided{layout}", *layout, self.dtype, example, base)
+        return Buffer(self.draft, f"{base}.as_strided{layout}", *layout, self.dtype, self.first_address, base)
 
     def transpose(self, first: int, second: int) -> Buffer:
         order = [{first: second, second: first}.get(dim, dim) for dim in range(self.ndim)]
@@ -112,7 +117,7 @@ class Buffer:
         dense = (math.prod(self.shape[:dim:-1]) for dim in range(self.ndim))
         if all(stride == step or n <= 1 for n, stride, step in zip(self.shape, self.strides, dense, strict=True)):
             return self
-        if self.example is None:
+        if self.first_address is None:
             return replace(self, name=f"{self}.contiguous()", base=None)
         return self.draft.apply(Tensor.contiguous, self)
 
@@ -128,9 +133,17 @@ class Draft:
 
     def __init__(self, arguments: Sequence[Any], device: torch.device) -> None:
         self.source, self.device = Source(), device
+        self.examples: dict[str, Tensor] = {}
         self._allocations: list[str] = []
         self._parameters = [self.source.new_name("a") for _ in arguments]
         self.arguments = list(map(self._take, self._parameters, arguments))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A draft and its buffers refer to each other, and would hold the call's tensors until a garbage collection."""
+        self.examples.clear()
 
     def _take(self, name: str, value: Any) -> Any:
         """Reads an argument, or the result of `apply`: a tensor, an int, None, or a list of those."""
@@ -154,7 +167,8 @@ class Draft:
         )
         source.lines.append(f"try: {names_of(shape)}, {names_of(strides)} = {name}.shape, {name}.stride()")
         source.lines.append("except (ValueError, RuntimeError): return None")  # another rank, or no strides
-        return Buffer(self, name, shape, strides, value.dtype, value)
+        self.examples[name] = value
+        return Buffer(self, name, shape, strides, value.dtype, value.data_ptr())
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls PyTorch code on the inputs, ahead of all launches. It may run for a call that the plan then refuses."""

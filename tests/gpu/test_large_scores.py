@@ -45,6 +45,15 @@ def test_pytorchs_kernels(kernel, name, dim, compiler):
     fused = compiled(fn := SITES[name][0], kernel=kernel, compiler=compiler)
     with attnrewrite.record() as report:
         for size in (1, 2048, 1):
-            args = tied(250, 250, dim, size, torch.bfloat16, heads=3)
+            args = tied(250, 250, dim, size, torch.bfloat16, heads=70)
             assert_right_to_rounding(results(fused, args, True), results(fn, args, True, torch.float64))
     assert [site.kernel for site in report.sites] == [kernel]
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 4096), (5, 600), (192, 192), (250, 1000)])
+def test_whichever_kernel_takes_a_site_with_few_rows(queries, keys, train):
+    """Kernels split the keys of such a site, and merge the parts."""
+    fn, args = SITES["dense"][0], tied(queries, keys, 128, 2048, torch.bfloat16, heads=3)
+    got, exact = results(compiled(fn), args, train)[0], results(fn, args, False, torch.float64)[0]
+    assert (got - exact).norm() <= FLOORS[torch.bfloat16] * exact.norm()

@@ -24,9 +24,10 @@ PATIENCE = 150  # seconds
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_access_is_in_bounds(family):
     command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no"]
+    command += [f"--port={49152 + 100 * FAMILIES.index(family)}"]  # these tests start at the same time
     command += ["--target-processes=application-only", sys.executable, "-m", __name__, family]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or all tensors would be one allocation
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=PATIENCE + 30)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr[-3000:]
 
 

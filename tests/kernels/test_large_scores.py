@@ -161,7 +161,7 @@ def test_triton_gives_each_token_that_attends_to_itself_the_whole_weight(dim, dt
 class OneLogsumexp(training.Vendor):
     """PyTorch's CPU kernel rounds its logsumexp as those for the GPU do."""
 
-    key = "a vendor"
+    key = "vendor"
 
     def forward(self, q, k, v, bias, dropout, causal, scale):
         op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

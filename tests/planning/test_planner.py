@@ -67,6 +67,7 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"length": 2048}, HOPPER, "sdpa", "cuDNN"),
         (DENSE, {"batch": 8, "train": True}, HOPPER, "triton", "generated"),
         (CAUSAL, {}, AMPERE, "sdpa", "flash"),
+        (CAUSAL, {"batch": 1}, AMPERE, "triton", "the band"),
         (CAUSAL, {"dim": 20}, HOPPER, "triton", "the band"),
         (CAUSAL, {"train": True, "length": 4160}, HOPPER, "triton", "the band"),
         (DENSE, {"length": 49}, HOPPER, "sdpa", "cuDNN"),

@@ -11,10 +11,15 @@ import torch._inductor.config
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
+def in_order(value):
+    """A copy of a set may list its items in another order."""
+    return sorted(map(repr, value)) if isinstance(value, set) else repr(value)
+
+
 def state():
     cuda, found = torch.backends.cuda, {}
     for config in (torch._inductor.config, torch._dynamo.config, torch._functorch.config):
-        found |= {(config.__name__, name): repr(x) for name, x in config.get_config_copy().items()}
+        found |= {(config.__name__, name): in_order(x) for name, x in config.get_config_copy().items()}
     found |= {x: getattr(cuda, f"{x}_sdp_enabled")() for x in ("flash", "mem_efficient", "math", "cudnn")}
     return dict(os.environ) | found | {
         "precision": (torch.get_float32_matmul_precision(), cuda.matmul.fp32_precision, torch.get_default_dtype()),

@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...compat.symbols import guard, hint
 from ...runtime.calls import Call, Gradients
 from ...runtime.provider import Offer, Rank, Target
 from ...spec import AttentionSpec, Operands
@@ -19,7 +20,19 @@ from ..triton.provider import missing_support
 from ..triton.redo import redo_gradients
 
 PRECISE_UP_TO = {torch.bfloat16: 2.0**15, torch.float16: 2.0**12}  # its rounding is below that of the gradients
+ENOUGH_BLOCKS = 256  # 1.6 for each multiprocessor, on GPUs with up to 160
+SPLITS = Offer(Rank.GENERAL, "it would split the keys among blocks, and merge them imprecisely at huge scores")
 UNREPEATABLE = Offer(Rank.NO_GAIN, "its gradients are wrong at huge scores, and no other kernel can repeat its dropout")
+
+
+def splits_keys(operands: Operands) -> bool:
+    """Whether FlashAttention 2 may deal the keys out to several blocks, which it does if there are few blocks of rows.
+
+    It merges their outputs by a rounded logsumexp, so at huge scores the output itself is wrong.
+    """
+    (batch, heads, queries, keys), dim = operands.extents, hint(operands.q.size(3))
+    blocks, keys_in_a_block = batch * heads * ((queries + 63) // 64), 256 if dim <= 64 else 128 if dim <= 128 else 64
+    return not guard((blocks >= ENOUGH_BLOCKS) | (keys <= keys_in_a_block))
 
 
 def can_redo_on_the_device(spec: AttentionSpec, operands: Operands) -> bool:

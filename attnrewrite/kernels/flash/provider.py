@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from ...spec.expr import TRUE
 from ..adapters import kernel_pair
 from ..adapters.bands import Window, is_band, packed_window, trim_to_window
 from ..adapters.kernel_pair import ALL_TOKENS, KernelPairProvider
-from ..adapters.large_scores import UNREPEATABLE, can_redo_on_the_device, redo_if_scores_are_huge
+from ..adapters.large_scores import SPLITS, UNREPEATABLE, can_redo_on_the_device, redo_if_scores_are_huge, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from ..adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm, accepted_score_form, read_softmax_form
 from ..tiled import TILED
@@ -96,6 +97,8 @@ class FlashAttention(KernelPairProvider):
             return refusal
         if spec.dropout and trains(operands):
             return UNREPEATABLE
+        if self.version == 2 and not spec.jagged and splits_keys(operands):
+            return replace(SPLITS, skips=spec.mask is not TRUE)
         return self._offer(spec, target, trains(operands), form.cap == 0 and fit[2].left is None, *extents[2:])
 
     def _offer(

@@ -15,7 +15,7 @@ from ...runtime.provider import Offer, Rank, Refusal, Target, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
-from ..adapters.large_scores import UNREPEATABLE
+from ..adapters.large_scores import SPLITS, UNREPEATABLE, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from .stock import Stock
 from .training import Trainings, Vendor
@@ -150,9 +150,10 @@ class Flash(_OnGpu):
             return Refusal("PyTorch's flash kernel takes no mask or bias")
         if _has_tiny_tiles(operands, target):
             return MOSTLY_EMPTY
-        splits_the_keys = hint(operands.q.size(2)) <= TILE and not target.lengths_vary
-        if _is_large_on_hopper(operands, target) and not splits_the_keys:
+        if _is_large_on_hopper(operands, target):
             return Offer(Rank.GENERAL, "PyTorch's flash kernel does not use Hopper's matrix instructions")
+        if target.capability and splits_keys(operands):
+            return SPLITS
         return Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention")
 
     def forward(

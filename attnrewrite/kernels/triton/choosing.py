@@ -87,11 +87,12 @@ class Binder:
         """A pinned choice that fails raises."""
         while True:
             chooser = Chooser(self, arguments, pinned)
-            results = self._describe(chooser, *chooser.draft.arguments)
-            chooser.draft.build()
+            with chooser.draft as draft:
+                results = self._describe(chooser, *draft.arguments)
+            draft.build()
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
             if not any(errors):
-                return chooser.draft.plan(results), chooser.attempts
+                return draft.plan(results), chooser.attempts
             for (problem, choice, _), error in zip(chooser.attempts, errors, strict=True):
                 if error and (choice is pinned.get(problem.which) or not self._reject(problem, choice, error)):
                     raise error

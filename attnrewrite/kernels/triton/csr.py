@@ -54,12 +54,12 @@ def _run(describe: Callable[..., None], call: Call, *rest: Any) -> None:
 @lru_cache(maxsize=256)
 def _plans(describe: Callable[..., None], dropout: float) -> LaunchPlans:
     def bind(*arguments: Any) -> LaunchPlan:
-        draft = new_draft(arguments, arguments[0][0].device)
-        (q, k, v), seed, scale_bits, *rest = draft.arguments
-        given = {"Q": readable(q), "K": readable(k), "V": readable(v), "Seed": seed, "heads": q.size(1)}
-        numbers = {"scale_bits": scale_bits, "queries": q.size(2), "keys": k.size(2)}
-        given |= {"group": q.size(1) // k.size(1)} | {name: Unspecialised(n) for name, n in numbers.items()}
-        describe(partial(_launch, draft, given, (int(q.size(3)), int(v.size(3))), dropout), *rest)
+        with new_draft(arguments, arguments[0][0].device) as draft:
+            (q, k, v), seed, scale_bits, *rest = draft.arguments
+            given = {"Q": readable(q), "K": readable(k), "V": readable(v), "Seed": seed, "heads": q.size(1)}
+            numbers = {"scale_bits": scale_bits, "queries": q.size(2), "keys": k.size(2)}
+            given |= {"group": q.size(1) // k.size(1)} | {name: Unspecialised(n) for name, n in numbers.items()}
+            describe(partial(_launch, draft, given, (int(q.size(3)), int(v.size(3))), dropout), *rest)
         return draft.plan([])
 
     return LaunchPlans(bind)

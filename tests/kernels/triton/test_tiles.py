@@ -1,5 +1,7 @@
 """That tiles are really skipped, and the pieces that only a long or large input would reach."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +17,7 @@ from tests.helpers import (
     TRITON_DEVICE,
     check_fused,
     compiled,
+    forget_plans,
     needs_triton,
     padding,
     qkv,
@@ -151,3 +154,18 @@ def test_the_gradient_of_a_scale_is_free_of_the_outputs_rounding(shape):
     args = [x.to(TRITON_DEVICE, torch.float16) for x in (q, k, v, torch.full(shape, 2.0))]
     ours, exact = results(compiled(f, kernel="triton"), args, True)[-1], results(f, args, True, torch.float64)[-1]
     assert (ours - exact).norm() < 2e-3 * exact.norm()
+
+
+def test_making_a_plan_keeps_no_tensor_alive():
+    fn, args = build("padding_as_data", device=TRITON_DEVICE)
+    rewritten = compiled(fn, kernel="triton")
+    results(rewritten, args, True)
+    forget_plans()
+    gc.disable()
+    try:
+        copies = [x.clone() for x in args]
+        alive = [weakref.ref(x.untyped_storage()) for x in (*copies, *results(rewritten, copies, True))]
+        del copies
+        assert not any(storage() is not None for storage in alive)
+    finally:
+        gc.enable()

@@ -34,6 +34,7 @@ from ..codegen.build import build
 from ..codegen.printer import Slots
 from ..codegen.tile_map import map_source
 from ..device import cdiv
+from ..launch import KernelDraft
 from ..layout import Unspecialised, captured, needs_wide_offsets
 from ..shapes import CELL, GROUP, HEADER, SHORT_LINE, room_for
 from .tiling import tiling_of
@@ -74,9 +75,14 @@ class Mapper:
         return [(*extents[:2], torch.sym_max(2, lines), room_for(cells)) for lines, cells in self.lines(*extents[2:])]
 
     def _plan(self, *arguments: Any) -> LaunchPlan:
+        with new_draft(arguments, self.device) as draft:
+            return draft.plan(self._describe(draft, *draft.arguments))
+
+    def _describe(
+        self, draft: KernelDraft, tensors: list[Buffer], sizes: list[Size], extents: list[Size]
+    ) -> list[Buffer]:
         """Two launches. The first finds the bounds of the mask's terms or, if those do not decide, reads every pair."""
-        draft, walks, vary = new_draft(arguments, self.device), self.walks, self.lengths is None
-        tensors, sizes, extents = draft.arguments
+        walks, vary = self.walks, self.lengths is None
         pairs, (down, across) = extents[0] * extents[1], cell_counts(walks, *extents[2:])
         matrices = [x.value for x in matrix_loads(self.live, self.full)]
         strided, chunks = captured(tensors, matrices, vary)
@@ -101,7 +107,7 @@ class Mapper:
         given["SHORT"] = torch.sym_max(down, across) <= SHORT_LINE
         programs = pairs * sum(count for count, _ in self.lines(*extents[2:]))
         draft.launch(build(source, "skipping.skeleton.listing"), "list_kernel", programs, given, True, num_warps=1)
-        return draft.plan(listings)
+        return listings
 
 
 mapper_of = lru_cache(maxsize=1024)(Mapper)

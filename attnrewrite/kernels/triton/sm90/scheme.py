@@ -187,7 +187,6 @@ def _live_tiles(problem: Problem, scale: int) -> int:
     side = scale * CELL
     if problem.listings:
         listing = problem.listings[2 * (scale - 1) + problem.side].example
-        assert listing is not None
         return int(listing[:, :, : cdiv(example_of(problem.own_length), side), 1].sum())
     queries, keys = map(example_of, problem.extents[2:])
     if problem.lengths_vary and not problem.spec.jagged and max(queries, keys) < TYPICAL_LENGTH:
