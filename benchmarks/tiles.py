@@ -59,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         parser.error("timing tiles needs a GPU")
     for name in args.only:
-        for binder, *arguments in recorded_operators(WORKLOADS[name]("cuda", args.length)):
+        for binder, arguments, _ in recorded_operators(WORKLOADS[name]("cuda", args.length)):
             time_tiles(name, binder, arguments, args.tiles)
 
 

@@ -29,7 +29,9 @@ def trains_fused_attention(module: fx.GraphModule, rewritten: bool) -> bool:
 
 def refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        inputs = _Anchor.apply(*(x for x in args if isinstance(x, Tensor) and x.requires_grad))
+        inputs = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
+        if computed := [x for x in inputs if not x.is_leaf]:  # the graph keeps the leaves alive anyway
+            inputs = [*(x for x in inputs if x.is_leaf), _Anchor.apply(*computed)]
         outputs = compiled(*args)
         for node in compiled_backward_nodes(outputs if isinstance(outputs, tuple | list) else [outputs]):
             node.register_hook(partial(_mark_gradients, inputs))
@@ -42,7 +44,7 @@ class _Anchor(torch.autograd.Function):
     """An empty tensor that depends on the given ones, and keeps none of them alive."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, *tensors: Tensor | None) -> Tensor:
         return torch.empty(0, device="cpu")
 
     backward = staticmethod(refuse_double_backward)
@@ -52,7 +54,7 @@ class _FirstOrderOnly(torch.autograd.Function):
     """Hands on a gradient, as a function of the tensors that it truly depends on."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, anchor: Tensor) -> Tensor:
         return gradient.detach()
 
     backward = staticmethod(refuse_double_backward)
@@ -60,10 +62,11 @@ class _FirstOrderOnly(torch.autograd.Function):
 
 @eager_unless_inlined
 def _mark_gradients(
-    inputs: Tensor, gradients: Sequence[Tensor | None], upstream: Any
+    inputs: list[Tensor], gradients: Sequence[Tensor | None], upstream: Any
 ) -> tuple[Tensor | None, ...] | None:
     """`create_graph=True` alone stays legal: only differentiating these gradients raises."""
     refuse_tangents(upstream)
     if not torch.is_grad_enabled():
         return None
-    return tuple(None if x is None else _FirstOrderOnly.apply(x, inputs, *upstream) for x in gradients)
+    anchor = _Anchor.apply(*inputs, *upstream)
+    return tuple(None if x is None else _FirstOrderOnly.apply(x, anchor) for x in gradients)

@@ -59,4 +59,4 @@ def learn(
         results = describe(Inputs(*restate(*buffers)[1], summaries=[], seed=None))
         return [finish(x) for x in (results.out, results.lse) if x is not None]
 
-    plans.add(TRITON.plan_adapted(route, adapt, arguments))
+    plans.add(TRITON.binder_around(route, adapt)(arguments, not plans.plans))

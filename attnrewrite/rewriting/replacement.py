@@ -116,6 +116,8 @@ class _Recipe:
         out = _cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype)
         # Later views rely on the strides. This copies only if the kernel could not follow the wish.
         back = [self.order.index(dim) for dim in range(out.ndim)]
+        if back == sorted(back):  # a view among a graph's outputs costs the host time in each call
+            return aten.contiguous.default(out)
         return aten.contiguous.default(out.permute(self.order)).permute(back)
 
     def _heads_last(self) -> bool:

@@ -1,8 +1,8 @@
 """A plan's launches as calls of the CUDA driver.
 
 Triton's launcher parses each argument and builds each TMA descriptor anew, which takes longer than a short kernel runs.
-Here all arguments of a plan lie in one block of memory. A call fills that with a single `struct.pack_into`, and the
-driver's functions get the same pointers into it every time.
+Here all arguments of a plan lie in one block of memory. A call writes those that change with one
+`struct.pack_into`, and the driver's functions get the same pointers into it every time.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compat import cuda
-from .numbers import Size, Source
+from .numbers import Size, Source, simplest
 
 WORD, MAX_WORDS = 8, 2048
 FORMATS = {4: "i4x", 8: "q"}  # by the bytes of an integer. Each takes a word
@@ -57,6 +57,10 @@ class TensorMap(NamedTuple):
     box: Sequence[int]
 
 
+def _are_fixed(values: Sequence[Size]) -> bool:
+    return all(isinstance(simplest(x), int) for x in values)
+
+
 class Launches:
     """Collects the steps of a plan. An argument is the address of its value, as `integer` and `tensor_map` give it."""
 
@@ -73,15 +77,17 @@ class Launches:
         self._context = context
 
     def _packed(self, formats: Sequence[str], values: Sequence[Size]) -> int:
-        """The address of consecutive words, which each call fills."""
-        if (key := (*formats, *map(str, values))) not in self._known:
+        """The address of consecutive words. Each call fills them, unless they never change."""
+        if (key := (*formats, *map(str, values))) not in self._known and _are_fixed(values):
+            self._known[key] = self._constant(struct.pack(f"={''.join(formats)}", *map(simplest, values)))
+        elif key not in self._known:
             self._known[key] = self._start + WORD * len(self._formats)
             self._formats += formats
             self._values += map(str, values)
         return self._known[key]
 
-    def _constant(self, data: bytes) -> int:
-        address = -(-self._free // TENSOR_MAP) * TENSOR_MAP
+    def _constant(self, data: bytes, alignment: int = WORD) -> int:
+        address = -(-self._free // alignment) * alignment
         self._free = address + len(data)
         if len(self._formats) > MAX_WORDS or self._free > self._start + ctypes.sizeof(self._memory):
             raise ValueError("the kernels of this call take too many arguments")
@@ -99,10 +105,15 @@ class Launches:
         lengths = self._packed(["q"] * rank, shape[::-1])
         steps = self._packed(["q"] * (rank - 1), [n * how.itemsize for n in strides[-2::-1]])
         box, ones = (self._constant(struct.pack(f"{rank}I", *x)) for x in (how.box[::-1], [1] * rank))
-        made = self._known[key] = self._constant(bytes(TENSOR_MAP))
-        tensor = pointer.from_address(self.integer(base)), *map(pointer, (lengths, steps, box, ones))
+        made = self._known[key] = self._constant(bytes(TENSOR_MAP), TENSOR_MAP)
+        address, layout = pointer.from_address(self.integer(base)), map(pointer, (lengths, steps, box, ones))
         options = 0, how.swizzle, L2_PROMOTION_128_BYTES, 0  # no interleaving, and zeros beyond the tensor
-        self._call(library().cuTensorMapEncodeTiled, pointer(made), how.element_type, rank, *tensor, *options)
+        encoding = library().cuTensorMapEncodeTiled, (pointer(made), how.element_type, rank, address, *layout, *options)
+        if _are_fixed([*shape, *strides]):  # it is encoded now, with a null address
+            self._retry(encoding[0](*encoding[1]), *encoding)
+            self._call(library().cuTensorMapReplaceAddress, (pointer(made), address))
+        else:
+            self._call(*encoding)
         if small and _version() <= LAST_FAULTY_DRIVER:
             self.run(f"{self._source.name_of(ctypes.c_uint64.from_address(made + WORD))}.value &= ~{FAULTY_BIT}")
         return made
@@ -112,9 +123,9 @@ class Launches:
         geometry = programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, 0
         config = self._packed(["II"] * 4 + ["Q"] * 3, [*geometry, "stream", attribute, int(early)])
         pointers = config, kernel.handle, self._constant(struct.pack(f"{len(arguments)}Q", *arguments)), None
-        self._call(library().cuLaunchKernelEx, *map(ctypes.c_void_p, pointers))
+        self._call(library().cuLaunchKernelEx, tuple(map(ctypes.c_void_p, pointers)))
 
-    def _call(self, function: Callable[..., int], *arguments: Any) -> None:
+    def _call(self, function: Callable[..., int], arguments: Sequence[Any]) -> None:
         call, given, retry = map(self._source.name_of, (function, arguments, self._retry))
         self.run(f"if error := {call}(*{given}): {retry}(error, {call}, {given})")
 

@@ -25,9 +25,12 @@ LaunchPlan = Callable[..., Any]
 
 
 class LaunchPlans:
-    """The plans of one operator and route. `bind` makes a new one for the arguments of a call that none serves."""
+    """The plans of one operator and route. `bind(arguments, exact)` makes a new one for a call that none serves.
 
-    def __init__(self, bind: Callable[..., LaunchPlan] | None = None) -> None:
+    Most routes meet one shape only. So the first plan is `exact`: it has all numbers built in, and computes nothing.
+    """
+
+    def __init__(self, bind: Callable[[Sequence[Any], bool], LaunchPlan] | None = None) -> None:
         self._bind, self.plans = bind, list[LaunchPlan]()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -40,7 +43,7 @@ class LaunchPlans:
                 return results
         if self._bind is None:
             return None
-        if (results := (plan := self._bind(*arguments))(*arguments)) is None:
+        if (results := (plan := self._bind(arguments, not plans))(*arguments)) is None:
             raise AssertionError("a launch plan refuses the call that it was made for")
         self.add(plan)
         return results
@@ -124,6 +127,12 @@ class Buffer:
     def new_empty(self, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Buffer:
         return self.draft.new_empty(shape, dtype or self.dtype)
 
+    def empty_like(self) -> Buffer:
+        """With the strides that `torch.empty_like` gives, which only PyTorch can tell for any shape."""
+        if not self.draft.exact:
+            return self.draft.apply(torch.empty_like, self)
+        return self.new_empty_strided(self.shape, torch.empty_like(self.example, device="meta").stride())
+
     def new_empty_strided(self, shape: Sequence[Size], strides: Sequence[Size]) -> Buffer:
         return self.draft.allocate(shape, strides, self.dtype)
 
@@ -131,8 +140,8 @@ class Buffer:
 class Draft:
     """A plan that is being written. It checks its conditions, then allocates, and then takes its steps."""
 
-    def __init__(self, arguments: Sequence[Any], device: torch.device) -> None:
-        self.source, self.device = Source(), device
+    def __init__(self, arguments: Sequence[Any], device: torch.device, exact: bool = False) -> None:
+        self.source, self.device, self.exact = Source(), device, exact
         self.examples: dict[str, Tensor] = {}
         self._allocations: list[str] = []
         self._parameters = [self.source.new_name("a") for _ in arguments]
@@ -152,7 +161,7 @@ class Draft:
             source.require(f"{name} is None")
             return None
         if isinstance(value, int):
-            return Number(source, name, value)
+            return int(Number(source, name, value)) if self.exact else Number(source, name, value)
         if not isinstance(value, Tensor):
             source.require(f"len({name}) == {len(value)}")
             names = [source.new_name("a") for _ in value]
@@ -162,11 +171,15 @@ class Draft:
             raise ValueError(f"the tensors of one attention are on {self.device} and on {value.device}")
         dtype, device = source.name_of(value.dtype), source.name_of(value.device)
         source.require(f"{name} is not None and {name}.dtype is {dtype} and {name}.device == {device}")
-        shape, strides = (
-            tuple(Number(source, source.new_name("n"), n) for n in numbers) for numbers in (value.shape, value.stride())
-        )
-        source.lines.append(f"try: {names_of(shape)}, {names_of(strides)} = {name}.shape, {name}.stride()")
+        shape: tuple[Size, ...] = tuple(value.shape)
+        strides: tuple[Size, ...] = value.stride()
+        if self.exact:
+            source.lines.append(f"try: same = {name}.shape == {shape} and {name}.stride() == {strides}")
+        else:
+            shape, strides = (tuple(Number(source, source.new_name("n"), n) for n in x) for x in (shape, strides))
+            source.lines.append(f"try: {names_of(shape)}, {names_of(strides)} = {name}.shape, {name}.stride()")
         source.lines.append("except (ValueError, RuntimeError): return None")  # another rank, or no strides
+        source.lines += ["if not same: return None"] * self.exact
         self.examples[name] = value
         return Buffer(self, name, shape, strides, value.dtype, value.data_ptr())
 

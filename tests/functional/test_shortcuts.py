@@ -37,18 +37,18 @@ def assert_right(checks, *args, **options):
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (5, 2), "return_lse": True}], ids=str)
 def test_new_lengths_take_the_shortcut_where_the_mask_stays_the_same(options, checks):
-    for queries, keys in [(20, 20), (23, 23), (31, 31)]:
+    for queries, keys in [(20, 20), (23, 23), (31, 31), (18, 18)]:
         assert_right(checks, *tokens(queries, keys), **options)
-    assert checks.call_count == 1
+    assert checks.call_count == 2  # for the exact plan, and for the general one
     for queries, keys in [(20, 25), (25, 20), (1, 30), (1, 1), (21, 21)]:
         assert_right(checks, *tokens(queries, keys), **options)
 
 
 def test_packed_sequences(checks):
-    for lengths in ([5, 20], [9, 21], [3, 0, 25]):
+    for lengths in ([5, 20], [9, 21], [11, 11], [3, 0, 25]):
         offsets = offsets_of(lengths).to(TRITON_DEVICE)
         assert_right(checks, *tokens(sum(lengths), sum(lengths), ()), causal=True, cu_seqlens_q=offsets)
-    assert checks.call_count == 1
+    assert checks.call_count == 2  # for the exact plan, and for the general one
     other = offsets_of([10, 10, 8]).to(TRITON_DEVICE)
     for keys in (offsets, other, offsets):
         assert_right(checks, *tokens(28, 28, ()), causal=True, cu_seqlens_q=offsets, cu_seqlens_k=keys, max_seqlen_q=25)
@@ -64,7 +64,8 @@ def test_other_layouts_and_scales(checks):
 
 def test_bad_arguments_still_raise():
     (q, k, v), offsets = tokens(20, 20), offsets_of([5, 15]).to(TRITON_DEVICE)
-    attention(q, k, v, causal=True), attention(q[0], k[0], v[0], cu_seqlens_q=offsets, max_seqlen_q=20)
+    for n in (24, 20):
+        attention(*tokens(n, n), causal=True), attention(*tokens(n, n, ()), cu_seqlens_q=offsets, max_seqlen_q=20)
     for args in [(q, k, v[:, :9]), (q[:, :0], k, v), (q[:0], k[:0], v[:0]), (q, k[0], v), (q, k.half(), v), (q, k, 1)]:
         with pytest.raises((ValueError, TypeError)):
             attention(*args, causal=True)

@@ -123,10 +123,10 @@ class TestTriton:
 
     def test_a_new_total_prepares_nothing(self, kernel, device):
         with noting_passes() as passes:
-            for lengths in ([16, 16], [3, 70], [1, 16]):
+            for lengths in ([16, 16], [3, 70], [1, 16], [40, 9]):
                 args = inputs(device, lengths=lengths)
                 results(lambda *args: functional.hstu_attention(LIMIT, 0.3, *args), args, True)
-        assert len(passes) == 3
+        assert len(passes) == 2 * 3  # the exact plans, and the general ones
 
     def test_long_sequences_come_first_and_a_window_skips_tiles(self, kernel, device):
         def keep_the_table(problem, *rest):

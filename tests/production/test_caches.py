@@ -165,7 +165,7 @@ def spoil(folder, how):
 
 
 def built_launch():
-    draft = new_draft([], CPU)
+    draft = new_draft([], CPU, True)
     made = draft.launch(mock.MagicMock(), "kernel", 1, {})
     draft.build()
     return made

@@ -27,8 +27,8 @@ NUMBERS = st.lists(st.integers(-3, 4), min_size=3, max_size=3)
 
 
 def plans_for(describe):
-    def bind(*arguments):
-        draft = Draft(arguments, CPU)
+    def bind(arguments, exact):
+        draft = Draft(arguments, CPU, exact)
         return draft.finish([], describe(*draft.arguments))
 
     return LaunchPlans(bind)
@@ -50,9 +50,9 @@ def test_a_plan_computes_what_its_code_would_or_refuses(steps, calls):
 
 def test_one_plan_serves_all_lengths_with_the_same_decisions():
     plans = plans_for(lambda x: [x.new_empty([(x.size(0) + 63) // 64 if x.size(0) > 100 else 1, x.size(1)])])
-    for rows in (101, 5, 7000, 100, 129):
+    for rows in (101, 5, 7000, 100, 129, 101, 333):
         assert plans(torch.empty(rows, rows % 7))[0].shape == (-(-rows // 64) if rows > 100 else 1, rows % 7)
-    assert len(plans.plans) == 2
+    assert len(plans.plans) == 3  # the first is exact
 
 
 def test_a_plan_refuses_other_kinds_of_arguments():
@@ -102,13 +102,14 @@ def library(monkeypatch):
 
     seen, errors = [], []
     double = mock.Mock(cuLaunchKernelEx=launch, cuTensorMapEncodeTiled=encode, **{"cuCtxSetCurrent.return_value": 0})
+    double.cuTensorMapReplaceAddress = lambda made, address: seen.append(address.value) or 0
     monkeypatch.setattr(driver, "library", lambda: double)
     monkeypatch.setattr(cuda, "current_stream", lambda gpu: 77)
     return SimpleNamespace(seen=seen, errors=errors, double=double)
 
 
-def launching_plan(x):
-    draft = Draft([x], CPU)
+def launching_plan(x, exact=False):
+    draft = Draft([x], CPU, exact)
     (x,), launches = draft.arguments, driver.Launches(draft.source, 0)
     address, how = str(x.address), driver.TensorMap(9, 2, 3, [64, 32])
     tensor_map = launches.tensor_map(address, x.shape, x.strides, how, x.size(0) < 100)
@@ -127,6 +128,13 @@ def test_the_driver_gets_the_numbers_of_each_call(library):
             ((-(-len(x) // 64), 1, 1, 128, 1, 1, 1024, 77, 1), 5, len(x) - 200, x.data_ptr()),
             (2**64 - 1, 2**64 - 1),
         ]
+
+
+def test_an_exact_plan_only_replaces_the_address_in_a_descriptor(library):
+    plan = launching_plan(torch.empty(130, 32), exact=True)
+    assert library.seen.pop() == (9, None, (32, 130), (64,), (32, 64), (0, 3, 2, 0))
+    assert plan(torch.empty(131, 32)) is None and plan(x := torch.empty(130, 32)) == []
+    assert library.seen[:2] == [x.data_ptr(), ((3, 1, 1, 128, 1, 1, 1024, 77, 1), 5, -70, x.data_ptr())]
 
 
 def test_a_small_tensor_gets_its_descriptor_mended(library):

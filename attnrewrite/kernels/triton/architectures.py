@@ -40,6 +40,6 @@ def wants_double_cells(spec: AttentionSpec, operands: Operands) -> bool:
     return any(x.wants_double_cells(spec, operands) for x in architecture_of(operands.q.device).schemes)
 
 
-def new_draft(arguments: Sequence[Any], device: torch.device) -> KernelDraft:
+def new_draft(arguments: Sequence[Any], device: torch.device, exact: bool) -> KernelDraft:
     architecture = architecture_of(device)
-    return KernelDraft(arguments, device, architecture.launches_early, architecture.check)
+    return KernelDraft(arguments, device, exact, architecture.launches_early, architecture.check)

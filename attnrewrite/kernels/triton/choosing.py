@@ -12,7 +12,7 @@ from ...runtime.calls import Route
 from ...runtime.constant_cache import is_capturing
 from ...runtime.plans import Buffer, LaunchPlan
 from .architectures import architecture_of, new_draft
-from .launch import Launch
+from .launch import KernelDraft, Launch
 from .problem import Problem
 from .scheme import Choice
 from .shapes import Pass
@@ -33,8 +33,8 @@ class Attempt(NamedTuple):
 class Chooser:
     """One try at a plan. A choice that fails is found out only when all kernels are built, and spoils the try."""
 
-    def __init__(self, binder: Binder, arguments: Sequence[Any], pinned: Mapping[Pass, Choice]) -> None:
-        self.route, self.verdicts, self.draft = binder.route, binder.verdicts, new_draft(arguments, arguments[0].device)
+    def __init__(self, binder: Binder, draft: KernelDraft, pinned: Mapping[Pass, Choice]) -> None:
+        self.route, self.verdicts, self.draft = binder.route, binder.verdicts, draft
         self._binder, self._pinned, self.attempts = binder, pinned, list[Attempt]()
 
     def can_add(self, problem: Problem) -> bool:
@@ -61,12 +61,12 @@ class Binder:
         self._rejected: set[Hashable] = set()
         self.last_rejection = ""
 
-    def __call__(self, *arguments: Any) -> LaunchPlan:
-        plan, attempts = self.plan(arguments, {})
+    def __call__(self, arguments: Sequence[Any], exact: bool) -> LaunchPlan:
+        plan, attempts = self.plan(arguments, {}, exact)
         if not self.route.tunes or is_capturing(arguments[0].device):
             return plan
         fastest = {x.problem.which: self._fastest(x.problem, arguments) for x in attempts if not x.problem.only_if}
-        return self.plan(arguments, fastest)[0]
+        return self.plan(arguments, fastest, exact)[0]
 
     def choices(self, problem: Problem) -> Iterator[Choice]:
         """From the best on, without those that have failed."""
@@ -83,12 +83,13 @@ class Binder:
         others = (Choice(x.scheme, tile) for x in firsts.values() for tile in x.scheme.other_tiles(problem, x.tile))
         return list(dict.fromkeys([*reversed(firsts.values()), *others]))
 
-    def plan(self, arguments: Sequence[Any], pinned: Mapping[Pass, Choice]) -> tuple[LaunchPlan, list[Attempt]]:
+    def plan(
+        self, arguments: Sequence[Any], pinned: Mapping[Pass, Choice], exact: bool = True
+    ) -> tuple[LaunchPlan, list[Attempt]]:
         """A pinned choice that fails raises."""
         while True:
-            chooser = Chooser(self, arguments, pinned)
-            with chooser.draft as draft:
-                results = self._describe(chooser, *draft.arguments)
+            with new_draft(arguments, arguments[0].device, exact) as draft:
+                results = self._describe(chooser := Chooser(self, draft, pinned), *draft.arguments)
             draft.build()
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
             if not any(errors):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -53,8 +53,8 @@ def _run(describe: Callable[..., None], call: Call, *rest: Any) -> None:
 
 @lru_cache(maxsize=256)
 def _plans(describe: Callable[..., None], dropout: float) -> LaunchPlans:
-    def bind(*arguments: Any) -> LaunchPlan:
-        with new_draft(arguments, arguments[0][0].device) as draft:
+    def bind(arguments: Sequence[Any], exact: bool) -> LaunchPlan:
+        with new_draft(arguments, arguments[0][0].device, exact) as draft:
             (q, k, v), seed, scale_bits, *rest = draft.arguments
             given = {"Q": readable(q), "K": readable(k), "V": readable(v), "Seed": seed, "heads": q.size(1)}
             numbers = {"scale_bits": scale_bits, "queries": q.size(2), "keys": k.size(2)}

@@ -43,9 +43,14 @@ class KernelDraft(Draft):
     """`launches_early` says that the GPU has programmatic dependent launch. `check` raises for a faulty kernel."""
 
     def __init__(
-        self, arguments: Sequence[Any], device: torch.device, launches_early: bool, check: Callable[[Any], object]
+        self,
+        arguments: Sequence[Any],
+        device: torch.device,
+        exact: bool,
+        launches_early: bool,
+        check: Callable[[Any], object],
     ) -> None:
-        super().__init__(arguments, device)
+        super().__init__(arguments, device, exact)
         self.launches_early, self._check = launches_early and not is_interpreted(), check
         self._gpu = device.index if device.type == "cuda" else -1
         self._steps: list[Launch | str] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from ...runtime.calls import Gradients, Inputs, Results, Upstream, allocate_output
 from ...runtime.plans import Buffer
-from ...spec import Operands
 from .architectures import wants_double_cells
 from .arguments import Sinks
 from .choosing import Chooser
@@ -100,13 +98,14 @@ class Passes:
 
 
 def empty_gradients(inputs: Inputs, learned: list[Any]) -> Gradients:
-    slots = [int(n) for n in learned]
-    dq, dk, dv, *more = inputs.q.draft.apply(partial(_empty_gradients, slots), *inputs[:5])
-    return Gradients(dq, dk, dv, more.pop(0) if inputs.sink else None, dict(zip(slots, more, strict=True)))
+    """The same as `Gradients.empty` gives."""
+    dq, dk, dv = (x.empty_like() for x in (inputs.q, inputs.k, inputs.v))
+    sums = {n: dq.draft.apply(_zero_sums, inputs.tensors[n]) for n in map(int, learned)}
+    return Gradients(dq, dk, dv, inputs.sink and inputs.sink.new_empty(inputs.sink.shape), sums)
 
 
-def _empty_gradients(learned: list[int], *operands: Any) -> list[Tensor]:
-    return Gradients.empty(Operands(*operands, []), learned).as_list()  # type: ignore[call-arg]
+def _zero_sums(x: Tensor) -> Tensor:
+    return torch.zeros_like(x, dtype=torch.float32)
 
 
 def write_logsumexp(stats: Tensor, lse: Tensor) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -94,9 +94,9 @@ class Triton(PlannedProvider):
     def plan_backward(self, route: Route) -> LaunchPlan:
         return LaunchPlans(Binder(route, self._backward))
 
-    def plan_adapted(self, route: Route, adapt: Callable[..., list[Buffer]], arguments: Sequence[Any]) -> LaunchPlan:
-        """A forward plan with arguments of its own. `adapt` takes a function from `Inputs` to `Results`, then those."""
-        return Binder(route, lambda chooser, *given: adapt(partial(self._forward, chooser), *given))(*arguments)
+    def binder_around(self, route: Route, adapt: Callable[..., list[Buffer]]) -> Binder:
+        """For forward plans with other arguments. `adapt` takes a function from `Inputs` to `Results`, then those."""
+        return Binder(route, lambda chooser, *given: adapt(partial(self._forward, chooser), *given))
 
     def _forward(self, chooser: Chooser, inputs: Inputs) -> Results:
         spec, draft = chooser.route.spec, chooser.draft

@@ -29,6 +29,7 @@ from tests.jagged import programs
 from tests.kernels import cases
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+DRIVER_CALLS = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress"
 N = 512
 
 
@@ -150,7 +151,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None):
     compile_kernel = KernelDraft.compile
     triton.runtime.driver.set_active(Driver(arch))
     properties = mock.Mock(shared_memory_per_block_optin=SHARED_MEMORY[arch])
-    library = mock.Mock(cuLaunchKernelEx=lambda *_: 0, cuTensorMapEncodeTiled=lambda *_: 0)
+    library = mock.Mock(**dict.fromkeys(DRIVER_CALLS, lambda *_: 0))
     with (
         mock.patch.dict(os.environ, ATTNREWRITE_KERNEL="triton"),
         mock.patch.object(KernelDraft, "compile", compile_only),

@@ -74,8 +74,8 @@ class Mapper:
         """A single line would specialise a dynamic length."""
         return [(*extents[:2], torch.sym_max(2, lines), room_for(cells)) for lines, cells in self.lines(*extents[2:])]
 
-    def _plan(self, *arguments: Any) -> LaunchPlan:
-        with new_draft(arguments, self.device) as draft:
+    def _plan(self, arguments: Sequence[Any], exact: bool) -> LaunchPlan:
+        with new_draft(arguments, self.device, exact) as draft:
             return draft.plan(self._describe(draft, *draft.arguments))
 
     def _describe(
