@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-__all__ = ["CustomGraphPass", "autotunes", "free_cuda_graphs", "inductor_with_hooks", "option_names"]
+__all__ = ["CustomGraphPass", "autotunes", "drop_from_list", "free_cuda_graphs", "inductor_with_hooks", "option_names"]
 
 Hook = Callable[[Any], CustomGraphPass]  # makes our pass from what the user has set on the same hook
 
@@ -36,3 +36,13 @@ def inductor_with_hooks(mode: str | None, options: Mapping[str, Any], before: Ho
     wrapper = torch._TorchCompileInductorWrapper(None, {**(list_mode_options(mode) if mode else {}), **options}, None)
     wrapper.config.update({name: hook(options.get(name, getattr(config, name))) for name, hook in hooks.items()})
     return wrapper
+
+
+def drop_from_list(node: torch.fx.Node, place: int, unwanted: Collection[torch.fx.Node]) -> None:
+    """Shortens a list among a call's arguments, and Inductor's record of the strides that the call was traced with."""
+    items: Any = node.args[place]
+    stay = [n for n, x in enumerate(items) if x not in unwanted]
+    node.update_arg(place, [items[n] for n in stay])
+    if traced := node.meta.get("eager_input_vals"):
+        args, kwargs = traced
+        node.meta["eager_input_vals"] = (*args[:place], [args[place][n] for n in stay], *args[place + 1 :]), kwargs

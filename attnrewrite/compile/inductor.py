@@ -20,6 +20,7 @@ from ..files import fingerprint
 from ..kernels import Target
 from ..rewriting.exposure import drop_needless_snapshots
 from ..runtime import packages
+from .own_operators import build_kernels, fold_tile_maps
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
 
@@ -32,7 +33,8 @@ class _Respell(CustomGraphPass):
         self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
 
     def __call__(self, graph: fx.Graph) -> None:
-        before, after = (*self.theirs, self._respell), (self._respell, drop_needless_snapshots, *self.theirs)
+        before = *self.theirs, self._respell
+        after = self._respell, drop_needless_snapshots, *self.theirs, fold_tile_maps, build_kernels
         for step in before if self.old is EXP else after:
             step(graph)
 

@@ -21,6 +21,7 @@ from .numbers import Number, Size, Source, simplest
 
 log = logging.getLogger("attnrewrite")
 MAX_PLANS = 64
+SCRATCH_ALIGNMENT = 512  # bytes, as PyTorch's allocator gives
 LaunchPlan = Callable[..., Any]
 
 
@@ -64,6 +65,7 @@ class Buffer:
     dtype: torch.dtype
     first_address: int | None  # in the call at hand; None if the plan allocates it
     base: Buffer | None = None  # of a view, which starts at the same address
+    start: str = ""  # for scratch memory, the source of its address
 
     def __repr__(self) -> str:
         return self.name
@@ -87,12 +89,12 @@ class Buffer:
     def example(self) -> Tensor:
         """The tensor of the call at hand. Only for one that the plan does not allocate, and while the draft is open."""
         tensor = self.draft.examples[str(self.base or self)]
-        return tensor.as_strided(*_example([self.shape, self.strides])) if self.base else tensor
+        return tensor.as_strided(*examples_of([self.shape, self.strides])) if self.base else tensor
 
     @property
     def address(self) -> Size:
         """A number, or for a tensor that the plan allocates, the source that gives it."""
-        source = f"{self.base or self}.data_ptr()"
+        source = self.start or f"{self.base or self}.data_ptr()"
         return source if self.first_address is None else self.draft.source.number(source, self.first_address)
 
     @property
@@ -117,7 +119,7 @@ class Buffer:
 
     def contiguous(self) -> Buffer:
         """If a tensor that the plan allocates has to be copied, it can only be a result."""
-        dense = (math.prod(self.shape[:dim:-1]) for dim in range(self.ndim))
+        dense = _dense_strides(self.shape)
         if all(stride == step or n <= 1 for n, stride, step in zip(self.shape, self.strides, dense, strict=True)):
             return self
         if self.first_address is None:
@@ -142,8 +144,10 @@ class Draft:
 
     def __init__(self, arguments: Sequence[Any], device: torch.device, exact: bool = False) -> None:
         self.source, self.device, self.exact = Source(), device, exact
+        self.has_data = True  # if not, its arguments are meta tensors, and it serves only to build the kernels
+        self._scratch: Buffer | None = None
         self.examples: dict[str, Tensor] = {}
-        self._allocations: list[str] = []
+        self._allocated: list[Buffer] = []
         self._parameters = [self.source.new_name("a") for _ in arguments]
         self.arguments = list(map(self._take, self._parameters, arguments))
 
@@ -167,7 +171,8 @@ class Draft:
             names = [source.new_name("a") for _ in value]
             source.lines.append(f"{names_of(names)} = {name}")
             return list(map(self._take, names, value))
-        if value.device != self.device:
+        self.has_data &= not value.is_meta
+        if value.device != self.device and not value.is_meta:
             raise ValueError(f"the tensors of one attention are on {self.device} and on {value.device}")
         dtype, device = source.name_of(value.dtype), source.name_of(value.device)
         source.require(f"{name} is not None and {name}.dtype is {dtype} and {name}.device == {device}")
@@ -187,7 +192,7 @@ class Draft:
         """Calls PyTorch code on the inputs, ahead of all launches. It may run for a call that the plan then refuses."""
         name = self.source.new_name("a")
         self.source.lines.append(f"{name} = {self.call_of(function, *arguments)}")
-        return self._take(name, function(*map(_example, arguments)))
+        return self._take(name, function(*map(examples_of, arguments)))
 
     def depends_on(self, setting: Callable[[], bool]) -> bool:
         """Reads a global setting, which the plan then checks in each call."""
@@ -199,17 +204,28 @@ class Draft:
         return f"{self.source.name_of(function)}({', '.join(map(repr, arguments))})"
 
     def new_empty(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
-        return self.allocate(shape, [math.prod(shape[:dim:-1]) for dim in range(len(shape))], dtype)
+        return self.allocate(shape, _dense_strides(shape), dtype)
+
+    def new_scratch(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
+        """For a tensor that the plan does not return. All of those share one allocation."""
+        whole = self._scratch = self._scratch or Buffer(self, self.source.new_name("t"), (0,), (1,), torch.uint8, None)
+        offset, size = whole.shape[0], math.prod(shape) * dtype.itemsize
+        whole.shape = (offset + (size + (SCRATCH_ALIGNMENT - 1)) // SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT,)
+        view = f"{whole}[{offset}:][:{size}].view({self.source.name_of(dtype)}).view({tuple(shape)})"
+        return Buffer(self, view, tuple(shape), _dense_strides(shape), dtype, None, start=f"{whole}_address + {offset}")
 
     def allocate(self, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> Buffer:
-        made = Buffer(self, self.source.new_name("t"), tuple(shape), tuple(strides), dtype, None)
-        allocate, element = map(self.source.name_of, (cuda.allocator(self.device), dtype))
-        self._allocations.append(f"{made} = {allocate}({made.shape}, {made.strides}, {element})")
-        return made
+        self._allocated.append(Buffer(self, self.source.new_name("t"), tuple(shape), tuple(strides), dtype, None))
+        return self._allocated[-1]
 
     def finish(self, steps: Sequence[str], results: Sequence[Buffer]) -> LaunchPlan:
         source, parameters = self.source, ", ".join(self._parameters)
-        lines = [*source.lines, *self._allocations, *steps, f"return {list(results)}"]
+        allocate, scratch = source.name_of(cuda.allocator(self.device)), [self._scratch] if self._scratch else []
+        allocations = [
+            f"{x} = {allocate}({x.shape}, {x.strides}, {source.name_of(x.dtype)})" for x in self._allocated + scratch
+        ]
+        allocations += [f"{x}_address = {x}.data_ptr()" for x in scratch]
+        lines = [*source.lines, *allocations, *steps, f"return {list(results)}"]
         if self.device.type == "cuda":
             elsewhere = f"return {source.name_of(_on_gpu)}({self.device.index}, plan, {parameters})"
             lines.insert(0, f"if {source.name_of(cuda.current_gpu)}() != {self.device.index}: {elsewhere}")
@@ -219,14 +235,19 @@ class Draft:
         return source.objects["plan"]
 
 
+def _dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(math.prod(shape[:dim:-1]) for dim in range(len(shape)))
+
+
 def names_of(items: Sequence[Any]) -> str:
     """As the target of an assignment."""
     return f"[{', '.join(map(str, items))}]"
 
 
-def _example(x: Any) -> Any:
+def examples_of(x: Any) -> Any:
+    """What a buffer, a number or a list of those is in the call at hand."""
     if isinstance(x, list | tuple):
-        return list(map(_example, x))
+        return list(map(examples_of, x))
     return x.example if isinstance(x, Buffer | Number) else x
 
 

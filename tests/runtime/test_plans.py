@@ -61,8 +61,8 @@ def test_a_plan_refuses_other_kinds_of_arguments():
     for count, arguments in enumerate(calls, 1):
         plans(*arguments)
         assert len(plans.plans) == count
-    with pytest.raises(ValueError, match="on cpu and on meta"):
-        plans(x.to("meta"), [])
+    with pytest.raises(ValueError, match="on meta and on cpu"):
+        Draft([x], torch.device("meta"))
 
 
 def test_a_plan_follows_a_setting_and_applies_functions_anew():
@@ -70,6 +70,14 @@ def test_a_plan_follows_a_setting_and_applies_functions_anew():
     for x, on in zip(torch.randn(4, 5), [True, False] * 2, strict=True):
         with torch.set_grad_enabled(on):
             assert torch.equal(plans(x)[0], -x if on else abs(x))
+
+
+def test_scratch_tensors_lie_apart_in_one_allocation():
+    plans = plans_for(lambda x: [x.draft.new_scratch((x.size(0), 3), kind) for kind in (torch.int8, torch.int64)])
+    for rows in (5, 171, 1000):
+        first, second = plans(torch.empty(rows))
+        assert first.shape == second.shape == (rows, 3) and second.dtype == torch.int64
+        assert second.data_ptr() - first.data_ptr() == -(-3 * rows // 512) * 512
 
 
 def test_a_plan_runs_on_the_gpu_of_its_tensors(monkeypatch):

@@ -56,7 +56,7 @@ class Binder:
     """Makes the plans of one operator and route. `describe` takes a `Chooser` and the operator's arguments."""
 
     def __init__(self, route: Route, describe: Callable[..., Sequence[Buffer]]) -> None:
-        self.route, self._describe = route, describe
+        self.route, self.describe = route, describe
         self.verdicts: dict[Hashable, bool] = {}
         self._rejected: set[Hashable] = set()
         self.last_rejection = ""
@@ -89,7 +89,7 @@ class Binder:
         """A pinned choice that fails raises."""
         while True:
             with new_draft(arguments, arguments[0].device, exact) as draft:
-                results = self._describe(chooser := Chooser(self, draft, pinned), *draft.arguments)
+                results = self.describe(chooser := Chooser(self, draft, pinned), *draft.arguments)
             draft.build()
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
             if not any(errors):

@@ -78,9 +78,10 @@ class KernelDraft(Draft):
         """Calls PyTorch code at this place among the launches."""
         self._steps.append(self.call_of(function, *arguments))
 
-    def build(self) -> None:
+    def build(self, *others: KernelDraft) -> None:
         """Gives each launch its kernel or its error. A cache that is damaged or read-only gives way to an empty one."""
-        if not (pending := [x for x in self._steps if isinstance(x, Launch) and not (x.compiled or x.error)]):
+        launches = (x for draft in (self, *others) for x in draft._steps if isinstance(x, Launch))
+        if not (pending := [x for x in launches if not (x.compiled or x.error)]):
             return
         folder = triton_compiler.cache_folder(max(self._gpu, 0))
         self._build_in(folder, pending)
@@ -105,7 +106,9 @@ class KernelDraft(Draft):
 
         with _building, triton.knobs.cache.scope(), ThreadPoolExecutor() as pool:
             triton.knobs.cache.dir = folder
-            list(pool.map(attempt, launches))
+            firsts = {x.function: x for x in reversed(launches)}  # the others are likely to find its kernel cached
+            list(pool.map(attempt, firsts.values()))
+            list(pool.map(attempt, [x for x in launches if firsts[x.function] is not x]))
 
     def compile(self, launch: Launch) -> Any:
         """In a thread of its own."""

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.calls import Gradients, Inputs, Results, Upstream, allocate_output
-from ...runtime.plans import Buffer
+from ...runtime.plans import Buffer, examples_of
 from .architectures import wants_double_cells
 from .arguments import Sinks
 from .choosing import Chooser
@@ -20,7 +20,7 @@ from .layout import Statistic, readable
 from .portable.schemes import is_one_tile
 from .problem import Problem
 from .shapes import Pass
-from .skipping.tile_map import check_tile_map, kept_tile_map
+from .skipping.tile_map import check_tile_map, kept_tile_map, own_tile_map
 from .skipping.tiling import tiling_of
 
 
@@ -38,16 +38,20 @@ class Passes:
         if self.tiling.needs_key_norm:
             *self.listings, key_norm = inputs.summaries
             self.vectors["KeyNorm"] = key_norm.contiguous()
-        if self.tiling.kept and not self.spec.jagged:
-            double_cells = wants_double_cells(self.spec, inputs.operands)
-            self.listings = kept_tile_map(self.draft, self.spec, inputs.operands, double_cells)
-        elif self.listings:
+        self.first_listings = lambda: examples_of(self.listings)
+        if self.listings:
             check_tile_map(self.spec, self.draft.device, len(self.listings) > 2)
+        elif self.tiling.mapped and not self.spec.jagged:
+            request = self.draft, self.spec, inputs.operands, wants_double_cells(self.spec, inputs.operands)
+            if self.tiling.kept:
+                self.listings = kept_tile_map(*request)
+            else:
+                self.listings, self.first_listings = own_tile_map(*request)
 
     def _problem(
         self, which: Pass, matrices: Mapping[str, Buffer], vectors: Mapping[str, Any], sums: Mapping[int, Buffer]
     ) -> Problem:
-        tensors = self.qkv | dict(matrices), self.vectors | dict(vectors), self.listings, sums
+        tensors = self.qkv | dict(matrices), self.vectors | dict(vectors), self.listings, self.first_listings, sums
         operands, verdicts = self.inputs.operands, self.chooser.verdicts
         return Problem(which, self.draft, self.spec, operands, *tensors, verdicts, self.only_if)
 
@@ -69,7 +73,7 @@ class Passes:
         if self.spec.softmax and not upstream.out:
             out = self._new_readable_output()
             self.forward(Results(out, stats := stats.new_empty(stats.shape), None, None))
-        vectors |= {"Stats": stats, "Delta": stats.new_empty((*stats.shape[:2], stats.size(3)))}
+        vectors |= {"Stats": stats, "Delta": draft.new_scratch((*stats.shape[:2], stats.size(3)), stats.dtype)}
         if self.tiling.revisits and is_one_tile(self.spec, inputs.operands):  # its forward pass skips nothing
             vectors["Revisited"] = draft.apply(_one_for_each_head, inputs.q)
         elif self.tiling.revisits:
@@ -85,7 +89,10 @@ class Passes:
 
     def _revisited_heads(self, stats: Buffer) -> Buffer:
         """Marks those in which a row needed the skipped tiles."""
-        found, kernels = stats.new_empty(stats.shape[:2]), build(Source(), "skipping.skeleton.revisits")
+        found, kernels = (
+            self.draft.new_scratch(stats.shape[:2], stats.dtype),
+            build(Source(), "skipping.skeleton.revisits"),
+        )
         arguments = {"Stats": stats, "Revisited": found, "queries": self.inputs.q.size(2), "pitch": stats.size(3)}
         arguments |= {"ROW": Statistic.REVISITED.value, "ROWS": len(Statistic)}
         self.draft.launch(kernels, "revisits_kernel", stats.size(0) * stats.size(1), arguments)

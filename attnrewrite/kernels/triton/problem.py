@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -54,6 +54,7 @@ class Problem:
     matrices: Mapping[str, Buffer]  # by the name of the kernel's parameter, and `readable` if it reads them
     vectors: Mapping[str, Any]  # its other tensors, such as the statistics of the rows
     listings: Sequence[Buffer]  # see `tile_map.py`
+    first_listings: Callable[[], Sequence[torch.Tensor]]  # gives them for the call at hand
     sums: Mapping[int, Buffer]  # the gradients of learned tensors, by slot
     verdicts: dict[Hashable, bool]  # what a scheme has judged once for all calls of the route
     only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results

@@ -89,10 +89,16 @@ class Triton(PlannedProvider):
         return False
 
     def plan_forward(self, route: Route) -> LaunchPlan:
-        return LaunchPlans(Binder(route, lambda chooser, *given: self._forward(chooser, Inputs(*given)).as_list()))
+        return LaunchPlans(self.forward_binder(route))
 
     def plan_backward(self, route: Route) -> LaunchPlan:
-        return LaunchPlans(Binder(route, self._backward))
+        return LaunchPlans(self.backward_binder(route))
+
+    def forward_binder(self, route: Route) -> Binder:
+        return self.binder_around(route, lambda describe, *given: describe(Inputs(*given)).as_list())
+
+    def backward_binder(self, route: Route) -> Binder:
+        return Binder(route, self._backward)
 
     def binder_around(self, route: Route, adapt: Callable[..., list[Buffer]]) -> Binder:
         """For forward plans with other arguments. `adapt` takes a function from `Inputs` to `Results`, then those."""

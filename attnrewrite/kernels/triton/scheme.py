@@ -119,7 +119,7 @@ def blocks(problem: Problem, tile: Tile, variant: Variant) -> Blocks:
 
 def new_counters(draft: KernelDraft, count: Size, needed: bool = True) -> Buffer:
     """Zeros, through which programs share out work. Unlike PyTorch's kernel for that, ours overlaps with the others."""
-    counters = draft.new_empty([count], torch.int32)
+    counters = draft.new_scratch([count], torch.int32)
     arguments = {"Counters": counters, "count": count, "STEP": COUNTERS_IN_A_PROGRAM, "EARLY": draft.launches_early}
     module, programs = build(Source(), "skeleton.counters"), cdiv(count, COUNTERS_IN_A_PROGRAM)
     draft.launch(module, "clear_kernel", programs * needed, arguments, early=True, num_warps=1)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from attnrewrite import functional
-from tests.helpers import INF, compiled, grid, needs_triton, padding, qkv, results, scores
+from tests.helpers import INF, compiled, forget_plans, grid, needs_triton, padding, qkv, results, scores
 from tests.jagged.programs import offsets_of
 
 
@@ -39,6 +39,20 @@ def calls():
     }
 
 
+def build_ahead():
+    """Inductor gets to see both passes, and the first call of either then finds all its kernels."""
+    from tests.kernels.triton.ahead_of_time import absent_gpu
+
+    forget_plans()
+    ahead, later, args = set(), set(), [*(x.bfloat16() for x in qkv(300, dim=64, heads=3)), padding([300, 9], 300)]
+    with (
+        absent_gpu(90, lambda launch, kernel: (ahead if torch.compiler.is_compiling() else later).add(kernel.hash)),
+        torch.compiler.config.patch(force_disable_caches=True),
+    ):
+        results(compiled(padded_window, True, kernel="triton", compiler="inductor"), args, True)
+    assert len(later) == 6 and ahead == later, (len(ahead), len(later))
+
+
 def main():
     from tests.kernels.triton.ahead_of_time import absent_gpu
 
@@ -53,7 +67,7 @@ def main():
 
 
 @needs_triton
-def test_one_kernel_serves_all_lengths():
+def test_one_kernel_serves_all_lengths_and_is_built_ahead():
     options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"TRITON_INTERPRET": "0"}, "text": True}
     done = subprocess.run([sys.executable, "-m", __name__], capture_output=True, **options)
     assert done.returncode == 0, done.stderr
@@ -61,3 +75,4 @@ def test_one_kernel_serves_all_lengths():
 
 if __name__ == "__main__":
     main()
+    build_ahead()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attnrewrite.kernels.triton import layout, scheme
+from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping.tile_map import tile_map
 from attnrewrite.runtime.faults import Rejected
 from attnrewrite.runtime.plans import Draft
@@ -156,7 +157,8 @@ def test_the_gradient_of_a_scale_is_free_of_the_outputs_rounding(shape):
     assert (ours - exact).norm() < 2e-3 * exact.norm()
 
 
-def test_making_a_plan_keeps_no_tensor_alive():
+def test_making_a_plan_keeps_no_tensor_alive(monkeypatch):
+    monkeypatch.setattr(KernelDraft, "_interpreted", lambda *_: "pass")  # Triton's interpreter keeps them itself
     fn, args = build("padding_as_data", device=TRITON_DEVICE)
     rewritten = compiled(fn, kernel="triton")
     results(rewritten, args, True)
@@ -169,3 +171,16 @@ def test_making_a_plan_keeps_no_tensor_alive():
         assert not any(storage() is not None for storage in alive)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("layers", "train", "operators"), [(1, False, 0), (1, True, 1), (2, False, 1)])
+def test_a_tile_map_is_an_operator_only_if_it_is_shared(layers, train, operators):
+    def model(q, k, v, keep):
+        for _ in range(layers):
+            q = added(q, k, v, torch.where(keep, 0.0, -1e4))
+        return q
+
+    seen, args = [], [x.to(TRITON_DEVICE) for x in (*qkv(20, 140, heads=1), padding([140, 30], 140))]
+    options = {"post_grad_custom_post_pass": lambda graph: seen.extend(str(x.target) for x in graph.nodes)}
+    check_fused(model, *args, kernel="triton", compiler="inductor", train=train, count=layers, **options)
+    assert seen.count("attnrewrite.tile_map.default") == operators

@@ -165,7 +165,12 @@ class Split(Portable):
         chunk = torch.sym_max(cdiv(tiles, wanted), MIN_CHUNK)
         merges = (chunks := cdiv(tiles, chunk)) > 1
         floats = count * chunks * (tile.own * (problem.widths[1] + 2)) if merges else 1
-        arguments = {"pack": pack, "chunk": chunk, "chunks": chunks, "Parts": draft.new_empty([floats], torch.float32)}
+        arguments = {
+            "pack": pack,
+            "chunk": chunk,
+            "chunks": chunks,
+            "Parts": draft.new_scratch([floats], torch.float32),
+        }
         if queries == 1:  # which is worth building in
             arguments["inputs"] = inputs._replace(lengths=inputs.lengths._replace(queries=1))
         return Blocks(count * chunks, arguments | {"Counters": new_counters(draft, count, needed=merges)})

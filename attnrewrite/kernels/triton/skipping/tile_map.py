@@ -10,7 +10,7 @@ more such tensors, for cells of twice the side.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from ....runtime import faults
 from ....runtime.constant_cache import is_capturing, kept
 from ....runtime.derivatives import define
 from ....runtime.numbers import Size
-from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans
+from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans, examples_of
 from ....spec import AttentionSpec, Operands, text
 from ....spec.algebra import compact
 from ....spec.evaluate import band_limits
@@ -76,10 +76,16 @@ class Mapper:
 
     def _plan(self, arguments: Sequence[Any], exact: bool) -> LaunchPlan:
         with new_draft(arguments, self.device, exact) as draft:
-            return draft.plan(self._describe(draft, *draft.arguments))
+            return draft.plan(self.describe(draft, *draft.arguments, new=draft.new_empty))
 
-    def _describe(
-        self, draft: KernelDraft, tensors: list[Buffer], sizes: list[Size], extents: list[Size]
+    def describe(
+        self,
+        draft: KernelDraft,
+        tensors: Any,
+        sizes: Sequence[Size],
+        extents: Sequence[Size],
+        *,
+        new: Callable[..., Buffer],
     ) -> list[Buffer]:
         """Two launches. The first finds the bounds of the mask's terms or, if those do not decide, reads every pair."""
         walks, vary = self.walks, self.lengths is None
@@ -95,14 +101,14 @@ class Mapper:
         survey = build(source, "skipping.skeleton.survey")
         if (bounds := bounds_of(in_digits(self.live, walks), in_digits(self.full, walks))).decides:
             groups = cdiv(down, GROUP) + cdiv(across, GROUP)
-            findings = draft.new_empty([pairs * groups * max(1, 2 * len(bounds.terms) * (GROUP + 1))], torch.int64)
+            findings = draft.new_scratch([pairs * groups * max(1, 2 * len(bounds.terms) * (GROUP + 1))], torch.int64)
             draft.launch(survey, "bound_kernel", pairs * groups, given | {"Table": findings}, num_warps=8)
         else:
-            width, findings = 1 if walks else CLASSIFIED_CELLS, draft.new_empty([pairs * down * across], torch.int8)
+            width, findings = 1 if walks else CLASSIFIED_CELLS, draft.new_scratch([pairs * down * across], torch.int8)
             low, high = band_limits(self.live, sizes, *extents[2:])
             given |= {"Cells": findings, "low": low, "high": high, "WIDTH": width}
             draft.launch(survey, "classify_kernel", pairs * down * cdiv(across, width), given, num_warps=4)
-        listings = [draft.new_empty(shape, torch.int32) for shape in self.shapes(extents)]
+        listings = [new(shape, torch.int32) for shape in self.shapes(extents)]
         given = {"Findings": findings, "listings": tuple(listings), "inputs": Inputs(lengths)}
         given["SHORT"] = torch.sym_max(down, across) <= SHORT_LINE
         programs = pairs * sum(count for count, _ in self.lines(*extents[2:]))
@@ -116,6 +122,16 @@ mapper_of = lru_cache(maxsize=1024)(Mapper)
 def tile_map(spec: AttentionSpec, operands: Operands, double_cells: bool = False) -> list[Tensor]:
     """As an operator of the graph."""
     return TILE_MAP(*_request(spec, operands, double_cells))
+
+
+def own_tile_map(
+    draft: KernelDraft, spec: AttentionSpec, operands: Operands, double_cells: bool
+) -> tuple[list[Buffer], Callable[[], list[Tensor]]]:
+    """As the first launches of an attention's plan. The function makes it for the call at hand."""
+    given: list[Any]
+    mask, device, *given = _request(spec, operands, double_cells)
+    mapper = mapper_of(mask, device)
+    return mapper.describe(draft, *given, new=draft.new_scratch), lambda: mapper.make(*examples_of(given))
 
 
 def kept_tile_map(draft: Draft, spec: AttentionSpec, operands: Operands, double_cells: bool) -> list[Buffer]:

@@ -176,8 +176,8 @@ def _sharing_pays(problem: Problem) -> bool:
     The first call decides for all later ones. If it has a tile map, the host waits for the device to read that.
     """
     if (key := ("sharing pays", problem.side)) not in problem.verdicts:
-        if problem.listings and is_capturing(problem.draft.device):
-            return False
+        if problem.listings and (is_capturing(problem.draft.device) or not problem.draft.has_data):
+            return not problem.draft.has_data  # for a build ahead, the likelier guess
         single, double = (_live_tiles(problem, scale) for scale in (1, 2))
         problem.verdicts[key] = 4 * double <= MAX_SHARED_WORK * max(single, 1)
     return problem.verdicts[key]
@@ -186,7 +186,7 @@ def _sharing_pays(problem: Problem) -> bool:
 def _live_tiles(problem: Problem, scale: int) -> int:
     side = scale * CELL
     if problem.listings:
-        listing = problem.listings[2 * (scale - 1) + problem.side].example
+        listing = problem.first_listings()[2 * (scale - 1) + problem.side]
         return int(listing[:, :, : cdiv(example_of(problem.own_length), side), 1].sum())
     queries, keys = map(example_of, problem.extents[2:])
     if problem.lengths_vary and not problem.spec.jagged and max(queries, keys) < TYPICAL_LENGTH:
