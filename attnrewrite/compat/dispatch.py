@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from threading import Thread
 from typing import Any
 
 import torch
@@ -29,8 +29,10 @@ without_dispatch_modes = _disable_current_modes
 def _initial_dispatch_keys() -> tuple[Any, ...]:
     """The keys that a new thread includes, and those that it excludes."""
     getters = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
-    with ThreadPoolExecutor(1) as pool:
-        return tuple(pool.map(operator.call, getters))
+    keys: list[Any] = []
+    (thread := Thread(target=keys.extend, args=[map(operator.call, getters)])).start()
+    thread.join()
+    return tuple(keys)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial, wraps
+from threading import Thread
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -16,7 +17,21 @@ def isolated(fn: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(fn, *args, **kwargs).result()
+        return in_threads([partial(fn, *args, **kwargs)])[0]
 
     return call
+
+
+def in_threads(jobs: Iterable[Callable[[], R]]) -> list[R]:
+    """A `ThreadPoolExecutor` refuses work once the main thread has ended, while a server's threads may go on."""
+
+    def run(job: Callable[[], R], outcome: Future[R]) -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcomes = [(job, Future[R]()) for job in jobs]
+    for pair in outcomes:
+        Thread(target=run, args=pair).start()
+    return [outcome.result() for _, outcome in outcomes]

@@ -6,9 +6,8 @@ import logging
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +18,7 @@ from ...runtime import driver, faults
 from ...runtime.faults import Rejected
 from ...runtime.numbers import Number, Size, example_of, simplest
 from ...runtime.plans import Buffer, Draft, LaunchPlan
+from ...spec.isolation import in_threads
 from .codegen.build import is_interpreted
 from .layout import Descriptor, Unspecialised
 
@@ -104,11 +104,11 @@ class KernelDraft(Draft):
             except Exception as error:
                 launch.error = error
 
-        with _building, triton.knobs.cache.scope(), ThreadPoolExecutor() as pool:
+        with _building, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
             firsts = {x.function: x for x in reversed(launches)}  # the others are likely to find its kernel cached
-            list(pool.map(attempt, firsts.values()))
-            list(pool.map(attempt, [x for x in launches if firsts[x.function] is not x]))
+            in_threads(partial(attempt, x) for x in firsts.values())
+            in_threads(partial(attempt, x) for x in launches if firsts[x.function] is not x)
 
     def compile(self, launch: Launch) -> Any:
         """In a thread of its own."""
