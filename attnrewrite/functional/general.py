@@ -15,6 +15,7 @@ from ..compat.fakes import is_traced
 from ..compat.symbols import is_static
 from ..kernels import Target
 from ..planning import dispatch
+from ..runtime.numbers import make_conditions
 from ..runtime.plans import LaunchPlans
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -83,7 +84,7 @@ def _attend_and_learn(
     plans: LaunchPlans, given: Sequence[Any], shares_offsets: bool, offsets: list[Tensor], extents: Any, settings: Any
 ) -> list[Tensor]:
     def restate_buffers(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, *limits: Any) -> tuple[AttentionSpec, Operands]:
-        _ = all(n > 0 for x in (q, k, v) for n in x.shape)  # with what `_packing` asks, a condition of the plan
+        make_conditions(all(n > 0 for x in (q, k, v) for n in x.shape))  # beside those of `_packing`
         return _restate(q, k, v, *_packing(q, k, cu_q, cu_q if shares_offsets else cu_k, *limits), settings)
 
     with_lse, finish = settings[-1], partial(_tokens_first, bool(offsets))

@@ -12,12 +12,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-Size = Any  # an int or a `Number`. For code that serves both, `torch.sym_min` and `torch.sym_max` add no condition
+Size = Any  # an int or a `Number`
 NEUTRAL = {"+": 0, "-": 0, "|": 0, "*": 1, "//": 1}
 
 
@@ -56,6 +56,24 @@ def example_of(x: Size) -> int:
 def simplest(x: Size) -> Size:
     """An int, if the plan has a condition that fixes the number."""
     return x.example if isinstance(x, Number) and not x.name.isidentifier() else x
+
+
+def least(a: Size, b: Size) -> Size:
+    """Unlike `min`, it adds no condition."""
+    return _pick("<", torch.sym_min, simplest(a), simplest(b))
+
+
+def greatest(a: Size, b: Size) -> Size:
+    return _pick(">", torch.sym_max, simplest(a), simplest(b))
+
+
+def _pick(symbol: str, choose: Callable[[int, int], int], a: Size, b: Size) -> Size:
+    source, example = next((x.source for x in (a, b) if isinstance(x, Number)), None), choose(*map(example_of, (a, b)))
+    return source.number(f"{a} if {a} {symbol} {b} else {b}", example) if source else example
+
+
+def make_conditions(*answers: object) -> None:
+    """Marks questions that are asked only so that the plan serves no call with another answer."""
 
 
 def _arithmetic(symbol: str, compute: Callable[[int, int], int], reflected: bool = False) -> Callable[..., Size]:
@@ -105,7 +123,7 @@ class Number:
         return 0 - self
 
     def __abs__(self) -> Size:
-        return torch.sym_max(self, -self)
+        return greatest(self, -self)
 
     def __bool__(self) -> bool:
         return self != 0
@@ -117,10 +135,3 @@ class Number:
 
     def __repr__(self) -> str:
         return self.name
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Size], kwargs: Any = None) -> Size:
-        symbol, choose = {torch.sym_min: ("<", min), torch.sym_max: (">", max)}[function]
-        (a, b), example = map(simplest, args), choose(map(example_of, args))
-        source = next((x.source for x in (a, b) if isinstance(x, Number)), None)
-        return source.number(f"{a} if {a} {symbol} {b} else {b}", example) if source else example

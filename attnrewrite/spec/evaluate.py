@@ -14,8 +14,8 @@ from .linear import by_side, may_overflow
 from .masks import split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
-SIZE_OPERATORS: dict[str, Callable[..., Any]] = {**al.FOLDS, "to_int": lambda x: x}
-SIZE_OPERATORS |= {"maximum": torch.sym_max, "minimum": torch.sym_min}
+SIZE_OPERATORS: dict[str, Callable[..., Any]] = {**al.FOLDS, "to_int": lambda x: x, "maximum": max, "minimum": min}
+TRACED_SIZE_OPERATORS = SIZE_OPERATORS | {"maximum": torch.sym_max, "minimum": torch.sym_min}
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     **{op: getattr(torch, op) for op in ("add", "mul", "div", "maximum", "minimum", "clamp_min", "lt", "le", "eq")},
     **{op: getattr(torch, op) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid", "where", "clamp")},
@@ -37,7 +37,9 @@ def evaluate_size(x: Expr, sizes: Sequence[int]) -> Any:
         if y.op in ("const", "size"):
             values[y] = y.value if y.is_const else sizes[y.value]
         else:
-            values[y] = SIZE_OPERATORS[y.op](*(values[arg] for arg in y.args))
+            args = [values[arg] for arg in y.args]
+            traced = any(isinstance(n, torch.SymInt) for n in args)
+            values[y] = (TRACED_SIZE_OPERATORS if traced else SIZE_OPERATORS)[y.op](*args)
     return values[x]
 
 

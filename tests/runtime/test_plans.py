@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from attnrewrite.compat import cuda
 from attnrewrite.kernels.triton import scheme
 from attnrewrite.runtime import driver
+from attnrewrite.runtime.numbers import greatest, least
 from attnrewrite.runtime.plans import Draft, LaunchPlans
 from tests.helpers import compiled
 from tests.kernels.cases import build
 
 CPU = torch.device("cpu")
-STEPS = [operator.add, operator.sub, operator.mul, operator.or_, torch.sym_min, torch.sym_max, max, min]
+STEPS = [operator.add, operator.sub, operator.mul, operator.or_, least, greatest, max, min]
 STEPS += [lambda a, b: a // (abs(b) + 1), lambda a, b: a % (abs(b) + 1), lambda a, b: -a if b else int(a)]
 STEPS += [lambda a, b: a + 1 if a == b else b, lambda a, b: a if a <= b != 3 else 7 - b]
 NUMBERS = st.lists(st.integers(-3, 4), min_size=3, max_size=3)

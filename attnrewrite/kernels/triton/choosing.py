@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...runtime import faults, timings
 from ...runtime.calls import Route
 from ...runtime.constant_cache import is_capturing
+from ...runtime.numbers import make_conditions
 from ...runtime.plans import Buffer, LaunchPlan
 from .architectures import architecture_of, new_draft
 from .launch import KernelDraft, Launch
@@ -45,7 +46,7 @@ class Chooser:
         if (choice := pinned or next(self._binder.choices(problem), None)) is None:
             raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {self._binder.last_rejection}")
         if self.route.tunes:
-            _ = problem.question  # so that the plan serves only calls with the same
+            make_conditions(problem.question)  # so that the plan serves only calls with the same
         try:
             self.attempts.append(Attempt(problem, choice, choice.scheme.launch(problem, choice.tile)))
         except Exception as error:

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from ...runtime.numbers import Size, example_of
+from ...runtime.numbers import Size, example_of, make_conditions
 
 
 @cache
@@ -25,5 +25,5 @@ def cdiv(a: Size, b: Size) -> Size:
 def next_power_of_two(n: Size) -> int:
     """A launch plan that asks serves the numbers with the same answer."""
     power = 1 << (example_of(n) - 1).bit_length()
-    _ = power // 2 < n <= power
+    make_conditions(power // 2 < n <= power)
     return power

@@ -16,7 +16,7 @@ import torch
 from ...compat import triton_compiler
 from ...runtime import driver, faults
 from ...runtime.faults import Rejected
-from ...runtime.numbers import Number, Size, example_of, simplest
+from ...runtime.numbers import Number, Size, example_of, make_conditions, simplest
 from ...runtime.plans import Buffer, Draft, LaunchPlan
 from ...spec.isolation import in_threads
 from .codegen.build import is_interpreted
@@ -176,7 +176,7 @@ def _example(x: Any) -> Any:
     if isinstance(x, Unspecialised):
         return 3 if -(2**31) <= example_of(x.value) < 2**31 else 2**31 + 3
     if isinstance(x, Number):
-        _ = x == 1 or x % 16 == 0
+        make_conditions(x == 1 or x % 16 == 0)
         return x.example
     if isinstance(x, Buffer):
         return torch.empty(2, dtype=x.dtype, device="cpu")[int(not x.starts_aligned) :]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime.numbers import Size
+from ...runtime.numbers import Size, greatest
 from ...runtime.plans import Buffer
 from ...spec import AttentionSpec, Operands
 from .arguments import ListingStrides, Strided
@@ -113,7 +113,7 @@ def blocks(problem: Problem, tile: Tile, variant: Variant) -> Blocks:
     streamed_bytes = queries * (problem.group * row_bytes) if problem.side else keys * row_bytes // problem.group
     items, waves = pairs * cdiv(problem.own_length, tile.own), 1 + pairs * streamed_bytes // WAVE_BYTES
     if tile.wave:
-        waves = torch.sym_max(waves, cdiv(items, tile.wave))
+        waves = greatest(waves, cdiv(items, tile.wave))
     return Blocks(items, {"wave": cdiv(pairs, waves)})
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ....runtime.numbers import Size
+from ....runtime.numbers import Size, greatest, least
 from ....spec import AttentionSpec, Operands
 from .. import scheme
 from ..arguments import Strides
@@ -107,7 +107,7 @@ class Plain(Portable):
             return None
         width, mapped = max(*problem.widths, 64), problem.tiling.mapped
         tile = (self.half_tiles(problem) if problem.half else SINGLE)[problem.which][width]
-        rows = torch.sym_max(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
+        rows = greatest(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
         while (mapped and tile.own > CELL) or rows <= tile.own // 2:
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
         return tile
@@ -159,10 +159,10 @@ class Split(Portable):
         """It aims at `tile.wave` programs for each multiprocessor."""
         (batch, heads, queries, keys), (low, high) = problem.extents, problem.band
         draft, pack, inputs = problem.draft, self._heads_in_a_block(problem), problem.inputs
-        reach = keys if problem.tiling.mapped else torch.sym_min(keys, torch.sym_max(high - low, 0) + queries + CELL)
+        reach = keys if problem.tiling.mapped else least(keys, greatest(high - low, 0) + queries + CELL)
         count, tiles = batch * (heads // pack), cdiv(reach, CELL) * (CELL // tile.other)
-        wanted = torch.sym_min(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
-        chunk = torch.sym_max(cdiv(tiles, wanted), MIN_CHUNK)
+        wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
+        chunk = greatest(cdiv(tiles, wanted), MIN_CHUNK)
         merges = (chunks := cdiv(tiles, chunk)) > 1
         floats = count * chunks * (tile.own * (problem.widths[1] + 2)) if merges else 1
         arguments = {
@@ -195,7 +195,7 @@ class Pooled(Portable):
         """It aims at `tile.wave` programs with a whole cell for each multiprocessor."""
         batch, heads = problem.extents[0], int(problem.extents[1])
         pools = tile.wave * (CELL // max(tile.own, tile.other)) * multiprocessors(problem.draft.device) // heads
-        programs: Size = heads * torch.sym_min(batch, max(1, pools))
+        programs: Size = heads * least(batch, max(1, pools))
         return Blocks(programs, {"batch": batch})
 
 

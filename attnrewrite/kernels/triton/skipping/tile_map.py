@@ -20,7 +20,7 @@ from torch import Tensor
 from ....runtime import faults
 from ....runtime.constant_cache import is_capturing, kept
 from ....runtime.derivatives import define
-from ....runtime.numbers import Size
+from ....runtime.numbers import Size, greatest
 from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans, examples_of
 from ....spec import AttentionSpec, Operands, text
 from ....spec.algebra import compact
@@ -72,7 +72,7 @@ class Mapper:
 
     def shapes(self, extents: Sequence[Size]) -> list[tuple[Size, ...]]:
         """A single line would specialise a dynamic length."""
-        return [(*extents[:2], torch.sym_max(2, lines), room_for(cells)) for lines, cells in self.lines(*extents[2:])]
+        return [(*extents[:2], greatest(2, lines), room_for(cells)) for lines, cells in self.lines(*extents[2:])]
 
     def _plan(self, arguments: Sequence[Any], exact: bool) -> LaunchPlan:
         with new_draft(arguments, self.device, exact) as draft:
@@ -110,7 +110,7 @@ class Mapper:
             draft.launch(survey, "classify_kernel", pairs * down * cdiv(across, width), given, num_warps=4)
         listings = [new(shape, torch.int32) for shape in self.shapes(extents)]
         given = {"Findings": findings, "listings": tuple(listings), "inputs": Inputs(lengths)}
-        given["SHORT"] = torch.sym_max(down, across) <= SHORT_LINE
+        given["SHORT"] = greatest(down, across) <= SHORT_LINE
         programs = pairs * sum(count for count, _ in self.lines(*extents[2:]))
         draft.launch(build(source, "skipping.skeleton.listing"), "list_kernel", programs, given, True, num_warps=1)
         return listings

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import torch
 
+from ....runtime.numbers import greatest, least
 from ....runtime.plans import Buffer
 from ....spec.jagged import MAX_TOKENS
 from ..arguments import Entry
@@ -29,9 +30,9 @@ def add_work_list(problem: Problem, variant: Variant, rows: int) -> Buffer:
     if q.size(2) > MAX_TOKENS or k.size(2) > MAX_TOKENS:
         raise ValueError(f"attnrewrite's Triton kernel takes up to {MAX_TOKENS:,} tokens")
     tokens, room = (q, k)[side].size(2), room_for(len(Entry) + cdiv(limits[1 - side], variant.cell))
-    gaps = 2 + torch.sym_min(batch, tokens // (limits[side] + 1))
+    gaps = 2 + least(batch, tokens // (limits[side] + 1))
     table = problem.draft.new_scratch((tokens // rows + batch + gaps, room), torch.int32)
-    shares = torch.sym_max(1, torch.sym_min(cdiv(limits[side], rows), PROGRAMS // batch))
+    shares = greatest(1, least(cdiv(limits[side], rows), PROGRAMS // batch))
     arguments = {"Table": table, "inputs": problem.inputs, "queries": q.size(2), "keys": k.size(2), "batch": batch}
     arguments |= {"capacity": table.size(0), "shares": shares, "room": room, "SIDE": side, "OWN": rows}
     kernels = build(work_list_source(variant), "skipping.skeleton.work_list")

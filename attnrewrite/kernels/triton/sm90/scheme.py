@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ....compat.symbols import hint
 from ....runtime.constant_cache import is_capturing
-from ....runtime.numbers import Size, example_of
+from ....runtime.numbers import Size, example_of, least
 from ....runtime.provider import trains
 from ....spec import AttentionSpec, Operands, masks
 from ....spec.evaluate import band_limits
@@ -124,7 +122,7 @@ class WarpSpecialised(Scheme):
             matrix: Any = problem.operands.tensors[staged.value]
             arguments["Staged"] = Descriptor.of(matrix, queries, keys, True)
         arguments |= {"Counters": new_counters(draft, 1), "STAGES": tile.stages, "MASKED_STAGES": tile.masked_stages}
-        programs = torch.sym_min(items, multiprocessors(draft.device) * tile.residents)
+        programs = least(items, multiprocessors(draft.device) * tile.residents)
         threads = tile.residents * (2 * tile.own + 128)  # the loader's warp counts as a warpgroup
         options = {"num_warps": tile.warps, "maxnreg": REGISTERS // threads // 8 * 8}
         kernels = kernels_of(variant, f"sm90.skeleton.{problem.which}")
