@@ -20,7 +20,7 @@ from ..compat import cuda
 from .numbers import Number, Size, Source, simplest
 
 log = logging.getLogger("attnrewrite")
-MAX_PLANS = 64
+MAX_PLANS = 256
 SCRATCH_ALIGNMENT = 512  # bytes, as PyTorch's allocator gives
 LaunchPlan = Callable[..., Any]
 
@@ -114,11 +114,16 @@ class Buffer:
     def unsqueeze(self, dim: Literal[0]) -> Buffer:
         return self._view([1, *self.shape], [self.shape[0] * self.strides[0], *self.strides])
 
+    def expand(self, *shape: Size) -> Buffer:
+        return self._view(
+            shape, [step if n == m else 0 for n, m, step in zip(shape, self.shape, self.strides, strict=True)]
+        )
+
     def squeeze(self, dim: Literal[0]) -> Buffer:
         return self._view(self.shape[1:], self.strides[1:])
 
     def contiguous(self) -> Buffer:
-        """If a tensor that the plan allocates has to be copied, it can only be a result."""
+        """The copy of a tensor that the plan allocates is made on return, so no kernel may read it."""
         dense = _dense_strides(self.shape)
         if all(stride == step or n <= 1 for n, stride, step in zip(self.shape, self.strides, dense, strict=True)):
             return self

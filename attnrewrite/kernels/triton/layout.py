@@ -46,19 +46,6 @@ def has_aligned_rows(x: Buffer) -> bool:
     return column == 1 and (batch | head | row | x.size(3)) % ALIGNMENT == 0 and x.starts_aligned
 
 
-def readable(x: Buffer) -> Buffer:
-    """The matrix itself if it `has_aligned_rows`, and else a copy that has."""
-    return x if has_aligned_rows(x) else x.draft.apply(copy_with_aligned_rows, x)
-
-
-def copy_with_aligned_rows(x: Tensor) -> Tensor:
-    """They are padded with zeros. A broadcast axis stays one."""
-    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:3])]
-    copy = x.new_zeros((*distinct.shape[:3], x.size(3) + -x.size(3) % ALIGNMENT))
-    copy[..., : x.size(3)] = distinct
-    return copy.expand(*x.shape[:3], -1)
-
-
 def chunk_of(x: Buffer) -> tuple[int, int] | None:
     """The dimension whose lines all start at a multiple of 16 bytes, and the elements in 16 bytes.
 

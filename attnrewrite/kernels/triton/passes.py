@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.calls import Gradients, Inputs, Results, Upstream, allocate_output
@@ -16,7 +15,7 @@ from .architectures import wants_double_cells
 from .arguments import Sinks
 from .choosing import Chooser
 from .codegen.build import Source, build
-from .layout import Statistic, readable
+from .layout import ALIGNMENT, Statistic, has_aligned_rows
 from .portable.schemes import is_one_tile
 from .problem import Problem
 from .shapes import Pass
@@ -31,7 +30,7 @@ class Passes:
         self.chooser, self.draft, self.spec, self.inputs = chooser, chooser.draft, chooser.route.spec, inputs
         self.tiling = tiling_of(self.spec)
         self.only_if: Buffer | None = None
-        self.qkv = {"Q": readable(inputs.q), "K": readable(inputs.k), "V": readable(inputs.v)}
+        self.qkv = {"Q": self._readable(inputs.q), "K": self._readable(inputs.k), "V": self._readable(inputs.v)}
         sink = inputs.sink and Sinks(inputs.sink, *inputs.sink.strides)
         self.vectors = {"Sink": sink, "Seed": inputs.seed, "KeyNorm": None}
         self.listings = inputs.summaries
@@ -61,21 +60,22 @@ class Passes:
 
     def backward(self, upstream: Upstream, into: Gradients) -> None:
         """One tile needs no output. Otherwise, a softmax that lacks its output or statistics computes them again."""
-        grad, stats, draft, inputs = readable(upstream.grad), upstream.stats.contiguous(), self.draft, self.inputs
+        grad, stats, draft, inputs = self._readable(upstream.grad), upstream.stats.contiguous(), self.draft, self.inputs
         sums: Any = into.tensors
         vectors = {"Stats": stats, "DSink": into.sink, "DLse": None, "Revisited": None}
         if upstream.lse_grad:
-            vectors["DLse"] = draft.apply(_padded_to, upstream.lse_grad, stats.size(3))
+            vectors["DLse"] = stats.new_empty((*stats.shape[:2], stats.size(3)))
+            draft.run(_copy_padded, vectors["DLse"], upstream.lse_grad)
         grads: dict[str, Any] = {"DQ": into.q, "DK": into.k, "DV": into.v}
         if self.chooser.can_add(whole := self._problem("backward", {"DOut": grad, **grads}, vectors, sums)):
             return self.chooser.add(whole)
-        out = readable(upstream.out) if upstream.out else grad
+        out = self._readable(upstream.out) if upstream.out else grad
         if self.spec.softmax and not upstream.out:
             out = self._new_readable_output()
             self.forward(Results(out, stats := stats.new_empty(stats.shape), None, None))
         vectors |= {"Stats": stats, "Delta": draft.new_scratch((*stats.shape[:2], stats.size(3)), stats.dtype)}
         if self.tiling.revisits and is_one_tile(self.spec, inputs.operands):  # its forward pass skips nothing
-            vectors["Revisited"] = draft.apply(_one_for_each_head, inputs.q)
+            vectors["Revisited"] = self._filled(stats.new_empty(stats.shape[:2]), 1)
         elif self.tiling.revisits:
             vectors["Revisited"] = self._revisited_heads(stats)
         self.chooser.add(self._problem("query_grad", {"Out": out, "DOut": grad, "DQ": grads.pop("DQ")}, vectors, sums))
@@ -85,7 +85,20 @@ class Passes:
         """Kernels read the padding of a row but never write it, so that starts at zero."""
         if self.qkv["V"].size(3) == self.inputs.v.size(3):
             return allocate_output(*self.inputs[:3], False)
-        return self.draft.apply(_zeros_for_output, self.qkv["Q"], self.qkv["V"])
+        return self._filled(self.inputs.q.new_empty((*self.inputs.q.shape[:3], self.qkv["V"].size(3))), 0)
+
+    def _filled(self, x: Buffer, value: int) -> Buffer:
+        self.draft.run(Tensor.fill_, x, value)
+        return x
+
+    def _readable(self, x: Buffer) -> Buffer:
+        """The matrix itself if it `has_aligned_rows`, and else a copy that has. A broadcast axis stays one."""
+        if has_aligned_rows(x):
+            return x
+        distinct = [n if stride else 1 for n, stride in zip(x.shape[:3], x.strides, strict=False)]
+        copy = x.new_empty([*distinct, width := x.size(3) + -x.size(3) % ALIGNMENT])
+        self.draft.run(_copy_padded, copy, x)
+        return copy.expand(*x.shape[:3], width)
 
     def _revisited_heads(self, stats: Buffer) -> Buffer:
         """Marks those in which a row needed the skipped tiles."""
@@ -120,16 +133,10 @@ def write_logsumexp(stats: Tensor, lse: Tensor) -> None:
     lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
 
 
-def _padded_to(vectors: Tensor, pitch: int) -> Tensor:
-    return F.pad(vectors, (0, pitch - vectors.size(2))).contiguous()
-
-
-def _one_for_each_head(q: Tensor) -> Tensor:
-    return q.new_ones(q.shape[:2], dtype=torch.float32)
-
-
-def _zeros_for_output(q: Tensor, v: Tensor) -> Tensor:
-    return q.new_zeros((*q.shape[:3], v.size(3)))
+def _copy_padded(copy: Tensor, x: Tensor) -> None:
+    """Its rows are padded with zeros. Where it has fewer of them, it takes the first."""
+    copy[..., : x.size(-1)] = x[tuple(map(slice, copy.shape[:-1]))]
+    copy[..., x.size(-1) :] = 0
 
 
 def _note_not_finite(flag: Tensor, results: list[Tensor]) -> None:

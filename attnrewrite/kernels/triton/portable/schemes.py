@@ -150,7 +150,8 @@ class Split(Portable):
     def _heads_in_a_block(self, problem: Problem) -> int:
         """They must share their keys and their tile map."""
         group = 1 if problem.listings and problem.listings[0].size(1) > 1 else problem.group
-        return max(n for n in range(1, self._most_rows(problem) // int(problem.extents[2]) + 1) if group % n == 0)
+        divisors = (n for n in range(group, 0, -1) if group % n == 0)
+        return next(n for n in divisors if n * problem.extents[2] <= self._most_rows(problem))
 
     def kernel(self, problem: Problem) -> tuple[str, str]:
         return "split", "split_forward_kernel"
