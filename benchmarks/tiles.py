@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -34,12 +35,13 @@ def recorded_operators(work: Workload) -> list[tuple[Any, ...]]:
 
 
 def time_tiles(name: str, binder: Binder, arguments: list[Any], extra: list[Tile]) -> None:
-    for problem, chosen, _ in binder.plan(arguments, {})[1]:
+    binder = Binder(replace(binder.route, tunes=True), binder.describe)
+    for problem, chosen, _, candidates in binder.plan(arguments, {})[1]:
         plans = {}
         more = [
             chosen._replace(tile=chosen.tile._replace(**dict(zip(Tile._fields, x[:4], strict=False)))) for x in extra
         ]
-        for candidate in binder.candidates(problem) + more:
+        for candidate in candidates + more:
             with suppress(Rejected):
                 plan, _ = binder.plan(arguments, {problem.which: candidate})
                 plans[f"{candidate}{' (chosen)' * (candidate == chosen)}"] = partial(plan, *arguments)

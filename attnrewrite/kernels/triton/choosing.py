@@ -29,6 +29,7 @@ class Attempt(NamedTuple):
     problem: Problem
     choice: Choice
     outcome: Launch | Exception
+    candidates: list[Choice]  # under `max-autotune`
 
 
 class Chooser:
@@ -45,12 +46,13 @@ class Chooser:
         pinned = self._pinned.get(problem.which) if not problem.only_if else None
         if (choice := pinned or next(self._binder.choices(problem), None)) is None:
             raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {self._binder.last_rejection}")
-        if self.route.tunes:
-            make_conditions(problem.question)  # so that the plan serves only calls with the same
+        candidates = self._binder.candidates(problem) if self.route.tunes else []
+        if candidates:
+            make_conditions(problem.question)
         try:
-            self.attempts.append(Attempt(problem, choice, choice.scheme.launch(problem, choice.tile)))
+            self.attempts.append(Attempt(problem, choice, choice.scheme.launch(problem, choice.tile), candidates))
         except Exception as error:
-            self.attempts.append(Attempt(problem, choice, error))
+            self.attempts.append(Attempt(problem, choice, error, candidates))
 
 
 class Binder:
@@ -66,7 +68,11 @@ class Binder:
         plan, attempts = self.plan(arguments, {}, exact)
         if not self.route.tunes or is_capturing(arguments[0].device):
             return plan
-        fastest = {x.problem.which: self._fastest(x.problem, arguments) for x in attempts if not x.problem.only_if}
+        fastest = {
+            x.problem.which: self._fastest(x.problem, x.candidates, arguments)
+            for x in attempts
+            if not x.problem.only_if
+        }
         return self.plan(arguments, fastest, exact)[0]
 
     def choices(self, problem: Problem) -> Iterator[Choice]:
@@ -95,7 +101,7 @@ class Binder:
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
             if not any(errors):
                 return draft.plan(results), chooser.attempts
-            for (problem, choice, _), error in zip(chooser.attempts, errors, strict=True):
+            for (problem, choice, *_), error in zip(chooser.attempts, errors, strict=True):
                 if error and (choice is pinned.get(problem.which) or not self._reject(problem, choice, error)):
                     raise error
 
@@ -112,13 +118,13 @@ class Binder:
         self.last_rejection = faults.cause_of(error)
         return True
 
-    def _fastest(self, problem: Problem, arguments: Sequence[Any]) -> Choice:
+    def _fastest(self, problem: Problem, candidates: list[Choice], arguments: Sequence[Any]) -> Choice:
         """Each candidate is timed within the whole operator."""
 
         def ready(choice: Choice) -> Callable[[], object]:
             return partial(self.plan(arguments, {problem.which: choice})[0], *arguments)
 
-        named = {str(x): x for x in self.candidates(problem)}
+        named = {str(x): x for x in candidates}
         steps = {name: partial(ready, x) for name, x in named.items()}
         return named[timings.fastest(problem.question, steps, problem.draft.device)]
 
