@@ -61,7 +61,7 @@ def runs_unobserved(tensors: Iterable[Any]) -> bool:
     """Whether an operator on these would reach its kernel unseen by any mode, tracer, autocast or kind of autograd."""
     c, recording = torch._C, torch.is_grad_enabled()
     for x in tensors:
-        if x is not None and (type(x) is not torch.Tensor or (recording and x.requires_grad)):
+        if x is not None and (type(x) is not torch.Tensor or x.is_neg() or (recording and x.requires_grad)):
             return False
     watched = c._len_torch_dispatch_stack() or c._len_torch_function_stack() or c._is_any_autocast_enabled()
     watched = watched or c._are_functorch_transforms_active() or c._is_tracing()
