@@ -58,8 +58,8 @@ def attention(
     shares_offsets, plans = cu_seqlens_k is cu_seqlens_q, None
     given = query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     if mask_mod is None:
-        kinds = shares_offsets, type(max_seqlen_q), type(max_seqlen_k), repr(window)
-        plans = shortcuts.plans_for(given[:5], causal, window, align, scale, dropout_p, return_lse, *kinds)
+        kinds = shares_offsets, type(max_seqlen_q), type(max_seqlen_k)
+        plans = shortcuts.plans_for(given[:5], window, causal, align, scale, dropout_p, return_lse, *kinds)
     if plans and (results := plans(*given)):
         return (results[0], results[1]) if return_lse else results[0]
     packed = cu_seqlens_q is not None

@@ -25,12 +25,13 @@ from ..spec import AttentionSpec, Operands
 Restate = Callable[..., tuple[AttentionSpec, Operands]]
 
 
-def plans_for(tensors: Sequence[Any], *options: Any) -> LaunchPlans | None:
+def plans_for(tensors: Sequence[Any], window: Any, *options: Any) -> LaunchPlans | None:
     """None if a tracer, a mode, autocast or autograd must see the call."""
     if torch.compiler.is_dynamo_compiling() or not runs_unobserved(tensors):
         return None
     try:
-        return _plans(os.environ.get(PIN), *options)
+        sides = window if isinstance(window, tuple) else ()  # the cache tells 5.0 from 5, but not inside a tuple
+        return _plans(os.environ.get(PIN), *options, window, *sides)
     except TypeError:  # such as a list for `window`
         return None
 

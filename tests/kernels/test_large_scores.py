@@ -1,12 +1,16 @@
 """Scores far beyond the range in which a float32 logsumexp is precise, and beyond the reach of ordinary fills."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from attnrewrite import functional
+from attnrewrite.kernels.adapters import large_scores
 from attnrewrite.kernels.sdpa import training
 from attnrewrite.kernels.triton.portable import schemes
+from attnrewrite.runtime.provider import Target
 from tests.helpers import (
     FLOORS,
     INF,
@@ -185,7 +189,7 @@ def test_a_vendors_gradients_are_redone_only_at_huge_scores(causal, biased, on_t
         return vendor.forward(q, k, v, bias if biased else None, 0.0, causal, 24**-0.5)[0]
 
     def checked(q, k, v):
-        return trainings.attend(q, k, v, bias if biased else None, causal, 24**-0.5)
+        return trainings.attend(q, k, v, bias if biased else None, causal, 24**-0.5, Target("cpu"))
 
     monkeypatch.setattr(training, "can_redo_on_the_device", lambda *_: on_the_device)
     trainings, bias = training.Trainings(vendor := OneLogsumexp()), torch.zeros(1, 1, 1, 96).half()
@@ -195,3 +199,20 @@ def test_a_vendors_gradients_are_redone_only_at_huge_scores(causal, biased, on_t
     assert_right_to_rounding(results(checked, huge, True), exact := results(plain, huge, True, torch.float64))
     with pytest.raises(AssertionError, match="is off by"):
         assert_right_to_rounding(results(unchecked, huge, True), exact)
+
+
+def test_a_vendor_keeps_its_place_if_only_the_redo_on_the_device_fails(monkeypatch):
+    monkeypatch.setattr(training, "can_redo_on_the_device", lambda *_: True)
+    monkeypatch.setattr(large_scores, "redo_gradients", mock.Mock(side_effect=RuntimeError("no ptxas")))
+    trainings, fn = training.Trainings(vendor := OneLogsumexp()), SITES["dense"][0]
+    small, huge = ([x.cpu() for x in tied(96, 96, 24, size, torch.float16)] for size in (1, 2048))
+
+    def with_fallbacks(*keys):
+        return lambda *qkv: trainings.attend(*qkv, None, False, 24**-0.5, Target("cpu", fallbacks=keys))
+
+    with pytest.raises(RuntimeError, match="no ptxas"):
+        results(with_fallbacks(), small, True)
+    with pytest.warns(UserWarning, match="no ptxas"):
+        assert_right_to_rounding(results(with_fallbacks("tiled"), huge, True), results(fn, huge, True, torch.float64))
+    vendors_own = results(lambda *qkv: vendor.forward(*qkv, None, 0.0, False, 24**-0.5)[0], small, True)
+    assert all(map(torch.equal, results(with_fallbacks("tiled"), small, True), vendors_own))

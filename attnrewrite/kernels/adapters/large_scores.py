@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from ...compat.symbols import guard, hint
+from ...runtime import faults
 from ...runtime.calls import Call, Gradients
+from ...runtime.constant_cache import is_capturing
 from ...runtime.provider import Offer, Rank, Target
 from ...spec import AttentionSpec, Operands
 from ..tiled import TILED
@@ -39,10 +41,21 @@ def can_redo_on_the_device(spec: AttentionSpec, operands: Operands) -> bool:
     return operands.q.is_cuda and not missing_support(spec, operands, Target.of(operands.q.device))
 
 
-def redo_if_scores_are_huge(call: Call, lse: Tensor, grad: Tensor, into: Gradients, on_the_device: bool) -> None:
-    """Unless that can happen `on_the_device`, the host waits to read the logsumexp."""
-    huge = torch.linalg.vector_norm(lse, math.inf).le(PRECISE_UP_TO[grad.dtype]).logical_not_()  # or NaN
-    if on_the_device:
-        redo_gradients(call.spec, call.operands, huge, grad, into)
-    elif huge:
-        TILED.backward(call, grad, lse, grad, into)
+class Redo:
+    """Of one route's gradients. Unless it runs `on_the_device`, the host waits to read the logsumexp."""
+
+    def __init__(self, on_the_device: bool, may_give_way: bool) -> None:
+        self.on_the_device, self.may_give_way = on_the_device, may_give_way
+
+    def if_scores_are_huge(self, call: Call, lse: Tensor, grad: Tensor, into: Gradients) -> None:
+        huge = torch.linalg.vector_norm(lse, math.inf).le(PRECISE_UP_TO[grad.dtype]).logical_not_()  # or NaN
+        if self.on_the_device:
+            try:
+                return redo_gradients(call.spec, call.operands, huge, grad, into)
+            except Exception as error:
+                if faults.is_out_of_memory(error) or not self.may_give_way:
+                    raise
+                faults.warn("the kernel for huge scores", "`tiled`", faults.cause_of(error))
+                self.on_the_device = False
+        if is_capturing(grad.device) or huge:  # a CUDA graph cannot ask
+            TILED.backward(call, grad, lse, grad, into)

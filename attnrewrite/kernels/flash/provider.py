@@ -23,7 +23,7 @@ from ...spec.expr import TRUE
 from ..adapters import kernel_pair
 from ..adapters.bands import Window, is_band, packed_window, trim_to_window
 from ..adapters.kernel_pair import ALL_TOKENS, KernelPairProvider
-from ..adapters.large_scores import SPLITS, UNREPEATABLE, can_redo_on_the_device, redo_if_scores_are_huge, splits_keys
+from ..adapters.large_scores import SPLITS, UNREPEATABLE, Redo, can_redo_on_the_device, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from ..adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm, accepted_score_form, read_softmax_form
 from ..tiled import TILED
@@ -198,8 +198,9 @@ class FlashAttention(KernelPairProvider):
         for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
             _write_result(call, side, target, keys if side else queries, result)
         if not settings.dropout:
-            lse, on_the_device = lse.nan_to_num(math.nan, 0.0, 0.0), can_redo_on_the_device(call.spec, call.operands)
-            redo_if_scores_are_huge(call, lse, upstream, into, on_the_device)  # rows without keys have an infinite one
+            lse = lse.nan_to_num(math.nan, 0.0, 0.0)  # rows without keys have an infinite one
+            redo = Redo(can_redo_on_the_device(call.spec, call.operands), may_give_way=False)
+            redo.if_scores_are_huge(call, lse, upstream, into)
 
 
 def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:

@@ -78,11 +78,19 @@ class _OnGpu(Stock, Vendor):
         return out
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float,
+        target: Target,
     ) -> Tensor:
         if dropout or not trains(Operands(q, k, v, None, [], [])):
             return self.forward(q, k, v, bias, dropout, causal, scale)[0]
-        return self._training.attend(q, k, v, bias, causal, scale)
+        return self._training.attend(q, k, v, bias, causal, scale, target)
 
 
 def _realigned(grad: Tensor | None) -> Tensor | None:

@@ -47,7 +47,15 @@ class Stock(Provider):
 
     @abstractmethod
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float,
+        target: Target,
     ) -> Tensor: ...
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
@@ -73,12 +81,12 @@ class Stock(Provider):
         form, (q, k, v) = accepted_score_form(spec), operands[:3]
         causal = spec.mask is not TRUE
         if needs_bias(spec, form):
-            return with_nan_zeroed(spec, self._with_bias(spec, form, operands))
+            return with_nan_zeroed(spec, self._with_bias(spec, form, operands, target))
         if self.may_be_unfused and (causal or spec.zero_nan_rows):
-            return with_nan_zeroed(spec, self._without_nan_inputs(spec, form, operands))
-        return with_nan_zeroed(spec, self.attend(q, k, v, None, spec.dropout, causal, form.scale))
+            return with_nan_zeroed(spec, self._without_nan_inputs(spec, form, operands, target))
+        return with_nan_zeroed(spec, self.attend(q, k, v, None, spec.dropout, causal, form.scale, target))
 
-    def _with_bias(self, spec: AttentionSpec, form: ScoreForm, operands: Operands) -> Tensor:
+    def _with_bias(self, spec: AttentionSpec, form: ScoreForm, operands: Operands, target: Target) -> Tensor:
         """Adding -inf does not hide a key that is NaN. So we zero such keys, and set the rows that see them to NaN."""
         (q, k, v), dense = operands[:3], dense_bias.build_dense_bias(spec, form, operands)
         blind = dense_bias.rows_that_ignore_their_query(spec, form, dense.peak, dense.filled, q, k)
@@ -92,10 +100,10 @@ class Stock(Provider):
             blind, bias = blind | spoilt, bias.masked_fill(~(dense.peak < math.inf), 0.0)
         unused = ~(seen & ~dense.filled).any((1, 2), keepdim=True).mT  # a finite key could overflow, too
         q, k = q.masked_fill(blind, 0.0), k.masked_fill(broken | unused, 0.0)
-        out = self.attend(q, k, v, bias, spec.dropout, False, form.scale)
+        out = self.attend(q, k, v, bias, spec.dropout, False, form.scale, target)
         return out.masked_fill(spoilt, math.nan).masked_fill(dense.empty, 0.0)
 
-    def _without_nan_inputs(self, spec: AttentionSpec, form: ScoreForm, operands: Operands) -> Tensor:
+    def _without_nan_inputs(self, spec: AttentionSpec, form: ScoreForm, operands: Operands, target: Target) -> Tensor:
         """Treats NaN keys as `_with_bias` does, for dense and causal attention without a bias."""
         (q, k, v), causal = operands[:3], spec.mask is not TRUE
         broken_queries, broken = _not_finite(q), _not_finite(k)
@@ -103,7 +111,7 @@ class Stock(Provider):
         first_broken = torch.where(broken, keys if causal else 0, torch.iinfo(keys.dtype).max).amin(2, keepdim=True)
         spoilt = broken_queries | (queries >= first_broken.repeat_interleave(q.size(1) // k.size(1), 1))
         q, k = q.masked_fill(broken_queries, 0.0), k.masked_fill(broken, 0.0)
-        return self.attend(q, k, v, None, spec.dropout, causal, form.scale).masked_fill(spoilt, math.nan)
+        return self.attend(q, k, v, None, spec.dropout, causal, form.scale, target).masked_fill(spoilt, math.nan)
 
 
 def _not_finite(tokens: Tensor) -> Tensor:
@@ -122,7 +130,15 @@ class Public(Stock):
         return Offer(Rank.VENDOR, f"PyTorch picks its kernel for {target.device}")
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float,
+        target: Target,
     ) -> Tensor:
         grouped = bool(q.size(1) != k.size(1))
         return F.scaled_dot_product_attention(q, k, v, bias, dropout, causal, scale=scale, enable_gqa=grouped)
@@ -137,7 +153,15 @@ class Math(Stock):
         return Offer(Rank.NO_GAIN, "PyTorch's math kernel holds the whole score matrix")
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float,
+        target: Target,
     ) -> Tensor:
         options = {"scale": scale, "enable_gqa": bool(q.size(1) != k.size(1))}
         return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, bias, dropout, causal, **options)[0]

@@ -17,7 +17,7 @@ from ...runtime.provider import Offer, Target
 from ...spec import AttentionSpec, Operands
 from ...spec import algebra as al
 from ...spec.expr import KEY, POSITION, QUERY, SCORE, TRUE, const, load
-from ..adapters.large_scores import can_redo_on_the_device, redo_if_scores_are_huge
+from ..adapters.large_scores import Redo, can_redo_on_the_device
 from ..adapters.score_form import accepted_score_form
 from ..tiled import TILED
 
@@ -77,10 +77,11 @@ class Training(PlannedProvider):
             dq, dk, dv = map(_laid_out_like, inputs[:3], grads)
             call, into = Call(route.spec, inputs.operands, [], None), Gradients(dq, dk, dv, None, {})
             lse = lse if self.row_multiple == 1 else lse[..., : dq.size(2)]
-            redo_if_scores_are_huge(call, lse, grad, into, self.redoes_on_the_device)
+            redo.if_scores_are_huge(call, lse, grad, into)
             return [dq, dk, dv]
 
         causal, scale = _settings(route.spec)
+        redo = Redo(self.redoes_on_the_device, may_give_way=bool(route.fallbacks))
         return backward
 
 
@@ -90,13 +91,16 @@ class Trainings:
     def __init__(self, vendor: Vendor) -> None:
         self._providers = {on_the_device: Training(vendor, on_the_device) for on_the_device in (False, True)}
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float, target: Target
+    ) -> Tensor:
         """The output lies in memory as the queries do, which is how the kernels write it."""
         varies = None if bias is None else tuple(hint(n) != 1 for n in bias.shape)
         spec, operands = _spec(varies, causal, scale), Operands(q, k, v, None, [] if bias is None else [bias], [])
         provider = self._providers[can_redo_on_the_device(spec, operands)]
         heads_last = hint(q.stride(1)) < hint(q.stride(2))
-        return provider.call(spec, operands, Target(q.device.type, fallbacks=(TILED.key,)), heads_last)
+        fallbacks = (TILED.key,) if target.fallbacks else ()  # the site's own may not take this spec
+        return provider.call(spec, operands, Target(q.device.type, fallbacks=fallbacks), heads_last)
 
 
 @lru_cache(maxsize=256)
