@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from attnrewrite.kernels.triton.choosing import Binder
+from attnrewrite.kernels.triton.choosing import PlanMaker
 from attnrewrite.kernels.triton.shapes import Tile
 from attnrewrite.runtime.bindings import bind
 from attnrewrite.runtime.faults import Rejected
@@ -23,27 +23,27 @@ def tile(text: str) -> Tile:
 
 
 def recorded_operators(work: Workload) -> list[tuple[Any, ...]]:
-    """The binder of each operator in one training step, followed by its arguments."""
+    """The maker of each operator in one training step, followed by its arguments."""
     torch._dynamo.reset()
     bind.cache_clear()
     inputs = [x.requires_grad_(work.trains) for x in work.inputs]
     options = {"kernel": "triton", "compiler": "eager", "strict": True}
-    with mock.patch.object(Binder, "__call__", autospec=True, side_effect=Binder.__call__) as spy:
+    with mock.patch.object(PlanMaker, "__call__", autospec=True, side_effect=PlanMaker.__call__) as spy:
         upstream = torch.randn_like(inputs[0]) if work.trains else None
         step(torch.compile(work.plain, backend="attnrewrite", options=options), inputs, upstream)
     return [call.args for call in spy.call_args_list]
 
 
-def time_tiles(name: str, binder: Binder, arguments: list[Any], extra: list[Tile]) -> None:
-    binder = Binder(replace(binder.route, tunes=True), binder.describe)
-    for problem, chosen, _, candidates in binder.plan(arguments, {})[1]:
+def time_tiles(name: str, maker: PlanMaker, arguments: list[Any], extra: list[Tile]) -> None:
+    maker = PlanMaker(replace(maker.route, tunes=True), maker.describe)
+    for problem, chosen, _, candidates in maker.plan(arguments, {})[1]:
         plans = {}
         more = [
             chosen._replace(tile=chosen.tile._replace(**dict(zip(Tile._fields, x[:4], strict=False)))) for x in extra
         ]
         for candidate in candidates + more:
             with suppress(Rejected):
-                plan, _ = binder.plan(arguments, {problem.which: candidate})
+                plan, _ = maker.plan(arguments, {problem.which: candidate})
                 plans[f"{candidate}{' (chosen)' * (candidate == chosen)}"] = partial(plan, *arguments)
         times = median_times(plans, "cuda")
         for label in sorted(times, key=times.__getitem__):
@@ -61,8 +61,8 @@ def main(argv: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         parser.error("timing tiles needs a GPU")
     for name in args.only:
-        for binder, arguments, _ in recorded_operators(WORKLOADS[name]("cuda", args.length)):
-            time_tiles(name, binder, arguments, args.tiles)
+        for maker, arguments, _ in recorded_operators(WORKLOADS[name]("cuda", args.length)):
+            time_tiles(name, maker, arguments, args.tiles)
 
 
 if __name__ == "__main__":

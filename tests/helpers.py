@@ -138,6 +138,6 @@ def noting_passes():
         passes.extend(attempts)
         return made, attempts
 
-    passes, plan = [], choosing.Binder.plan
-    with mock.patch.object(choosing.Binder, "plan", spy):
+    passes, plan = [], choosing.PlanMaker.plan
+    with mock.patch.object(choosing.PlanMaker, "plan", spy):
         yield passes

@@ -136,7 +136,7 @@ def _mask(length: Expr, i: Expr, causal: bool, targets: bool, window: bool, cont
 
 
 @lru_cache(maxsize=256)
-def _spec(alpha: float, dropout: float, gain: Expr, coarse: bool, cached: bool, *parts: bool) -> AttentionSpec:
+def _spec(alpha: float, dropout: float, gain: Expr, bfloat16_scores: bool, cached: bool, *parts: bool) -> AttentionSpec:
     keys, x = Sequences(OFFSETS, LIMIT), al.mul(SCORE, const(alpha))
     length = keys.length
     position = al.add(al.sub(length, NEW), QUERY) if cached else QUERY
@@ -144,7 +144,7 @@ def _spec(alpha: float, dropout: float, gain: Expr, coarse: bool, cached: bool, 
     score = al.mul(al.mul(x, al.apply("sigmoid", x)), gain)
     jagged = Jagged(Sequences.uniform(NEW) if cached else keys, keys)
     mask = al.and_(exists, _mask(length, position, *parts))
-    return AttentionSpec(score, mask, softmax=False, dropout=dropout, bfloat16_scores=coarse, jagged=jagged)
+    return AttentionSpec(score, mask, softmax=False, dropout=dropout, bfloat16_scores=bfloat16_scores, jagged=jagged)
 
 
 def _padded(x: Tensor, offsets: Tensor, limit: int) -> Tensor:
@@ -172,7 +172,7 @@ def _attend(
     if gain is not None:  # within the kernel, since a float16 result may not hold the unscaled sums
         factor = load(len(tensors), "float", (BATCH, QUERY) if gain.ndim else ())
         tensors.append(_padded(gain, offsets, settings[0]) if gain.ndim else gain)
-    coarse = q.dtype == torch.bfloat16
-    spec = _spec(float(alpha), float(dropout), factor, coarse, cached, causal, targets is not None, *parts)
+    bfloat16_scores = q.dtype == torch.bfloat16
+    spec = _spec(float(alpha), float(dropout), factor, bfloat16_scores, cached, causal, targets is not None, *parts)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     return attend(spec, Operands(q, k, v, None, tensors, list(settings)), True)[0].squeeze(0).transpose(0, 1)

@@ -60,4 +60,4 @@ def learn(
         results = describe(Inputs(*restate(*buffers)[1], summaries=[], seed=None))
         return [finish(x) for x in (results.out, results.lse) if x is not None]
 
-    plans.add(TRITON.binder_around(route, adapt)(arguments, not plans.plans))
+    plans.add(TRITON.maker_around(route, adapt)(arguments, not plans.plans))

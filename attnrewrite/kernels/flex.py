@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from ..compat.dynamo import without_recompile_limit
 from ..runtime.calls import Call
-from ..runtime.constant_cache import kept
+from ..runtime.constant_cache import made_once
 from ..runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from ..spec import AttentionSpec, Operands, masks
 from ..spec import algebra as al
@@ -51,7 +51,7 @@ class Flex(AutogradFunctionProvider):
         def make() -> tuple[Tensor, ...]:
             return _block_lists(spec.mask, extents, tensors, q.device)
 
-        lists = kept(("flex", spec, *extents), q.device, make) if masks.is_fixed(spec) else make()
+        lists = made_once(("flex", spec, *extents), q.device, make) if masks.is_fixed(spec) else make()
         with _patching, without_recompile_limit():
             return _compiled(spec)(q.contiguous(), k.contiguous(), v.contiguous(), lists, tensors)
 

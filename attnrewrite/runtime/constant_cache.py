@@ -12,13 +12,13 @@ import torch
 from ..spec.isolation import isolated
 
 T = TypeVar("T")
-MAX_KEPT = 128
+MAX_ENTRIES = 128
 _recent: OrderedDict[Hashable, Any] = OrderedDict()
 _captured: dict[Hashable, Any] = {}  # a CUDA graph holds their addresses, so they stay for good
 _lock = threading.Lock()
 
 
-def kept(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
+def made_once(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
     """The first call for a key waits for the device, so that the result is ready for every stream."""
     key, capturing = (key, device), is_capturing(device)
     with _lock:
@@ -33,7 +33,7 @@ def kept(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
     made = _make(make, device)
     with _lock:
         made = _recent.setdefault(key, made)  # another thread's may be in use by now
-        if len(_recent) > MAX_KEPT:
+        if len(_recent) > MAX_ENTRIES:
             _wait(next(iter(_recent))[1])  # type: ignore[index]
             _recent.popitem(last=False)
     return made

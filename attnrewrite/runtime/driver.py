@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compat import cuda
-from .numbers import Size, Source, simplest
+from .numbers import PlanSource, Size, simplest
 
 WORD, MAX_WORDS = 8, 2048
 FORMATS = {4: "i4x", 8: "q"}  # by the bytes of an integer. Each takes a word
@@ -64,7 +64,7 @@ def _are_fixed(values: Sequence[Size]) -> bool:
 class Launches:
     """Collects the steps of a plan. An argument is the address of its value, as `integer` and `tensor_map` give it."""
 
-    def __init__(self, source: Source, gpu: int) -> None:
+    def __init__(self, source: PlanSource, gpu: int) -> None:
         self._source, self._gpu = source, gpu
         self._memory = (ctypes.c_uint64 * (2 * MAX_WORDS))()  # the packed words, then what never changes
         self._start = ctypes.addressof(self._memory)

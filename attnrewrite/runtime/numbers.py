@@ -21,7 +21,7 @@ Size = Any  # an int or a `Number`
 NEUTRAL = {"+": 0, "-": 0, "|": 0, "*": 1, "//": 1}
 
 
-class Source:
+class PlanSource:
     """The lines of a Python function that is being written, and the objects that they name."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ def _comparison(symbol: str, opposite: str, compare: Callable[[int, int], bool])
 
 
 class Number:
-    def __init__(self, source: Source, name: str, example: int) -> None:
+    def __init__(self, source: PlanSource, name: str, example: int) -> None:
         self.source, self.name, self.example = source, name, example
 
     __add__ = __radd__ = _arithmetic("+", operator.add)

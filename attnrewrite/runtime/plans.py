@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..compat import cuda
-from .numbers import Number, Size, Source, simplest
+from .numbers import Number, PlanSource, Size, simplest
 
 log = logging.getLogger("attnrewrite")
 MAX_PLANS = 256
@@ -148,7 +148,7 @@ class Draft:
     """A plan that is being written. It checks its conditions, then allocates, and then takes its steps."""
 
     def __init__(self, arguments: Sequence[Any], device: torch.device, exact: bool = False) -> None:
-        self.source, self.device, self.exact = Source(), device, exact
+        self.source, self.device, self.exact = PlanSource(), device, exact
         self.has_data = True  # if not, its arguments are meta tensors, and it serves only to build the kernels
         self._scratch: Buffer | None = None
         self.examples: dict[str, Tensor] = {}

@@ -75,11 +75,11 @@ def test_only_the_keys_in_reach_are_read(kernel):
 
 
 def test_only_the_most_recent_results_are_kept(monkeypatch):
-    monkeypatch.setattr(constant_cache, "MAX_KEPT", 2)
+    monkeypatch.setattr(constant_cache, "MAX_ENTRIES", 2)
     monkeypatch.setattr(constant_cache, "_recent", type(constant_cache._recent)())
     made = []
     for key in "abacab":
-        constant_cache.kept(key, torch.device("cpu"), lambda key=key: made.append(key) or key)
+        constant_cache.made_once(key, torch.device("cpu"), lambda key=key: made.append(key) or key)
     assert made == list("abcb")
 
 

@@ -231,5 +231,5 @@ def test_a_direct_call_is_not_specialised_because_another_thread_compiles(monkey
 
 def test_threads_that_make_one_kept_result_get_the_same():
     both = threading.Barrier(2, timeout=PATIENCE)
-    first, second = at_once(*[partial(constant_cache.kept, both, torch.device("cpu"), lambda: [both.wait()])] * 2)
+    first, second = at_once(*[partial(constant_cache.made_once, both, torch.device("cpu"), lambda: [both.wait()])] * 2)
     assert first is second

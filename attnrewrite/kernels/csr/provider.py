@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.calls import Call, Gradients
-from ...runtime.constant_cache import kept
+from ...runtime.constant_cache import made_once
 from ...runtime.fused import FusedProvider
 from ...runtime.provider import Offer, Rank, Refusal, Target
 from ...spec import AttentionSpec, Operands, masks
@@ -70,7 +70,7 @@ def _by_query(call: Call) -> Pairs:
     def make() -> Pairs:
         return pairs_of_mask(spec.mask, extents, tensors, sizes, q.device)
 
-    return kept(("by query", spec, *extents), q.device, make) if masks.is_fixed(spec) else make()
+    return made_once(("by query", spec, *extents), q.device, make) if masks.is_fixed(spec) else make()
 
 
 def _by_key(call: Call, by_query: Pairs) -> Pairs:
@@ -81,4 +81,4 @@ def _by_key(call: Call, by_query: Pairs) -> Pairs:
         return by_query.transposed(call.operands.k.size(2))
 
     fixed = masks.is_fixed(call.spec) and not call.summaries
-    return kept(("by key", call.spec, by_query.offsets.shape), by_query.offsets.device, make) if fixed else make()
+    return made_once(("by key", call.spec, by_query.offsets.shape), by_query.offsets.device, make) if fixed else make()

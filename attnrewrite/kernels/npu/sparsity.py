@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.constant_cache import kept
+from ...runtime.constant_cache import made_once
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size
@@ -66,7 +66,7 @@ def _compressed(mode: Mode, device: torch.device) -> dict[str, Any]:
         triangle = at > at[:, None]
         return torch.cat([triangle, (at >= SIDE // 2).expand(SIDE // 2, -1)]) if mode is Mode.PREFIX else triangle
 
-    return {"sparse_mode": int(mode), "atten_mask": kept(("npu mask", mode is Mode.PREFIX), device, make)}
+    return {"sparse_mode": int(mode), "atten_mask": made_once(("npu mask", mode is Mode.PREFIX), device, make)}
 
 
 @lru_cache(maxsize=256)

@@ -33,10 +33,10 @@ def build_ahead(attentions: Sequence[Sequence[Any]], tile_maps: Sequence[Sequenc
             drafts.append(draft := new_draft(given, device, True))
             mapper_of(mask, device).describe(draft, *draft.arguments, new=draft.new_empty)
         for route, given in ours:
-            if not tiling_of(route.spec).kept:  # its map would be made now
-                binder = (TRITON.backward_binder if given[len(Inputs._fields) :] else TRITON.forward_binder)(route)
+            if not tiling_of(route.spec).has_fixed_map:  # its map would be made now
+                maker = (TRITON.backward_maker if given[len(Inputs._fields) :] else TRITON.forward_maker)(route)
                 drafts.append(draft := new_draft(given, device, True))
-                binder.describe(Chooser(binder, draft, {}), *draft.arguments)
+                maker.describe(Chooser(maker, draft, {}), *draft.arguments)
         if drafts:
             drafts[0].build(*drafts[1:])
     except Exception as error:

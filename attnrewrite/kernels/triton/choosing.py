@@ -35,18 +35,18 @@ class Attempt(NamedTuple):
 class Chooser:
     """One try at a plan. A choice that fails is found out only when all kernels are built, and spoils the try."""
 
-    def __init__(self, binder: Binder, draft: KernelDraft, pinned: Mapping[Pass, Choice]) -> None:
-        self.route, self.verdicts, self.draft = binder.route, binder.verdicts, draft
-        self._binder, self._pinned, self.attempts = binder, pinned, list[Attempt]()
+    def __init__(self, maker: PlanMaker, draft: KernelDraft, pinned: Mapping[Pass, Choice]) -> None:
+        self.route, self.verdicts, self.draft = maker.route, maker.verdicts, draft
+        self._maker, self._pinned, self.attempts = maker, pinned, list[Attempt]()
 
     def can_add(self, problem: Problem) -> bool:
-        return any(self._binder.choices(problem))
+        return any(self._maker.choices(problem))
 
     def add(self, problem: Problem) -> None:
         pinned = self._pinned.get(problem.which) if not problem.only_if else None
-        if (choice := pinned or next(self._binder.choices(problem), None)) is None:
-            raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {self._binder.last_rejection}")
-        candidates = self._binder.candidates(problem) if self.route.tunes else []
+        if (choice := pinned or next(self._maker.choices(problem), None)) is None:
+            raise NoTile(f"no tile of attnrewrite's Triton kernel fits this GPU: {self._maker.last_rejection}")
+        candidates = self._maker.candidates(problem) if self.route.tunes else []
         if candidates:
             make_conditions(problem.question)
         try:
@@ -55,7 +55,7 @@ class Chooser:
             self.attempts.append(Attempt(problem, choice, error, candidates))
 
 
-class Binder:
+class PlanMaker:
     """Makes the plans of one operator and route. `describe` takes a `Chooser` and the operator's arguments."""
 
     def __init__(self, route: Route, describe: Callable[..., Sequence[Buffer]]) -> None:

@@ -17,8 +17,9 @@ from .architectures import new_draft
 from .arguments import ListingStrides, Strides
 from .codegen.build import build
 from .codegen.source import dropout_constants, module
+from .copies import readable
 from .launch import KernelDraft
-from .layout import ALIGNMENT, Unspecialised, needs_wide_offsets, readable, strides_with
+from .layout import ALIGNMENT, Unspecialised, needs_wide_offsets, strides_with
 from .shapes import Pass
 
 STEP_BYTES = 2048  # of one tensor, that a program gathers in one step

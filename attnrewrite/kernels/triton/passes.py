@@ -15,11 +15,11 @@ from .architectures import wants_double_cells
 from .arguments import Sinks
 from .choosing import Chooser
 from .codegen.build import Source, build
-from .layout import ALIGNMENT, Statistic, has_aligned_rows
-from .portable.schemes import is_one_tile
-from .problem import Problem
+from .copies import copy_padded, filled, readable
+from .layout import Statistic
+from .problem import Problem, is_one_tile
 from .shapes import Pass
-from .skipping.tile_map import check_tile_map, kept_tile_map, own_tile_map
+from .skipping.tile_map import check_tile_map, fixed_tile_map, own_tile_map
 from .skipping.tiling import tiling_of
 
 
@@ -30,7 +30,11 @@ class Passes:
         self.chooser, self.draft, self.spec, self.inputs = chooser, chooser.draft, chooser.route.spec, inputs
         self.tiling = tiling_of(self.spec)
         self.only_if: Buffer | None = None
-        self.qkv = {"Q": self._readable(inputs.q), "K": self._readable(inputs.k), "V": self._readable(inputs.v)}
+        self.qkv = {
+            "Q": readable(inputs.q),
+            "K": readable(inputs.k),
+            "V": readable(inputs.v),
+        }
         sink = inputs.sink and Sinks(inputs.sink, *inputs.sink.strides)
         self.vectors = {"Sink": sink, "Seed": inputs.seed, "KeyNorm": None}
         self.listings = inputs.summaries
@@ -42,17 +46,27 @@ class Passes:
             check_tile_map(self.spec, self.draft.device, len(self.listings) > 2)
         elif self.tiling.mapped and not self.spec.jagged:
             request = self.draft, self.spec, inputs.operands, wants_double_cells(self.spec, inputs.operands)
-            if self.tiling.kept:
-                self.listings = kept_tile_map(*request)
+            if self.tiling.has_fixed_map:
+                self.listings = fixed_tile_map(*request)
             else:
                 self.listings, self.first_listings = own_tile_map(*request)
 
     def _problem(
         self, which: Pass, matrices: Mapping[str, Buffer], vectors: Mapping[str, Any], sums: Mapping[int, Buffer]
     ) -> Problem:
-        tensors = self.qkv | dict(matrices), self.vectors | dict(vectors), self.listings, self.first_listings, sums
-        operands, verdicts = self.inputs.operands, self.chooser.verdicts
-        return Problem(which, self.draft, self.spec, operands, *tensors, verdicts, self.only_if)
+        return Problem(
+            which=which,
+            draft=self.draft,
+            spec=self.spec,
+            operands=self.inputs.operands,
+            matrices=self.qkv | dict(matrices),
+            vectors=self.vectors | dict(vectors),
+            listings=self.listings,
+            first_listings=self.first_listings,
+            sums=sums,
+            verdicts=self.chooser.verdicts,
+            only_if=self.only_if,
+        )
 
     def forward(self, results: Results) -> None:
         matrices = {"Out": results.out} | ({"Spare": results.spare} if results.spare else {})
@@ -60,22 +74,27 @@ class Passes:
 
     def backward(self, upstream: Upstream, into: Gradients) -> None:
         """One tile needs no output. Otherwise, a softmax that lacks its output or statistics computes them again."""
-        grad, stats, draft, inputs = self._readable(upstream.grad), upstream.stats.contiguous(), self.draft, self.inputs
+        grad, stats, draft, inputs = (
+            readable(upstream.grad),
+            upstream.stats.contiguous(),
+            self.draft,
+            self.inputs,
+        )
         sums: Any = into.tensors
         vectors = {"Stats": stats, "DSink": into.sink, "DLse": None, "Revisited": None}
         if upstream.lse_grad:
             vectors["DLse"] = stats.new_empty((*stats.shape[:2], stats.size(3)))
-            draft.run(_copy_padded, vectors["DLse"], upstream.lse_grad)
+            draft.run(copy_padded, vectors["DLse"], upstream.lse_grad)
         grads: dict[str, Any] = {"DQ": into.q, "DK": into.k, "DV": into.v}
         if self.chooser.can_add(whole := self._problem("backward", {"DOut": grad, **grads}, vectors, sums)):
             return self.chooser.add(whole)
-        out = self._readable(upstream.out) if upstream.out else grad
+        out = readable(upstream.out) if upstream.out else grad
         if self.spec.softmax and not upstream.out:
             out = self._new_readable_output()
             self.forward(Results(out, stats := stats.new_empty(stats.shape), None, None))
         vectors |= {"Stats": stats, "Delta": draft.new_scratch((*stats.shape[:2], stats.size(3)), stats.dtype)}
         if self.tiling.revisits and is_one_tile(self.spec, inputs.operands):  # its forward pass skips nothing
-            vectors["Revisited"] = self._filled(stats.new_empty(stats.shape[:2]), 1)
+            vectors["Revisited"] = filled(stats.new_empty(stats.shape[:2]), 1)
         elif self.tiling.revisits:
             vectors["Revisited"] = self._revisited_heads(stats)
         self.chooser.add(self._problem("query_grad", {"Out": out, "DOut": grad, "DQ": grads.pop("DQ")}, vectors, sums))
@@ -85,20 +104,7 @@ class Passes:
         """Kernels read the padding of a row but never write it, so that starts at zero."""
         if self.qkv["V"].size(3) == self.inputs.v.size(3):
             return allocate_output(*self.inputs[:3], False)
-        return self._filled(self.inputs.q.new_empty((*self.inputs.q.shape[:3], self.qkv["V"].size(3))), 0)
-
-    def _filled(self, x: Buffer, value: int) -> Buffer:
-        self.draft.run(Tensor.fill_, x, value)
-        return x
-
-    def _readable(self, x: Buffer) -> Buffer:
-        """The matrix itself if it `has_aligned_rows`, and else a copy that has. A broadcast axis stays one."""
-        if has_aligned_rows(x):
-            return x
-        distinct = [n if stride else 1 for n, stride in zip(x.shape[:3], x.strides, strict=False)]
-        copy = x.new_empty([*distinct, width := x.size(3) + -x.size(3) % ALIGNMENT])
-        self.draft.run(_copy_padded, copy, x)
-        return copy.expand(*x.shape[:3], width)
+        return filled(self.inputs.q.new_empty((*self.inputs.q.shape[:3], self.qkv["V"].size(3))), 0)
 
     def _revisited_heads(self, stats: Buffer) -> Buffer:
         """Marks those in which a row needed the skipped tiles."""
@@ -131,12 +137,6 @@ def _zero_sums(x: Tensor) -> Tensor:
 def write_logsumexp(stats: Tensor, lse: Tensor) -> None:
     torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : lse.size(2)], math.log(2), out=lse)
     lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
-
-
-def _copy_padded(copy: Tensor, x: Tensor) -> None:
-    """Its rows are padded with zeros. Where it has fewer of them, it takes the first."""
-    copy[..., : x.size(-1)] = x[tuple(map(slice, copy.shape[:-1]))]
-    copy[..., x.size(-1) :] = 0
 
 
 def _note_not_finite(flag: Tensor, results: list[Tensor]) -> None:

@@ -28,6 +28,7 @@ from .shapes import CELL, Pass
 from .skipping.tiling import Tiling, tiling_of
 
 MANY_KEYS = 4 * CELL
+MIN_POOLED_HEADS = 1024  # where lengths vary, fewer are not worth another kernel
 OVER_KEYS = ("K", "V", "DK", "DV")
 AS_WIDE_AS_VALUES = ("V", "Out", "Spare", "DOut", "DV")
 
@@ -43,6 +44,15 @@ def fits_its_lengths(spec: AttentionSpec, extents: Sequence[Size]) -> bool:
     queries with many keys, as in decoding, are worth their own.
     """
     return not lengths_vary(spec) or (extents[2] <= CELL and extents[3] > MANY_KEYS)
+
+
+def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
+    """Whether one program can do both passes of a whole head, as for a window of an image."""
+    q, k, v = operands[:3]
+    if spec.jagged or spec.confines_nan or q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
+        return False
+    short = q.size(2) <= CELL and k.size(2) <= CELL
+    return bool(short and (spec.hints.lengths or q.size(0) * q.size(1) >= MIN_POOLED_HEADS))
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,12 +23,12 @@ from ...spec.jagged import MAX_TOKENS
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
 from .architectures import architecture_with, wants_double_cells
-from .choosing import Binder, Chooser
+from .choosing import Chooser, PlanMaker
 from .codegen.build import is_interpreted
 from .device import uses_tf32
 from .layout import PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp
-from .portable.schemes import is_one_tile
+from .problem import is_one_tile
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
 
@@ -63,7 +63,7 @@ class Triton(PlannedProvider):
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         tensors = list(operands.tensors)
-        for load in _matrices(spec):
+        for load in _dense_matrices(spec):
             tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
         return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
 
@@ -71,7 +71,7 @@ class Triton(PlannedProvider):
         """The listings of the tile map, then the longest key's norm, each only where it is needed."""
         tiling = tiling_of(spec)
         summaries = []
-        if tiling.mapped and not tiling.kept and not spec.jagged:
+        if tiling.mapped and not tiling.has_fixed_map and not spec.jagged:
             summaries = tile_map(spec, operands, wants_double_cells(spec, operands))
         if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
@@ -89,20 +89,20 @@ class Triton(PlannedProvider):
         return False
 
     def plan_forward(self, route: Route) -> LaunchPlan:
-        return LaunchPlans(self.forward_binder(route))
+        return LaunchPlans(self.forward_maker(route))
 
     def plan_backward(self, route: Route) -> LaunchPlan:
-        return LaunchPlans(self.backward_binder(route))
+        return LaunchPlans(self.backward_maker(route))
 
-    def forward_binder(self, route: Route) -> Binder:
-        return self.binder_around(route, lambda describe, *given: describe(Inputs(*given)).as_list())
+    def forward_maker(self, route: Route) -> PlanMaker:
+        return self.maker_around(route, lambda describe, *given: describe(Inputs(*given)).as_list())
 
-    def backward_binder(self, route: Route) -> Binder:
-        return Binder(route, self._backward)
+    def backward_maker(self, route: Route) -> PlanMaker:
+        return PlanMaker(route, self._backward)
 
-    def binder_around(self, route: Route, adapt: Callable[..., list[Buffer]]) -> Binder:
+    def maker_around(self, route: Route, adapt: Callable[..., list[Buffer]]) -> PlanMaker:
         """For forward plans with other arguments. `adapt` takes a function from `Inputs` to `Results`, then those."""
-        return Binder(route, lambda chooser, *given: adapt(partial(self._forward, chooser), *given))
+        return PlanMaker(route, lambda chooser, *given: adapt(partial(self._forward, chooser), *given))
 
     def _forward(self, chooser: Chooser, inputs: Inputs) -> Results:
         spec, draft = chooser.route.spec, chooser.draft
@@ -165,11 +165,11 @@ def _skipping(tiling: Tiling) -> str:
     if not tiling.mapped:
         return "; skips tiles by the band" * tiling.has_band
     boxes = f", in boxes of {' x '.join(map(str, tiling.walks[0].box))} tokens" if tiling.walks else ""
-    return f"; skips tiles by a tile map{' that is made once' * tiling.kept}{boxes}"
+    return f"; skips tiles by a tile map{' that is made once' * tiling.has_fixed_map}{boxes}"
 
 
 @lru_cache(maxsize=1024)
-def _matrices(spec: AttentionSpec) -> list[Expr]:
+def _dense_matrices(spec: AttentionSpec) -> list[Expr]:
     return [x for x in find("load", *spec.formulas) if QUERY in x.args and KEY in x.args]
 
 

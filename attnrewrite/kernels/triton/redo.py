@@ -10,7 +10,7 @@ from torch import Tensor
 from ...runtime.calls import Gradients, Inputs, Route, Upstream
 from ...runtime.plans import Buffer, LaunchPlans
 from ...spec import AttentionSpec, Operands
-from .choosing import Binder, Chooser
+from .choosing import Chooser, PlanMaker
 from .passes import Passes
 from .provider import TRITON
 
@@ -21,7 +21,7 @@ def redo_gradients(spec: AttentionSpec, operands: Operands, flag: Tensor, grad: 
 
 @lru_cache(maxsize=1024)
 def _plans(spec: AttentionSpec) -> LaunchPlans:
-    return LaunchPlans(Binder(Route(spec, TRITON.key), _describe))
+    return LaunchPlans(PlanMaker(Route(spec, TRITON.key), _describe))
 
 
 def _describe(chooser: Chooser, *arguments: Any) -> list[Buffer]:

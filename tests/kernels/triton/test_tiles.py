@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from attnrewrite.kernels.triton import layout, scheme
+from attnrewrite.kernels.triton.architectures import new_draft
+from attnrewrite.kernels.triton.copies import readable
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping.tile_map import tile_map
 from attnrewrite.runtime.faults import Rejected
@@ -112,13 +114,16 @@ def test_a_plan_serves_only_tensors_of_its_layout():
         torch.testing.assert_close(rewritten(q, k, v, keep), fn(q, k, v, keep), atol=4e-3, rtol=0)
 
 
+@needs_triton
 def test_a_copy_for_alignment_keeps_broadcast_axes_unexpanded():
     x = torch.randn(1, 2, 9, 20).expand(32, -1, -1, -1)
-    copy = layout.copy_with_aligned_rows(x)
+    draft = new_draft([x], x.device, False)
+    copy = readable(*draft.arguments)
+    (copy,) = draft.finish(draft._steps, [copy])(x)
     assert torch.equal(copy, torch.nn.functional.pad(x, (0, 4)))
     assert copy.untyped_storage().nbytes() == 2 * 9 * 24 * 4
     (one_row,) = Draft([torch.randn(1, 2, 64, 1).mT], x.device).arguments
-    assert layout.readable(one_row) is one_row
+    assert readable(one_row) is one_row
 
 
 @pytest.mark.gpu

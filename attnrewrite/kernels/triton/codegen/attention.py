@@ -10,6 +10,7 @@ from ....spec import AttentionSpec, masks
 from ....spec import algebra as al
 from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
 from ....spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, find
+from ....spec.masks import matrix_loads
 from ..arguments import Entry
 from ..layout import ALIGNMENT, PITCH, Statistic, widths
 from ..shapes import CELL, HEADER
@@ -79,7 +80,7 @@ def attention_source(variant: Variant) -> Source:
         "EARLY": variant.early,
         "PRECISION": _precision(variant),
         "MAPPED": tiling.mapped,
-        "SORTED": tiling.kept and not spec.jagged,
+        "SORTED": tiling.has_fixed_map and not spec.jagged,
         "WIDE": variant.wide,
         "FULL_TILES": tiling.banded,
         "REVISIT": tiling.revisits,
@@ -136,10 +137,6 @@ def attention_source(variant: Variant) -> Source:
             _tuple_of("staged_corner", staged.args if staged else (), printer({}), "tl.cast({}, tl.int32)")
         )
     return module(constants, tiling.walks, functions, variant.cell, variant.gluon)
-
-
-def matrix_loads(*formulas: Expr) -> list[Expr]:
-    return [x for x in find("load", *formulas) if x.uses(QUERY) and x.uses(KEY)]
 
 
 def _token_conditions(mask: Expr) -> list[Expr]:

@@ -18,11 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from ....runtime import packages
 from .. import arguments
-from ..sm90.audit import disassembler
 
-GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 log = logging.getLogger("attnrewrite")
 _importing = threading.Lock()
 
@@ -72,11 +69,6 @@ def build(source: Source, name: str) -> ModuleType:
                 del sys.modules[imported]
     vars(module).update(DIGEST=digest, _listing=listing)
     return module
-
-
-def has_gluon() -> bool:
-    """Its rules for barriers may change with any release, so only those that ran on a GPU count."""
-    return packages.version("triton")[:2] in GLUON_RELEASES and not is_interpreted() and bool(disassembler())
 
 
 def is_interpreted() -> bool:

@@ -11,19 +11,17 @@ from typing import Any
 import torch
 
 from ....runtime.numbers import Size, greatest, least
-from ....spec import AttentionSpec, Operands
 from .. import scheme
 from ..arguments import Strides
 from ..device import cdiv, multiprocessors, next_power_of_two
 from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
-from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem
+from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
 from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Table, Tile
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
-MIN_POOLED_HEADS = 1024  # where lengths vary, fewer are not worth another kernel
 MIN_CHUNK, MAX_CHUNKS = 4, 64
 
 # From the compiler's reports of registers and shared memory alone.
@@ -198,12 +196,3 @@ class Pooled(Portable):
         pools = tile.wave * (CELL // max(tile.own, tile.other)) * multiprocessors(problem.draft.device) // heads
         programs: Size = heads * least(batch, max(1, pools))
         return Blocks(programs, {"batch": batch})
-
-
-def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
-    """Whether `Pooled` takes the site."""
-    q, k, v = operands[:3]
-    if spec.jagged or spec.confines_nan or q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
-        return False
-    short = q.size(2) <= CELL and k.size(2) <= CELL
-    return bool(short and (spec.hints.lengths or q.size(0) * q.size(1) >= MIN_POOLED_HEADS))

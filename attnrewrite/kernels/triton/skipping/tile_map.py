@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ....runtime import faults
-from ....runtime.constant_cache import is_capturing, kept
+from ....runtime.constant_cache import is_capturing, made_once
 from ....runtime.derivatives import define
 from ....runtime.numbers import Size, greatest
 from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans, examples_of
@@ -134,7 +134,7 @@ def own_tile_map(
     return mapper.describe(draft, *given, new=draft.new_scratch), lambda: mapper.make(*examples_of(given))
 
 
-def kept_tile_map(draft: Draft, spec: AttentionSpec, operands: Operands, double_cells: bool) -> list[Buffer]:
+def fixed_tile_map(draft: Draft, spec: AttentionSpec, operands: Operands, double_cells: bool) -> list[Buffer]:
     """For a mask that never changes. It is made at the first call, and cut down to its longest listing."""
     mask, device, tensors, _, numbers = _request(spec, operands, double_cells)
     extents = tuple(map(int, numbers))
@@ -145,7 +145,7 @@ def kept_tile_map(draft: Draft, spec: AttentionSpec, operands: Operands, double_
         return [_sorted(x[:, :, :lines], by_query=n % 2 == 0) for n, (x, (lines, _)) in enumerate(made)]
 
     key = mask, extents, spec.hints.frozen
-    return draft.apply(lambda tensors: kept(key, device, partial(make, tensors)), tensors)
+    return draft.apply(lambda tensors: made_once(key, device, partial(make, tensors)), tensors)
 
 
 def _sorted(listing: Tensor, by_query: bool) -> Tensor:

@@ -19,7 +19,7 @@ class Tiling:
     banded: bool  # both are the same band, so tile ranges follow from arithmetic
     has_band: bool
     mapped: bool  # tiles come from a tile map, or from the work list of jagged sequences
-    kept: bool  # which is the same in every call
+    has_fixed_map: bool  # the tile map is the same in every call
     walks: Walks | None
     fills: masks.Fills
 

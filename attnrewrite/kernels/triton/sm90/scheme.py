@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ....compat.symbols import hint
+from ....runtime import packages
 from ....runtime.constant_cache import is_capturing
 from ....runtime.numbers import Size, example_of, least
 from ....runtime.provider import trains
@@ -16,7 +17,7 @@ from ....spec.evaluate import band_limits
 from ....spec.expr import KEY, QUERY, TRUE, Expr
 from ....spec.masks import matrix_loads
 from .. import scheme
-from ..codegen.build import has_gluon
+from ..codegen.build import is_interpreted
 from ..device import cdiv, multiprocessors
 from ..launch import Launch
 from ..layout import Descriptor, has_aligned_rows, is_describable, widths
@@ -24,7 +25,9 @@ from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, fits_its_lengths, l
 from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Table, Tile
 from ..skipping.tiling import tiling_of
+from .audit import disassembler
 
+GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 SHARED_MEMORY, REGISTERS = 228 * 1024, 2**16  # of a multiprocessor
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
 TYPICAL_LENGTH = 4096  # stands for lengths that vary
@@ -52,6 +55,11 @@ PLAIN_LEAN: Table = PLAIN_MAPPED | {
     "forward": PLAIN["forward"] | {64: Tile(64, 64, 4, 2, registers=128, wave=660)},
     "query_grad": PLAIN["query_grad"] | {64: Tile(64, 64, 4, 2, registers=128)},
 }
+
+
+def has_gluon() -> bool:
+    """Its rules for barriers may change with any release, so only those that ran on a GPU count."""
+    return packages.version("triton")[:2] in GLUON_RELEASES and not is_interpreted() and bool(disassembler())
 
 
 def plain_tiles(problem: Problem) -> Table:
@@ -112,7 +120,7 @@ class WarpSpecialised(Scheme):
         draft, staged, jagged = problem.draft, _staged(problem), bool(problem.spec.jagged)
         variant = replace(problem.variant, gluon=True, cell=tile.own, staged=staged)
         items, arguments = blocks(problem, tile, variant)
-        listings = problem.listings[2:] if tile.own > CELL else problem.listings[:2]
+        listings = _of_cells(problem.listings, tile.own)
         arguments = common_arguments(problem, tile, listings) | arguments | {"Spare": None, "Staged": 0, "items": items}
         for name, x in problem.matrices.items():
             rows = tile.other if (name in OVER_KEYS) != problem.side else CELL
@@ -181,10 +189,15 @@ def _sharing_pays(problem: Problem) -> bool:
     return problem.verdicts[key]
 
 
+def _of_cells(listings: Sequence[Any], side: int) -> Sequence[Any]:
+    """The listings by query and by key for cells of this side."""
+    return listings[:2] if side == CELL else listings[2:]
+
+
 def _live_tiles(problem: Problem, scale: int) -> int:
     side = scale * CELL
     if problem.listings:
-        listing = problem.first_listings()[2 * (scale - 1) + problem.side]
+        listing = _of_cells(problem.first_listings(), side)[problem.side]
         return int(listing[:, :, : cdiv(example_of(problem.own_length), side), 1].sum())
     queries, keys = map(example_of, problem.extents[2:])
     if problem.lengths_vary and not problem.spec.jagged and max(queries, keys) < TYPICAL_LENGTH:
