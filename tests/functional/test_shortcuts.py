@@ -95,3 +95,25 @@ def test_whatever_must_see_the_call_does(checks):
     with FlopCounterMode(display=False):
         attention(q, k, v)
     assert checks.call_count == 5
+
+
+@pytest.mark.filterwarnings("error:attnrewrite")
+def test_plans_are_made_for_a_subclass_of_tensor(checks):
+    class Tagged(torch.Tensor):
+        pass
+
+    for keys in (300, 310, 330):
+        assert_right(checks, *(x.as_subclass(Tagged) for x in tokens(1, keys)), window=(200, 0))
+
+
+def test_a_window_of_floats_is_refused_after_an_equal_one_of_ints():
+    attention(*(qkv := tokens(20, 20)), window=(5, 2))
+    with pytest.raises((TypeError, ValueError), match="window"):
+        attention(*qkv, window=(5.0, 2))
+
+
+def test_a_view_that_negates(checks):
+    q, k, v = tokens(20, 20)
+    values = torch.complex(v, v).conj().imag
+    assert_right(checks, q, k, torch.complex(v, v).imag)
+    assert_right(checks, q, k, values)

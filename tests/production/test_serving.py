@@ -17,9 +17,9 @@ from attnrewrite.functional import packing
 from attnrewrite.kernels.common import reach
 from attnrewrite.planning import dispatch
 from attnrewrite.runtime import constant_cache
-from tests.helpers import compiled, forget_plans, results
+from tests.helpers import compiled, forget_plans, needs_triton, results
 from tests.kernels import test_dropout
-from tests.production.programs import DEVICES, MASKED, OURS, assert_right, inputs
+from tests.production.programs import DEVICES, MASKED, OURS, assert_right, inputs, python
 
 MODES = pytest.mark.parametrize("train", [False, True], ids=["infer", "train"])
 PATIENCE = 60  # seconds, after which a test that would hang fails
@@ -233,3 +233,23 @@ def test_threads_that_make_one_kept_result_get_the_same():
     both = threading.Barrier(2, timeout=PATIENCE)
     first, second = at_once(*[partial(constant_cache.made_once, both, torch.device("cpu"), lambda: [both.wait()])] * 2)
     assert first is second
+
+
+LATE_THREAD = """
+import threading, torch
+from attnrewrite import functional
+from tests.helpers import TRITON_DEVICE
+
+def serve():
+    threading.main_thread().join()
+    print(list(functional.attention(*torch.ones(3, 1, 20, 2, 16, device=TRITON_DEVICE), causal=True).shape))
+
+threading.Thread(target=serve).start()
+"""
+
+
+@needs_triton
+def test_a_thread_that_outlives_the_main_one_can_build_kernels(monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "triton")
+    monkeypatch.setenv("PYTHONWARNINGS", "error:attnrewrite")
+    assert python("-c", LATE_THREAD) == "[1, 20, 2, 16]\n"

@@ -6,10 +6,14 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from attnrewrite import functional
+from attnrewrite.kernels import Target
+from attnrewrite.kernels.triton.sm90 import scheme as sm90
+from attnrewrite.runtime import timings
 from tests.helpers import INF, compiled, forget_plans, grid, needs_triton, padding, qkv, results, scores
 from tests.jagged.programs import offsets_of
 
@@ -53,6 +57,22 @@ def build_ahead():
     assert len(later) == 6 and ahead == later, (len(ahead), len(later))
 
 
+def time_candidates():
+    """To name them, a scheme reads the tile map of the call."""
+    from tests.kernels.triton.ahead_of_time import absent_gpu
+
+    args = [*(x.bfloat16() for x in qkv(200, dim=128, heads=2)), padding([200, 9], 200)]
+    pays = sm90._sharing_pays
+    with (
+        absent_gpu(90),
+        mock.patch.object(sm90, "_sharing_pays", pays),
+        mock.patch("attnrewrite.rewriting.rewriter.target_of", return_value=Target("cpu", tunes=True)),
+        mock.patch.object(timings, "fastest", side_effect=lambda question, steps, device: next(iter(steps))) as fastest,
+    ):
+        compiled(stored_mask, True, kernel="triton", force=True)(args[0][:, :, :1], *args[1:])
+    assert fastest.called
+
+
 def main():
     from tests.kernels.triton.ahead_of_time import absent_gpu
 
@@ -76,3 +96,4 @@ def test_one_kernel_serves_all_lengths_and_is_built_ahead():
 if __name__ == "__main__":
     main()
     build_ahead()
+    time_candidates()
