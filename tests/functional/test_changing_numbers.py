@@ -12,6 +12,7 @@ from attnrewrite.functional import attention, changing, hstu_attention, neighbor
 from attnrewrite.kernels.triton.codegen.build import Source, build
 from attnrewrite.runtime import fused
 from tests.functional.test_attention import OURS, compare, offsets, plain, tensors
+from tests.helpers import forget_plans
 
 TIMES, LEVELS = 1_700_000_000 + torch.arange(20), torch.linspace(0, 1, 20)
 SETTINGS = {
@@ -28,9 +29,10 @@ SETTINGS = {
 @pytest.fixture
 def specs(monkeypatch):
     """Those that reach a kernel of ours, in a process that has seen no number yet."""
-    seen, parse = set(), fused.parse
+    seen, text_of = set(), fused.route_text
+    forget_plans()
     changing._history.cache_clear()
-    monkeypatch.setattr(fused, "parse", lambda text: seen.add(text) or parse(text))
+    monkeypatch.setattr(fused, "route_text", lambda route: seen.add(route.spec) or text_of(route))
     return seen
 
 

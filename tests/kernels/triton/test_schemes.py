@@ -62,7 +62,7 @@ def test_few_queries_share_a_block_and_split_their_keys(name, queries, launched,
     monkeypatch.setattr(schemes, "MIN_CHUNK", 1)
     args = *qkv(queries, 330, heads=3, kv_heads=1), padding([330, 70], 330), torch.randn(3)
     check_fused(f, *on_device(*args), kernel="triton")
-    problem, choice, launch = launched()["forward"]
+    problem, choice, launch, _ = launched()["forward"]
     assert choice.scheme.name == "split" and example_of(launch.arguments["chunks"]) > 2
     assert launch.arguments["pack"] * example_of(problem.extents[2]) == 3 * queries
 
