@@ -25,7 +25,7 @@ class Statistic(IntEnum):
     MAX = 0  # in bits or in natural units; see `skeleton/softmax.py`
     LOG2_SUM = 1
     LOG2_TOTAL = 2  # both in one
-    REVISITED = 3
+    MARK = 3  # 1 if the row was revisited; at a site that `MARKS_HUGE_ROWS`, `LOG2_TOTAL` or NaN
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Passes:
             build(Source(), "skipping.skeleton.revisits"),
         )
         arguments = {"Stats": stats, "Revisited": found, "queries": self.inputs.q.size(2), "pitch": stats.size(3)}
-        arguments |= {"ROW": Statistic.REVISITED.value, "ROWS": len(Statistic)}
+        arguments |= {"ROW": Statistic.MARK.value, "ROWS": len(Statistic)}
         self.draft.launch(kernels, "revisits_kernel", stats.size(0) * stats.size(1), arguments)
         return found
 

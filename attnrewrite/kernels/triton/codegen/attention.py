@@ -64,6 +64,7 @@ def attention_source(variant: Variant) -> Source:
         "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
         "INTERPRETED": variant.interpreted,
         "PEAK_IN_BITS": in_bits,
+        "MARKS_HUGE_ROWS": in_bits and masks.factor(bright)[1] is SCORE and not tiling.revisits,
         "CONFINED": variant.confined,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,

@@ -18,7 +18,7 @@ STATISTICS: int  # this and the next four are `layout.Statistic`
 ROW_MAX: int
 ROW_LOG2_SUM: int
 ROW_LOG2_TOTAL: int
-ROW_REVISITED: int
+ROW_MARK: int
 CELL: int
 HEADER: int
 ROOM_STEP: int
@@ -39,6 +39,7 @@ PARTIAL_GAIN: float
 FULL_FAST_EXP: bool  # one multiply-add scales a score and subtracts the maximum, which a huge fill rules out
 PARTIAL_FAST_EXP: bool
 PEAK_IN_BITS: bool  # all tiles are fast and no cap bounds the logits: a row's maximum is times log2(e)
+MARKS_HUGE_ROWS: bool  # with `PEAK_IN_BITS` and a score that is only scaled; see `softmax.py`
 EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
 POOLED: bool  # the learned gradients follow from the logits' gradients summed over the batch
 SHARED_TILES: bool  # `loaded` is the same for the whole batch

@@ -39,6 +39,14 @@ def unfused_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """The same int32 scalar. The compiler cannot tell, so it keeps no earlier result of `x` for later use."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.int32, False, 1)
+    return x
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     if APPROXIMATE_TANH:  # good to 2^-11, which is finer than bfloat16
         result = approximate("tanh.approx.f32 $0, $1;", x)

@@ -9,6 +9,9 @@ exponents alike, and its maximum `peak` and its sum `total` are stored apart. Th
 
 Two kinds of site take the fast formula with `peak` in natural units. Under a soft cap no score is huge. With finite
 fills, only full tiles are fast, and a head with huge scores is revisited with every tile counted as partial.
+
+The gradient of the keys would pay for reading both numbers with every tile. So a site that `MARKS_HUGE_ROWS` also
+stores their rounded sum as the row's mark, or NaN where that is too coarse. Only a NaN makes the kernel read both.
 """
 
 from typing import NamedTuple
@@ -24,6 +27,7 @@ from .constants import (
     FULL_TILES,
     GATED,
     MAPPED,
+    MARKS_HUGE_ROWS,
     PADDING,
     PADDING_COUNTS,
     PARTIAL_FAST_EXP,
@@ -31,8 +35,8 @@ from .constants import (
     PEAK_IN_BITS,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
+    ROW_MARK,
     ROW_MAX,
-    ROW_REVISITED,
     SOFTMAX,
     STATISTICS,
     UNDERFLOW,
@@ -46,6 +50,7 @@ from .tiles import INF, LOG2E, gates, masked_logits, pitch_of, real_keys, store_
 
 PEAK_UNIT = tl.constexpr(LOG2E if PEAK_IN_BITS else 1.0)  # a logit times this compares with `peak`
 TO_BITS = tl.constexpr(1.0 if PEAK_IN_BITS else LOG2E)
+HUGE_BITS = tl.constexpr(2.0**12)  # up to here, a rounded logsumexp gives weights as precise as float16
 
 
 class Running(NamedTuple):
@@ -154,9 +159,13 @@ def finish(
     pitch = pitch_of(inputs)
     Stats += pair * STATISTICS * pitch
     if SOFTMAX:
-        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, peak * TO_BITS + tl.log2(total), inputs)
+        rounded = peak * TO_BITS + tl.log2(total)
+        store_vector(Stats + ROW_LOG2_TOTAL * pitch, i, rounded, inputs)
         store_vector(Stats + ROW_MAX * pitch, i, peak, inputs)
         store_vector(Stats + ROW_LOG2_SUM * pitch, i, tl.log2(total), inputs)
-    if revisited is not None:
-        store_vector(Stats + ROW_REVISITED * pitch, i, revisited, inputs)
+    if MARKS_HUGE_ROWS:
+        huge = (tl.abs(rounded) > HUGE_BITS) & (peak != INF)
+        store_vector(Stats + ROW_MARK * pitch, i, tl.where(huge, float("nan"), rounded), inputs)
+    elif revisited is not None:
+        store_vector(Stats + ROW_MARK * pitch, i, revisited, inputs)
     return decayed(acc, 1 / total)

@@ -13,14 +13,17 @@ from ...skeleton.constants import (
     DROP_BELOW,
     EXACT_DELTA,
     FULL_FAST_EXP,
+    FULL_GAIN,
     GATED,
     GRAD_GAIN,
     JAGGED,
+    MARKS_HUGE_ROWS,
     PARTIAL_FAST_EXP,
     PEAK_IN_BITS,
     PRECISION,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
+    ROW_MARK,
     ROW_MAX,
     SOFTMAX,
     STATISTICS,
@@ -32,7 +35,7 @@ from ...skeleton.dropout import DropoutKeys, dropout_factors, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import add_learned_grads, keep, load_tiles, place, score_grad
 from ...skeleton.rows import load_rows, store_rows
-from ...skeleton.scalars import unfused_difference
+from ...skeleton.scalars import opaque, unfused_difference
 from ...skeleton.softmax import TO_BITS, fast_exponent, load_sink
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import (
@@ -98,6 +101,16 @@ def rounding_factor(Stats: tl.tensor, i: tl.tensor, inputs: Inputs) -> tl.tensor
     """A row's true weights over those that its rounded normaliser gives. Only for `PEAK_IN_BITS`."""
     exact, rounded = load_normaliser(Stats, i, inputs, True, False), load_normaliser(Stats, i, inputs, True, True)
     return tl.where(exact.shift == INF, 1.0, tl.exp2(rounded.shift - exact.shift - exact.bits))
+
+
+@triton.jit
+def normalised(score: tl.tensor, exact: Normaliser) -> tl.tuple:
+    """For a tile with a huge row: the scores less each row's logsumexp, and the shift that is left.
+
+    That is zero, or infinity for a row without keys. Only for `MARKS_HUGE_ROWS`.
+    """
+    exponent = fast_exponent(score, exact.shift, True) - exact.bits
+    return exponent * (1 / (FULL_GAIN * LOG2E)), tl.where(exact.shift == INF, exact.shift, 0.0)
 
 
 @triton.jit
@@ -266,7 +279,7 @@ def sum_over_queries(
     dk: tl.tensor, dv: tl.tensor, steps: StepRange, tiles: Schedule, k: tl.tensor, v: tl.tensor, Q: tl.tensor,
     DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, q_strides: Strides, dout_strides: Strides, b: tl.tensor,
     h: tl.tensor, columns: Place, inputs: Inputs, random: DropoutKeys, QUERIES: tl.constexpr,
-    PARTIAL_STAGES: tl.constexpr, FULL: tl.constexpr,
+    PARTIAL_STAGES: tl.constexpr, FULL: tl.constexpr, BY_MARKS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
     tile = first_tile(steps.begin, tiles, QUERIES, FULL)
@@ -276,8 +289,11 @@ def sum_over_queries(
         rows = place(start, tl.arange(0, QUERIES)[None, :], QUERY_SIDE)
         q = load_rows(Q, q_strides, b, h, start, inputs, QUERY_SIDE, QUERIES, DIM, DIM_BLOCK, FULL)
         dout = load_rows(DOut, dout_strides, b, h, start, inputs, QUERY_SIDE, QUERIES, VALUE_DIM, VALUE_BLOCK, FULL)
-        shift, bits = load_normaliser(Stats, tokens, inputs, FULL, False)
-        normaliser = Normaliser(shift[None, :], bits[None, :])
+        if BY_MARKS:
+            normaliser = Normaliser(load_vector(Stats + ROW_MARK * pitch_of(inputs), tokens, inputs)[None, :], 0.0)
+        else:
+            shift, bits = load_normaliser(Stats, tokens, inputs, FULL, False)
+            normaliser = Normaliser(shift[None, :], bits[None, :])
         delta = load_vector(Delta, tokens, inputs)[None, :] if SOFTMAX else 0.0
         pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
         score = transposed_scores(k, q)
@@ -286,6 +302,35 @@ def sum_over_queries(
         used, dscore, _ = tile_grads(score, dused, normaliser, delta, inside, pairs, random, None, FULL)
         dv = add_product(dv, used, dout, inside, pairs, FULL)
         dk = add_product(dk, dscore, q, inside, pairs, FULL)
+    return dk, dv
+
+
+@triton.jit
+def sum_over_heads(
+    k: tl.tensor, v: tl.tensor, Q: tl.tensor, DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor,
+    Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs, q_strides: Strides, dout_strides: Strides,
+    listing_strides: ListingStrides, b: tl.tensor, kv_head: tl.tensor, first: tl.tensor, heads: tl.tensor,
+    group: tl.tensor, low: tl.tensor, high: tl.tensor, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr,
+    BY_MARKS: tl.constexpr, ALL_PARTIAL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The gradients of a block of keys and values, from all the query heads that share it."""
+    OWN: tl.constexpr = k.shape[0]
+    pitch, columns = pitch_of(inputs), place(first, tl.arange(0, OWN)[:, None], KEY_SIDE)
+    dk, dv = tl.zeros([OWN, DIM_BLOCK], tl.float32), tl.zeros([OWN, VALUE_BLOCK], tl.float32)
+    for member in range(group):
+        h = kv_head * group + member
+        pair = pair_of(b, h, heads)
+        tiles = schedule(Listings, listing_strides, b, h, first, inputs, -high, -low, KEY_SIDE, OWN, OTHER)
+        if ALL_PARTIAL:
+            tiles = Schedule(0, tiles.live, tiles.total, tiles.first_full, tiles.first_live, tiles.Cells)
+        steps = steps_to_take(tiles, Revisited, pair)
+        random = dropout_keys(Seed, b * heads + h)
+        for phase in tl.static_range(1 if ALL_PARTIAL else 0, 2):
+            dk, dv = sum_over_queries(
+                dk, dv, steps[phase], tiles, k, v, Q, DOut,
+                Stats + pair * STATISTICS * pitch, Delta + pair * pitch, q_strides, dout_strides,
+                b, h, columns, inputs, random, OTHER, PARTIAL_STAGES, phase == 0, BY_MARKS,
+            )  # fmt: skip
     return dk, dv
 
 
@@ -298,7 +343,7 @@ def key_grad_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, OnlyIf: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program serves all the query heads that share its keys."""
+    """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined."""
     await_inputs()
     if OnlyIf is not None:  # noqa: SIM102, as Triton would trace the load
         if tl.load(OnlyIf) == 0:
@@ -311,22 +356,21 @@ def key_grad_kernel(
             return
     else:
         b, kv_head, first = locate(inputs, heads // group, wave, tl.program_id(0), tl.num_programs(0), KEY_SIDE, OWN)
-    pitch, columns = pitch_of(inputs), place(first, tl.arange(0, OWN)[:, None], KEY_SIDE)
     k = load_rows(K, k_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
-    dk, dv = tl.zeros([OWN, DIM_BLOCK], tl.float32), tl.zeros([OWN, VALUE_BLOCK], tl.float32)
-    for member in range(group):
-        h = kv_head * group + member
-        pair = pair_of(b, h, heads)
-        tiles = schedule(Listings, listing_strides, b, h, first, inputs, -high, -low, KEY_SIDE, OWN, OTHER)
-        steps = steps_to_take(tiles, Revisited, pair)
-        random = dropout_keys(Seed, b * heads + h)
-        for phase in tl.static_range(2):
-            dk, dv = sum_over_queries(
-                dk, dv, steps[phase], tiles, k, v, Q, DOut,
-                Stats + pair * STATISTICS * pitch, Delta + pair * pitch, q_strides, dout_strides,
-                b, h, columns, inputs, random, OTHER, PARTIAL_STAGES, phase == 0,
+    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and not CONFINED
+    dk, dv = sum_over_heads(
+        k, v, Q, DOut, Stats, Delta, Revisited, Seed, Listings, inputs, q_strides, dout_strides, listing_strides,
+        b, kv_head, first, heads, group, low, high, OTHER, PARTIAL_STAGES, BY_MARKS, False,
+    )  # fmt: skip
+    if BY_MARKS:
+        total = tl.sum(tl.sum(dv, 1), 0)
+        if total != total:
+            dk, dv = sum_over_heads(
+                k, v, Q, DOut, Stats, Delta, Revisited, Seed, Listings, inputs, q_strides, dout_strides,
+                listing_strides, opaque(b), opaque(kv_head), opaque(first), heads, group, low, high, OTHER, 1, False,
+                True,
             )  # fmt: skip
     store_rows(DK, dk_strides, b, kv_head, first, inputs, KEY_SIDE, dk * GRAD_GAIN, DIM)
     store_rows(DV, dv_strides, b, kv_head, first, inputs, KEY_SIDE, dv, VALUE_DIM)

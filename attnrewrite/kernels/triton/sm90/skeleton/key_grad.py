@@ -5,11 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides
-from ...portable.skeleton.backward import Normaliser, tile_grads
+from ...portable.skeleton.backward import Normaliser, normalised, tile_grads
 from ...skeleton.constants import (
     DIM_BLOCK,
     FULL_FAST_EXP,
     GRAD_GAIN,
+    MARKS_HUGE_ROWS,
     PARTIAL_FAST_EXP,
     PEAK_IN_BITS,
     SOFTMAX,
@@ -69,9 +70,11 @@ from .state import (
 def new_vector_ring(OTHER: gl.constexpr, GROUPS: gl.constexpr) -> gl.tuple:
     """For the statistics of the queries, which only a softmax has."""
     if SOFTMAX:
-        vectors = gl.allocate_shared_memory(gl.float32, [2 * VECTORS, OTHER], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        vectors = gl.allocate_shared_memory(gl.float32, [2 * VECTORS, OTHER], LAYOUT)
+        flags = gl.allocate_shared_memory(gl.int32, [2, 1], LAYOUT) if MARKS_HUGE_ROWS else 0
         full = new_barriers(2, 1)
-        ring = VectorRing(full, full, new_barriers(2, GROUPS), vectors)
+        ring = VectorRing(full, full, new_barriers(2, GROUPS), vectors, flags)
     else:
         ring = 0  # type: ignore[assignment]
     return ring
@@ -91,7 +94,7 @@ def add_queries(
 ) -> gl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
     QUERIES: gl.constexpr = rings.q.buffers.shape[1]
-    ONE_NUMBER: gl.constexpr = (FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP) and not PEAK_IN_BITS
+    ONE_NUMBER: gl.constexpr = MARKS_HUGE_ROWS if PEAK_IN_BITS else (FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP)
     for step in range(begin, end):
         use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
         tokens = tokens_from(start_of_step(step, steps, QUERIES), 1, QUERIES)
@@ -103,9 +106,14 @@ def add_queries(
         if SOFTMAX:
             take(rings.rows, use)
         shift = read_vector(rings.rows, use, TOTAL_VECTOR if ONE_NUMBER else MAX_VECTOR, tokens)
-        normaliser = Normaliser(shift, 0.0 if ONE_NUMBER else read_vector(rings.rows, use, SUM_VECTOR, tokens))
+        bits = 0.0 if ONE_NUMBER else read_vector(rings.rows, use, SUM_VECTOR, tokens)
+        huge = read_number(rings.rows.flags.index(slot_of(rings.rows, use))) if MARKS_HUGE_ROWS else 0
         inside = real_queries(i, inputs)
         score = warpgroup_mma_wait(0, deps=[scores])
+        if MARKS_HUGE_ROWS and huge != 0:  # no product is under way, so the branch makes none wait
+            peak = read_vector(rings.rows, use, MAX_VECTOR, tokens)
+            score, shift = normalised(score, Normaliser(peak, read_vector(rings.rows, use, SUM_VECTOR, tokens)))
+        normaliser = Normaliser(shift, bits)
         used = tile_grads(score, score, normaliser, 0.0, inside, pairs, random, None, FULL).used
         used, dout = warpgroup_mma_wait(0, deps=[as_operand(used, q.dtype, VALUE_BLOCK)]), take(rings.dout, use)
         dproducts, dvs = start_scores(v, dout), warpgroup_mma(used, dout, dv, is_async=True)

@@ -14,10 +14,12 @@ from ...skeleton.constants import (
     FULL_FAST_EXP,
     JAGGED,
     MAPPED,
+    MARKS_HUGE_ROWS,
     PEAK_IN_BITS,
     REVISIT,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
+    ROW_MARK,
     ROW_MAX,
     SOFTMAX,
     SORTED,
@@ -43,6 +45,7 @@ from .rings import (
     write_number,
 )
 from .state import (
+    TOTAL_VECTOR,
     VECTORS,
     Block,
     KeyRings,
@@ -201,10 +204,15 @@ def stream_queries(
                 pitch = pitch_of(inputs)
                 Stats, Delta = streamed.Stats + pair * STATISTICS * pitch, streamed.Delta + pair * pitch
                 vectors = load_vectors(Stats, Delta, i, inputs)
+                if MARKS_HUGE_ROWS:
+                    huge = gl.max((vectors[TOTAL_VECTOR] != vectors[TOTAL_VECTOR]).to(gl.int32), 0)
                 slot = claim(rings.rows, use)
                 for n in gl.static_range(len(vectors)):
                     rings.rows.vectors.index(slot * VECTORS + n).store(vectors[n])
-                synchronise()
+                if MARKS_HUGE_ROWS:
+                    write_number(rings.rows.flags.index(slot), huge)  # which synchronises
+                else:
+                    synchronise()
                 mbarrier.arrive(rings.rows.full.index(slot))
         uses = advanced(uses, steps)
     return uses
@@ -215,7 +223,9 @@ def load_vectors(Stats: gl.tensor, Delta: gl.tensor, i: gl.tensor, inputs: Input
     """In the order of `DELTA_VECTOR` and the rest."""
     vectors: gl.tuple = load_vector(Delta, i, inputs), load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs)
     vectors += (load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs),)
-    if FULL_FAST_EXP and not PEAK_IN_BITS:
+    if MARKS_HUGE_ROWS:
+        vectors += (load_vector(Stats + ROW_MARK * pitch_of(inputs), i, inputs),)
+    elif FULL_FAST_EXP and not PEAK_IN_BITS:
         vectors += (load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(inputs), i, inputs),)
     return vectors
 

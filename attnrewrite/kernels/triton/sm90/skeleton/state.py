@@ -98,6 +98,7 @@ class VectorRing(NamedTuple):
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
     vectors: gl.shared_memory_descriptor
+    flags: gl.shared_memory_descriptor  # for each slot, whether any row is marked as huge; only for `MARKS_HUGE_ROWS`
 
 
 class QueryRings(NamedTuple):
