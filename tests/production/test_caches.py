@@ -18,7 +18,7 @@ from attnrewrite.kernels.cpp import build
 from attnrewrite.kernels.triton import launch, scheme
 from attnrewrite.kernels.triton.architectures import new_draft
 from attnrewrite.kernels.triton.codegen.build import build as build_triton
-from attnrewrite.runtime import timings
+from attnrewrite.runtime import calls, timings
 from benchmarks.measure import kernel_builds
 from tests.helpers import (
     check_fused,
@@ -74,10 +74,14 @@ def release(monkeypatch):
     def release():
         read, home, line = Path.read_bytes, Path(attnrewrite.__file__), f"__version__ = {uuid.uuid4().hex!r}".encode()
         monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + line * (path == home))
+        forget()
+
+    def forget():
         files.fingerprint.cache_clear()
+        calls.route_text.cache_clear()
 
     yield release
-    files.fingerprint.cache_clear()
+    forget()
 
 
 def capped(scale):
