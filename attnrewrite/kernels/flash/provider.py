@@ -114,8 +114,9 @@ class FlashAttention(KernelPairProvider):
             return Offer(
                 Rank.GENERAL, f"{self.title} wins on this GPU only with long, dense or causal sequences", skips
             )
-        rank = Rank.MEASURED if target.is_hopper and training and skips and not spec.jagged else Rank.VENDOR
-        return Offer(rank, f"{self.title} is tuned for this GPU", skips)
+        hides_the_host = keys > MANY_KEYS  # a shorter training step waits for this operator's Python
+        measured = target.is_hopper and training and skips and not spec.jagged and hides_the_host
+        return Offer(Rank.MEASURED if measured else Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
 
     def _dims(self, operands: Operands) -> tuple[int, int]:
         """The head sizes of keys and values, padded."""
