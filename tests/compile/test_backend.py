@@ -76,7 +76,12 @@ def test_kernel_and_exclude():
 
 @pytest.mark.parametrize(
     "stage",
-    ["rewriter.find_candidates", "rewriter.match", "kernels.sdpa.CpuFlash.assess", "kernels.sdpa.CpuFlash.call"],
+    [
+        "rewriting.rewriter.find_candidates",
+        "rewriting.rewriter.match",
+        "kernels.sdpa.CpuFlash.assess",
+        "kernels.sdpa.CpuFlash.call",
+    ],
 )
 def test_an_internal_failure_leaves_the_site_alone(stage, monkeypatch):
     monkeypatch.setattr(f"attnrewrite.{stage}", lambda *args: 1 / 0)
