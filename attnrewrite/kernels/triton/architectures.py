@@ -23,8 +23,12 @@ class Architecture(NamedTuple):
 
 
 PORTABLE = Architecture((Pooled(), Split(), Plain()))
+# Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
+WITH_TENSOR_MEMORY = Architecture((Pooled(), Split(), Plain(reads_marks=False)))
 BY_MAJOR_VERSION = {
     9: Architecture((Pooled(True), Split(), WarpSpecialised(), Plain(True, plain_tiles)), True, audit.check),
+    10: WITH_TENSOR_MEMORY,
+    11: WITH_TENSOR_MEMORY,
 }
 
 

@@ -96,9 +96,15 @@ class Plain(Portable):
 
     name = "plain"
 
-    def __init__(self, has_tma: bool = False, half_tiles: Callable[[Problem], Table] = lambda problem: HALF) -> None:
+    def __init__(
+        self,
+        has_tma: bool = False,
+        half_tiles: Callable[[Problem], Table] = lambda problem: HALF,
+        reads_marks: bool = True,
+    ) -> None:
+        """Unless it `reads_marks` of huge rows, the gradient of the keys reads two numbers for every row."""
         super().__init__(has_tma)
-        self.half_tiles = half_tiles
+        self.half_tiles, self.reads_marks = half_tiles, reads_marks
 
     def tile(self, problem: Problem) -> Tile | None:
         if problem.which == "backward":
@@ -124,7 +130,7 @@ class Plain(Portable):
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         items, arguments = blocks(problem, tile, problem.variant)
-        return Blocks(items, arguments | {"OnlyIf": problem.only_if})
+        return Blocks(items, arguments | {"OnlyIf": problem.only_if, "READS_MARKS": self.reads_marks})
 
 
 class Split(Portable):

@@ -341,7 +341,8 @@ def key_grad_kernel(
     q_strides: Strides, k_strides: Strides, v_strides: Strides,
     dout_strides: Strides, dk_strides: Strides, dv_strides: Strides, listing_strides: ListingStrides,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, OnlyIf: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, READS_MARKS: tl.constexpr,
+    DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined."""
     await_inputs()
@@ -359,7 +360,7 @@ def key_grad_kernel(
     k = load_rows(K, k_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
-    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and not CONFINED
+    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and READS_MARKS and not CONFINED
     dk, dv = sum_over_heads(
         k, v, Q, DOut, Stats, Delta, Revisited, Seed, Listings, inputs, q_strides, dout_strides, listing_strides,
         b, kv_head, first, heads, group, low, high, OTHER, PARTIAL_STAGES, BY_MARKS, False,
