@@ -4,7 +4,7 @@
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -18,12 +18,12 @@ from benchmarks.workloads import Attention, inputs, plain_with, sdpa
 
 
 def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:
-    choices: dict[object, object] = {}  # or each contender would get the first one's kernel
+    remembered = cache(dispatch.remembered.__wrapped__)  # or each contender would get the first one's kernel
 
     def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         with (
             mock.patch.dict(provider.CROSSOVER, {q.device.type: crossover}),
-            mock.patch.object(dispatch, "choices", choices),
+            mock.patch.object(dispatch, "remembered", remembered),
         ):
             return sparse_attention(q, k, v, mask)
 
