@@ -1,4 +1,4 @@
-"""Inductor's options, and its entry point with our passes hooked in."""
+"""Inductor's options, its entry point with our passes hooked in, and the code that it writes for our operators."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config, list_mode_options
-from torch._inductor.custom_graph_pass import CustomGraphPass
-
-__all__ = ["CustomGraphPass", "autotunes", "drop_from_list", "free_cuda_graphs", "inductor_with_hooks", "option_names"]
+from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 
 Hook = Callable[[Any], CustomGraphPass]  # makes our pass from what the user has set on the same hook
 
@@ -36,6 +34,32 @@ def inductor_with_hooks(mode: str | None, options: Mapping[str, Any], before: Ho
     wrapper = torch._TorchCompileInductorWrapper(None, {**(list_mode_options(mode) if mode else {}), **options}, None)
     wrapper.config.update({name: hook(options.get(name, getattr(config, name))) for name, hook in hooks.items()})
     return wrapper
+
+
+def call_in_place_of(operator: Any, import_line: str, function: str) -> None:
+    """Inductor's Python code then names that function, and is otherwise the same."""
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+    from torch._inductor.virtualized import V
+
+    def write_call(node: Any, writeline: Any) -> None:
+        V.graph.wrapper_code.add_import_once(import_line)
+        node.python_kernel_name = function
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = CustomCodegen(python=write_call)
+
+
+def generate_as_copy(operator: Any, applies: Callable[[torch.Tensor], bool]) -> None:
+    """For the results that it `applies` to, Inductor writes the copy itself, after the passes that drop a `clone`."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    def lower(x: Any) -> Any:
+        return (lowering.clone if applies(V.graph.current_node.meta["val"]) else call_operator)(x)
+
+    call_operator = lowering.fallback_handler(operator, add_to_fallback_set=False)
+    lowering.add_layout_constraint(operator, lowering.constrain_to_fake_tensors)
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
 
 
 def drop_from_list(node: torch.fx.Node, place: int, unwanted: Collection[torch.fx.Node]) -> None:

@@ -1,24 +1,45 @@
-"""Two steps on our operators in Inductor's graph, which shows both passes and the calls of `functional` too."""
+"""What Inductor does with our operators. Its graph shows both passes, and the calls of `functional` too."""
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..capture.calls import example
-from ..compat.inductor import drop_from_list
+from ..compat.inductor import call_in_place_of, drop_from_list, generate_as_copy
 from ..compat.symbols import hint
 from ..compat.trees import tree_leaves, tree_map
 from ..kernels.triton.ahead import build_ahead
 from ..kernels.triton.skipping.tile_map import TILE_MAP
+from ..runtime import derivatives
 from ..runtime.calls import Inputs
 from ..runtime.operators import CAPTURABLE
+from ..runtime.snapshots import SNAPSHOT
 from ..spec.isolation import isolated
 
 SUMMARIES = 1 + Inputs._fields.index("summaries")  # the route comes first
 BACKWARD = torch.ops.attnrewrite.attention_backward.default
+
+
+@cache
+def spare_the_host() -> None:
+    """In training, the dispatcher takes as long to reach a launch plan as the plan takes to run."""
+    import_line = f"from {derivatives.__name__} import FOR_INDUCTOR as attnrewrite_operators"
+    for name in vars(derivatives.FOR_INDUCTOR):
+        call_in_place_of(getattr(torch.ops.attnrewrite, name).default, import_line, f"attnrewrite_operators.{name}")
+    generate_as_copy(SNAPSHOT, lambda copy: is_on_a_gpu(copy) and not is_broadcast(copy))
+
+
+def is_on_a_gpu(x: torch.Tensor) -> bool:
+    """On the CPU, a generated copy would only wait for the compiler."""
+    return x.is_cuda
+
+
+def is_broadcast(x: torch.Tensor) -> bool:
+    return any(hint(stride) == 0 for stride in x.stride())
 
 
 def fold_tile_maps(graph: fx.Graph) -> None:

@@ -78,6 +78,7 @@ class Stored:
     exclude: tuple[str, ...]
     takes_snapshots = True
     writes_a_spare_output = False
+    reads_half_sinks = False
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False  # the operator itself copies an output that its kernel keeps

@@ -38,6 +38,9 @@ class Implementation(Protocol):
     @property
     def writes_a_spare_output(self) -> bool: ...
 
+    @property
+    def reads_half_sinks(self) -> bool: ...
+
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool: ...
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor: ...
@@ -74,7 +77,7 @@ def target_of(program: Program, match: Match, options: Options) -> Target:
     return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=shard, any_address=any_address)
 
 
-def make_operands(match: Match, values: Sequence[Any]) -> Operands:
+def make_operands(match: Match, values: Sequence[Any], half_sinks: bool = False) -> Operands:
     """The kernel's view of the values of `inputs_of`."""
     wiring, split = match.wiring, 3 + len(match.tensors)
     sizes = list(values[split:])
@@ -83,7 +86,11 @@ def make_operands(match: Match, values: Sequence[Any]) -> Operands:
     tensors = [_on_device(x, q.device) for x in values[3:split]]
     sink = None
     if wiring.sink:
-        sink = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)(wiring.sink)[..., 0].expand(q.shape[:3])
+        rows = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)
+        stored = tensors[wiring.sink.value] if half_sinks and wiring.sink.op == "load" else None
+        learns = stored is not None and stored.requires_grad and torch.is_grad_enabled()
+        spares_a_cast = stored is not None and stored.dtype == q.dtype and not learns
+        sink = (rows.as_stored if spares_a_cast else rows)(wiring.sink)[..., 0].expand(q.shape[:3])
     used = [len({x.value for x in find(op, *wiring.spec.all_formulas)}) for op in ("load", "size")]
     return Operands(q, k, v, sink, tensors[: used[0]], sizes[: used[1]])
 
@@ -111,8 +118,8 @@ class _Recipe:
     order: tuple[int, ...]  # of the result's dimensions in memory
 
     def __call__(self, match: Match, values: Sequence[Any]) -> Tensor:
-        wiring = self.wiring
-        out = self.provider.call(wiring.spec, make_operands(match, values), self.target, self._heads_last())
+        wiring, operands = self.wiring, make_operands(match, values, self.provider.reads_half_sinks)
+        out = self.provider.call(wiring.spec, operands, self.target, self._heads_last())
         out = _cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype)
         # Later views rely on the strides. This copies only if the kernel could not follow the wish.
         back = [self.order.index(dim) for dim in range(out.ndim)]

@@ -95,6 +95,7 @@ class Binding:
     def _attend(self, operands: Operands, seed: Tensor | None, key: str, with_lse: bool) -> list[Tensor]:
         later = self.route.fallbacks[self.route.fallbacks.index(key) + 1 :]
         provider, target = provider_of(key), replace(Target.of(operands.q.device), fallbacks=later)
+        operands = operands._replace(sink=None if operands.sink is None else operands.sink.float())
         with reused(seed) if provider.draws_a_seed else seeded(seed):
             return provider.results(self.route.spec, operands, target, False, with_lse)
 

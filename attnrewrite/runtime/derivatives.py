@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, needs_gradient
+from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, is_profiling, needs_gradient
 
 LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
 INSTEAD = "use the plain attention code there, which torch.compile leaves as it is"
@@ -20,6 +21,7 @@ NO_DOUBLE_BACKWARD = (
     "attnrewrite's fused attention has no double backward; use the plain attention code there, without torch.compile"
 )
 Function = Callable[..., Any]
+FOR_INDUCTOR = SimpleNamespace()  # for each operator, what Inductor's code calls in its place
 
 
 def define(schema: str, kernel: Function, fake: Function, recorded: Function | None, *tags: torch.Tag) -> Any:
@@ -39,6 +41,10 @@ def define(schema: str, kernel: Function, fake: Function, recorded: Function | N
         assert recorded
         return recorded(partial(call_below_autograd, operator, kernel, keys), *arguments)
 
+    def without_dispatcher(*arguments: Any) -> Any:
+        return operator(*arguments) if in_forward_ad() or is_profiling() else kernel(*arguments)
+
+    setattr(FOR_INDUCTOR, name, without_dispatcher)
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     if recorded:
         LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)

@@ -84,6 +84,7 @@ class Provider(ABC):
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse`
     writes_a_spare_output = False  # whether it has `PlannedPasses` that heed `Route.spare`
+    reads_half_sinks = False  # whether a sink that needs no gradient may have the dtype of the queries
     takes_any_lengths = False  # whether one offer holds for all batch sizes, lengths and strides
     takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
 

@@ -140,7 +140,7 @@ class Operands(NamedTuple):
     q: torch.Tensor  # [batch, heads, queries, dim]
     k: torch.Tensor  # [batch, kv_heads, keys, dim]
     v: torch.Tensor  # [batch, kv_heads, keys, value_dim]
-    sink: torch.Tensor | None  # float32 [batch, heads, queries]: one more logit in each row, with no value
+    sink: torch.Tensor | None  # [batch, heads, queries], as a rule float32: one more logit in each row, with no value
     tensors: list[torch.Tensor]  # what the formulas load from
     sizes: list[int]  # their dynamic sizes
 

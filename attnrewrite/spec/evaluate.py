@@ -111,14 +111,17 @@ class Block:
                 shape = [-1 if axis is x else 1 for axis in POSITION]
                 return torch.arange(start, start + length, device=self.device).view(shape)
             case "load":
-                tensor = self.tensors[x.value]
-                view = self._view(tensor, x)
-                return (tensor[tuple(map(self, x.args))] if view is None else view).to(DTYPES[x.kind])
+                return self.as_stored(x).to(DTYPES[x.kind])
             case "round":
                 return self(x.args[0]).to(getattr(torch, x.value)).to(torch.float32)
             case "le" if x.args[1] is const(0) and (sides := by_side(x.args[0])):  # spares a matrix of integers
                 return self(sides[0]) <= self(al.neg(sides[1]))
         return OPERATORS[x.op](*map(self, x.args))
+
+    def as_stored(self, load: Expr) -> torch.Tensor:
+        """The loaded elements in their own dtype."""
+        view = self._view(tensor := self.tensors[load.value], load)
+        return tensor[tuple(map(self, load.args))] if view is None else view
 
     def _view(self, tensor: torch.Tensor, load: Expr) -> torch.Tensor | None:
         """The loaded elements as a view, if each index is one axis plus an offset."""

@@ -45,6 +45,7 @@ class Triton(PlannedProvider):
     takes_jagged = True
     takes_any_lengths = True
     writes_a_spare_output = True
+    reads_half_sinks = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if refusal := missing_support(spec, operands, target):

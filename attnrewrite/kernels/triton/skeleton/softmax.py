@@ -66,7 +66,8 @@ def load_sink(Sink: Sinks, b: tl.tensor, h: tl.tensor, i: tl.tensor, inputs: Inp
     """In the unit of `peak`."""
     head = tl.cast(b, tl.int64) * Sink.batch_stride + tl.cast(h, tl.int64) * Sink.head_stride
     sink = tl.load(Sink.pointer + (head + i.to(tl.int64) * Sink.row_stride), i < inputs.lengths.queries, 0.0)
-    return tl.fma(sink.to(tl.float32), PEAK_UNIT, 0.0) if PEAK_IN_BITS else sink  # a plain product could go unrounded
+    sink = sink.to(tl.float32)
+    return tl.fma(sink, PEAK_UNIT, 0.0) if PEAK_IN_BITS else sink  # a plain product could go unrounded
 
 
 @triton.jit
