@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from attnrewrite.kernels.triton import launch, scheme
+from attnrewrite.kernels.triton import scheme
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.gpu import programs
 from tests.gpu.watching import expecting
@@ -24,15 +24,11 @@ PATIENCE = 150  # seconds
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_access_is_in_bounds(family):
     command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no"]
+    command += ["--launch-timeout=0"]  # or it gives up after 10 s of imports, and the program waits for it for ever
     command += ["--target-processes=application-only", sys.executable, "-m", __name__, family]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or all tensors would be one allocation
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=PATIENCE + 30)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr[-3000:]
-
-
-def one_by_one(jobs):
-    """The sanitizer hooks the start of each process, such as `ptxas`, and may hang if threads start several at once."""
-    return [job() for job in jobs]
 
 
 def run(family):
@@ -41,7 +37,6 @@ def run(family):
     with (
         mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0),
         mock.patch.object(sm90, "multiprocessors", lambda device: 1),
-        mock.patch.object(launch, "in_threads", one_by_one),
         expecting(program.schemes),
     ):
         got = results(compiled(program.function, False, kernel=program.kernel), program.calls[0], True)
