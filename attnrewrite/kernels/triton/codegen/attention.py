@@ -17,7 +17,7 @@ from ..shapes import CELL, HEADER
 from ..skipping.tiling import tiling_of
 from ..skipping.walk import in_digits
 from .build import Source
-from .printer import LOAD_CASTS, Printer, Slots, bounds_check
+from .printer import LOAD_CASTS, Printer, Slots, TilePrinter, bounds_check
 from .source import branch, define, digit_names, dropout_constants, module
 
 FLOAT32_MAX = (2 - 2**-23) * 2**127
@@ -107,8 +107,10 @@ def attention_source(variant: Variant) -> Source:
     constants |= {"STAGED": bool(staged), "STAGED_IF_FULL": staged in find("load", scores["FULL"], spec.gate)}
 
     def printer(given: dict[Expr, str] | None = None) -> Printer:
+        """Conditions that wait for the scores are better packed, as they would take too many registers."""
+        kind = TilePrinter if variant.gluon and given is None and not early else Printer
         given = {x: f"loaded[{n}]" for n, x in enumerate(loaded)} if given is None else given
-        return Printer(variant.slots, variant.wide, given)
+        return kind(variant.slots, variant.wide, given)
 
     def body(formula: Expr) -> list[str]:
         emit = printer()

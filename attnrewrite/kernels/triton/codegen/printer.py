@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ....spec import algebra as al
 from ....spec import linear
-from ....spec.expr import KEY, QUERY, Expr, const
+from ....spec.expr import KEY, QUERY, SCORE, Expr, const
 from ...common.printer import ARITHMETIC, Statements, needs_int64
 
 TEMPLATES = {
@@ -73,10 +73,12 @@ class Printer(Statements):
         ):  # converts a row and a column, and not a tile
             return " + ".join(f"tl.cast({self(half)}, tl.float32)" for half in halves)
         if x.op in ("le", "eq") and x.args[1] is const(0) and (halves := linear.by_side(x.args[0], 2**30)):
-            return TEMPLATES[x.op].format(self(halves[0]), self(al.neg(halves[1])))
+            return self._comparison(x, self(halves[0]), self(al.neg(halves[1])))
         if x.op == "sigmoid":  # the factor joins the scale of the scores
             return f"sigmoid_of_bits({self(al.mul(x.args[0], const(-1 / math.log(2))))})"
         args = [self(arg) for arg in x.args]
+        if x.op == "round" and x.value == "bfloat16":
+            return f"rounded_to_bfloat16({args[0]})"
         if x.op == "round":
             return f"{args[0]}.to(tl.{x.value}).to(tl.float32)"
         template = TEMPLATES[x.op]
@@ -88,7 +90,10 @@ class Printer(Statements):
         if integers and x.op != "to_int" and needs_int64(x):
             for n in integers:
                 args[n] = f"tl.cast({args[n]}, tl.int64)"
-        return template.format(*args)
+        return self._comparison(x, *args) if x.op in ("lt", "le", "eq") else template.format(*args)
+
+    def _comparison(self, x: Expr, left: str, right: str) -> str:
+        return TEMPLATES[x.op].format(left, right)
 
     def address(self, load: Expr, tensor: str = "") -> str:
         """The pointer for a load. `tensor` names a `Strided` to take the place of the captured one."""
@@ -98,6 +103,15 @@ class Printer(Statements):
                 position = f"tl.cast({self(index)}, tl.int64)" if self.wide else self(index)
                 terms.append(f"{position} * {tensor}.strides[{dim}]")
         return f"{tensor}.pointer + ({' + '.join(terms) or 0})"
+
+
+class TilePrinter(Printer):
+    """For Hopper's wide tiles. It keeps the compiler from packing comparisons; see `compare` in the skeleton."""
+
+    def _comparison(self, x: Expr, left: str, right: str) -> str:
+        if x.args[0].kind == "bool" or not x.uses(QUERY, KEY, SCORE):
+            return super()._comparison(x, left, right)
+        return f'compare("{x.op}", {left}, {right})'
 
 
 def bounds_check(load: Expr, run: int = 1) -> str:

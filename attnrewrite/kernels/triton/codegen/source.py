@@ -16,7 +16,8 @@ from .build import Source, is_interpreted
 
 PLACES = ("rows", "columns")  # the names of what `place` gives for the queries and for the keys
 HELPERS = {  # what generated functions may call, and its module
-    **dict.fromkeys(("truth", "floor_div", "floor_mod", "tanh", "sigmoid_of_bits"), ".scalars"),
+    **dict.fromkeys(("truth", "floor_div", "floor_mod", "compare"), ".scalars"),
+    **dict.fromkeys(("tanh", "sigmoid_of_bits", "rounded_to_bfloat16"), ".scalars"),
     "note": "..skipping.skeleton.bounds",
 }
 PREAMBLE = """import triton

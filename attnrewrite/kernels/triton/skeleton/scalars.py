@@ -39,6 +39,41 @@ def unfused_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """As float32. The instruction for a pair is faster than that for one number, and its upper half needs no shift."""
+    if INTERPRETED:
+        result = x.to(tl.bfloat16).to(tl.float32)
+    else:
+        ROUND: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        result = tl.inline_asm_elementwise(ROUND, "=r,f", [x], tl.int32, True, 1).to(tl.float32, bitcast=True)
+    return result
+
+
+@triton.jit
+def compare(RELATION: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """By "lt", "le" or "eq". With plain operators, Triton 3.6 packs a tile's results into words, and unpacks them."""
+    if INTERPRETED:
+        result = a < b if RELATION == "lt" else a <= b if RELATION == "le" else a == b
+    else:
+        a, b = tl.cast(a, (a + b).dtype), tl.cast(b, (a + b).dtype)
+        TYPE: tl.constexpr = ".f32" if a.dtype == tl.float32 else ".s64" if a.dtype == tl.int64 else ".s32"
+        SET: tl.constexpr = "setp." + RELATION + TYPE + " $0, $1, $2;"
+        result = tl.inline_asm_elementwise(SET, "=b,l,l" if TYPE == ".s64" else "=b,r,r", [a, b], tl.int1, True, 1)
+    return result
+
+
+@triton.jit
+def select(condition: tl.tensor, x: tl.tensor, OTHERWISE: tl.constexpr) -> tl.tensor:
+    """One instruction for each float32, where `where` may take one for each part of the condition."""
+    if INTERPRETED:
+        result = tl.where(condition, x, OTHERWISE)
+    else:
+        SELECT: tl.constexpr = "selp.f32 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(SELECT, "=f,f,f,b", [x, OTHERWISE, condition], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
     """The same int32 scalar. The compiler cannot tell, so it keeps no earlier result of `x` for later use."""
     if not INTERPRETED:

@@ -20,12 +20,14 @@ from .constants import (
     JAGGED,
     MAPPED,
     PITCH,
+    RAGGED,
     REVISIT,
     SOFTMAX,
     SPATIAL,
 )
 from .formulas import cells_of, gate, keep, logit
 from .rows import head_of, origin
+from .scalars import compare, select
 from .structures import FULL_COUNT, LIVE_COUNT, QUERY_SIDE, Pairs
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -64,11 +66,12 @@ def store_vector(Vector: tl.tensor, rows: tl.tensor, values: tl.tensor, inputs: 
 
 @triton.jit
 def load_vector(Vector: tl.tensor, rows: tl.tensor, inputs: Inputs) -> tl.tensor:
-    return tl.load(
-        Vector + origin(0, inputs, QUERY_SIDE) + rows,
-        rows < (inputs.lengths.queries if JAGGED else pitch_of(inputs)),
-        0.0,
-    )
+    pointers = Vector + origin(0, inputs, QUERY_SIDE) + rows
+    if RAGGED:
+        vector = tl.load(pointers, rows < (inputs.lengths.queries if JAGGED else pitch_of(inputs)), 0.0)
+    else:
+        vector = tl.load(pointers)
+    return vector
 
 
 @triton.jit
@@ -151,12 +154,12 @@ def tile_at(step: tl.tensor, tiles: Schedule, OTHER: tl.constexpr, FULL: tl.cons
 
 @triton.jit
 def real_queries(i: tl.tensor, inputs: Inputs) -> tl.tensor:
-    return (i < inputs.lengths.queries) | EVEN_QUERIES
+    return compare("lt", i, inputs.lengths.queries) | EVEN_QUERIES
 
 
 @triton.jit
 def real_keys(j: tl.tensor, inputs: Inputs) -> tl.tensor:
-    return (j < inputs.lengths.keys) | EVEN_KEYS
+    return compare("lt", j, inputs.lengths.keys) | EVEN_KEYS
 
 
 @triton.jit
@@ -170,7 +173,7 @@ def masked_logits(score: tl.tensor, inside: tl.tensor, pairs: Pairs, FULL: tl.co
         allowed = inside | ~inside
     else:
         allowed = inside & keep(pairs)
-        x = tl.where(allowed, x, -INF if SOFTMAX else 0.0)
+        x = select(allowed, x, -INF if SOFTMAX else 0.0)
     return x, allowed
 
 

@@ -13,8 +13,9 @@ from ....runtime.constant_cache import is_capturing
 from ....runtime.numbers import Size, example_of, least
 from ....runtime.provider import trains
 from ....spec import AttentionSpec, Operands, masks
+from ....spec.algebra import ONE
 from ....spec.evaluate import band_limits
-from ....spec.expr import KEY, QUERY, TRUE, Expr
+from ....spec.expr import KEY, QUERY, SCORE, TRUE, Expr
 from ....spec.masks import matrix_loads
 from .. import scheme
 from ..codegen.build import is_interpreted
@@ -76,8 +77,8 @@ class WarpSpecialised(Scheme):
 
     def tile(self, problem: Problem) -> Tile | None:
         two, one = self._tiles(problem)
-        if problem.side and max(problem.widths) > 64 and not _only_scales(problem.spec):
-            return one  # two would run out of registers
+        if problem.side and not has_registers_for_two(problem):
+            return one
         return two if two and not (one and problem.spec.jagged) and _sharing_pays(problem) else one
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
@@ -171,9 +172,12 @@ def shared_bytes(problem: Problem, tile: Tile) -> int:
     return 2 * rows * sum(problem.widths) + stage + 2048 * (1 + problem.side)
 
 
-def _only_scales(spec: AttentionSpec) -> bool:
-    """In the tiles that need no mask."""
-    return bool(masks.plain_scale(replace(spec, score=masks.fills(spec).bright))) and not spec.dropout
+def has_registers_for_two(problem: Problem) -> bool:
+    """In the gradient of the keys. With wide heads, only one number for each pair may outlast the weights."""
+    spec, core = problem.spec, masks.split_bias(bright := masks.fills(problem.spec).bright)[0]
+    keeps_one = masks.factor(core)[1] is SCORE or masks.is_scale_or_cap(bright)
+    plain = spec.softmax and spec.gate is ONE and not spec.dropout and not matrix_loads(bright)
+    return max(problem.widths) <= 64 or (plain and keeps_one)
 
 
 def _sharing_pays(problem: Problem) -> bool:

@@ -66,8 +66,15 @@ class Normaliser(NamedTuple):
     bits: tl.tensor
 
 
+class TileWeights(NamedTuple):
+    used: tl.tensor  # as they met the values: the product of the next three
+    weights: tl.tensor
+    dropout: tl.tensor
+    gate: tl.tensor
+    allowed: tl.tensor
+
+
 class TileGrads(NamedTuple):
-    used: tl.tensor  # the weights as they met the values
     dscore: tl.tensor
     dlogit: tl.tensor
 
@@ -114,10 +121,9 @@ def normalised(score: tl.tensor, exact: Normaliser) -> tl.tuple:
 
 
 @triton.jit
-def tile_grads(
-    score: tl.tensor, dused: tl.tensor, normaliser: Normaliser, delta: tl.tensor, inside: tl.tensor, pairs: Pairs,
-    random: DropoutKeys, sums: tl.tuple, FULL: tl.constexpr,
-) -> TileGrads:  # fmt: skip
+def tile_weights(
+    score: tl.tensor, normaliser: Normaliser, inside: tl.tensor, pairs: Pairs, random: DropoutKeys, FULL: tl.constexpr
+) -> TileWeights:
     """Works on a transposed tile too."""
     x, allowed = masked_logits(score, inside, pairs, FULL)
     shift, bits = normaliser
@@ -129,21 +135,26 @@ def tile_grads(
         weights = tl.exp2(tl.minimum(unfused_difference(x, shift), 0.0) * LOG2E - bits)
     if ZERO_NAN_ROWS:
         weights = tl.where(shift == INF, 0.0, weights)
-    used = weights
-    if DROP_BELOW > 0:
-        factors = dropout_factors(random, pairs.i, pairs.j)
-        used, dused = used * factors, dused * factors
-    dgate = weights * dused
-    if GATED:
-        factors = gates(allowed, pairs)
-        used, dused = used * factors, dused * factors
-    dlogit = weights * (dused - delta) if SOFTMAX else dused
+    dropout = dropout_factors(random, pairs.i, pairs.j) if DROP_BELOW > 0 else 1.0
+    gate = gates(allowed, pairs) if GATED else 1.0
+    return TileWeights(weights * dropout * gate, weights, dropout, gate, allowed)
+
+
+@triton.jit
+def tile_grads(
+    score: tl.tensor, tile: TileWeights, dused: tl.tensor, delta: tl.tensor, pairs: Pairs, sums: tl.tuple,
+    FULL: tl.constexpr,
+) -> TileGrads:  # fmt: skip
+    """It also adds to the `sums` for learned tensors."""
+    dused *= tile.dropout
+    dlogit = tile.weights * (dused * tile.gate - delta) if SOFTMAX else dused * tile.gate
     if sums is not None:
-        add_learned_grads(score, dlogit, dgate, allowed & (pairs.i < pairs.inputs.lengths.queries), pairs, sums)
+        counted = tile.allowed & (pairs.i < pairs.inputs.lengths.queries)
+        add_learned_grads(score, dlogit, tile.weights * dused, counted, pairs, sums)
     dscore = score_grad(score, dlogit, pairs, FULL)
     if not FULL:
-        dscore, dlogit = tl.where(allowed, dscore, 0.0), tl.where(allowed, dlogit, 0.0)
-    return TileGrads(used, dscore, dlogit)
+        dscore, dlogit = tl.where(tile.allowed, dscore, 0.0), tl.where(tile.allowed, dlogit, 0.0)
+    return TileGrads(dscore, dlogit)
 
 
 @triton.jit
@@ -185,9 +196,10 @@ def sum_over_keys(
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
         inside = real_keys(pairs.j, inputs)
-        used, dscore, _ = tile_grads(score, dused, normaliser, delta, inside, pairs, random, sums, FULL)
+        weighed = tile_weights(score, normaliser, inside, pairs, random, FULL)
+        dscore = tile_grads(score, weighed, dused, delta, pairs, sums, FULL).dscore
         if len(acc.shape) == 1:
-            shares = used * dused
+            shares = weighed.used * dused
             acc += tl.sum(tl.where(inside & keep(pairs), shares, 0.0) if CONFINED and not FULL else shares, 1)
         else:
             acc = add_product(acc, dscore, k, inside, pairs, FULL)
@@ -299,8 +311,9 @@ def sum_over_queries(
         score = transposed_scores(k, q)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
         inside = real_queries(pairs.i, inputs)
-        used, dscore, _ = tile_grads(score, dused, normaliser, delta, inside, pairs, random, None, FULL)
-        dv = add_product(dv, used, dout, inside, pairs, FULL)
+        weighed = tile_weights(score, normaliser, inside, pairs, random, FULL)
+        dscore = tile_grads(score, weighed, dused, delta, pairs, None, FULL).dscore
+        dv = add_product(dv, weighed.used, dout, inside, pairs, FULL)
         dk = add_product(dk, dscore, q, inside, pairs, FULL)
     return dk, dv
 

@@ -25,7 +25,7 @@ from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.softmax import empty_rows, finish, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import load_vector, pair_of, pitch_of
-from .backward import Normaliser, load_normaliser, store_sink_grad, tile_grads
+from .backward import Normaliser, load_normaliser, store_sink_grad, tile_grads, tile_weights
 
 
 @triton.jit(do_not_specialize=["low", "high", "batch"])
@@ -85,19 +85,17 @@ def pooled_backward_kernel(
         normaliser = Normaliser(shift[:, None], bits[:, None])
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
-        used = tile_grads(score, dused, normaliser, 0.0, inside, pairs, random, None, False).used
-        delta = tl.sum(used * dused, 1)
+        tile = tile_weights(score, normaliser, inside, pairs, random, False)
+        delta = tl.sum(tile.used * dused, 1)
         if DLse is not None:
             delta -= load_vector(DLse + pair * pitch, tl.arange(0, OWN), inputs)
         if Sink is not None:
             store_sink_grad(
                 DSink, Sink, Stats + pair * STATISTICS * pitch, delta, b, h, pair, tl.arange(0, OWN), inputs
             )
-        used, dscore, dlogit = tile_grads(
-            score, dused, normaliser, delta[:, None], inside, pairs, random, None if POOLED else sums, False
-        )
+        dscore, dlogit = tile_grads(score, tile, dused, delta[:, None], pairs, None if POOLED else sums, False)
         pooled += dlogit
-        used, dscore = used.to(q.dtype), dscore.to(q.dtype)
+        used, dscore = tile.used.to(q.dtype), dscore.to(q.dtype)
         dq = tl.dot(dscore, k, input_precision=PRECISION)
         dk = tl.dot(tl.trans(dscore), q, input_precision=PRECISION)
         dv = tl.dot(tl.trans(used), dout, input_precision=PRECISION)

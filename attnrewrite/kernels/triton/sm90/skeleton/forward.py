@@ -33,9 +33,11 @@ from .rings import (
     ROWS,
     as_block,
     as_operand,
+    await_turn,
     by_row_of,
     new_buffers,
     new_ring,
+    pass_turn,
     product_layout,
     read_number,
     release,
@@ -99,8 +101,11 @@ def attend_beside_products(
     for step in range(begin, end):
         j, waiting = tokens_from(start_of_step(step, steps, KEYS), 1, KEYS)[None, :], unpacked(words, q.dtype)
         conditions = token_conditions(b, h, i, j, inputs)
-        scores, staged = start_scores(q, take(rings.k, use + step)), (uses.staged + step) * GROUPS + GROUP
+        k, staged = take(rings.k, use + step), (uses.staged + step) * GROUPS + GROUP
+        await_turn(GROUP, GROUPS)
+        scores = start_scores(q, k)
         sums = warpgroup_mma(waiting, take(rings.v, use + step - 1), acc, is_async=True)
+        pass_turn(GROUP, GROUPS)
         score = warpgroup_mma_wait(1, deps=[scores])
         release(rings.k, use + step)
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, FULL)
@@ -121,6 +126,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     GROUPS: gl.constexpr = outs.shape[0]
     heads, zero = work.heads, gl.to_tensor(0)
     turn, taken, uses, idle = zero, zero + GROUP, Uses(zero, zero), zero
+    if GROUP == 1:
+        pass_turn(GROUP, GROUPS)
     while idle < 2:
         ticket = read_number(take(queue, turn))
         idle = gl.where(ticket < 0, idle + 1, 0)
@@ -164,6 +171,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                 tma.async_copy_shared_to_global(Spare, at, as_block(buffer, Spare))
         release(queue, turn)
         turn += 1
+    if GROUP == 0:
+        await_turn(GROUP, GROUPS)
     tma.store_wait(0)
 
 

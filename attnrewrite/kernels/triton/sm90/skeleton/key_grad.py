@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides
-from ...portable.skeleton.backward import Normaliser, normalised, tile_grads
+from ...portable.skeleton.backward import Normaliser, normalised, tile_grads, tile_weights
 from ...skeleton.constants import (
     DIM_BLOCK,
     FULL_FAST_EXP,
@@ -18,7 +18,7 @@ from ...skeleton.constants import (
 )
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
-from ...skeleton.formulas import token_conditions
+from ...skeleton.formulas import score_grad, token_conditions
 from ...skeleton.rows import corner
 from ...skeleton.structures import KEY_SIDE
 from ...skeleton.tiles import real_queries
@@ -94,7 +94,9 @@ def add_queries(
 ) -> gl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
     QUERIES: gl.constexpr = rings.q.buffers.shape[1]
-    ONE_NUMBER: gl.constexpr = MARKS_HUGE_ROWS if PEAK_IN_BITS else (FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP)
+    FAST: gl.constexpr = FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP
+    ONE_NUMBER: gl.constexpr = MARKS_HUGE_ROWS if PEAK_IN_BITS else FAST
+    CAPPED: gl.constexpr = FAST and not PEAK_IN_BITS  # or only scaled, beside finite fills
     for step in range(begin, end):
         use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
         tokens = tokens_from(start_of_step(step, steps, QUERIES), 1, QUERIES)
@@ -113,12 +115,16 @@ def add_queries(
         if MARKS_HUGE_ROWS and huge != 0:  # no product is under way, so the branch makes none wait
             peak = read_vector(rings.rows, use, MAX_VECTOR, tokens)
             score, shift = normalised(score, Normaliser(peak, read_vector(rings.rows, use, SUM_VECTOR, tokens)))
-        normaliser = Normaliser(shift, bits)
-        used = tile_grads(score, score, normaliser, 0.0, inside, pairs, random, None, FULL).used
-        used, dout = warpgroup_mma_wait(0, deps=[as_operand(used, q.dtype, VALUE_BLOCK)]), take(rings.dout, use)
+        tile = tile_weights(score, Normaliser(shift, bits), inside, pairs, random, FULL)
+        if CAPPED:  # there are no registers to keep both the scores and the weights
+            slopes = warpgroup_mma_wait(0, deps=[score_grad(score, tile.weights, pairs, FULL)])
+        used, dout = warpgroup_mma_wait(0, deps=[as_operand(tile.used, q.dtype, VALUE_BLOCK)]), take(rings.dout, use)
         dproducts, dvs = start_scores(v, dout), warpgroup_mma(used, dout, dv, is_async=True)
         dused, delta = warpgroup_mma_wait(1, deps=[dproducts]), read_vector(rings.rows, use, DELTA_VECTOR, tokens)
-        dscore = tile_grads(score, dused, normaliser, delta, inside, pairs, random, None, FULL).dscore
+        if CAPPED:
+            dscore = gl.where(tile.allowed | FULL, slopes * (dused * tile.dropout * tile.gate - delta), 0.0)
+        else:
+            dscore = tile_grads(score, tile, dused, delta, pairs, None, FULL).dscore
         dscore = as_operand(dscore, q.dtype, DIM_BLOCK)
         dks = warpgroup_mma(dscore, q, dk, is_async=True)
         release_tiles(rings.staged, staged, FULL)

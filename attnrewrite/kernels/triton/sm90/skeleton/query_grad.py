@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...portable.skeleton.backward import load_normaliser, rounding_factor, store_sink_grad, tile_grads
+from ...portable.skeleton.backward import load_normaliser, rounding_factor, store_sink_grad, tile_grads, tile_weights
 from ...skeleton.constants import DIM_BLOCK, GRAD_GAIN, PEAK_IN_BITS, SOFTMAX, STATISTICS
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
@@ -72,8 +72,8 @@ def add_keys(
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, FULL)
         score = warpgroup_mma_wait(1, deps=[scores])
         dused = warpgroup_mma_wait(0, deps=[dproducts])
-        dscore = tile_grads(score, dused, normaliser, delta, real_keys(j, inputs), pairs, random, None, FULL).dscore
-        dscore = as_operand(dscore, q.dtype, DIM_BLOCK)
+        tile = tile_weights(score, normaliser, real_keys(j, inputs), pairs, random, FULL)
+        dscore = as_operand(tile_grads(score, tile, dused, delta, pairs, None, FULL).dscore, q.dtype, DIM_BLOCK)
         sums = warpgroup_mma(dscore, k, dq, is_async=True)
         release_tiles(rings.staged, staged, FULL)
         release(rings.v, use)

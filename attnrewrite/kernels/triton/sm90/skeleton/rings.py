@@ -136,6 +136,24 @@ def release_loaded(ring: gl.tuple, use: gl.tensor) -> None:
 
 
 @gluon.jit
+def await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    """Two warpgroups start their products in turn, so that one's softmax meets the other's products.
+
+    The second passes a turn to begin with, and the first awaits one at the end. Triton leaves these barriers unused.
+    """
+    if GROUPS == 2:
+        WAIT: gl.constexpr = "bar.sync 8, 256; // $0" if GROUP == 0 else "bar.sync 9, 256; // $0"
+        gl.inline_asm_elementwise(WAIT, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    if GROUPS == 2:
+        PASS: gl.constexpr = "bar.arrive 9, 256; // $0" if GROUP == 0 else "bar.arrive 8, 256; // $0"
+        gl.inline_asm_elementwise(PASS, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def read_number(cell: gl.shared_memory_descriptor) -> gl.tensor:
     number = gl.max(cell.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"  # shows ptxas that all lanes agree
