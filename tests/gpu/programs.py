@@ -95,11 +95,21 @@ def hopper(draw, device, scores=LARGE, **more):
     return padded(draw, device, shape, dim, dtype, {"hopper"}, masks=masks, bias=bias, **more)
 
 
-def empty_key_blocks(draw, device, scores=LARGE):
+def one_pass(draw, device, scores=LARGE, dropout=0.0, **more):
+    """Wide heads leave it no registers for dropout, a bias matrix or another normaliser."""
+    dim = 64 if dropout else draw.in_turn([128, 64, 80, 40])
+    weights = draw.in_turn(list(WEIGHTS)[: 3 if dim > 64 else None])
+    bias = draw.choice([None, None, "fixed"]) if dim <= 64 else None
+    masks = [draw.choice(list(MASKS)[:-1])] if bias else None
+    settings = {"weights": weights, "masks": masks, "bias": bias, "dropout": dropout, **more}
+    return padded(draw, device, large_shape(draw, scores), dim, draw.choice(HALVES), {"one_pass"}, **settings)
+
+
+def empty_key_blocks(draw, device, scores=LARGE, scheme="hopper"):
     """Many blocks of keys have no work, so programs draw one item straight after another."""
     keys, weights = draw.randint(9000, 11000), draw.in_turn(["sigmoid", "silu"])
     shape, mask = (3, 1, scores // keys // 3 + 65, keys), draw.choice(["padded keys", "padded on the left"])
-    return padded(draw, device, shape, 64, torch.bfloat16, {"hopper"}, weights=weights, masks=[mask])
+    return padded(draw, device, shape, 64, torch.bfloat16, {scheme}, weights=weights, masks=[mask])
 
 
 def staged_bias(draw, device, scores=LARGE):
@@ -189,6 +199,10 @@ FAMILIES = {  # each with its number of programs
     "hopper": (hopper, 20),
     "hopper_dropout": (varied(hopper, dropout=0.2), 3),
     "empty_key_blocks": (empty_key_blocks, 3),
+    "one_pass_dynamic": (varied(one_pass, dynamic=True), 4),
+    "one_pass": (one_pass, 12),
+    "one_pass_dropout": (varied(one_pass, dropout=0.2), 2),
+    "one_pass_empty_key_blocks": (varied(empty_key_blocks, scheme="one_pass"), 2),
     "staged_bias": (staged_bias, 4),
     "jagged_dynamic": (varied(sequences, dynamic=True), 3),
     "jagged": (sequences, 6),

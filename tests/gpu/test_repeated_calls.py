@@ -7,7 +7,7 @@ import torch
 
 import attnrewrite
 from tests.gpu import programs
-from tests.gpu.watching import expecting, poison_free_memory
+from tests.gpu.watching import expecting, one_pass_wherever_possible, poison_free_memory
 from tests.helpers import assert_within_contract, compiled, probe, results
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
@@ -31,9 +31,13 @@ def assert_right(program, got, args):
     assert all(x.isfinite().all() for x in got)
 
 
-def differs(got, first):
-    """Only the gradient of a learned bias is summed in no fixed order."""
+def differs(got, first, in_one_pass):
+    """Only two gradients are summed in no fixed order: that of a learned bias and, in one pass, that of the queries."""
     exact = [(a != b).any() for a, b in zip(got[:4], first[:4], strict=True)]
+    if in_one_pass:
+        a, b, number = got[1].float(), first[1].float(), torch.finfo(first[1].dtype)
+        last_bit = number.eps * b.abs().clamp_min(number.smallest_normal)
+        exact[1] = ~((a - b).abs() <= last_bit + 2**-20 * b.abs().max()).all()
     sums = [~((a - b).float().norm() <= 0.01 * b.float().norm()) for a, b in zip(got[4:], first[4:], strict=True)]
     return torch.stack(exact + sums)
 
@@ -44,8 +48,10 @@ def test_every_call_is_right(family, seed):
     print(program.description)
     compiler = "aot_eager" if seed % 3 else "inductor"
     rewritten = compiled(program.function, len(program.calls) > 1, kernel=program.kernel, compiler=compiler)
-    with attnrewrite.record() as report, expecting(program.schemes):
+    wanted = one_pass_wherever_possible("one_pass" in program.schemes)
+    with attnrewrite.record() as report, wanted, expecting(program.schemes) as passes:
         firsts = [seeded(rewritten, args) for args in program.calls]
+    in_one_pass = any(x.problem.which == "all_grads" for x in passes)
     assert report.sites and all(site.kernel == program.kernel for site in report.sites), report
     for args, first in zip(program.calls, firsts, strict=True):
         assert_right(program, first, args)
@@ -57,5 +63,5 @@ def test_every_call_is_right(family, seed):
     for repeat in range(REPEATS):
         poison_free_memory()
         n = repeat % len(firsts)
-        wrong += differs(seeded(rewritten, program.calls[n]), firsts[n]).int()
+        wrong += differs(seeded(rewritten, program.calls[n]), firsts[n], in_one_pass).int()
     assert not wrong.any(), f"of {REPEATS} calls, so many changed the output and each gradient: {wrong.tolist()}"

@@ -11,13 +11,14 @@ import pytest
 from attnrewrite.kernels.triton import scheme
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.gpu import programs
-from tests.gpu.watching import expecting
+from tests.gpu.watching import expecting, one_pass_wherever_possible
 from tests.helpers import compiled, results
 from tests.production.programs import ROOT
 
 pytestmark = pytest.mark.gpu
 SMALL = 2**21  # scores
-FAMILIES = ["hopper", "empty_key_blocks", "jagged", "plain", "split", "pooled", "boxes", "sparse"]
+FAMILIES = ["hopper", "empty_key_blocks", "one_pass", "one_pass_empty_key_blocks", "jagged", "plain", "split", "pooled"]
+FAMILIES += ["boxes", "sparse"]
 PATIENCE = 150  # seconds
 
 
@@ -37,6 +38,7 @@ def run(family):
     with (
         mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0),
         mock.patch.object(sm90, "multiprocessors", lambda device: 1),
+        one_pass_wherever_possible("one_pass" in program.schemes),
         expecting(program.schemes),
     ):
         got = results(compiled(program.function, False, kernel=program.kernel), program.calls[0], True)

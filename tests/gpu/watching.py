@@ -1,22 +1,38 @@
 """Shows which kernels run, and keeps old results in freed memory from hiding their faults."""
 
 import contextlib
+import math
+from unittest import mock
 
 import torch
 
 from attnrewrite.kernels import Target
+from attnrewrite.kernels.triton import scheme
+from attnrewrite.kernels.triton.sm90 import liveness, one_pass
 from tests.helpers import noting_passes
 
 
 @contextlib.contextmanager
 def expecting(schemes):
-    """On another GPU, the portable scheme stands for Hopper's."""
+    """On another GPU, the portable scheme stands for Hopper's. It gives the list of the passes."""
     with noting_passes() as passes:
-        yield
+        yield passes
     ran = {x.choice.scheme.name for x in passes}
     if not Target.of(torch.device("cuda", 0)).is_hopper:
-        schemes = {"plain" if x == "hopper" else x for x in schemes}
+        schemes = {"plain" if x in ("hopper", "one_pass") else x for x in schemes}
     assert schemes <= ran, f"the program was meant for {schemes}, but ran on {ran}"
+
+
+@contextlib.contextmanager
+def one_pass_wherever_possible(wanted=True):
+    """Whether or not it is faster."""
+    with contextlib.ExitStack() as stack:
+        if wanted:
+            stack.enter_context(mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0))
+            stack.enter_context(mock.patch.object(liveness, "MAX_SHARED_WORK", math.inf))
+            stack.enter_context(mock.patch.object(one_pass, "MIN_ITEMS_FOR_A_PROGRAM", 0))
+            stack.enter_context(mock.patch.dict(one_pass.MIN_KEYS_FOR_A_QUERY, {64: 0, 128: 0}))
+        yield
 
 
 def poison_free_memory():

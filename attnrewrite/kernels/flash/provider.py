@@ -99,11 +99,9 @@ class FlashAttention(KernelPairProvider):
             return UNREPEATABLE
         if self.version == 2 and not spec.jagged and splits_keys(operands):
             return replace(SPLITS, skips=spec.mask is not TRUE)
-        return self._offer(spec, target, trains(operands), form.cap == 0 and fit[2].left is None, *extents[2:])
+        return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
 
-    def _offer(
-        self, spec: AttentionSpec, target: Target, training: bool, simple: bool, queries: int, keys: int
-    ) -> Offer:
+    def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:
         """`simple` is dense or causal. On Hopper, the ranks are measured with version 4."""
         skips = spec.mask is not TRUE or bool(spec.jagged)
         if spec.dropout:
@@ -114,9 +112,7 @@ class FlashAttention(KernelPairProvider):
             return Offer(
                 Rank.GENERAL, f"{self.title} wins on this GPU only with long, dense or causal sequences", skips
             )
-        hides_the_host = keys > MANY_KEYS  # a shorter training step waits for this operator's Python
-        measured = target.is_hopper and training and skips and not spec.jagged and hides_the_host
-        return Offer(Rank.MEASURED if measured else Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
+        return Offer(Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
 
     def _dims(self, operands: Operands) -> tuple[int, int]:
         """The head sizes of keys and values, padded."""

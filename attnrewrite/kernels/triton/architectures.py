@@ -13,6 +13,7 @@ from .launch import KernelDraft
 from .portable.schemes import Plain, Pooled, Split
 from .scheme import Scheme
 from .sm90 import audit
+from .sm90.one_pass import OnePass
 from .sm90.scheme import WarpSpecialised, plain_tiles
 
 
@@ -25,11 +26,10 @@ class Architecture(NamedTuple):
 PORTABLE = Architecture((Pooled(), Split(), Plain()))
 # Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
 WITH_TENSOR_MEMORY = Architecture((Pooled(), Split(), Plain(reads_marks=False)))
-BY_MAJOR_VERSION = {
-    9: Architecture((Pooled(True), Split(), WarpSpecialised(), Plain(True, plain_tiles)), True, audit.check),
-    10: WITH_TENSOR_MEMORY,
-    11: WITH_TENSOR_MEMORY,
-}
+HOPPER = Architecture(
+    (Pooled(True), Split(), OnePass(), WarpSpecialised(), Plain(True, plain_tiles)), True, audit.check
+)
+BY_MAJOR_VERSION = {9: HOPPER, 10: WITH_TENSOR_MEMORY, 11: WITH_TENSOR_MEMORY}
 
 
 def architecture_with(capability: tuple[int, int] | None) -> Architecture:
@@ -40,8 +40,8 @@ def architecture_of(device: torch.device) -> Architecture:
     return architecture_with(nvidia_capability(device))
 
 
-def wants_double_cells(spec: AttentionSpec, operands: Operands) -> bool:
-    return any(x.wants_double_cells(spec, operands) for x in architecture_of(operands.q.device).schemes)
+def wants_double_cells(spec: AttentionSpec, operands: Operands, training: bool) -> bool:
+    return any(x.wants_double_cells(spec, operands, training) for x in architecture_of(operands.q.device).schemes)
 
 
 def new_draft(arguments: Sequence[Any], device: torch.device, exact: bool) -> KernelDraft:

@@ -111,7 +111,7 @@ class PlanMaker:
             log.info("the tile %s gives way: %s", choice, error)
             self._rejected.add(_key(problem, choice))
         elif choice.scheme.is_experimental and self.route.fallbacks and not faults.is_out_of_memory(error):
-            faults.warn(f"the {choice.scheme.name.title()} kernel", "the portable one", faults.cause_of(error))
+            faults.warn(f"the scheme `{choice.scheme.name}` of `triton`", "its next one", faults.cause_of(error))
             self._rejected.add(_key(problem, choice.scheme))
         else:
             return False

@@ -45,7 +45,8 @@ class Passes:
         if self.listings:
             check_tile_map(self.spec, self.draft.device, len(self.listings) > 2)
         elif self.tiling.mapped and not self.spec.jagged:
-            request = self.draft, self.spec, inputs.operands, wants_double_cells(self.spec, inputs.operands)
+            may_train = self.tiling.has_fixed_map  # any other map that both passes need is made in the graph
+            request = self.draft, self.spec, inputs.operands, wants_double_cells(self.spec, inputs.operands, may_train)
             if self.tiling.has_fixed_map:
                 self.listings = fixed_tile_map(*request)
             else:
@@ -97,7 +98,10 @@ class Passes:
             vectors["Revisited"] = filled(stats.new_empty(stats.shape[:2]), 1)
         elif self.tiling.revisits:
             vectors["Revisited"] = self._revisited_heads(stats)
-        self.chooser.add(self._problem("query_grad", {"Out": out, "DOut": grad, "DQ": grads.pop("DQ")}, vectors, sums))
+        given = {"Out": out, "DOut": grad}
+        if self.chooser.can_add(together := self._problem("all_grads", given | grads, vectors, sums)):
+            return self.chooser.add(together)
+        self.chooser.add(self._problem("query_grad", given | {"DQ": grads.pop("DQ")}, vectors, sums))
         self.chooser.add(self._problem("key_grad", {"DOut": grad, **grads}, vectors, {}))
 
     def _new_readable_output(self) -> Buffer:

@@ -116,7 +116,7 @@ class Problem:
     @property
     def side(self) -> int:
         """0 if a program owns queries, and 1 if it owns keys."""
-        return int(self.which == "key_grad")
+        return int(self.which in ("key_grad", "all_grads"))
 
     @property
     def own_length(self) -> Size:

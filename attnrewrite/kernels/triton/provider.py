@@ -15,7 +15,7 @@ from ...compat.symbols import hint, is_static
 from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
 from ...runtime.fused import PlannedProvider
 from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
-from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long
+from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long, trains
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import offsets_of
 from ...spec.expr import KEY, QUERY, TRUE, Expr, find
@@ -73,7 +73,7 @@ class Triton(PlannedProvider):
         tiling = tiling_of(spec)
         summaries = []
         if tiling.mapped and not tiling.has_fixed_map and not spec.jagged:
-            summaries = tile_map(spec, operands, wants_double_cells(spec, operands))
+            summaries = tile_map(spec, operands, wants_double_cells(spec, operands, trains(operands)))
         if tiling.needs_key_norm:
             summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
         return summaries

@@ -44,7 +44,7 @@ class Scheme(ABC):
         """The tile to try next if this one does not fit the GPU."""
         return None
 
-    def wants_double_cells(self, spec: AttentionSpec, operands: Operands) -> bool:
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
         """Whether the tile map should also list cells of twice the side. The operands may be fake tensors."""
         return False
 

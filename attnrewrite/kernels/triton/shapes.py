@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-Pass = Literal["forward", "query_grad", "key_grad", "backward"]
+# The last two give all three gradients. "backward" is for one tile, and needs no output.
+Pass = Literal["forward", "query_grad", "key_grad", "all_grads", "backward"]
 CELL = 64  # the side of a tile map's cell, which no tile of a mapped site exceeds
 GROUP = 64  # cells in a line that the tile map can rule out at once
 SHORT_LINE = 128  # cells that it lists in one step

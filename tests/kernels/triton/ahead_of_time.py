@@ -1,6 +1,6 @@
 """Compiles the kernels for GPUs that are not there, and prints what they need as JSON lines.
 
-    python -m tests.kernels.triton.ahead_of_time sm_90 [case ...]
+    python -m tests.kernels.triton.ahead_of_time sm_90 [--one-pass] [case ...]
 
 The plans are the real ones, and stop short of the driver.
 """
@@ -24,6 +24,7 @@ from attnrewrite.kernels import Offer, Rank
 from attnrewrite.kernels.triton import TRITON, architectures, scheme
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.sm90 import audit
+from attnrewrite.kernels.triton.sm90.one_pass import MIN_KEYS_FOR_A_QUERY
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
 from tests.kernels import cases
@@ -141,7 +142,7 @@ def resources(kernel):
 
 
 @contextlib.contextmanager
-def absent_gpu(arch, note=lambda launch, kernel: None):
+def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
     """Kernels are compiled for it, and plans on CPU tensors call a driver that does nothing."""
 
     def compile_only(self, launch):
@@ -163,13 +164,15 @@ def absent_gpu(arch, note=lambda launch, kernel: None):
         mock.patch("attnrewrite.runtime.driver.library", return_value=library),
         mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
-        mock.patch("attnrewrite.kernels.triton.sm90.scheme._sharing_pays", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.sm90.scheme.sharing_pays", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.sm90.one_pass._pays", return_value=one_pass),
+        mock.patch.dict(MIN_KEYS_FOR_A_QUERY, dict.fromkeys(MIN_KEYS_FOR_A_QUERY, 0) if one_pass else {}),
         mock.patch("attnrewrite.kernels.triton.skipping.tile_map._sorted", lambda x, by_query: x),  # nothing wrote it
     ):
         yield
 
 
-def main(arch, names):
+def main(arch, names, one_pass):
     def note(launch, kernel):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
@@ -177,7 +180,8 @@ def main(arch, names):
             lines.append(json.dumps({"case": name, "tile": tile} | resources(kernel)))
 
     warnings.filterwarnings("error", "attnrewrite")
-    with absent_gpu(arch, note), mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 2 * 4 * N * N):  # as in a large model
+    as_in_a_large_model = mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 2 * 4 * N * N)
+    with absent_gpu(arch, note, one_pass), as_in_a_large_model:
         for name in names or MODEL_SIZED:
             torch._dynamo.reset()
             fn, args = MODEL_SIZED[name]() if name in MODEL_SIZED else cases.build(name, torch.float16)
@@ -187,4 +191,4 @@ def main(arch, names):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1].removeprefix("sm_")), sys.argv[2:])
+    main(int(sys.argv[1].removeprefix("sm_")), [x for x in sys.argv[2:] if x != "--one-pass"], "--one-pass" in sys.argv)

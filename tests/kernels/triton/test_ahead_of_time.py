@@ -13,15 +13,18 @@ CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query", "win
 CASES += ["jagged_64"]
 
 
-@needs_triton
-@pytest.mark.parametrize("arch", PRODUCTS)
-def test_kernels_compile(arch):
-    command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", arch, *CASES]
-    command += ["packed_64", "sigmoid_64"] * (arch == "sm_90")
+def compiled_for(*arguments):
+    command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "unchecked" not in done.stderr, done.stderr
-    rows = {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
+    return {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", PRODUCTS)
+def test_kernels_compile(arch):
+    rows = compiled_for(arch, *CASES, *["packed_64", "sigmoid_64"] * (arch == "sm_90"))
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
     assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
     assert (("packed_64", "hopper_forward_kernel") in rows) == (arch == "sm_90")
@@ -33,3 +36,13 @@ def test_kernels_compile(arch):
         assert all(rows[case, large]["copy_engine"] == (arch == "sm_90") for case in ("causal_64", "jagged_64"))
         for row in (rows["causal_64", large], rows["padded_128", large], rows["image_64", kernel]):
             assert row["product"] == PRODUCTS[arch] and row["pipelined"]
+
+
+@needs_triton
+def test_the_backward_pass_of_five_products_compiles():
+    """Its widest tiles fit shared memory, with a mask beside them too, and only few registers spill."""
+    rows = compiled_for("sm_90", "--one-pass", "causal_64", "dense_128", "padded_128")
+    for case in ("causal_64", "dense_128", "padded_128"):
+        assert (case, "end_sums_kernel") in rows and (case, "hopper_query_grad_kernel") not in rows
+        row = rows[case, "hopper_key_grad_kernel"]
+        assert not row["fault"] and not row["unused_barriers"] and row["spilled"] < 160

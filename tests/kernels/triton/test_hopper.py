@@ -8,8 +8,9 @@ import torch
 from attnrewrite import functional
 from attnrewrite.kernels import Target
 from attnrewrite.kernels.triton import launch, scheme
-from attnrewrite.kernels.triton.sm90 import audit
+from attnrewrite.kernels.triton.sm90 import audit, liveness
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
+from tests.gpu.watching import one_pass_wherever_possible
 from tests.helpers import INF, check, check_fused, forget_plans, grid, noting_passes, qkv, scores
 from tests.jagged import programs
 from tests.kernels import cases
@@ -28,22 +29,24 @@ def schemes(monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(sm90, "multiprocessors", lambda device: 1)
     monkeypatch.setattr(scheme, "MIN_SCORES_FOR_TMA", 0)
-    monkeypatch.setattr(sm90, "MAX_SHARED_WORK", INF)
+    monkeypatch.setattr(liveness, "MAX_SHARED_WORK", INF)
     with noting_passes() as passes:
         yield lambda: {x.problem.which: x.choice.scheme.name for x in passes}
 
 
+@pytest.mark.parametrize("one_pass", [False, True])
 @pytest.mark.parametrize("name", LONG_ENOUGH)
-def test_cases(name, monkeypatch):
+def test_cases(name, one_pass, monkeypatch):
     dim, dtype = [(64, torch.float16), (128, torch.bfloat16)][LONG_ENOUGH.index(name) % 2]
     monkeypatch.setattr(cases, "qkv", partial(qkv, dim=dim))
     fn, args = cases.build(name, dtype, "cuda")
-    check_fused(fn, *args, kernel="triton")
+    with one_pass_wherever_possible(one_pass):
+        check_fused(fn, *args, kernel="triton")
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_mixes(seed, monkeypatch):
-    monkeypatch.setattr(sm90, "MAX_SHARED_WORK", [0, INF, INF][seed % 3])
+    monkeypatch.setattr(liveness, "MAX_SHARED_WORK", [0, INF, INF][seed % 3])
     dtype = [torch.bfloat16, torch.float16][seed % 2]
     check_mix(seed, dtype, [65, 130, 256, 333, 1024], monkeypatch, dims=[40, 64, 80, 128], thresholds=[0])
 
@@ -110,7 +113,7 @@ def test_rows_that_begin_with_a_full_tile(dim, dtype, length, schemes, monkeypat
 
     inputs = [x.transpose(1, 2).to("cuda", dtype) for x in qkv(length, dim=dim)]
     check(plain, *inputs, rewritten=partial(functional.attention, scale=0.25))
-    assert set(schemes().values()) == {"hopper"}
+    assert set(schemes().values()) - {"one_pass"} == {"hopper"}
 
 
 def test_a_miscompiled_kernel_never_runs(schemes, monkeypatch):
@@ -129,6 +132,6 @@ def test_a_kernel_that_fails_to_compile_gives_way(schemes, monkeypatch):
 
     monkeypatch.setattr(sm90, "kernels_of", lambda variant, module: 1 / 0)
     args = [x.to("cuda", torch.float16) for x in qkv(130, dim=64)]
-    with pytest.warns(UserWarning, match="Hopper kernel fails.*division by zero"):
+    with pytest.warns(UserWarning, match="`hopper` of `triton` fails.*division by zero"):
         check_fused(f, *args, kernel="triton", train=False, strict=False)
     assert schemes() == {"forward": "plain"}

@@ -62,10 +62,10 @@ def time_candidates():
     from tests.kernels.triton.ahead_of_time import absent_gpu
 
     args = [*(x.bfloat16() for x in qkv(200, dim=128, heads=2)), padding([200, 9], 200)]
-    pays = sm90._sharing_pays
+    pays = sm90.sharing_pays
     with (
         absent_gpu(90),
-        mock.patch.object(sm90, "_sharing_pays", pays),
+        mock.patch.object(sm90, "sharing_pays", pays),
         mock.patch("attnrewrite.rewriting.rewriter.target_of", return_value=Target("cpu", tunes=True)),
         mock.patch.object(timings, "fastest", side_effect=lambda question, steps, device: next(iter(steps))) as fastest,
     ):

@@ -107,7 +107,7 @@ class Plain(Portable):
         self.half_tiles, self.reads_marks = half_tiles, reads_marks
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which == "backward":
+        if problem.which not in HALF:
             return None
         width, mapped = max(*problem.widths, 64), problem.tiling.mapped
         tile = (self.half_tiles(problem) if problem.half else SINGLE)[problem.which][width]

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ....compat.symbols import hint
 from ....runtime import packages
-from ....runtime.constant_cache import is_capturing
 from ....runtime.numbers import Size, example_of, least
 from ....runtime.provider import trains
 from ....spec import AttentionSpec, Operands, masks
 from ....spec.algebra import ONE
-from ....spec.evaluate import band_limits
 from ....spec.expr import KEY, QUERY, SCORE, TRUE, Expr
 from ....spec.masks import matrix_loads
 from .. import scheme
 from ..codegen.build import is_interpreted
-from ..device import cdiv, multiprocessors
+from ..device import multiprocessors
 from ..launch import Launch
 from ..layout import Descriptor, has_aligned_rows, is_describable, widths
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, fits_its_lengths, lengths_vary
@@ -27,11 +25,10 @@ from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Table, Tile
 from ..skipping.tiling import tiling_of
 from .audit import disassembler
+from .liveness import TYPICAL_LENGTH, of_cells, sharing_pays
 
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 SHARED_MEMORY, REGISTERS = 228 * 1024, 2**16  # of a multiprocessor
-MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
-TYPICAL_LENGTH = 4096  # stands for lengths that vary
 
 # Two warpgroups share each tile of the stream if that wastes little, and else one has its own.
 TWO_WARPGROUPS: Table = {
@@ -79,29 +76,20 @@ class WarpSpecialised(Scheme):
         two, one = self._tiles(problem)
         if problem.side and not has_registers_for_two(problem):
             return one
-        return two if two and not (one and problem.spec.jagged) and _sharing_pays(problem) else one
+        return two if two and not (one and problem.spec.jagged) and sharing_pays(problem) else one
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         return list(filter(None, self._tiles(problem)))
 
     def _tiles(self, problem: Problem) -> tuple[Tile | None, Tile | None]:
         """With two warpgroups in a program and with one, each if it can run."""
-        if problem.which == "backward" or problem.sums or problem.only_if or not (problem.half and has_gluon()):
-            return None, None
-        if not _suits(problem.spec, problem.extents, problem.widths):
-            return None, None
-        described = all(has_aligned_rows(x) and is_describable(x) for x in problem.matrices.values())
-        if not described or len(matrix_loads(*problem.spec.formulas)) > bool(_staged(problem)):
+        if problem.which not in TWO_WARPGROUPS or not can_run(problem):
             return None, None
         two, one = (table[problem.which].get(max(problem.widths)) for table in (TWO_WARPGROUPS, ONE_WARPGROUP))
-        return None if len(problem.listings) == 2 else _fitted(problem, two), _fitted(problem, one)
+        return None if len(problem.listings) == 2 else fitted(problem, two), fitted(problem, one)
 
-    def wants_double_cells(self, spec: AttentionSpec, operands: Operands) -> bool:
-        q, _, v = operands[:3]
-        extents = [example_of(hint(n)) for n in operands.extents]
-        extents[2:] = [TYPICAL_LENGTH] * 2 if lengths_vary(spec) and extents[2] > 1 else extents[2:]
-        tile_widths = widths(int(hint(q.size(3))), int(hint(v.size(3))))
-        return q.itemsize == 2 and max(tile_widths) > 64 and _suits(spec, extents, tile_widths)
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
+        return max(int(hint(x.size(3))) for x in (operands.q, operands.v)) > 64 and may_run(spec, operands)
 
     def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
         """`python -m benchmarks.lengths` shows it. Where lengths vary, cuDNN builds a plan for each."""
@@ -114,28 +102,49 @@ class WarpSpecialised(Scheme):
         if batch * heads * queries * keys < scheme.MIN_SCORES_FOR_TMA or dims not in ({64}, {128}) or queries != keys:
             return False
         if trains(operands):
-            return hint(k.size(1)) == heads and keys <= (4096 if causal else 1024)
+            return hint(k.size(1)) == heads
         return causal and keys >= 2048
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
-        draft, staged, jagged = problem.draft, _staged(problem), bool(problem.spec.jagged)
-        variant = replace(problem.variant, gluon=True, cell=tile.own, staged=staged)
-        items, arguments = blocks(problem, tile, variant)
-        listings = _of_cells(problem.listings, tile.own)
-        arguments = common_arguments(problem, tile, listings) | arguments | {"Spare": None, "Staged": 0, "items": items}
-        for name, x in problem.matrices.items():
-            rows = tile.other if (name in OVER_KEYS) != problem.side else CELL
-            arguments[name] = Descriptor.of(x, rows, problem.widths[name in AS_WIDE_AS_VALUES], True, jagged)
-        if staged:
-            queries, keys = (tile.other, CELL) if problem.side else (CELL, tile.other)
-            matrix: Any = problem.operands.tensors[staged.value]
-            arguments["Staged"] = Descriptor.of(matrix, queries, keys, True)
-        arguments |= {"Counters": new_counters(draft, 1), "STAGES": tile.stages, "MASKED_STAGES": tile.masked_stages}
-        programs = least(items, multiprocessors(draft.device) * tile.residents)
-        threads = tile.residents * (2 * tile.own + 128)  # the loader's warp counts as a warpgroup
-        options = {"num_warps": tile.warps, "maxnreg": REGISTERS // threads // 8 * 8}
-        kernels = kernels_of(variant, f"sm90.skeleton.{problem.which}")
-        return draft.launch(kernels, f"hopper_{problem.which}_kernel", programs, arguments, True, **options)
+        return launch_programs(problem, tile, problem.which, {"Counters": new_counters(problem.draft, 1), "Sums": None})
+
+
+def launch_programs(problem: Problem, tile: Tile, kernel: str, scratch: Mapping[str, Any]) -> Launch:
+    draft, staged, jagged = problem.draft, _staged(problem), bool(problem.spec.jagged)
+    variant = replace(problem.variant, gluon=True, cell=tile.own, staged=staged)
+    items, arguments = blocks(problem, tile, variant)
+    arguments = {**common_arguments(problem, tile, of_cells(problem.listings, tile.own)), **arguments, **scratch}
+    arguments |= {"Spare": None, "Staged": 0, "items": items}
+    for name, x in problem.matrices.items():
+        rows = tile.other if (name in OVER_KEYS) != problem.side else CELL
+        arguments[name] = Descriptor.of(x, rows, problem.widths[name in AS_WIDE_AS_VALUES], True, jagged)
+    if staged:
+        queries, keys = (tile.other, CELL) if problem.side else (CELL, tile.other)
+        matrix: Any = problem.operands.tensors[staged.value]
+        arguments["Staged"] = Descriptor.of(matrix, queries, keys, True)
+    arguments |= {"STAGES": tile.stages, "MASKED_STAGES": tile.masked_stages}
+    programs = least(items, multiprocessors(draft.device) * tile.residents)
+    threads = tile.residents * (2 * tile.own + 128)  # the loader's warp counts as a warpgroup
+    options = {"num_warps": tile.warps, "maxnreg": REGISTERS // threads // 8 * 8}
+    module = kernels_of(variant, f"sm90.skeleton.{kernel}")
+    return draft.launch(module, f"hopper_{kernel}_kernel", programs, arguments, True, **options)
+
+
+def can_run(problem: Problem) -> bool:
+    if problem.sums or problem.only_if or not (problem.half and has_gluon()):
+        return False
+    if not _suits(problem.spec, problem.extents, problem.widths):
+        return False
+    described = all(has_aligned_rows(x) and is_describable(x) for x in problem.matrices.values())
+    return described and len(matrix_loads(*problem.spec.formulas)) <= bool(_staged(problem))
+
+
+def may_run(spec: AttentionSpec, operands: Operands) -> bool:
+    """A guess at `can_run`, from operands that may be fake tensors."""
+    q, _, v = operands[:3]
+    extents = [example_of(hint(n)) for n in operands.extents]
+    extents[2:] = [TYPICAL_LENGTH] * 2 if lengths_vary(spec) and extents[2] > 1 else extents[2:]
+    return q.itemsize == 2 and _suits(spec, extents, widths(int(hint(q.size(3))), int(hint(v.size(3)))))
 
 
 def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int, int]) -> bool:
@@ -157,7 +166,7 @@ def _staged(problem: Problem) -> Expr | None:
     return None
 
 
-def _fitted(problem: Problem, tile: Tile | None) -> Tile | None:
+def fitted(problem: Problem, tile: Tile | None) -> Tile | None:
     if tile is None:
         return None
     trials = [tile, *(tile._replace(masked_stages=1, stages=n) for n in range(tile.stages, 1, -1))]
@@ -169,7 +178,8 @@ def shared_bytes(problem: Problem, tile: Tile) -> int:
     rows = tile.own * (1 if problem.which == "forward" else 2) + tile.stages * tile.other
     staged = problem.operands.tensors[load.value].itemsize if (load := _staged(problem)) else 0
     stage = tile.masked_stages * tile.own * tile.other * staged
-    return 2 * rows * sum(problem.widths) + stage + 2048 * (1 + problem.side)
+    exchange = 2 * tile.own * (2 * CELL - problem.widths[0]) * (problem.which == "all_grads")  # less one output buffer
+    return 2 * rows * sum(problem.widths) + stage + exchange + 2048 * (1 + problem.side)
 
 
 def has_registers_for_two(problem: Problem) -> bool:
@@ -178,35 +188,3 @@ def has_registers_for_two(problem: Problem) -> bool:
     keeps_one = masks.factor(core)[1] is SCORE or masks.is_scale_or_cap(bright)
     plain = spec.softmax and spec.gate is ONE and not spec.dropout and not matrix_loads(bright)
     return max(problem.widths) <= 64 or (plain and keeps_one)
-
-
-def _sharing_pays(problem: Problem) -> bool:
-    """Whether tiles of twice a cell's side cover few more pairs than the live cells do.
-
-    The first call decides for all later ones. If it has a tile map, the host waits for the device to read that.
-    """
-    if (key := ("sharing pays", problem.side)) not in problem.verdicts:
-        if problem.listings and (is_capturing(problem.draft.device) or not problem.draft.has_data):
-            return not problem.draft.has_data  # for a build ahead, the likelier guess
-        single, double = (_live_tiles(problem, scale) for scale in (1, 2))
-        problem.verdicts[key] = 4 * double <= MAX_SHARED_WORK * max(single, 1)
-    return problem.verdicts[key]
-
-
-def _of_cells(listings: Sequence[Any], side: int) -> Sequence[Any]:
-    """The listings by query and by key for cells of this side."""
-    return listings[:2] if side == CELL else listings[2:]
-
-
-def _live_tiles(problem: Problem, scale: int) -> int:
-    side = scale * CELL
-    if problem.listings:
-        listing = _of_cells(problem.first_listings(), side)[problem.side]
-        return int(listing[:, :, : cdiv(example_of(problem.own_length), side), 1].sum())
-    queries, keys = map(example_of, problem.extents[2:])
-    if problem.lengths_vary and not problem.spec.jagged and max(queries, keys) < TYPICAL_LENGTH:
-        queries = keys = TYPICAL_LENGTH
-    low, high = band_limits(problem.tiling.live, list(map(example_of, problem.operands.sizes)), queries, keys)
-    down, across = cdiv(queries, side), cdiv(keys, side)
-    diagonals = range(max(low // side, 1 - down), min(cdiv(high, side), across - 1) + 1)
-    return sum(min(down, across - n) - max(0, -n) for n in diagonals)

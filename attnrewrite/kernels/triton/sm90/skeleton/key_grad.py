@@ -1,4 +1,7 @@
-"""The gradients of keys and values on Hopper. One warpgroup's arithmetic runs beside another's products."""
+"""The gradients of keys and values on Hopper. One warpgroup's arithmetic runs beside another's products.
+
+Given `Sums`, the kernel also adds up the gradient of the queries; see `query_sums.py`.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,6 +25,7 @@ from ...skeleton.formulas import score_grad, token_conditions
 from ...skeleton.rows import corner
 from ...skeleton.structures import KEY_SIDE
 from ...skeleton.tiles import real_queries
+from .around_sums import PIECES, first_piece
 from .loader import (
     advanced,
     find_block,
@@ -33,8 +37,19 @@ from .loader import (
     start_of_step,
     take_tiles,
 )
+from .query_sums import (
+    Exchange,
+    add_piece,
+    add_piece_in_turn,
+    announce_tile,
+    await_tiles,
+    leave_tile,
+    new_exchange,
+    start_piece,
+)
 from .rings import (
     ROWS,
+    anew,
     as_operand,
     hold_until_here,
     new_barriers,
@@ -57,6 +72,7 @@ from .state import (
     SUM_VECTOR,
     TOTAL_VECTOR,
     VECTORS,
+    OwnKeys,
     QueryRings,
     QueryStreams,
     Steps,
@@ -88,22 +104,29 @@ def read_vector(ring: VectorRing, use: gl.tensor, n: gl.constexpr, i: gl.tensor)
 
 @gluon.jit
 def add_queries(
-    dk: gl.tensor, dv: gl.tensor, begin: gl.tensor, end: gl.tensor, steps: Steps, k: gl.tensor, v: gl.tensor,
-    rings: QueryRings, uses: Uses, b: gl.tensor, h: gl.tensor, j: gl.tensor, inputs: Inputs, random: DropoutKeys,
-    GROUP: gl.constexpr, GROUPS: gl.constexpr, FULL: gl.constexpr,
+    state: gl.tuple, begin: gl.tensor, end: gl.tensor, steps: Steps, own: OwnKeys, rings: QueryRings, uses: Uses,
+    Sums: gl.tensor, exchange: Exchange, b: gl.tensor, h: gl.tensor, heads: gl.tensor, inputs: Inputs,
+    random: DropoutKeys, GROUP: gl.constexpr, GROUPS: gl.constexpr, FULL: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Tiles are transposed here: keys run down and queries across."""
+    """Tiles are transposed here: keys run down and queries across.
+
+    `state` ends with the place in the sums of the step before, whose tiles wait in the exchange, or with -1.
+    """
     QUERIES: gl.constexpr = rings.q.buffers.shape[1]
     FAST: gl.constexpr = FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP
     ONE_NUMBER: gl.constexpr = MARKS_HUGE_ROWS if PEAK_IN_BITS else FAST
     CAPPED: gl.constexpr = FAST and not PEAK_IN_BITS  # or only scaled, beside finite fills
+    PIECE_EACH: gl.constexpr = Sums is not None and PIECES == 2
+    dk, dv, waiting = state
+    j = tokens_from(own.first, 0, QUERIES)[:, None]
     for step in range(begin, end):
         use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
-        tokens = tokens_from(start_of_step(step, steps, QUERIES), 1, QUERIES)
+        start = start_of_step(step, steps, QUERIES)
+        tokens = tokens_from(start, 1, QUERIES)
         i = tokens[None, :]
         conditions = token_conditions(b, h, i, j, inputs)
         q = take(rings.q, use)
-        scores = start_scores(k, q)
+        scores = start_scores(anew(exchange.keys, GROUP, use) if PIECE_EACH else own.k, q)
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, KEY_SIDE, FULL)
         if SOFTMAX:
             take(rings.rows, use)
@@ -119,30 +142,48 @@ def add_queries(
         if CAPPED:  # there are no registers to keep both the scores and the weights
             slopes = warpgroup_mma_wait(0, deps=[score_grad(score, tile.weights, pairs, FULL)])
         used, dout = warpgroup_mma_wait(0, deps=[as_operand(tile.used, q.dtype, VALUE_BLOCK)]), take(rings.dout, use)
-        dproducts, dvs = start_scores(v, dout), warpgroup_mma(used, dout, dv, is_async=True)
+        dproducts = start_scores(anew(own.value_buffers, GROUP, use) if PIECE_EACH else own.v, dout)
+        dvs = warpgroup_mma(used, dout, dv, is_async=True)
         dused, delta = warpgroup_mma_wait(1, deps=[dproducts]), read_vector(rings.rows, use, DELTA_VECTOR, tokens)
         if CAPPED:
             dscore = gl.where(tile.allowed | FULL, slopes * (dused * tile.dropout * tile.gate - delta), 0.0)
         else:
             dscore = tile_grads(score, tile, dused, delta, pairs, None, FULL).dscore
         dscore = as_operand(dscore, q.dtype, DIM_BLOCK)
+        if PIECE_EACH:
+            await_tiles(exchange, use - 1)
+            pieces = start_piece(exchange, use - 1, GROUP)
         dks = warpgroup_mma(dscore, q, dk, is_async=True)
         release_tiles(rings.staged, staged, FULL)
         if SOFTMAX:
             release(rings.rows, use)
-        dv, used = warpgroup_mma_wait(1, deps=[dvs, used])
+        dv, used = warpgroup_mma_wait(3 if PIECE_EACH else 1, deps=[dvs, used])
         release(rings.dout, use)
+        if PIECE_EACH:
+            leave_tile(exchange, use, dscore, own.first, inputs, GROUP)
+            piece = warpgroup_mma_wait(1, deps=[pieces])
+            announce_tile(exchange, use)
+            add_piece(Sums, piece, waiting, GROUP)
+        elif Sums is not None:
+            await_tiles(exchange, use - 1)
+            leave_tile(exchange, use, dscore, own.first, inputs, GROUP)
         dk, dscore = warpgroup_mma_wait(0, deps=[dks, dscore])
         release(rings.q, use)
-    return dk, dv
+        if Sums is not None:
+            if not PIECE_EACH:
+                add_piece_in_turn(Sums, exchange, use, waiting, GROUP)
+            waiting = first_piece(b, h, heads, start, inputs)
+    return dk, dv, waiting
 
 
 @gluon.jit
 def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
-    DK, DV, Seed, k_ring, v_ring, rings, dk_buffers, dv_buffers, queue, work = arguments
+    DK, DV, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work = arguments
     QUERIES: gl.constexpr = rings.q.buffers.shape[1]
     GROUPS: gl.constexpr = dk_buffers.shape[0]
     HELD: gl.constexpr = DIM_BLOCK + VALUE_BLOCK <= 128  # keys and values fit in registers
+    ADDS_LAST_PIECE: gl.constexpr = Sums is not None and GROUP < PIECES
+    OTHER_STORES: gl.constexpr = 1 if Sums is None else 0  # between two from one buffer
     heads, group, turn = work.heads, work.group, gl.to_tensor(0)
     uses = Uses(turn, turn)
     ticket = read_number(take(queue, turn))
@@ -150,31 +191,45 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         block = find_block(ticket, work, KEY_SIDE, GROUPS * ROWS)
         b, kv_head, first, _, inputs = block
         first, taken = first + GROUP * ROWS, GROUPS * turn + GROUP
-        j, k, v = tokens_from(first, 0, QUERIES)[:, None], take(k_ring, taken), take(v_ring, taken)
+        k, v = take(k_ring, taken), take(v_ring, taken)
+        if Sums is not None:
+            take(k_ring, taken ^ 1)  # those of the other warpgroup
         if HELD:
             k, v = warpgroup_mma_wait(0, deps=[k.load(operand_layout(QUERIES)), v.load(operand_layout(QUERIES))])
-            release_loaded(k_ring, taken)
-            release(v_ring, taken)  # that fence covers both
+            release_loaded(v_ring, taken)  # that fence covers both
+            if Sums is None:
+                release(k_ring, taken)
         dk = gl.zeros([ROWS, DIM_BLOCK], gl.float32, product_layout(DIM_BLOCK))
         dv = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
+        state, own = (dk, dv, gl.to_tensor(-1)), OwnKeys(first, k, v, v_ring.buffers)
         for h in range(kv_head * group, (kv_head + 1) * group):
             steps = find_steps(block, h, ticket, work, KEY_SIDE, GROUPS * ROWS, QUERIES, 0)
             random = dropout_keys(Seed, b * heads + h)
             for phase in gl.static_range(2):
-                dk, dv = add_queries(
-                    dk, dv, 0 if phase == 0 else steps.masked, steps.masked if phase == 0 else steps.total,
-                    steps, k, v, rings, uses, b, h, j, inputs, random, GROUP, GROUPS, phase == 1,
+                state = add_queries(
+                    state, 0 if phase == 0 else steps.masked, steps.masked if phase == 0 else steps.total, steps, own,
+                    rings, uses, Sums, exchange, b, h, heads, inputs, random, GROUP, GROUPS, phase == 1,
                 )  # fmt: skip
             uses = advanced(uses, steps)
+        dk, dv, waiting = state
         if HELD:
             hold_until_here(k)
             hold_until_here(v)
         else:
-            release(k_ring, taken)
             release(v_ring, taken)
+        if ADDS_LAST_PIECE:
+            await_tiles(exchange, uses.steps - 1)
+            piece = warpgroup_mma_wait(0, deps=[start_piece(exchange, uses.steps - 1, GROUP)])
+        if Sums is not None:
+            release(k_ring, taken ^ 1)
+        if Sums is not None or not HELD:
+            release(k_ring, taken)
         release(queue, turn)
-        store_tile(DV, corner(b, kv_head, first, inputs, KEY_SIDE), dv_buffers.index(GROUP), dv, 1)
-        store_tile(DK, corner(b, kv_head, first, inputs, KEY_SIDE), dk_buffers.index(GROUP), dk * GRAD_GAIN, 1)
+        at = corner(b, kv_head, first, inputs, KEY_SIDE)
+        store_tile(DV, at, dv_buffers.index(GROUP), dv, OTHER_STORES)
+        if ADDS_LAST_PIECE:
+            add_piece(Sums, piece, waiting, GROUP)
+        store_tile(DK, at, dk_buffers.index(GROUP), dk * GRAD_GAIN, OTHER_STORES)
         turn += 1
         ticket = read_number(take(queue, turn))
     tma.store_wait(0)
@@ -182,15 +237,17 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
 
 @gluon.jit(do_not_specialize=["low", "high", "wave", "items"])
 def hopper_key_grad_kernel(
-    Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor,
+    Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor, Sums: gl.tensor,
     Stats: gl.tensor, Delta: gl.tensor, Revisited: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
     Staged: gl.tensor, Counters: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
     heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor,
     OWN: gl.constexpr, OTHER: gl.constexpr, STAGES: gl.constexpr, MASKED_STAGES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
     GROUPS: gl.constexpr = OWN // ROWS
-    k_ring, v_ring = new_ring(K, GROUPS, 1), new_ring(V, GROUPS, 1)
-    dk_buffers, dv_buffers = new_buffers(DK, GROUPS), new_buffers(DV, GROUPS)
+    k_ring, v_ring = new_ring(K, GROUPS, 1 if Sums is None else GROUPS), new_ring(V, GROUPS, 1)
+    dv_buffers = new_buffers(DV, GROUPS)
+    dk_buffers = new_buffers(DK, GROUPS) if Sums is None else dv_buffers  # which makes room for the exchange
+    exchange = 0 if Sums is None else new_exchange(k_ring.buffers)
     rings = QueryRings(
         new_ring(Q, STAGES, GROUPS),
         new_ring(DOut, STAGES, GROUPS),
@@ -202,7 +259,7 @@ def hopper_key_grad_kernel(
     work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, items, Revisited)
     await_inputs()
     specialise(
-        work_on_items, (DK, DV, Seed, k_ring, v_ring, rings, dk_buffers, dv_buffers, queue, work),
+        work_on_items, (DK, DV, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work),
         ((K, V), (k_ring, v_ring), QueryStreams(Q, DOut, Staged, Stats, Delta), rings, Counters, queue, work),
         GROUPS, KEY_SIDE, 0,
     )  # fmt: skip

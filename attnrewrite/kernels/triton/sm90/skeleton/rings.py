@@ -123,6 +123,12 @@ def take(ring: gl.tuple, use: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def anew(buffers: gl.shared_memory_descriptor, INDEX: gl.constexpr, step: gl.tensor) -> gl.shared_memory_descriptor:
+    """One of the buffers. Its address seems to vary with the step, so no registers keep it through the loop."""
+    return buffers.index(INDEX + (step >> 31))
+
+
+@gluon.jit
 def release(ring: gl.tuple, use: gl.tensor) -> None:
     synchronise()  # one thread arrives for all
     mbarrier.arrive(ring.empty.index(slot_of(ring, use)))

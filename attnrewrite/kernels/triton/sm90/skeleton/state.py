@@ -108,6 +108,15 @@ class QueryRings(NamedTuple):
     rows: VectorRing  # the statistics of the queries, and their `out . dout`
 
 
+class OwnKeys(NamedTuple):
+    """Those of one warpgroup, with their values, in registers or in shared memory."""
+
+    first: gl.tensor
+    k: gl.tensor
+    v: gl.tensor
+    value_buffers: gl.shared_memory_descriptor  # of all warpgroups
+
+
 class StagedColumns(NamedTuple):
     """Takes the place of the keys' `Place` in `load_tiles`, with what has been loaded already."""
 

@@ -1,0 +1,80 @@
+"""Hopper's backward pass of five products: one kernel gives all three gradients. All is measured on an H100."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ....compat.symbols import hint
+from ....runtime.numbers import example_of
+from ....spec import AttentionSpec, Operands
+from ..arguments import Strides
+from ..device import cdiv
+from ..launch import Launch
+from ..layout import ALIGNMENT, Unspecialised, strides_with, widths
+from ..problem import Problem
+from ..scheme import common_arguments, kernels_of
+from ..shapes import CELL, Tile
+from . import scheme as sm90
+from .liveness import keys_for_a_query, sharing_pays
+
+TILES = {64: Tile(128, 64, 4, 4, 2), 128: Tile(128, 64, 4, 3, 1)}  # by the width of a head
+MIN_KEYS_FOR_A_QUERY = {64: 1536, 128: 1024}  # with fewer, clearing and rounding the sums costs more than is saved
+MIN_ITEMS_FOR_A_PROGRAM = 1.5  # with fewer, the kernel that owns queries fills the GPU better
+
+
+class OnePass(sm90.WarpSpecialised):
+    """The gradient of the queries is added up atomically, so its last bit may differ from call to call."""
+
+    name = "one_pass"
+
+    def tile(self, problem: Problem) -> Tile | None:
+        if problem.which != "all_grads" or problem.spec.jagged or len(set(problem.widths)) > 1:
+            return None
+        if not (sm90.can_run(problem) and sm90.has_registers_for_two(problem)) or len(problem.listings) == 2:
+            return None
+        if not _pays(problem) or problem.draft.depends_on(torch.are_deterministic_algorithms_enabled):
+            return None
+        return sm90.fitted(problem, TILES[problem.widths[0]])
+
+    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        return []
+
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
+        width = max(widths(*(int(hint(x.size(3))) for x in (operands.q, operands.v))))
+        enough_keys = example_of(hint(operands.k.size(2))) >= MIN_KEYS_FOR_A_QUERY.get(width, 0)
+        return training and enough_keys and sm90.may_run(spec, operands)
+
+    def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
+        return False
+
+    def launch(self, problem: Problem, tile: Tile) -> Launch:
+        draft, (batch, heads, queries, _) = problem.draft, problem.extents
+        blocks = batch * heads * cdiv(queries, 2 * CELL) * 2
+        scratch = {
+            "Sums": draft.new_scratch([blocks, CELL, problem.widths[0]], torch.float32),
+            "Counters": draft.new_scratch([1], torch.int32),
+        }
+        arguments = common_arguments(problem, tile, ()) | scratch
+        for name in ("Out", "DOut", "DQ"):
+            strides: Any = map(Unspecialised, strides_with(x := problem.matrices[name], ALIGNMENT))
+            arguments |= {name: x, f"{name.lower()}_strides": Strides(*strides)}
+        around = kernels_of(problem.variant, "sm90.skeleton.around_sums")
+        draft.launch(around, "begin_sums_kernel", blocks, arguments, True, num_warps=4)
+        launch = sm90.launch_programs(problem, tile, "key_grad", scratch)
+        draft.launch(around, "end_sums_kernel", blocks, arguments, True, num_warps=4)
+        return launch
+
+
+def _pays(problem: Problem) -> bool:
+    """The first call decides for all later ones, as another kernel would take seconds to build."""
+    if (verdict := problem.verdicts.get("one pass pays")) is None:
+        batch, heads, _, keys = map(example_of, problem.extents)
+        items = batch * heads // problem.group * cdiv(keys, 2 * CELL)
+        fills_the_gpu = items >= MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(problem.draft.device)
+        if (seen := keys_for_a_query(problem)) is None:
+            return False
+        verdict = fills_the_gpu and seen >= MIN_KEYS_FOR_A_QUERY[problem.widths[0]] and sharing_pays(problem)
+        problem.verdicts["one pass pays"] = verdict
+    return verdict

@@ -1,0 +1,84 @@
+"""Hopper's backward pass of five products: which sites get it, and what its sums must leave out."""
+
+import pytest
+import torch
+
+from attnrewrite import functional
+from attnrewrite.kernels import Target
+from tests.gpu.watching import expecting, one_pass_wherever_possible
+from tests.helpers import INF, check, check_fused, compiled, grid, noting_passes, qkv, results, scores
+from tests.kernels.test_large_scores import SITES, check_triton, tied
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
+DIMS = pytest.mark.parametrize("dim", [64, 128])
+
+
+@pytest.fixture(autouse=True)
+def on_hopper():
+    if not Target.of(torch.device("cuda", 0)).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+
+
+def within(reach):
+    def attention(q, k, v):
+        i, j = grid(q, k)
+        return scores(q, k).masked_fill((j > i) | (i - j >= reach), -INF).softmax(-1) @ v
+
+    return attention
+
+
+def on_gpu(*tensors):
+    return [x.to("cuda", torch.bfloat16) for x in tensors]
+
+
+@pytest.mark.parametrize(("reach", "heads", "wanted"), [(4096, 8, True), (256, 8, False), (4096, 2, False)])
+def test_it_takes_long_rows_that_fill_the_gpu(reach, heads, wanted):
+    with noting_passes() as passes:
+        check_fused(within(reach), *on_gpu(*qkv(4096, dim=128, heads=heads)), kernel="triton")
+    assert ("all_grads" in {x.problem.which for x in passes}) == wanted
+
+
+def test_deterministic_mode_takes_two_passes_also_after_a_warm_call():
+    fused, args = compiled(within(4096), kernel="triton"), on_gpu(*qkv(4096, dim=128, heads=8))
+    with expecting({"one_pass"}):
+        results(fused, args, True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with noting_passes() as passes:
+            first, *others = (results(fused, args, True) for _ in range(10))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert {x.problem.which for x in passes} >= {"query_grad", "key_grad"}
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@DIMS
+@pytest.mark.parametrize("keys", [300, 350])
+def test_rows_past_the_last_key_add_nothing(keys, dim):
+    """Their score is zero, so beside scores far below that, their weight is infinite."""
+    q, k, v = qkv(200, keys, dim=dim)
+    q[..., 0], k[..., 0] = 32, -32
+    with one_pass_wherever_possible(), expecting({"one_pass"}):
+        check_fused(lambda q, k, v: scores(q, k).softmax(-1) @ v, *on_gpu(q, k, v), kernel="triton")
+
+
+@DIMS
+@pytest.mark.parametrize("name", ["causal", "fill", "mapped_fill", "sink"])
+def test_huge_scores(name, dim):
+    with one_pass_wherever_possible(), expecting({"one_pass"}):
+        check_triton(SITES[name][0], tied(600, 600, dim, 2048, torch.bfloat16, heads=4))
+
+
+@pytest.mark.parametrize("dim", [40, 128])
+def test_a_direct_call_with_heads_last_and_a_gradient_of_the_logsumexp(dim):
+    def plain(*tokens):
+        q, k, v = (x.transpose(1, 2) for x in tokens)
+        s = scores(q, k.repeat_interleave(2, 1))
+        return (s.softmax(-1) @ v.repeat_interleave(2, 1)).transpose(1, 2), s.float().logsumexp(-1)
+
+    def direct(*tokens):
+        return functional.attention(*tokens, scale=0.25, return_lse=True)
+
+    args = [x.transpose(1, 2).contiguous() for x in on_gpu(*qkv(333, 500, dim=dim, kv_heads=2))]
+    with one_pass_wherever_possible(), expecting({"one_pass"}):
+        check(plain, *args, rewritten=direct)
