@@ -13,7 +13,7 @@ from ..arguments import Strides
 from ..device import cdiv
 from ..launch import Launch
 from ..layout import ALIGNMENT, Unspecialised, strides_with, widths
-from ..problem import Problem
+from ..problem import Problem, lengths_vary
 from ..scheme import common_arguments, kernels_of
 from ..shapes import CELL, Tile
 from . import scheme as sm90
@@ -44,7 +44,7 @@ class OnePass(sm90.WarpSpecialised):
     def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
         width = max(widths(*(int(hint(x.size(3))) for x in (operands.q, operands.v))))
         enough_keys = example_of(hint(operands.k.size(2))) >= MIN_KEYS_FOR_A_QUERY.get(width, 0)
-        return training and enough_keys and sm90.may_run(spec, operands)
+        return training and (enough_keys or lengths_vary(spec)) and sm90.may_run(spec, operands)
 
     def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False
