@@ -19,6 +19,7 @@ from .options import Options
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
+NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
 USE_FORCE = "the option `force` rewrites it anyway"
 Chosen = TypeVar("Chosen", covariant=True)
@@ -150,10 +151,15 @@ def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
 
 
 def _beside_the_original(offer: Offer, request: _Request) -> Offer:
-    """An SDPA call or copied windows hold no score matrix, so they gain only from a kernel that skips masked pairs."""
-    original = request.original
+    """An SDPA call or copied windows hold no score matrix, so they gain only from a kernel that skips masked pairs.
+
+    Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences.
+    """
+    original = "sdpa" if request.original == "unmasked sdpa" and request.spec.jagged else request.original
     if original == "matrix" or offer.rank is Rank.NO_GAIN:
         return offer
+    if original == "unmasked sdpa":
+        return offer if offer.rank is Rank.MEASURED and request.spec.hints.lengths else NOT_FASTER
     if not offer.skips:
         return Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
     if original == "tiny windows" and request.target.device == "cpu":

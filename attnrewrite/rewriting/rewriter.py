@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..capture import Mode, Program, calls, liveness
+from ..capture import Mode, Program, calls, dtensors, liveness
 from ..capture.modes import body_of, sdpa_is_free
 from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
@@ -69,7 +69,7 @@ class _Rewriter:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             if self.for_a_file:
                 program.assume_gradients()
-            candidates = find_candidates(program)
+            candidates = [x for x in find_candidates(program) if not x.is_unmasked_sdpa or self._may_beat(x.second)]
             if candidates:
                 fix_selections(program, candidates)
         except Exception as error:
@@ -93,6 +93,12 @@ class _Rewriter:
                 caller = next(iter(node.users), node)
                 sites += self.rewrite(body, program.modes[caller].inside(caller))
         return sites
+
+    def _may_beat(self, call: fx.Node) -> bool:
+        """Only the Hopper kernels are faster than SDPA without a mask. Ranks could disagree about their GPUs."""
+        out = calls.example(call)
+        plain = isinstance(out, torch.Tensor) and not self.for_a_file and dtensors.of(call) is None
+        return plain and out.itemsize == 2 and Target.of(out.device).is_hopper
 
     @contextlib.contextmanager
     def _reporting(self, candidates: list[Candidate]) -> Iterator[None]:

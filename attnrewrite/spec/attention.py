@@ -19,7 +19,8 @@ FORMAT = 1
 MAX_TEXT = 2**20
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FORMULAS = ("score", "mask", "gate")
-Original = Literal["matrix", "sdpa", "windows", "tiny windows"]  # how the replaced code holds its scores
+# How the replaced code holds its scores
+Original = Literal["matrix", "sdpa", "unmasked sdpa", "windows", "tiny windows"]
 
 
 class Hints(NamedTuple):

@@ -219,3 +219,21 @@ def test_a_kernel_that_would_spread_nan_is_taken_only_by_name(monkeypatch):
         for x in (WINDOW, spec)
     ]
     assert "when timed" in timed[0].reason and timed[1] == choice()
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape", "fixed", "rewritten"),
+    [
+        (CAUSAL, {"length": 4096}, True, True),
+        (DENSE, {"length": 4096, "train": True}, True, True),
+        (DENSE, {"length": 4096}, True, False),
+        (CAUSAL, {"length": 4096}, False, False),
+        (CAUSAL, {"length": 4096, "dim": 96}, True, False),
+        (CAUSAL, {"length": 512, "train": True}, True, False),
+    ],
+)
+def test_an_sdpa_call_without_a_mask_is_replaced_only_where_we_measured_faster(spec, shape, fixed, rewritten):
+    values = operands(**shape)
+    chosen = plan(of_fixed_lengths(spec, values)[0] if fixed else spec, values, HOPPER, Options(), "unmasked sdpa")
+    assert chosen.kernel == ("triton" if rewritten else None)
+    assert rewritten or "not measured to beat" in chosen.reason

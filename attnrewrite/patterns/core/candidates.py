@@ -33,6 +33,12 @@ class Candidate:
     def is_sdpa(self) -> bool:
         return not self.firsts
 
+    @property
+    def is_unmasked_sdpa(self) -> bool:
+        """It has no `attn_mask`, but may be causal."""
+        call = self.second
+        return self.is_sdpa and not isinstance((*call.args, *[None] * 4)[3] or call.kwargs.get("attn_mask"), fx.Node)
+
 
 @dataclass(frozen=True)
 class _Trail:
@@ -48,7 +54,7 @@ def find_candidates(program: Program) -> list[Candidate]:
     found = []
     for node in program.graph.nodes:
         name = calls.name_of(node)
-        if name == calls.SDPA and isinstance((*node.args, *[None] * 4)[3] or node.kwargs.get("attn_mask"), fx.Node):
+        if name == calls.SDPA:
             found.append(Candidate((), node, node))
         if not node.op.startswith("call") or name in LAYERS:
             continue

@@ -1,4 +1,4 @@
-"""Reads an existing call of `scaled_dot_product_attention` that has a mask."""
+"""Reads an existing call of `scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...capture import Program, calls
 from ...capture.calls import example
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
-from ...spec.expr import MINUS_INF, SCORE, const
+from ...spec.expr import MINUS_INF, SCORE, TRUE, const
 from ..core.operands import Operand, peel
 from ..core.reading import Reading, check_site
 from ..core.roles import Roles, sort_axes
@@ -45,7 +45,8 @@ def _read(program: Program, node: fx.Node, rate: float, roles: Roles, sizes: Siz
     lifter, index = Lifter(program, node, sizes, roles.extents(sizes)), roles.locate(roles.weights, roles.coords(sizes))
     scale = 1 / math.sqrt(int(example(named["query"]).size(-1))) if named["scale"] is None else named["scale"]
     score = al.mul(SCORE, al.mul(const(roles.scale), al.to_kind(lifter.number(scale), "float")))
-    mask = lifter.operand(named["attn_mask"], node, index)
+    masked = named["attn_mask"] is not None
+    mask = lifter.operand(named["attn_mask"], node, index) if masked else TRUE
     if mask.kind == "bool":
         score = al.where(mask, score, MINUS_INF)
     else:
@@ -55,7 +56,7 @@ def _read(program: Program, node: fx.Node, rate: float, roles: Roles, sizes: Siz
     if named["is_causal"]:
         score = al.where(al.le(join(index[-1]), join(index[-2])), score, MINUS_INF)
     spec = masks.normalise(AttentionSpec(score, dropout=rate))
-    return Reading(node, node, roles, spec, None, lifter.captured, sizes, "sdpa")
+    return Reading(node, node, roles, spec, None, lifter.captured, sizes, "sdpa" if masked else "unmasked sdpa")
 
 
 def _roles(program: Program, node: fx.Node, named: dict[str, Any]) -> Roles:

@@ -1,10 +1,11 @@
-"""Existing calls of SDPA with a dense mask."""
+"""Existing calls of SDPA."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from attnrewrite.rewriting import rewriter
 from tests.helpers import (
     TRITON_DEVICE,
     check,
@@ -133,3 +134,22 @@ def test_verify_switches_dropout_off():
     fn = torch.compile(f, backend="attnrewrite", options={"compiler": "eager", "kernel": "tiled", "verify": True})
     args = *qkv(), padding([24, 7], 24)
     assert not torch.equal(fn(*args), fn(*args))
+
+
+UNMASKED = {
+    "dense": lambda: (sdpa, *qkv(10, 24)),
+    "no_mask_by_name": lambda: (lambda *a: sdpa(*a, attn_mask=None, scale=0.7), *qkv(value_dim=8)),
+    "causal": lambda: (lambda *a: sdpa(*a, None, 0.0, True), *qkv()),
+    "causal_with_more_keys": lambda: (lambda *a: sdpa(*a, is_causal=True), *qkv(10, 24)),
+    "causal_with_more_queries": lambda: (lambda *a: sdpa(*a, is_causal=True), *qkv(24, 10)),
+    "grouped": lambda: (lambda *a: sdpa(*a, is_causal=True, enable_gqa=True), *qkv(kv_heads=2)),
+    "three_axes": lambda: (lambda *a: sdpa(*(x[0] for x in a), is_causal=True), *qkv()),
+}
+
+
+@pytest.mark.parametrize("name", UNMASKED)
+def test_calls_without_a_mask_count_only_where_we_may_beat_them(name, monkeypatch):
+    assert check(*UNMASKED[name]()) == []
+    torch._dynamo.reset()
+    monkeypatch.setattr(rewriter._Rewriter, "_may_beat", lambda self, call: True)
+    check_fused(*UNMASKED[name](), kernel="tiled")
