@@ -5,6 +5,7 @@ import torch
 
 from attnrewrite import functional
 from attnrewrite.kernels import Target
+from attnrewrite.runtime.numbers import example_of
 from tests.gpu.watching import expecting, one_pass_wherever_possible
 from tests.helpers import INF, check, check_fused, compiled, grid, noting_passes, qkv, results, scores
 from tests.kernels.test_large_scores import SITES, check_triton, tied
@@ -36,6 +37,15 @@ def test_it_takes_long_rows_that_fill_the_gpu(reach, heads, wanted):
     with noting_passes() as passes:
         check_fused(within(reach), *on_gpu(*qkv(4096, dim=128, heads=heads)), kernel="triton")
     assert ("all_grads" in {x.problem.which for x in passes}) == wanted
+
+
+def test_where_lengths_vary_each_call_takes_the_pass_that_suits_it():
+    fused = compiled(fn := within(4096), True, kernel="triton")
+    with noting_passes() as passes:
+        for length in (300, 4096, 500, 4000):
+            check_fused(fn, *on_gpu(*qkv(length, dim=128, heads=8)), rewritten=fused)
+    lengths = {(example_of(x.problem.extents[3]) > 2048, x.problem.which) for x in passes if x.problem.side}
+    assert lengths == {(False, "key_grad"), (True, "all_grads")}
 
 
 def test_deterministic_mode_takes_two_passes_also_after_a_warm_call():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -68,13 +69,13 @@ class OnePass(sm90.WarpSpecialised):
 
 
 def _pays(problem: Problem) -> bool:
-    """The first call decides for all later ones, as another kernel would take seconds to build."""
-    if (verdict := problem.verdicts.get("one pass pays")) is None:
-        batch, heads, _, keys = map(example_of, problem.extents)
-        items = batch * heads // problem.group * cdiv(keys, 2 * CELL)
-        fills_the_gpu = items >= MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(problem.draft.device)
+    """Among calls with about as many keys, the first decides."""
+    (batch, heads, _, keys), least = problem.extents, MIN_KEYS_FOR_A_QUERY[problem.widths[0]]
+    enough_items = math.ceil(MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(problem.draft.device))
+    if keys < least or batch * (heads // problem.group) * cdiv(keys, 2 * CELL) < enough_items:
+        return False
+    if (key := ("one pass pays", keys >= 2 * least, keys >= 4 * least)) not in problem.verdicts:
         if (seen := keys_for_a_query(problem)) is None:
             return False
-        verdict = fills_the_gpu and seen >= MIN_KEYS_FOR_A_QUERY[problem.widths[0]] and sharing_pays(problem)
-        problem.verdicts["one pass pays"] = verdict
-    return verdict
+        problem.verdicts[key] = seen >= least and sharing_pays(problem)
+    return problem.verdicts[key]
