@@ -16,6 +16,7 @@ from ..capture import Mode, Program, calls, dtensors, liveness
 from ..capture.modes import body_of, sdpa_is_free
 from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
+from ..compat.trees import tree_leaves
 from ..kernels import Target
 from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from ..planning.options import PIN, Options
@@ -65,6 +66,7 @@ class _Rewriter:
 
     def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
         self.visited.add(module)
+        outputs = [x.meta.get("example_value") for x in _output_nodes(module)]
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             if self.for_a_file:
@@ -84,6 +86,7 @@ class _Rewriter:
         for group in groups.values():
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)
+        _restore_gradient_marks(_output_nodes(module), outputs)
         if candidates:
             module.graph.lint()
             module.recompile()
@@ -179,6 +182,17 @@ class _Rewriter:
                 chosen = planner(found.wiring.spec, operands, target, options, found.wiring.original)
             self.plans[key] = chosen, operands
         return self.plans[key]
+
+
+def _output_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [x for x in tree_leaves(module.graph.output_node().args) if isinstance(x, fx.Node)]
+
+
+def _restore_gradient_marks(outputs: list[fx.Node], examples: list[Any]) -> None:
+    """PyTorch drops the gradient of a nested region's output if its example needs none, as those of new nodes do."""
+    for node, original in zip(outputs, examples, strict=True):
+        if getattr(original, "requires_grad", False):
+            node.meta["example_value"] = original
 
 
 def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:

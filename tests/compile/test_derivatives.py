@@ -7,7 +7,7 @@ from torch.func import grad, jacfwd, jvp, vmap
 
 import attnrewrite
 from attnrewrite import functional
-from tests.helpers import INF, compiled, grid, scores
+from tests.helpers import INF, check, compiled, grid, padding, qkv, scores
 
 
 def window(x):
@@ -149,3 +149,28 @@ def test_torch_func_raises_outside_the_backend(route):
         grad(lambda x: fn(x).sum())(x)
     with pytest.raises(RuntimeError, match="Batching rule"):
         vmap(fn)(x[None])
+
+
+def padded_attention(q, k, v, keep):
+    """Dynamo cannot trace `k.mT` in a region."""
+    return (q @ k.transpose(2, 3) / 4).masked_fill(~keep, -INF).softmax(-1) @ v
+
+
+REGIONS = {
+    "rewritten": padded_attention,
+    "a_view_of_it": lambda *args: padded_attention(*args).flatten(0, 1).unflatten(0, (2, 4)),
+    "a_masked_sdpa_call": lambda *args: torch.nn.functional.scaled_dot_product_attention(*args),
+}
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize("name", REGIONS)
+def test_a_nested_region_that_returns_the_attention_passes_its_gradient_on(name, force):
+    """Without `force` these small sites are left alone, but their nodes have been traced anew."""
+
+    def model(q, k, v, keep):
+        return q + k + v + region(region(q, k, v, keep), k, v, keep)
+
+    region = torch.compiler.nested_compile_region(REGIONS[name])
+    sites = check(model, *qkv(), padding([20, 9], 24), compiler="aot_eager", force=force)
+    assert sites and all(site.rewritten == force for site in sites)
