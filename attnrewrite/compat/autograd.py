@@ -17,10 +17,6 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
-
-
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -16,6 +16,7 @@ __all__ = [
     "TORCH_LIBRARY",
     "TorchDispatchMode",
     "in_this_thread",
+    "is_watched",
     "like_user_code",
     "runs_unobserved",
     "without_dispatch_modes",
@@ -55,6 +56,11 @@ def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         _pop_mode()
+
+
+def is_watched() -> bool:
+    """Whether a profiler or a mode, such as that of a selective checkpoint, expects to see each operator."""
+    return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
 
 
 def runs_unobserved(tensors: Iterable[Any]) -> bool:

@@ -37,7 +37,7 @@ def inductor_with_hooks(mode: str | None, options: Mapping[str, Any], before: Ho
 
 
 def call_in_place_of(operator: Any, import_line: str, function: str) -> None:
-    """Inductor's Python code then names that function, and is otherwise the same."""
+    """Makes Inductor's Python code call `function` wherever it would call the operator, with the same arguments."""
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
     from torch._inductor.virtualized import V
 

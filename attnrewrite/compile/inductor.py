@@ -20,7 +20,7 @@ from ..files import fingerprint
 from ..kernels import Target
 from ..rewriting.exposure import drop_needless_snapshots
 from ..runtime import packages
-from .own_operators import build_kernels, fold_tile_maps, spare_the_host
+from .own_operators import build_kernels, fold_tile_maps, register_cheaper_calls
 
 EXP, DISGUISE = torch.ops.aten.exp.default, torch.ops.prims.exp.default
 
@@ -61,5 +61,5 @@ def can_compile(graph: fx.GraphModule) -> bool:
 
 
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
-    spare_the_host()
+    register_cheaper_calls()
     return inductor_with_hooks(mode, options, partial(_Respell, EXP, DISGUISE), partial(_Respell, DISGUISE, EXP))

@@ -25,8 +25,11 @@ BACKWARD = torch.ops.attnrewrite.attention_backward.default
 
 
 @cache
-def spare_the_host() -> None:
-    """In training, the dispatcher takes as long to reach a launch plan as the plan takes to run."""
+def register_cheaper_calls() -> None:
+    """Changes how Inductor calls our operators, for the whole process.
+
+    In training, PyTorch's dispatcher takes about as long to reach a launch plan as the plan takes to run.
+    """
     import_line = f"from {derivatives.__name__} import FOR_INDUCTOR as attnrewrite_operators"
     for name in vars(derivatives.FOR_INDUCTOR):
         call_in_place_of(getattr(torch.ops.attnrewrite, name).default, import_line, f"attnrewrite_operators.{name}")

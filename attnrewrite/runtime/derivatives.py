@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, is_profiling, needs_gradient
+from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, needs_gradient
+from ..compat.dispatch import is_watched
 
 LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
 INSTEAD = "use the plain attention code there, which torch.compile leaves as it is"
@@ -42,7 +43,7 @@ def define(schema: str, kernel: Function, fake: Function, recorded: Function | N
         return recorded(partial(call_below_autograd, operator, kernel, keys), *arguments)
 
     def without_dispatcher(*arguments: Any) -> Any:
-        return operator(*arguments) if in_forward_ad() or is_profiling() else kernel(*arguments)
+        return operator(*arguments) if in_forward_ad() or is_watched() else kernel(*arguments)
 
     setattr(FOR_INDUCTOR, name, without_dispatcher)
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")

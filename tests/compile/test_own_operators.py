@@ -1,8 +1,11 @@
 """The code that Inductor writes for our operators."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from attnrewrite.compile import own_operators
 from attnrewrite.runtime.faults import Rejected
@@ -46,6 +49,21 @@ def test_a_broadcast_mask_is_not_written_out(copies_as_on_a_gpu):
     keep.fill_(True)
     torch.testing.assert_close(torch.autograd.grad(out.sum(), q), expected, atol=2e-5, rtol=1e-4)
     assert "attnrewrite_operators.snapshot(" in codes[0]
+
+
+@pytest.mark.parametrize("kernel", ["tiled", "cpp"])
+def test_a_selective_checkpoint_sees_the_operator_and_not_its_steps(kernel):
+    def policy(context, operator, *args, **kwargs):
+        seen.add(str(operator))
+        return CheckpointPolicy.MUST_SAVE
+
+    def checkpointed(*args):
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(ours, *args, use_reentrant=False, context_fn=contexts)
+
+    seen, ours = set(), compiled(padded, compiler="inductor", kernel=kernel)
+    check_fused(padded, *qkv(), padding([20, 9], 24), rewritten=checkpointed)
+    assert "attnrewrite.attention.default" in seen and not any("mm" in name for name in seen)
 
 
 def half_sinks():

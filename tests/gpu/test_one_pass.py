@@ -2,12 +2,25 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from attnrewrite import functional
 from attnrewrite.kernels import Target
 from attnrewrite.runtime.numbers import example_of
 from tests.gpu.watching import expecting, one_pass_wherever_possible
-from tests.helpers import INF, check, check_fused, compiled, grid, noting_passes, qkv, results, scores
+from tests.helpers import (
+    INF,
+    assert_within_contract,
+    check,
+    check_fused,
+    compiled,
+    grid,
+    noting_passes,
+    padding,
+    qkv,
+    results,
+    scores,
+)
 from tests.kernels.test_large_scores import SITES, check_triton, tied
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
@@ -60,6 +73,22 @@ def test_deterministic_mode_takes_two_passes_also_after_a_warm_call():
         torch.use_deterministic_algorithms(False)
     assert {x.problem.which for x in passes} >= {"query_grad", "key_grad"}
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@DIMS
+def test_a_cuda_graph_clears_the_sums_and_follows_the_mask(dim):
+    def fn(q, k, v, keep):
+        return scores(q, k).masked_fill(~keep, -INF).softmax(-1) @ v
+
+    fused = torch.compile(fn, backend="attnrewrite", options={"kernel": "triton", "triton.cudagraphs": True})
+    counters.clear()
+    with one_pass_wherever_possible(), expecting({"one_pass"}):
+        for step in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            args = *on_gpu(*qkv(700, dim=dim)), padding([700, 50 + 150 * step], 700).cuda()
+            got = [x.clone() for x in results(fused, args, True)]
+            assert_within_contract(got, *(results(fn, args, True, x) for x in (None, torch.float32)))
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 @DIMS

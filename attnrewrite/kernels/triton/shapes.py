@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-# The last two give all three gradients. "backward" is for one tile, and needs no output.
+# "all_grads" does the work of the two before it. So does "backward", for a site of one tile, and without the output.
 Pass = Literal["forward", "query_grad", "key_grad", "all_grads", "backward"]
 CELL = 64  # the side of a tile map's cell, which no tile of a mapped site exceeds
 GROUP = 64  # cells in a line that the tile map can rule out at once

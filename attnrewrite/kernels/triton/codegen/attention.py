@@ -107,7 +107,7 @@ def attention_source(variant: Variant) -> Source:
     constants |= {"STAGED": bool(staged), "STAGED_IF_FULL": staged in find("load", scores["FULL"], spec.gate)}
 
     def printer(given: dict[Expr, str] | None = None) -> Printer:
-        """Conditions that wait for the scores are better packed, as they would take too many registers."""
+        """By default for the formulas on a tile. Beside `early` conditions, unpacked comparisons would spill."""
         kind = TilePrinter if variant.gluon and given is None and not early else Printer
         given = {x: f"loaded[{n}]" for n, x in enumerate(loaded)} if given is None else given
         return kind(variant.slots, variant.wide, given)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 from ....compat.symbols import hint
-from ....runtime.numbers import example_of
+from ....runtime.numbers import Size, example_of
+from ....runtime.provider import trains
 from ....spec import AttentionSpec, Operands
+from ....spec.expr import TRUE
 from ..arguments import Strides
 from ..device import cdiv
 from ..launch import Launch
 from ..layout import ALIGNMENT, Unspecialised, strides_with, widths
 from ..problem import Problem, lengths_vary
-from ..scheme import common_arguments, kernels_of
+from ..scheme import Scheme, common_arguments, kernels_of
 from ..shapes import CELL, Tile
 from . import scheme as sm90
 from .liveness import keys_for_a_query, sharing_pays
@@ -25,10 +27,11 @@ MIN_KEYS_FOR_A_QUERY = {64: 1536, 128: 1024}  # with fewer, clearing and roundin
 MIN_ITEMS_FOR_A_PROGRAM = 1.5  # with fewer, the kernel that owns queries fills the GPU better
 
 
-class OnePass(sm90.WarpSpecialised):
-    """The gradient of the queries is added up atomically, so its last bit may differ from call to call."""
+class OnePass(Scheme):
+    """The gradient of the queries is added up atomically, so its rounding may differ from call to call."""
 
     name = "one_pass"
+    is_experimental = True  # as Gluon is
 
     def tile(self, problem: Problem) -> Tile | None:
         if problem.which != "all_grads" or problem.spec.jagged or len(set(problem.widths)) > 1:
@@ -48,7 +51,12 @@ class OnePass(sm90.WarpSpecialised):
         return training and (enough_keys or lengths_vary(spec)) and sm90.may_run(spec, operands)
 
     def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
-        return False
+        """`python -m benchmarks.lengths` shows it."""
+        if not trains(operands) or lengths_vary(spec) or not sm90.was_raced(spec, operands):
+            return False
+        (batch, kv_heads, keys, dim), heads = map(hint, operands.k.shape), hint(operands.q.size(1))
+        long_rows = keys >= MIN_KEYS_FOR_A_QUERY[dim] * (1 if spec.mask is TRUE else 2)
+        return long_rows and kv_heads == heads and _fills_the_gpu(batch * kv_heads, keys, operands.q.device)
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         draft, (batch, heads, queries, _) = problem.draft, problem.extents
@@ -68,14 +76,17 @@ class OnePass(sm90.WarpSpecialised):
         return launch
 
 
+def _fills_the_gpu(key_heads: Size, keys: Size, device: torch.device) -> bool:
+    return key_heads * cdiv(keys, 2 * CELL) >= math.ceil(MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(device))
+
+
 def _pays(problem: Problem) -> bool:
     """Among calls with about as many keys, the first decides."""
     (batch, heads, _, keys), least = problem.extents, MIN_KEYS_FOR_A_QUERY[problem.widths[0]]
-    enough_items = math.ceil(MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(problem.draft.device))
-    if keys < least or batch * (heads // problem.group) * cdiv(keys, 2 * CELL) < enough_items:
+    if keys < least or not _fills_the_gpu(batch * (heads // problem.group), keys, problem.draft.device):
         return False
     if (key := ("one pass pays", keys >= 2 * least, keys >= 4 * least)) not in problem.verdicts:
         if (seen := keys_for_a_query(problem)) is None:
-            return False
+            return not problem.draft.has_data and keys >= 2 * least  # for a build ahead, the likelier guess
         problem.verdicts[key] = seen >= least and sharing_pays(problem)
     return problem.verdicts[key]

@@ -93,16 +93,14 @@ class WarpSpecialised(Scheme):
 
     def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
         """`python -m benchmarks.lengths` shows it. Where lengths vary, cuDNN builds a plan for each."""
-        (q, k, v), (batch, heads, queries, keys) = operands[:3], map(hint, operands.extents)
-        dims, causal = {hint(x.size(3)) for x in (q, v)}, spec.mask is not TRUE
-        if q.itemsize != 2 or spec.dropout or max(dims) > 128 or not has_gluon():
+        q, k, v = operands[:3]
+        if q.itemsize != 2 or spec.dropout or max(hint(x.size(3)) for x in (q, v)) > 128 or not has_gluon():
             return False
-        if lengths_vary(spec):
-            return True
-        if batch * heads * queries * keys < scheme.MIN_SCORES_FOR_TMA or dims not in ({64}, {128}) or queries != keys:
-            return False
+        if lengths_vary(spec) or not was_raced(spec, operands):
+            return lengths_vary(spec)
+        keys, causal = hint(k.size(2)), spec.mask is not TRUE
         if trains(operands):
-            return hint(k.size(1)) == heads
+            return hint(k.size(1)) == hint(q.size(1)) and keys <= (4096 if causal else 1024)
         return causal and keys >= 2048
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
@@ -128,6 +126,14 @@ def launch_programs(problem: Problem, tile: Tile, kernel: str, scratch: Mapping[
     options = {"num_warps": tile.warps, "maxnreg": REGISTERS // threads // 8 * 8}
     module = kernels_of(variant, f"sm90.skeleton.{kernel}")
     return draft.launch(module, f"hopper_{kernel}_kernel", programs, arguments, True, **options)
+
+
+def was_raced(spec: AttentionSpec, operands: Operands) -> bool:
+    """Whether it is a large self-attention of the kind that was timed beside cuDNN."""
+    batch, heads, queries, keys = map(hint, operands.extents)
+    dims = {hint(x.size(3)) for x in (operands.q, operands.v)}
+    usual = operands.q.itemsize == 2 and dims in ({64}, {128}) and queries == keys and not spec.dropout
+    return usual and has_gluon() and batch * heads * queries * keys >= scheme.MIN_SCORES_FOR_TMA
 
 
 def can_run(problem: Problem) -> bool:
@@ -178,7 +184,9 @@ def shared_bytes(problem: Problem, tile: Tile) -> int:
     rows = tile.own * (1 if problem.which == "forward" else 2) + tile.stages * tile.other
     staged = problem.operands.tensors[load.value].itemsize if (load := _staged(problem)) else 0
     stage = tile.masked_stages * tile.own * tile.other * staged
-    exchange = 2 * tile.own * (2 * CELL - problem.widths[0]) * (problem.which == "all_grads")  # less one output buffer
+    exchange = 0
+    if problem.which == "all_grads":  # two slots of tiles, and no buffer of its own for the keys' gradient
+        exchange = 2 * tile.own * (2 * tile.other - problem.widths[0])
     return 2 * rows * sum(problem.widths) + stage + exchange + 2048 * (1 + problem.side)
 
 

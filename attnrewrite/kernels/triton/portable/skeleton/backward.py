@@ -1,4 +1,7 @@
-"""The backward pass as two kernels that recompute the weights, so that no gradient of q, k or v needs atomics."""
+"""The backward pass as two kernels that recompute the weights, so that no gradient of q, k or v needs atomics.
+
+The other schemes share the arithmetic on one tile, `tile_weights` and `tile_grads`.
+"""
 
 from typing import NamedTuple
 

@@ -145,7 +145,8 @@ def release_loaded(ring: gl.tuple, use: gl.tensor) -> None:
 def await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
     """Two warpgroups start their products in turn, so that one's softmax meets the other's products.
 
-    The second passes a turn to begin with, and the first awaits one at the end. Triton leaves these barriers unused.
+    The second passes a turn to begin with, and the first awaits one at the end. The turns are the hardware's barriers 8
+    and 9. Triton numbers its own from 0, with one for each group of warps.
     """
     if GROUPS == 2:
         WAIT: gl.constexpr = "bar.sync 8, 256; // $0" if GROUP == 0 else "bar.sync 9, 256; // $0"
