@@ -1,10 +1,12 @@
-"""Times the Triton kernel beside cuDNN on dense and causal attention, which gives the rule in `kernels/sdpa/gpu.py`."""
+"""Times the Triton kernel beside cuDNN on dense and causal attention, which gives the schemes' `beats_cudnn`."""
 
 import argparse
 import itertools
 from functools import partial
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnrewrite import functional
 from benchmarks.attention import check, step
@@ -13,12 +15,17 @@ from benchmarks.measure import median_times, pinned
 HEADS, TOKENS = 16, 8192
 
 
+def on_cudnn(*tokens: torch.Tensor, causal: bool) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in tokens), is_causal=causal).transpose(1, 2)
+
+
 def gain(dim: int, causal: bool, train: bool, length: int) -> float:
-    shape = max(2, TOKENS // length), HEADS, length, dim
-    *inputs, upstream = (torch.randn(shape, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for _ in range(4))
+    shape = max(2, TOKENS // length), length, HEADS, dim
+    *inputs, upstream = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(4))
     arguments = [x.requires_grad_(train) for x in inputs], upstream if train else None
-    run = partial(step, partial(functional.attention, causal=causal), *arguments)
-    steps = {name: partial(pinned, name, run) for name in ("triton", "cudnn")}
+    ours, theirs = (partial(step, partial(x, causal=causal), *arguments) for x in (functional.attention, on_cudnn))
+    steps = {"triton": partial(pinned, "triton", ours), "cudnn": theirs}
     check(steps, steps["cudnn"]())
     times = median_times(steps, "cuda", rounds=11)
     return times["cudnn"] / times["triton"]

@@ -113,7 +113,7 @@ def test_a_direct_call_with_heads_last_and_a_gradient_of_the_logsumexp(dim):
     def plain(*tokens):
         q, k, v = (x.transpose(1, 2) for x in tokens)
         s = scores(q, k.repeat_interleave(2, 1))
-        return (s.softmax(-1) @ v.repeat_interleave(2, 1)).transpose(1, 2), s.float().logsumexp(-1)
+        return (s.softmax(-1) @ v.repeat_interleave(2, 1)).transpose(1, 2), s.float().logsumexp(-1).mT
 
     def direct(*tokens):
         return functional.attention(*tokens, scale=0.25, return_lse=True)

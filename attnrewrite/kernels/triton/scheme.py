@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime.numbers import Size, greatest
+from ...runtime.numbers import Size, greatest, least
 from ...runtime.plans import Buffer
 from ...spec import AttentionSpec, Operands
 from .arguments import ListingStrides, Strided
 from .codegen.attention import Variant, attention_source
 from .codegen.build import Source, build
-from .device import cdiv
+from .device import cdiv, multiprocessors
 from .launch import KernelDraft, Launch
 from .layout import strides_with
 from .problem import Problem
@@ -25,6 +25,7 @@ from .skipping.work_list import add_work_list
 
 MIN_SCORES_FOR_TMA = 2**26  # a site with fewer is over before TMA has paid for setting it up
 WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
+LAST_WAVE_ROWS = 384  # for each multiprocessor. With fewer, the longest blocks of a causal mask would end alone
 COUNTERS_IN_A_PROGRAM = 128
 
 
@@ -108,13 +109,15 @@ def blocks(problem: Problem, tile: Tile, variant: Variant) -> Blocks:
     if problem.spec.jagged:
         table = add_work_list(problem, variant, tile.own)
         listed = {"Listings": table, "listing_strides": ListingStrides(0, 0, table.size(1)), "wave": 0}
-        return Blocks(table.size(0) * owners, listed)
+        return Blocks(table.size(0) * owners, listed | {"last_wave": 0})
     row_bytes, pairs = sum(problem.widths) * problem.operands.q.itemsize, batch * owners
     streamed_bytes = queries * (problem.group * row_bytes) if problem.side else keys * row_bytes // problem.group
     items, waves = pairs * cdiv(problem.own_length, tile.own), 1 + pairs * streamed_bytes // WAVE_BYTES
     if tile.wave:
         waves = greatest(waves, cdiv(items, tile.wave))
-    return Blocks(items, {"wave": cdiv(pairs, waves)})
+    enough_rows = LAST_WAVE_ROWS * multiprocessors(problem.draft.device)
+    last_wave = least(pairs, cdiv(enough_rows, problem.own_length))
+    return Blocks(items, {"wave": cdiv(pairs, waves), "last_wave": last_wave})
 
 
 def new_counters(draft: KernelDraft, count: Size, needed: bool = True) -> Buffer:

@@ -82,16 +82,19 @@ def places_of(inputs: Inputs, SIDE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(
-    inputs: Inputs, heads: tl.tensor, wave: tl.tensor, item: tl.tensor, items: tl.tensor, SIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    inputs: Inputs, heads: tl.tensor, wave: tl.tensor, last_wave: tl.tensor, item: tl.tensor, items: tl.tensor,
+    SIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The batch, head and first row of one of `items` blocks, where there is no work list.
 
-    Heads run in waves that fit in the L2 cache. Under a causal mask, a wave starts with its longest blocks.
+    Heads run in waves of `wave`, and the last `last_wave` together. Under a causal mask, a wave starts with its longest
+    blocks.
     """
     blocks = tl.cdiv(places_of(inputs, SIDE), BLOCK)
-    first, place = item // (wave * blocks) * wave, item % (wave * blocks)
-    size = tl.minimum(wave, items // blocks - first)
+    earlier = items // blocks - last_wave
+    is_last = item >= earlier * blocks
+    first = tl.where(is_last, earlier, item // (wave * blocks) * wave)
+    size, place = tl.where(is_last, last_wave, tl.minimum(wave, earlier - first)), item - first * blocks
     pair, block = first + place % size, place // size
     return pair // heads, pair % heads, (blocks - 1 - block if SIDE == QUERY_SIDE else block) * BLOCK
 

@@ -209,15 +209,15 @@ def sum_over_keys(
     return acc
 
 
-@triton.jit(do_not_specialize=["low", "high", "wave"])
+@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave"])
 def query_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQ: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, DLse: tl.tensor, Revisited: tl.tensor, Sink: Sinks, DSink: tl.tensor,
     sums: tl.tuple, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides,
     out_strides: Strides, dout_strides: Strides, dq_strides: Strides, listing_strides: ListingStrides,
-    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, OnlyIf: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
+    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, last_wave: tl.tensor,
+    OnlyIf: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`, and adds up the gradients of learned tensors."""
     await_inputs()
@@ -229,7 +229,7 @@ def query_grad_kernel(
         if inputs.lengths.queries == 0:
             return
     else:
-        b, h, first = locate(inputs, heads, wave, tl.program_id(0), tl.num_programs(0), QUERY_SIDE, OWN)
+        b, h, first = locate(inputs, heads, wave, last_wave, tl.program_id(0), tl.num_programs(0), QUERY_SIDE, OWN)
     pitch, pair, kv_head = pitch_of(inputs), pair_of(b, h, heads), h // group
     i, rows = place(first, tl.arange(0, OWN), QUERY_SIDE).token, place(first, tl.arange(0, OWN)[:, None], QUERY_SIDE)
     Stats += pair * STATISTICS * pitch
@@ -350,14 +350,14 @@ def sum_over_heads(
     return dk, dv
 
 
-@triton.jit(do_not_specialize=["low", "high", "wave"])
+@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave"])
 def key_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides,
     dout_strides: Strides, dk_strides: Strides, dv_strides: Strides, listing_strides: ListingStrides,
-    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, OnlyIf: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, READS_MARKS: tl.constexpr,
+    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, last_wave: tl.tensor,
+    OnlyIf: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, READS_MARKS: tl.constexpr,
     DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined."""
@@ -372,7 +372,8 @@ def key_grad_kernel(
         if inputs.lengths.keys == 0:
             return
     else:
-        b, kv_head, first = locate(inputs, heads // group, wave, tl.program_id(0), tl.num_programs(0), KEY_SIDE, OWN)
+        item, items = tl.program_id(0), tl.num_programs(0)
+        b, kv_head, first = locate(inputs, heads // group, wave, last_wave, item, items, KEY_SIDE, OWN)
     k = load_rows(K, k_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
 

@@ -63,17 +63,17 @@ def revisit(
     return attend(state, tile, begin, end, tiles, q, kv, b, h, rows, inputs, random, KEYS, PARTIAL_STAGES, False)
 
 
-@triton.jit(do_not_specialize=["low", "high", "wave"])
+@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave"])
 def forward_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Spare: tl.tensor,
     Stats: tl.tensor, Sink: Sinks, KeyNorm: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides, out_strides: Strides, listing_strides: ListingStrides,
-    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, OnlyIf: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
+    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, last_wave: tl.tensor,
+    OnlyIf: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Does nothing if `OnlyIf` points to a zero."""
     if not JAGGED:
-        b, h, first = locate(inputs, heads, wave, tl.program_id(0), tl.num_programs(0), QUERY_SIDE, OWN)
+        b, h, first = locate(inputs, heads, wave, last_wave, tl.program_id(0), tl.num_programs(0), QUERY_SIDE, OWN)
     await_inputs()
     if OnlyIf is not None:  # noqa: SIM102, as Triton would trace the load
         if tl.load(OnlyIf) == 0:

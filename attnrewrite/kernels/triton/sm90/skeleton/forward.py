@@ -176,12 +176,12 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["low", "high", "wave", "items"])
+@gluon.jit(do_not_specialize=["low", "high", "wave", "last_wave", "items"])
 def hopper_forward_kernel(
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, Out: gl.tensor, Spare: gl.tensor,
     Stats: gl.tensor, Sink: Sinks, KeyNorm: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
     Staged: gl.tensor, Counters: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
-    heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor,
+    heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
     OWN: gl.constexpr, OTHER: gl.constexpr, STAGES: gl.constexpr, MASKED_STAGES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
     GROUPS: gl.constexpr = OWN // ROWS
@@ -191,7 +191,7 @@ def hopper_forward_kernel(
     )
     outs, queue = new_buffers(Out, GROUPS), new_queue(GROUPS)
     fence_async_shared()
-    work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, items, None)
+    work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, None)
     await_inputs()
     specialise(
         work_on_items, (Out, Spare, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, queue, work),

@@ -235,12 +235,12 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["low", "high", "wave", "items"])
+@gluon.jit(do_not_specialize=["low", "high", "wave", "last_wave", "items"])
 def hopper_key_grad_kernel(
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor, Sums: gl.tensor,
     Stats: gl.tensor, Delta: gl.tensor, Revisited: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
     Staged: gl.tensor, Counters: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
-    heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor,
+    heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
     OWN: gl.constexpr, OTHER: gl.constexpr, STAGES: gl.constexpr, MASKED_STAGES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
     GROUPS: gl.constexpr = OWN // ROWS
@@ -256,7 +256,7 @@ def hopper_key_grad_kernel(
     )
     queue = new_queue(GROUPS)
     fence_async_shared()
-    work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, items, Revisited)
+    work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, Revisited)
     await_inputs()
     specialise(
         work_on_items, (DK, DV, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work),

@@ -81,7 +81,7 @@ def find_block(ticket: gl.tensor, work: Work, SIDE: gl.constexpr, OWN: gl.conste
     if JAGGED:
         b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, owners, ticket // 2)
     else:
-        b, h, first = locate(inputs, owners, work.wave, ticket // 2, work.items, SIDE, OWN)
+        b, h, first = locate(inputs, owners, work.wave, work.last_wave, ticket // 2, work.items, SIDE, OWN)
         if SORTED:  # the last entry of a line names the block to take in its place
             next_line = (first // OWN + 1).to(gl.int64) * listing_strides.line
             first = gl.load(head_of(Listings, listing_strides, b, h) + next_line - 1) * OWN

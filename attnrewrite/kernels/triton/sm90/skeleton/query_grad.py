@@ -130,13 +130,13 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["low", "high", "wave", "items"])
+@gluon.jit(do_not_specialize=["low", "high", "wave", "last_wave", "items"])
 def hopper_query_grad_kernel(
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, Out: gl.tensor, DOut: gl.tensor, DQ: gl.tensor,
     Stats: gl.tensor, Delta: gl.tensor, DLse: gl.tensor, Revisited: gl.tensor, Sink: Sinks, DSink: gl.tensor,
     sums: gl.tuple, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
     Staged: gl.tensor, Counters: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
-    heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor,
+    heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
     OWN: gl.constexpr, OTHER: gl.constexpr, STAGES: gl.constexpr, MASKED_STAGES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `Delta`, each row's `out . dout`. It takes no learned tensors."""
@@ -148,7 +148,7 @@ def hopper_query_grad_kernel(
     )
     outs, queue = new_buffers(DQ, GROUPS), new_queue(GROUPS)
     fence_async_shared()
-    work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, items, Revisited)
+    work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, Revisited)
     await_inputs()
     specialise(
         work_on_items, (DQ, Stats, Delta, DLse, Sink, DSink, Seed, own_rings, rings, outs, queue, work),

@@ -23,6 +23,7 @@ class Work(NamedTuple):
     low: gl.tensor
     high: gl.tensor
     wave: gl.tensor
+    last_wave: gl.tensor
     items: gl.tensor
     Revisited: gl.tensor  # None in the forward pass
 
