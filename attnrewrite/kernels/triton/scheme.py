@@ -25,7 +25,9 @@ from .skipping.work_list import add_work_list
 
 MIN_SCORES_FOR_TMA = 2**26  # a site with fewer is over before TMA has paid for setting it up
 WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an H100's L2 cache
-LAST_WAVE_ROWS = 384  # for each multiprocessor. With fewer, the longest blocks of a causal mask would end alone
+# For each multiprocessor. With fewer, the longest blocks would end alone; with more, the L2 cache would miss more.
+LAST_WAVE_ROWS = {"forward": 256, "query_grad": 256, "key_grad": 640, "all_grads": 256}
+LAST_WAVE_BYTES_WITH_SUMS = 2**26  # an atomic sum that misses the cache costs far more than a load
 COUNTERS_IN_A_PROGRAM = 128
 
 
@@ -115,9 +117,15 @@ def blocks(problem: Problem, tile: Tile, variant: Variant) -> Blocks:
     items, waves = pairs * cdiv(problem.own_length, tile.own), 1 + pairs * streamed_bytes // WAVE_BYTES
     if tile.wave:
         waves = greatest(waves, cdiv(items, tile.wave))
-    enough_rows = LAST_WAVE_ROWS * multiprocessors(problem.draft.device)
-    last_wave = least(pairs, cdiv(enough_rows, problem.own_length))
-    return Blocks(items, {"wave": cdiv(pairs, waves), "last_wave": last_wave})
+    return Blocks(items, {"wave": cdiv(pairs, waves), "last_wave": least(pairs, _last_wave(problem, streamed_bytes))})
+
+
+def _last_wave(problem: Problem, streamed_bytes: Size) -> Size:
+    """The heads that run together at the end. Boxes of queries gain nothing by that, and nor do learned gradients."""
+    if problem.sums or (problem.tiling.walks and not problem.side):
+        return 0
+    heads = cdiv(LAST_WAVE_ROWS[problem.which] * multiprocessors(problem.draft.device), problem.own_length)
+    return least(heads, LAST_WAVE_BYTES_WITH_SUMS // streamed_bytes) if problem.which == "all_grads" else heads
 
 
 def new_counters(draft: KernelDraft, count: Size, needed: bool = True) -> Buffer:

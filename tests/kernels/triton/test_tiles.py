@@ -73,7 +73,7 @@ def test_the_tile_map_lists_cells_by_kind(pitch):
 @pytest.mark.parametrize("last_wave", [1, 2, 7])
 def test_waves_cover_every_head_once(last_wave, monkeypatch):
     monkeypatch.setattr(scheme, "WAVE_BYTES", 20_000)  # waves of three
-    monkeypatch.setattr(scheme, "LAST_WAVE_ROWS", 65 * last_wave)
+    monkeypatch.setattr(scheme, "LAST_WAVE_ROWS", dict.fromkeys(scheme.LAST_WAVE_ROWS, 65 * last_wave))
     monkeypatch.setattr(scheme, "multiprocessors", lambda device: 1)
     q, k, v = (x.to(TRITON_DEVICE) for x in qkv(65, heads=7, batch=1))
     check_fused(masked_by(lambda i, j: j <= i), q, k, v, kernel="triton")

@@ -76,7 +76,8 @@ class WarpSpecialised(Scheme):
         two, one = self._tiles(problem)
         if problem.side and not has_registers_for_two(problem):
             return one
-        return two if two and not (one and problem.spec.jagged) and sharing_pays(problem) else one
+        one_is_faster = problem.spec.jagged or (problem.listings and max(problem.widths) <= 64)
+        return two if two and not (one and one_is_faster) and sharing_pays(problem) else one
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         return list(filter(None, self._tiles(problem)))
