@@ -19,6 +19,7 @@ from ..layout import ALIGNMENT, Unspecialised, strides_with, widths
 from ..problem import Problem, lengths_vary
 from ..scheme import Scheme, common_arguments, kernels_of
 from ..shapes import CELL, Tile
+from ..skipping.tiling import tiling_of
 from . import scheme as sm90
 from .liveness import keys_for_a_query, sharing_pays
 
@@ -55,7 +56,7 @@ class OnePass(Scheme):
         if not trains(operands) or lengths_vary(spec) or not sm90.was_raced(spec, operands):
             return False
         (batch, kv_heads, keys, dim), heads = map(hint, operands.k.shape), hint(operands.q.size(1))
-        long_rows = keys >= MIN_KEYS_FOR_A_QUERY[dim] * (1 if spec.mask is TRUE else 2)
+        long_rows = keys >= _fewest_keys(spec, dim) * (1 if spec.mask is TRUE else 2)
         return long_rows and kv_heads == heads and _fills_the_gpu(batch * kv_heads, keys, operands.q.device)
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
@@ -76,13 +77,19 @@ class OnePass(Scheme):
         return launch
 
 
+def _fewest_keys(spec: AttentionSpec, width: int) -> int:
+    """Two passes mask each partial tile twice. So without a mask, wide heads need as many keys as narrow ones."""
+    tiling = tiling_of(spec)
+    return MIN_KEYS_FOR_A_QUERY[width if tiling.mapped or tiling.has_band else min(TILES)]
+
+
 def _fills_the_gpu(key_heads: Size, keys: Size, device: torch.device) -> bool:
     return key_heads * cdiv(keys, 2 * CELL) >= math.ceil(MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(device))
 
 
 def _pays(problem: Problem) -> bool:
     """Among calls with about as many keys, the first decides."""
-    (batch, heads, _, keys), least = problem.extents, MIN_KEYS_FOR_A_QUERY[problem.widths[0]]
+    (batch, heads, _, keys), least = problem.extents, _fewest_keys(problem.spec, problem.widths[0])
     if keys < least or not _fills_the_gpu(batch * (heads // problem.group), keys, problem.draft.device):
         return False
     if (key := ("one pass pays", keys >= 2 * least, keys >= 4 * least)) not in problem.verdicts:
