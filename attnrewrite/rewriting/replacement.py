@@ -87,12 +87,14 @@ def make_operands(match: Match, values: Sequence[Any], half_sinks: bool = False)
     sink = None
     if wiring.sink:
         rows = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)
-        stored = tensors[wiring.sink.value] if half_sinks and wiring.sink.op == "load" else None
-        learns = stored is not None and stored.requires_grad and torch.is_grad_enabled()
-        spares_a_cast = stored is not None and stored.dtype == q.dtype and not learns
+        spares_a_cast = half_sinks and wiring.sink.op == "load" and _is_constant_of(q.dtype, tensors[wiring.sink.value])
         sink = (rows.as_stored if spares_a_cast else rows)(wiring.sink)[..., 0].expand(q.shape[:3])
     used = [len({x.value for x in find(op, *wiring.spec.all_formulas)}) for op in ("load", "size")]
     return Operands(q, k, v, sink, tensors[: used[0]], sizes[: used[1]])
+
+
+def _is_constant_of(dtype: torch.dtype, x: Tensor) -> bool:
+    return x.dtype == dtype and not (x.requires_grad and torch.is_grad_enabled())
 
 
 def _axis_sizes(match: Match, values: Sequence[Any]) -> list[Any]:

@@ -30,11 +30,7 @@ class Passes:
         self.chooser, self.draft, self.spec, self.inputs = chooser, chooser.draft, chooser.route.spec, inputs
         self.tiling = tiling_of(self.spec)
         self.only_if: Buffer | None = None
-        self.qkv = {
-            "Q": readable(inputs.q),
-            "K": readable(inputs.k),
-            "V": readable(inputs.v),
-        }
+        self.qkv = {"Q": readable(inputs.q), "K": readable(inputs.k), "V": readable(inputs.v)}
         sink = inputs.sink and Sinks(inputs.sink, *inputs.sink.strides)
         self.vectors = {"Sink": sink, "Seed": inputs.seed, "KeyNorm": None}
         self.listings = inputs.summaries
@@ -75,12 +71,8 @@ class Passes:
 
     def backward(self, upstream: Upstream, into: Gradients) -> None:
         """One tile needs no output. Otherwise, a softmax that lacks its output or statistics computes them again."""
-        grad, stats, draft, inputs = (
-            readable(upstream.grad),
-            upstream.stats.contiguous(),
-            self.draft,
-            self.inputs,
-        )
+        draft, inputs = self.draft, self.inputs
+        grad, stats = readable(upstream.grad), upstream.stats.contiguous()
         sums: Any = into.tensors
         vectors = {"Stats": stats, "DSink": into.sink, "DLse": None, "Revisited": None}
         if upstream.lse_grad:
@@ -112,10 +104,8 @@ class Passes:
 
     def _revisited_heads(self, stats: Buffer) -> Buffer:
         """Marks those in which a row needed the skipped tiles."""
-        found, kernels = (
-            self.draft.new_scratch(stats.shape[:2], stats.dtype),
-            build(Source(), "skipping.skeleton.revisits"),
-        )
+        found = self.draft.new_scratch(stats.shape[:2], stats.dtype)
+        kernels = build(Source(), "skipping.skeleton.revisits")
         arguments = {"Stats": stats, "Revisited": found, "queries": self.inputs.q.size(2), "pitch": stats.size(3)}
         arguments |= {"ROW": Statistic.MARK.value, "ROWS": len(Statistic)}
         self.draft.launch(kernels, "revisits_kernel", stats.size(0) * stats.size(1), arguments)

@@ -89,11 +89,11 @@ def _fills_the_gpu(key_heads: Size, keys: Size, device: torch.device) -> bool:
 
 def _pays(problem: Problem) -> bool:
     """Among calls with about as many keys, the first decides."""
-    (batch, heads, _, keys), least = problem.extents, _fewest_keys(problem.spec, problem.widths[0])
-    if keys < least or not _fills_the_gpu(batch * (heads // problem.group), keys, problem.draft.device):
+    (batch, heads, _, keys), fewest = problem.extents, _fewest_keys(problem.spec, problem.widths[0])
+    if keys < fewest or not _fills_the_gpu(batch * (heads // problem.group), keys, problem.draft.device):
         return False
-    if (key := ("one pass pays", keys >= 2 * least, keys >= 4 * least)) not in problem.verdicts:
+    if (key := ("one pass pays", keys >= 2 * fewest, keys >= 4 * fewest)) not in problem.verdicts:
         if (seen := keys_for_a_query(problem)) is None:
-            return not problem.draft.has_data and keys >= 2 * least  # for a build ahead, the likelier guess
-        problem.verdicts[key] = seen >= least and sharing_pays(problem)
+            return not problem.draft.has_data and keys >= 2 * fewest  # for a build ahead, the likelier guess
+        problem.verdicts[key] = seen >= fewest and sharing_pays(problem)
     return problem.verdicts[key]

@@ -95,10 +95,11 @@ class WarpSpecialised(Scheme):
     def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
         """`python -m benchmarks.lengths` shows it. Where lengths vary, cuDNN builds a plan for each."""
         q, k, v = operands[:3]
-        if q.itemsize != 2 or spec.dropout or max(hint(x.size(3)) for x in (q, v)) > 128 or not has_gluon():
+        if lengths_vary(spec):
+            narrow = max(hint(x.size(3)) for x in (q, v)) <= 128
+            return q.itemsize == 2 and not spec.dropout and narrow and has_gluon()
+        if not was_raced(spec, operands):
             return False
-        if lengths_vary(spec) or not was_raced(spec, operands):
-            return lengths_vary(spec)
         keys, causal = hint(k.size(2)), spec.mask is not TRUE
         if trains(operands):
             return hint(k.size(1)) == hint(q.size(1)) and keys <= (4096 if causal else 1024)
