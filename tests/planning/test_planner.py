@@ -63,6 +63,7 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"length": 4, "batch": 2**15, "train": True}, AMPERE, "triton", "generated"),
         (CAUSAL, {"length": 2048, "dim": 96}, HOPPER, "sdpa", "cuDNN"),
         (CAUSAL, {"length": 4096, "train": True}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"length": 8192, "train": True}, HOPPER, "triton", "the band"),
         (DENSE, {"length": 8192, "train": True}, HOPPER, "triton", "generated"),
         (DENSE, {"length": 2048}, HOPPER, "sdpa", "cuDNN"),
         (DENSE, {"batch": 8, "train": True}, HOPPER, "triton", "generated"),

@@ -113,7 +113,7 @@ def test_rows_that_begin_with_a_full_tile(dim, dtype, length, schemes, monkeypat
 
     inputs = [x.transpose(1, 2).to("cuda", dtype) for x in qkv(length, dim=dim)]
     check(plain, *inputs, rewritten=partial(functional.attention, scale=0.25))
-    assert set(schemes().values()) - {"one_pass"} == {"hopper"}
+    assert set(schemes().values()) == {"hopper"}
 
 
 def test_a_miscompiled_kernel_never_runs(schemes, monkeypatch):

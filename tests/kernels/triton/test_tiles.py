@@ -70,7 +70,7 @@ def test_the_tile_map_lists_cells_by_kind(pitch):
             assert line[: 2 + live] == [kinds.count(2), live, *by_kind[:live]]
 
 
-@pytest.mark.parametrize("last_wave", [1, 2, 7])
+@pytest.mark.parametrize("last_wave", [0, 1, 2, 7])
 def test_waves_cover_every_head_once(last_wave, monkeypatch):
     monkeypatch.setattr(scheme, "WAVE_BYTES", 20_000)  # waves of three
     monkeypatch.setattr(scheme, "LAST_WAVE_ROWS", dict.fromkeys(scheme.LAST_WAVE_ROWS, 65 * last_wave))
