@@ -78,6 +78,8 @@ MODEL_SIZED = {
     "causal_128": lambda: model_sized(CAUSAL, 128),
     "dense_128": lambda: model_sized(lambda q, k, v: scores(q, k).softmax(-1) @ v, 128, n=N + 8),
     "causal_256": lambda: model_sized(CAUSAL, 256),
+    "padded_256": lambda: model_sized(padded_groups, 256, torch.zeros(2, 1, N, N), kv_heads=2),
+    "latent_192": lambda: model_sized(lambda q, k, v: CAUSAL(q, k, v[..., :128]), 192),
     "single_64": lambda: model_sized(CAUSAL, 64, dtype=torch.float32),
     "single_128": lambda: model_sized(CAUSAL, 128, dtype=torch.float32),
     "single_256": lambda: model_sized(CAUSAL, 256, dtype=torch.float32),

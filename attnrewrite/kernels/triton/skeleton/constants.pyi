@@ -46,6 +46,7 @@ SHARED_TILES: bool  # `loaded` is the same for the whole batch
 GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
 # For the Hopper kernels
+GLUON: bool  # it is one of them
 STAGED: bool  # the copy engine brings the tiles of a mask or bias
 STAGED_IF_FULL: bool  # full tiles need them too
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .constants import APPROXIMATE_TANH, INTERPRETED
+from .constants import APPROXIMATE_TANH, GLUON, INTERPRETED
 
 
 @triton.jit
@@ -51,8 +51,12 @@ def rounded_to_bfloat16(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def compare(RELATION: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """By "lt", "le" or "eq". With plain operators, Triton 3.6 packs a tile's results into words, and unpacks them."""
-    if INTERPRETED:
+    """By "lt", "le" or "eq".
+
+    With plain operators, Triton 3.6 packs a tile's results into words and unpacks them. That saves registers in small
+    programs, and costs time in the Hopper kernels.
+    """
+    if not GLUON:
         result = a < b if RELATION == "lt" else a <= b if RELATION == "le" else a == b
     else:
         a, b = tl.cast(a, (a + b).dtype), tl.cast(b, (a + b).dtype)

@@ -17,7 +17,7 @@ from ....spec.expr import KEY, QUERY, SCORE, TRUE, Expr
 from ....spec.masks import matrix_loads
 from .. import scheme
 from ..codegen.build import is_interpreted
-from ..device import multiprocessors
+from ..device import cdiv, multiprocessors
 from ..launch import Launch
 from ..layout import Descriptor, has_aligned_rows, is_describable, widths
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, fits_its_lengths, lengths_vary
@@ -32,7 +32,7 @@ SHARED_MEMORY, REGISTERS = 228 * 1024, 2**16  # of a multiprocessor
 
 # Two warpgroups share each tile of the stream if that wastes little, and else one has its own.
 TWO_WARPGROUPS: Table = {
-    "forward": {128: Tile(128, 128, 4, 2, 1)},
+    "forward": {128: Tile(128, 128, 4, 2, 1), 256: Tile(128, 128, 4, 2, 1)},
     "query_grad": {128: Tile(128, 64, 4, 3, 1)},
     "key_grad": {64: Tile(128, 64, 4, 4, 2), 128: Tile(128, 64, 4, 3, 1)},
 }
@@ -117,7 +117,7 @@ def launch_programs(problem: Problem, tile: Tile, kernel: str, scratch: Mapping[
     arguments |= {"Spare": None, "Staged": 0, "items": items}
     for name, x in problem.matrices.items():
         rows = tile.other if (name in OVER_KEYS) != problem.side else CELL
-        arguments[name] = Descriptor.of(x, rows, problem.widths[name in AS_WIDE_AS_VALUES], True, jagged)
+        arguments[name] = Descriptor.of(x, rows, _strip(problem, tile, name), True, jagged)
     if staged:
         queries, keys = (tile.other, CELL) if problem.side else (CELL, tile.other)
         matrix: Any = problem.operands.tensors[staged.value]
@@ -156,7 +156,7 @@ def may_run(spec: AttentionSpec, operands: Operands) -> bool:
 
 
 def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int, int]) -> bool:
-    if not set(tile_widths) <= {64, 128} or tiling_of(spec).walks:
+    if not set(tile_widths) <= {64, 128, 256} or tiling_of(spec).walks:
         return False
     return not fits_its_lengths(spec, extents) or (
         extents[2] > CELL and math.prod(extents) >= scheme.MIN_SCORES_FOR_TMA
@@ -178,15 +178,38 @@ def fitted(problem: Problem, tile: Tile | None) -> Tile | None:
     if tile is None:
         return None
     trials = [tile, *(tile._replace(masked_stages=1, stages=n) for n in range(tile.stages, 1, -1))]
-    return next((x for x in trials if shared_bytes(problem, x) * x.residents <= SHARED_MEMORY), None)
+    if max(problem.widths) > 128:  # wide values leave no registers for the scores of more keys
+        trials = [tile] * (problem.widths[1] <= 128) + [tile._replace(other=CELL)]
+    return next((x for x in trials if _output_strip(problem, x)), None)
 
 
-def shared_bytes(problem: Problem, tile: Tile) -> int:
+def _strip(problem: Problem, tile: Tile, name: str) -> int:
+    """The columns of this matrix that TMA moves at once."""
+    if problem.which == "forward" and name in ("Q", "K"):
+        return CELL if _key_columns(problem) < problem.widths[0] else problem.widths[0]
+    return _output_strip(problem, tile) if name in ("Out", "Spare") else problem.widths[name in AS_WIDE_AS_VALUES]
+
+
+def _key_columns(problem: Problem) -> int:
+    """That shared memory holds in the forward pass."""
+    return cdiv(problem.dims[0], CELL) * CELL if problem.widths[0] > 128 else problem.widths[0]
+
+
+def _output_strip(problem: Problem, tile: Tile) -> int:
+    """The widest for which the tile fits shared memory, or 0. Only the forward pass of wide heads stores in parts."""
+    whole = problem.widths[1]
+    strips = [n for n in (256, 128, 64) if n <= whole] if max(problem.widths) > 128 else [whole]
+    return next((n for n in strips if shared_bytes(problem, tile, n) * tile.residents <= SHARED_MEMORY), 0)
+
+
+def shared_bytes(problem: Problem, tile: Tile, output_strip: int) -> int:
     """At most what a program takes, with what the driver reserves."""
-    rows = tile.own * (1 if problem.which == "forward" else 2) + tile.stages * tile.other
     staged = problem.operands.tensors[load.value].itemsize if (load := _staged(problem)) else 0
     stage = tile.masked_stages * tile.own * tile.other * staged
-    exchange = 0
+    if problem.which == "forward":
+        keys, values = _key_columns(problem), problem.widths[1]
+        return 2 * (tile.own * (keys + output_strip) + tile.stages * tile.other * (keys + values)) + stage + 2048
+    rows, exchange = 2 * tile.own + tile.stages * tile.other, 0
     if problem.which == "all_grads":  # two slots of tiles, and no buffer of its own for the keys' gradient
         exchange = 2 * tile.own * (2 * tile.other - problem.widths[0])
     return 2 * rows * sum(problem.widths) + stage + exchange + 2048 * (1 + problem.side)

@@ -1,16 +1,19 @@
 """The forward pass on Hopper. A tile's softmax runs while the tensor cores weigh the values of the tile before it."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
+    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...skeleton.constants import REVISIT, VALUE_BLOCK
+from ...skeleton.constants import DIM, REVISIT, VALUE_BLOCK
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
@@ -18,9 +21,10 @@ from ...skeleton.rows import corner
 from ...skeleton.softmax import decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import QUERY_SIDE
 from ...skeleton.tiles import pair_of
+from .forward_loader import load_items
 from .loader import (
     advanced,
-    find_block,
+    announced_block,
     find_steps,
     new_queue,
     new_stage,
@@ -31,8 +35,10 @@ from .loader import (
 )
 from .rings import (
     ROWS,
+    Ring,
     as_block,
     as_operand,
+    await_slot,
     await_turn,
     by_row_of,
     new_buffers,
@@ -44,11 +50,23 @@ from .rings import (
     slot_of,
     start_scores,
     store_tile,
+    strip_of,
     take,
+    to_the_right,
     tokens_from,
     write_number,
 )
-from .state import KeyRings, KeyStreams, Steps, Uses, Work
+from .state import Block, KeyRings, KeyStreams, Steps, Uses, Work
+
+
+class Rows(NamedTuple):
+    """The queries of one warpgroup, as the formulas take them."""
+
+    b: gl.tensor
+    h: gl.tensor
+    tokens: gl.tensor
+    inputs: Inputs
+    random: DropoutKeys
 
 
 @gluon.jit
@@ -65,112 +83,173 @@ def unpacked(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def begin_rows(
-    peak: gl.tensor, total: gl.tensor, steps: Steps, q: gl.tensor, rings: KeyRings, uses: Uses, b: gl.tensor,
-    h: gl.tensor, i: gl.tensor, inputs: Inputs, random: DropoutKeys, GROUP: gl.constexpr, GROUPS: gl.constexpr,
+def start_products(q_ring: Ring, taken: gl.tensor, k_ring: Ring, use: gl.tensor) -> gl.tensor:
+    """Those of queries and keys that have arrived, as one group for each strip."""
+    scores = start_scores(strip_of(q_ring, taken, 0), strip_of(k_ring, use, 0))
+    for n in gl.static_range(1, k_ring.buffers.shape[0] // k_ring.full.shape[0]):
+        k = strip_of(k_ring, use, n).permute((1, 0))
+        scores = warpgroup_mma(strip_of(q_ring, taken, n), k, scores, is_async=True)
+    return scores
+
+
+@gluon.jit
+def release_keys(rings: KeyRings, use: gl.tensor, q_ring: Ring, taken: gl.tensor, is_last: gl.tensor) -> None:
+    """After an item's last step, the queries too."""
+    release(rings.k, use)
+    mbarrier.arrive(q_ring.empty.index(slot_of(q_ring, taken)), pred=is_last)
+
+
+@gluon.jit
+def weigh_first(
+    score: gl.tensor, rows: Rows, steps: Steps, rings: KeyRings, uses: Uses, Sink: Sinks, GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The weights of the first step, with the maximum and the sum. No product stands in a branch; see `audit.py`."""
+    """The maximum, the sum and the weights of an item's first step."""
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
-    j, staged = tokens_from(start_of_step(0, steps, KEYS), 1, KEYS)[None, :], uses.staged * GROUPS + GROUP
-    conditions = token_conditions(b, h, i, j, inputs)
-    score = warpgroup_mma_wait(0, deps=[start_scores(q, take(rings.k, uses.steps))])
-    release(rings.k, uses.steps)
+    b, h, tokens, inputs, random = rows
+    i, j = tokens[:, None], tokens_from(start_of_step(0, steps, KEYS), 1, KEYS)[None, :]
+    peak, total = empty_rows(Sink, b, h, tokens, inputs)
+    conditions, staged = token_conditions(b, h, i, j, inputs), uses.staged * GROUPS + GROUP
     if steps.masked > 0:
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, False)
         weights, _, peak, total = weigh(score, peak, total, pairs, random, False)
-        words = packed(weights, q.dtype)
+        words = packed(weights, rings.v.buffers.dtype)
         release_tiles(rings.staged, staged, False)
     else:
         unmasked = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, True)
         weights, _, peak, total = weigh(score, peak, total, unmasked, random, True)
-        words = packed(weights, q.dtype)
+        words = packed(weights, rings.v.buffers.dtype)
         release_tiles(rings.staged, staged, True)
-    return words, peak, total
+    return peak, total, words
 
 
 @gluon.jit
 def attend_beside_products(
-    state: gl.tuple, begin: gl.tensor, end: gl.tensor, steps: Steps, q: gl.tensor, rings: KeyRings, uses: Uses,
-    b: gl.tensor, h: gl.tensor, i: gl.tensor, inputs: Inputs, random: DropoutKeys, GROUP: gl.constexpr,
-    GROUPS: gl.constexpr, FULL: gl.constexpr,
+    state: gl.tuple, begin: gl.tensor, end: gl.tensor, rows: Rows, steps: Steps, q_ring: Ring, taken: gl.tensor,
+    rings: KeyRings, uses: Uses, GROUP: gl.constexpr, FULL: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """`state` ends with the weights of the step before, which have not met their values yet."""
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    GROUPS: gl.constexpr = q_ring.full.shape[0]
+    DTYPE: gl.constexpr = rings.v.buffers.dtype
     acc, peak, total, words = state
-    use = uses.steps
+    b, h, tokens, inputs, random = rows
+    i = tokens[:, None]
     for step in range(begin, end):
-        j, waiting = tokens_from(start_of_step(step, steps, KEYS), 1, KEYS)[None, :], unpacked(words, q.dtype)
+        use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
+        j, waiting = tokens_from(start_of_step(step, steps, KEYS), 1, KEYS)[None, :], unpacked(words, DTYPE)
         conditions = token_conditions(b, h, i, j, inputs)
-        k, staged = take(rings.k, use + step), (uses.staged + step) * GROUPS + GROUP
+        await_slot(rings.k, use)
         await_turn(GROUP, GROUPS)
-        scores = start_scores(q, k)
-        sums = warpgroup_mma(waiting, take(rings.v, use + step - 1), acc, is_async=True)
+        scores = start_products(q_ring, taken, rings.k, use)
+        sums = warpgroup_mma(waiting, take(rings.v, use - 1), acc, is_async=True)
         pass_turn(GROUP, GROUPS)
         score = warpgroup_mma_wait(1, deps=[scores])
-        release(rings.k, use + step)
+        release_keys(rings, use, q_ring, taken, step == steps.total - 1)
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, FULL)
         weights, decay, peak, total = weigh(score, peak, total, pairs, random, FULL)
         weights = warpgroup_mma_wait(1, deps=[weights])
         release_tiles(rings.staged, staged, FULL)
-        take(rings.v, use + step - 1)  # returns at once, but its branch keeps ptxas from waiting ahead of the softmax
+        await_slot(rings.v, use - 1)  # returns at once, but its branch keeps ptxas from waiting ahead of the softmax
         acc, waiting = warpgroup_mma_wait(0, deps=[sums, waiting])
-        release(rings.v, use + step - 1)
-        acc, words = decayed(acc, by_row_of(decay, acc)), packed(weights, q.dtype)
+        release(rings.v, use - 1)
+        acc, words = decayed(acc, by_row_of(decay, acc)), packed(weights, DTYPE)
     return acc, peak, total, words
 
 
 @gluon.jit
+def store_output(
+    Out: gl.tensor, Spare: gl.tensor, at: gl.tuple, buffer: gl.shared_memory_descriptor, out: gl.tensor
+) -> None:
+    """A wide one passes through the buffer in parts."""
+    HALF: gl.constexpr = out.shape[1] // 2
+    if out.shape[1] > buffer.shape[1]:
+        left, right = out.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+        store_output(Out, Spare, at, buffer, left)
+        store_output(Out, Spare, to_the_right(at, HALF), buffer, right)
+    else:
+        store_tile(Out, at, buffer, out, 0)
+        if Spare is not None:
+            tma.async_copy_shared_to_global(Spare, at, as_block(buffer, Spare))
+
+
+@gluon.jit
+def end_rows(
+    acc: gl.tensor, peak: gl.tensor, total: gl.tensor, bound: gl.tensor, block: Block, ticket: gl.tensor,
+    answer: gl.shared_memory_descriptor, Out: gl.tensor, Spare: gl.tensor, Stats: gl.tensor,
+    outs: gl.shared_memory_descriptor, heads: gl.tensor, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    """Stores their output and statistics, and answers whether the item must be redone."""
+    b, h, first, inputs = block.b, block.h, block.first + GROUP * ROWS, block.inputs
+    peak, total, tokens = by_row_of(peak, acc), by_row_of(total, acc), tokens_from(first, 0, VALUE_BLOCK)
+    revisited = None
+    if REVISIT:
+        revisited = needs_revisit(peak, by_row_of(bound, acc), tokens < inputs.lengths.queries, Out.dtype)
+        write_number(answer, ((gl.max(revisited, 0) > 0) & (ticket % 2 == 0)).to(gl.int32))
+    out = finish(acc, peak, total, revisited, Stats, pair_of(b, h, heads), tokens, inputs)
+    store_output(Out, Spare, corner(b, h, first, inputs, QUERY_SIDE), outs.index(GROUP), out)
+
+
+@gluon.jit
 def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
-    Out, Spare, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, queue, work = arguments
+    """Each turn ends the item `before` and takes the next one up to its last product.
+
+    Where either is missing, its product works on stale numbers and is dropped, as none may stand in a branch; see
+    `audit.py`.
+    """
+    Out, Spare, Stats, Sink, KeyNorm, Seed, q_ring, rings, outs, queue, work = arguments
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
     GROUPS: gl.constexpr = outs.shape[0]
+    STRIPS: gl.constexpr = q_ring.buffers.shape[0] // GROUPS
     heads, zero = work.heads, gl.to_tensor(0)
-    turn, taken, uses, idle = zero, zero + GROUP, Uses(zero, zero), zero
+    turn, taken, uses, before = zero, zero + GROUP, Uses(zero, zero), zero - 1
+    blank = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
+    acc, words = blank, gl.zeros([ROWS, KEYS], gl.int32, product_layout(KEYS))
+    peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, product_layout(KEYS)))
+    total, bound = peak, peak
     if GROUP == 1:
         pass_turn(GROUP, GROUPS)
-    while idle < 2:
-        ticket = read_number(take(queue, turn))
-        idle = gl.where(ticket < 0, idle + 1, 0)
+    ticket = read_number(take(queue, turn))
+    ended = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
+    while (ticket >= 0) | (before >= 0):
+        v, waiting = take(rings.v, uses.steps - 1, before >= 0), unpacked(words, Out.dtype)
+        await_turn(GROUP, GROUPS)
+        sums = warpgroup_mma(waiting, v, acc, is_async=True)
+        await_slot(rings.k, uses.steps, ticket >= 0)
+        await_slot(q_ring, taken, ticket >= 0)
+        scores = start_products(q_ring, taken, rings.k, uses.steps)
+        pass_turn(GROUP, GROUPS)
+        block = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
+        steps = find_steps(block, block.h, ticket, work, QUERY_SIDE, GROUPS * ROWS, KEYS, 1)
+        acc, waiting = warpgroup_mma_wait(STRIPS, deps=[sums, waiting])
+        if before >= 0:
+            release(rings.v, uses.steps - 1)
+            answer = queue.answers.index(slot_of(queue, turn - 1) * GROUPS + GROUP)
+            end_rows(acc, peak, total, bound, ended, before, answer, Out, Spare, Stats, outs, heads, GROUP)
+        if turn > 0:
+            release(queue, turn - 1)
+        score, acc = warpgroup_mma_wait(0, deps=[scores]), blank
+        words, peak, total = gl.zeros_like(words), gl.zeros_like(peak), gl.zeros_like(total)
         if ticket >= 0:
-            block = find_block(ticket, work, QUERY_SIDE, GROUPS * ROWS)
             b, h, first, _, inputs = block
-            steps = find_steps(block, h, ticket, work, QUERY_SIDE, GROUPS * ROWS, KEYS, 1)
-            pair, random, first = pair_of(b, h, heads), dropout_keys(Seed, b * heads + h), first + GROUP * ROWS
-            tokens = tokens_from(first, 0, KEYS)
-            peak, total = empty_rows(Sink, b, h, tokens, inputs)
-            i, q = tokens[:, None], take(own_ring, taken)
-            bound = 0.0
             if KeyNorm is not None:
-                bound = score_bound(q.load(product_layout(KEYS)), KeyNorm, pair // work.group)
+                bound = gl.zeros_like(bound)
+                for n in gl.static_range(STRIPS):
+                    q = strip_of(q_ring, taken, n).load(product_layout(KEYS))
+                    bound += score_bound(q, KeyNorm, pair_of(b, h, heads) // work.group)
                 fence_async_shared()  # as in `release_loaded`
-            words, peak, total = begin_rows(peak, total, steps, q, rings, uses, b, h, i, inputs, random, GROUP, GROUPS)
-            acc = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
-            state = acc, peak, total, words
+            release_keys(rings, uses.steps, q_ring, taken, steps.total == 1)
+            rows = Rows(b, h, tokens_from(first + GROUP * ROWS, 0, KEYS), inputs, dropout_keys(Seed, b * heads + h))
+            state = (blank,) + weigh_first(score, rows, steps, rings, uses, Sink, GROUP, GROUPS)  # noqa: RUF005
             for phase in gl.static_range(2):
                 state = attend_beside_products(
                     state, gl.maximum(phase * steps.masked, 1), steps.masked if phase == 0 else steps.total,
-                    steps, q, rings, uses, b, h, i, inputs, random, GROUP, GROUPS, phase == 1,
+                    rows, steps, q_ring, taken, rings, uses, GROUP, phase == 1,
                 )  # fmt: skip
-            release(own_ring, taken)
             acc, peak, total, words = state
-            taken, uses, waiting = taken + GROUPS, advanced(uses, steps), unpacked(words, Out.dtype)
-            sums = warpgroup_mma(waiting, take(rings.v, uses.steps - 1), acc, is_async=True)
-            acc, waiting = warpgroup_mma_wait(0, deps=[sums, waiting])
-            release(rings.v, uses.steps - 1)
-
-            revisited = None
-            if REVISIT:
-                revisited = by_row_of(needs_revisit(peak, bound, tokens < inputs.lengths.queries, q.dtype), acc)
-                again = (gl.max(revisited, 0) > 0) & (ticket % 2 == 0)
-                write_number(queue.answers.index(slot_of(queue, turn) * GROUPS + GROUP), again.to(gl.int32))
-            peak, total, tokens = by_row_of(peak, acc), by_row_of(total, acc), by_row_of(tokens, acc)
-            out = finish(acc, peak, total, revisited, Stats, pair, tokens, inputs)
-            at, buffer = corner(b, h, first, inputs, QUERY_SIDE), outs.index(GROUP)
-            store_tile(Out, at, buffer, out, 0)
-            if Spare is not None:
-                tma.async_copy_shared_to_global(Spare, at, as_block(buffer, Spare))
-        release(queue, turn)
-        turn += 1
+            taken, uses = taken + GROUPS, advanced(uses, steps)
+        turn, before, ended = turn + 1, ticket, block
+        ticket = read_number(take(queue, turn))
     if GROUP == 0:
         await_turn(GROUP, GROUPS)
     tma.store_wait(0)
@@ -185,15 +264,16 @@ def hopper_forward_kernel(
     OWN: gl.constexpr, OTHER: gl.constexpr, STAGES: gl.constexpr, MASKED_STAGES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
     GROUPS: gl.constexpr = OWN // ROWS
-    own_ring = new_ring(Q, GROUPS, 1)
+    STRIPS: gl.constexpr = (DIM + K.block_shape[-1] - 1) // K.block_shape[-1]
+    q_ring = new_ring(Q, GROUPS, 1, STRIPS)
     rings = KeyRings(
-        new_ring(K, STAGES, GROUPS), new_ring(V, STAGES, GROUPS), new_stage(Staged, MASKED_STAGES * GROUPS)
+        new_ring(K, STAGES, GROUPS, STRIPS), new_ring(V, STAGES, GROUPS), new_stage(Staged, MASKED_STAGES * GROUPS)
     )
     outs, queue = new_buffers(Out, GROUPS), new_queue(GROUPS)
     fence_async_shared()
     work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, None)
     await_inputs()
     specialise(
-        work_on_items, (Out, Spare, Stats, Sink, KeyNorm, Seed, own_ring, rings, outs, queue, work),
-        ((Q,), (own_ring,), KeyStreams(K, V, Staged), rings, Counters, queue, work), GROUPS, QUERY_SIDE, 1,
+        work_on_items, (Out, Spare, Stats, Sink, KeyNorm, Seed, q_ring, rings, outs, queue, work),
+        load_items, (Q, q_ring, KeyStreams(K, V, Staged), rings, Counters, queue, work), GROUPS, QUERY_SIDE,
     )  # fmt: skip

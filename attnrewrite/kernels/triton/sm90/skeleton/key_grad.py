@@ -26,9 +26,10 @@ from ...skeleton.rows import corner
 from ...skeleton.structures import KEY_SIDE
 from ...skeleton.tiles import real_queries
 from .around_sums import PIECES, first_piece
+from .backward_loader import load_items
 from .loader import (
     advanced,
-    find_block,
+    announced_block,
     find_steps,
     new_queue,
     new_stage,
@@ -42,7 +43,6 @@ from .query_sums import (
     add_piece,
     add_piece_in_turn,
     announce_tile,
-    await_tiles,
     leave_tile,
     new_exchange,
     start_piece,
@@ -51,6 +51,7 @@ from .rings import (
     ROWS,
     anew,
     as_operand,
+    await_slot,
     hold_until_here,
     new_barriers,
     new_buffers,
@@ -89,8 +90,7 @@ def new_vector_ring(OTHER: gl.constexpr, GROUPS: gl.constexpr) -> gl.tuple:
         LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         vectors = gl.allocate_shared_memory(gl.float32, [2 * VECTORS, OTHER], LAYOUT)
         flags = gl.allocate_shared_memory(gl.int32, [2, 1], LAYOUT) if MARKS_HUGE_ROWS else 0
-        full = new_barriers(2, 1)
-        ring = VectorRing(full, full, new_barriers(2, GROUPS), vectors, flags)
+        ring = VectorRing(new_barriers(2, 1), new_barriers(2, GROUPS), vectors, flags)
     else:
         ring = 0  # type: ignore[assignment]
     return ring
@@ -129,7 +129,7 @@ def add_queries(
         scores = start_scores(anew(exchange.keys, GROUP, use) if PIECE_EACH else own.k, q)
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, KEY_SIDE, FULL)
         if SOFTMAX:
-            take(rings.rows, use)
+            await_slot(rings.rows, use)
         shift = read_vector(rings.rows, use, TOTAL_VECTOR if ONE_NUMBER else MAX_VECTOR, tokens)
         bits = 0.0 if ONE_NUMBER else read_vector(rings.rows, use, SUM_VECTOR, tokens)
         huge = read_number(rings.rows.flags.index(slot_of(rings.rows, use))) if MARKS_HUGE_ROWS else 0
@@ -151,7 +151,7 @@ def add_queries(
             dscore = tile_grads(score, tile, dused, delta, pairs, None, FULL).dscore
         dscore = as_operand(dscore, q.dtype, DIM_BLOCK)
         if PIECE_EACH:
-            await_tiles(exchange, use - 1)
+            await_slot(exchange, use - 1)
             pieces = start_piece(exchange, use - 1, GROUP)
         dks = warpgroup_mma(dscore, q, dk, is_async=True)
         release_tiles(rings.staged, staged, FULL)
@@ -165,7 +165,7 @@ def add_queries(
             announce_tile(exchange, use)
             add_piece(Sums, piece, waiting, GROUP)
         elif Sums is not None:
-            await_tiles(exchange, use - 1)
+            await_slot(exchange, use - 1)
             leave_tile(exchange, use, dscore, own.first, inputs, GROUP)
         dk, dscore = warpgroup_mma_wait(0, deps=[dks, dscore])
         release(rings.q, use)
@@ -188,7 +188,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     uses = Uses(turn, turn)
     ticket = read_number(take(queue, turn))
     while ticket >= 0:
-        block = find_block(ticket, work, KEY_SIDE, GROUPS * ROWS)
+        block = announced_block(queue, turn, ticket, work, KEY_SIDE, GROUPS * ROWS)
         b, kv_head, first, _, inputs = block
         first, taken = first + GROUP * ROWS, GROUPS * turn + GROUP
         k, v = take(k_ring, taken), take(v_ring, taken)
@@ -218,7 +218,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         else:
             release(v_ring, taken)
         if ADDS_LAST_PIECE:
-            await_tiles(exchange, uses.steps - 1)
+            await_slot(exchange, uses.steps - 1)
             piece = warpgroup_mma_wait(0, deps=[start_piece(exchange, uses.steps - 1, GROUP)])
         if Sums is not None:
             release(k_ring, taken ^ 1)
@@ -257,9 +257,9 @@ def hopper_key_grad_kernel(
     queue = new_queue(GROUPS)
     fence_async_shared()
     work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, Revisited)
+    streamed = QueryStreams(Q, DOut, Staged, Stats, Delta)
     await_inputs()
     specialise(
         work_on_items, (DK, DV, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work),
-        ((K, V), (k_ring, v_ring), QueryStreams(Q, DOut, Staged, Stats, Delta), rings, Counters, queue, work),
-        GROUPS, KEY_SIDE, 0,
+        load_items, ((K, V), (k_ring, v_ring), streamed, rings, Counters, queue, work), GROUPS, KEY_SIDE,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""How the Hopper kernels find their work and are fed, in Gluon.
+"""How the Hopper kernels find their work, in Gluon, and what the loaders of both passes share.
 
 One program stays on each multiprocessor. Its loader, a single warp, draws items (blocks of rows) from a counter,
 announces them in a queue, and has the copy engine fill the rings. Each of its warpgroups owns 64 rows of the block, and
@@ -10,54 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...arguments import Inputs
-from ...skeleton.constants import (
-    FULL_FAST_EXP,
-    JAGGED,
-    MAPPED,
-    MARKS_HUGE_ROWS,
-    PEAK_IN_BITS,
-    REVISIT,
-    ROW_LOG2_SUM,
-    ROW_LOG2_TOTAL,
-    ROW_MARK,
-    ROW_MAX,
-    SOFTMAX,
-    SORTED,
-    STAGED,
-    STAGED_IF_FULL,
-    STATISTICS,
-)
+from ...skeleton.constants import JAGGED, MAPPED, REVISIT, SORTED, STAGED, STAGED_IF_FULL
 from ...skeleton.formulas import load_tiles, staged_corner
 from ...skeleton.rows import corner, head_of
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
-from ...skeleton.tiles import load_vector, locate, pair_of, pitch_of, schedule, tile_at
+from ...skeleton.tiles import locate, pair_of, schedule, tile_at
 from ...skipping.skeleton.entries import take_entry
-from .rings import (
-    ROWS,
-    claim,
-    fill,
-    new_barriers,
-    new_ring,
-    read_number,
-    release_loaded,
-    synchronise,
-    take,
-    write_number,
-)
-from .state import (
-    TOTAL_VECTOR,
-    VECTORS,
-    Block,
-    KeyRings,
-    KeyStreams,
-    QueryRings,
-    QueryStreams,
-    Queue,
-    StagedColumns,
-    Steps,
-    Uses,
-    Work,
-)
+from .rings import ROWS, fill, new_barriers, new_ring, read_number, release_loaded, slot_of, take, write_number
+from .state import PLACE, Block, Queue, StagedColumns, Steps, Uses, Work
 
 
 @gluon.jit
@@ -65,7 +25,8 @@ def new_queue(GROUPS: gl.constexpr) -> Queue:
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     tickets = gl.allocate_shared_memory(gl.int32, [2, 1], LAYOUT)
     answers = gl.allocate_shared_memory(gl.int32, [2 * GROUPS, 1], LAYOUT)
-    return Queue(tickets, new_barriers(2, 1), new_barriers(2, GROUPS), answers)
+    places = 0 if JAGGED else gl.allocate_shared_memory(gl.int32, [2 * PLACE, 1], LAYOUT)
+    return Queue(tickets, new_barriers(2, 1), new_barriers(2, GROUPS), places, answers)
 
 
 @gluon.jit
@@ -75,13 +36,52 @@ def draw(Counters: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def announce(queue: Queue, slot: gl.tensor, ticket: gl.tensor, block: Block) -> None:
+    """The warpgroups get the block's place too, which takes a chain of divisions to find."""
+    if not JAGGED:
+        for n in gl.static_range(PLACE):
+            write_number(queue.places.index(slot * PLACE + n), block[n])
+    write_number(queue.buffers.index(slot), ticket)
+    mbarrier.arrive(queue.full.index(slot))
+
+
+@gluon.jit
+def announced_block(
+    queue: Queue, turn: gl.tensor, ticket: gl.tensor, work: Work, SIDE: gl.constexpr, OWN: gl.constexpr
+) -> Block:
+    if JAGGED:
+        block = find_block(ticket, work, SIDE, OWN)
+    else:
+        start, places = slot_of(queue, turn) * PLACE, queue.places
+        b, h = read_number(places.index(start)), read_number(places.index(start + 1))
+        block = Block(b, h, read_number(places.index(start + 2)), work.Listings if MAPPED else 0, work.inputs)
+    return block
+
+
+@gluon.jit
+def fill_own(owned: gl.tuple, rings: gl.tuple, taken: gl.tensor, block: Block, SIDE: gl.constexpr) -> None:
+    """Brings each warpgroup its rows of the `owned` tensors. The program has `taken` so many items before this one."""
+    GROUPS: gl.constexpr = rings[0].full.shape[0]
+    for n in gl.static_range(GROUPS):
+        at = corner(block.b, block.h, block.first + n * ROWS, block.inputs, SIDE)
+        for m in gl.static_range(len(owned)):
+            fill(rings[m], taken * GROUPS + n, owned[m], at)
+
+
+@gluon.jit
 def find_block(ticket: gl.tensor, work: Work, SIDE: gl.constexpr, OWN: gl.constexpr) -> Block:
-    Listings, listing_strides, inputs = work.Listings, work.listing_strides, work.inputs
+    """For no item, it is the first one's."""
+    Listings, listing_strides, inputs, item = (
+        work.Listings,
+        work.listing_strides,
+        work.inputs,
+        gl.maximum(ticket, 0) // 2,
+    )
     owners = work.heads // work.group if SIDE == KEY_SIDE else work.heads
     if JAGGED:
-        b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, owners, ticket // 2)
+        b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, owners, item)
     else:
-        b, h, first = locate(inputs, owners, work.wave, work.last_wave, ticket // 2, work.items, SIDE, OWN)
+        b, h, first = locate(inputs, owners, work.wave, work.last_wave, item, work.items, SIDE, OWN)
         if SORTED:  # the last entry of a line names the block to take in its place
             next_line = (first // OWN + 1).to(gl.int64) * listing_strides.line
             first = gl.load(head_of(Listings, listing_strides, b, h) + next_line - 1) * OWN
@@ -165,118 +165,22 @@ def release_tiles(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> None:
 
 
 @gluon.jit
-def stream_keys(
-    block: Block, ticket: gl.tensor, uses: Uses, streamed: KeyStreams, rings: KeyRings, work: Work, OWN: gl.constexpr,
-    FORWARD: gl.constexpr,
-) -> Uses:  # fmt: skip
-    """The forward pass needs each tile of values one step after its keys."""
-    OTHER: gl.constexpr = rings.k.buffers.shape[1]
-    b, h, inputs = block.b, block.h, block.inputs
-    steps, start, use = find_steps(block, h, ticket, work, QUERY_SIDE, OWN, OTHER, FORWARD), ticket, uses.steps
-    for step in range(steps.total):
-        before, start = start, start_of_step(step, steps, OTHER)
-        fill(rings.k, use + step, streamed.K, corner(b, h // work.group, start, inputs, KEY_SIDE))
-        if step >= FORWARD:
-            at = corner(b, h // work.group, before if FORWARD else start, inputs, KEY_SIDE)
-            fill(rings.v, use + step - FORWARD, streamed.V, at)
-        stage(rings.staged, streamed.Staged, uses, step, steps, block, h, start, QUERY_SIDE, OWN // ROWS)
-    if FORWARD:
-        fill(rings.v, use + steps.total - 1, streamed.V, corner(b, h // work.group, start, inputs, KEY_SIDE))
-    return advanced(uses, steps)
-
-
-@gluon.jit
-def stream_queries(
-    block: Block, ticket: gl.tensor, uses: Uses, streamed: QueryStreams, rings: QueryRings, work: Work,
-    OWN: gl.constexpr,
-) -> Uses:  # fmt: skip
-    OTHER: gl.constexpr = rings.q.buffers.shape[1]
-    b, kv_head, inputs = block.b, block.h, block.inputs
-    for h in range(kv_head * work.group, (kv_head + 1) * work.group):
-        steps, pair = find_steps(block, h, ticket, work, KEY_SIDE, OWN, OTHER, 0), pair_of(b, h, work.heads)
-        for step in range(steps.total):
-            start, use = start_of_step(step, steps, OTHER), uses.steps + step
-            i = start + gl.arange(0, OTHER, gl.BlockedLayout([1 if JAGGED else 2], [32], [1], [0]))
-            fill(rings.q, use, streamed.Q, corner(b, h, start, inputs, QUERY_SIDE))
-            fill(rings.dout, use, streamed.DOut, corner(b, h, start, inputs, QUERY_SIDE))
-            stage(rings.staged, streamed.Staged, uses, step, steps, block, h, start, KEY_SIDE, OWN // ROWS)
-            if SOFTMAX:
-                pitch = pitch_of(inputs)
-                Stats, Delta = streamed.Stats + pair * STATISTICS * pitch, streamed.Delta + pair * pitch
-                vectors = load_vectors(Stats, Delta, i, inputs)
-                if MARKS_HUGE_ROWS:
-                    huge = gl.max((vectors[TOTAL_VECTOR] != vectors[TOTAL_VECTOR]).to(gl.int32), 0)
-                slot = claim(rings.rows, use)
-                for n in gl.static_range(len(vectors)):
-                    rings.rows.vectors.index(slot * VECTORS + n).store(vectors[n])
-                if MARKS_HUGE_ROWS:
-                    write_number(rings.rows.flags.index(slot), huge)  # which synchronises
-                else:
-                    synchronise()
-                mbarrier.arrive(rings.rows.full.index(slot))
-        uses = advanced(uses, steps)
-    return uses
-
-
-@gluon.jit
-def load_vectors(Stats: gl.tensor, Delta: gl.tensor, i: gl.tensor, inputs: Inputs) -> gl.tuple:
-    """In the order of `DELTA_VECTOR` and the rest."""
-    vectors: gl.tuple = load_vector(Delta, i, inputs), load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs)
-    vectors += (load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs),)
-    if MARKS_HUGE_ROWS:
-        vectors += (load_vector(Stats + ROW_MARK * pitch_of(inputs), i, inputs),)
-    elif FULL_FAST_EXP and not PEAK_IN_BITS:
-        vectors += (load_vector(Stats + ROW_LOG2_TOTAL * pitch_of(inputs), i, inputs),)
-    return vectors
-
-
-@gluon.jit
-def load_items(loads: gl.tuple, SIDE: gl.constexpr, FORWARD: gl.constexpr) -> None:
-    owned, own_rings, streamed, rings, Counters, queue, work = loads
-    GROUPS: gl.constexpr = queue.answers.shape[0] // 2
-    items, fresh, zero = work.items, gl.program_id(0), gl.to_tensor(0)
-    turn, taken, uses, idle, older, newer = zero, zero, Uses(zero, zero), zero, zero - 1, zero - 1
-    while idle < 2:
-        slot, redo = claim(queue, turn), idle < 0
-        if FORWARD and REVISIT:
-            for n in gl.static_range(GROUPS):
-                redo |= (older >= 0) & (read_number(queue.answers.index(slot * GROUPS + n)) > 0)
-        ticket = gl.where(redo, older + 1, gl.where(fresh < items, 2 * fresh, -1))
-        write_number(queue.buffers.index(slot), ticket)
-        mbarrier.arrive(queue.full.index(slot))
-        turn, older, newer, idle = turn + 1, newer, ticket, gl.where(ticket < 0, idle + 1, 0)
-        if ticket >= 0:
-            block = find_block(ticket, work, SIDE, GROUPS * ROWS)
-            for n in gl.static_range(GROUPS):
-                at = corner(block.b, block.h, block.first + n * ROWS, block.inputs, SIDE)
-                for m in gl.static_range(len(owned)):
-                    fill(own_rings[m], taken * GROUPS + n, owned[m], at)
-            taken += 1
-            if SIDE == QUERY_SIDE:
-                uses = stream_keys(block, ticket, uses, streamed, rings, work, GROUPS * ROWS, FORWARD)
-            else:
-                uses = stream_queries(block, ticket, uses, streamed, rings, work, GROUPS * ROWS)
-            if not redo:
-                fresh = draw(Counters)
-
-
-@gluon.jit
-def call(WORKER: gl.constexpr, arguments: gl.tuple, GROUP: gl.constexpr) -> None:
+def call(PART: gl.constexpr, arguments: gl.tuple, WHICH: gl.constexpr) -> None:
     """`warp_specialize` takes no function that came as an argument."""
-    WORKER(arguments, GROUP)
+    PART(arguments, WHICH)
 
 
 @gluon.jit
 def specialise(
-    WORKER: gl.constexpr, arguments: gl.tuple, loads: gl.tuple, GROUPS: gl.constexpr, SIDE: gl.constexpr,
-    FORWARD: gl.constexpr,
+    WORKER: gl.constexpr, arguments: gl.tuple, LOADER: gl.constexpr, loads: gl.tuple, GROUPS: gl.constexpr,
+    SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Each warpgroup runs `WORKER(arguments, its number)`. The loader leaves them its registers."""
+    """Each warpgroup runs `WORKER(arguments, its number)`. `LOADER(loads, SIDE)` leaves them its registers."""
     if GROUPS == 1:
-        gl.warp_specialize([(call, (WORKER, arguments, 0)), (load_items, (loads, SIDE, FORWARD))], [1], [24])
+        gl.warp_specialize([(call, (WORKER, arguments, 0)), (call, (LOADER, loads, SIDE))], [1], [24])
     else:
         gl.warp_specialize(
-            [(call, (WORKER, arguments, 0)), (call, (WORKER, arguments, 1)), (load_items, (loads, SIDE, FORWARD))],
+            [(call, (WORKER, arguments, 0)), (call, (WORKER, arguments, 1)), (call, (LOADER, loads, SIDE))],
             [4, 1],
             [240, 24],
         )

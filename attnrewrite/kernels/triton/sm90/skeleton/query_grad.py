@@ -15,9 +15,10 @@ from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
 from ...skeleton.structures import QUERY_SIDE
 from ...skeleton.tiles import load_vector, pair_of, pitch_of, real_keys, store_vector
+from .backward_loader import load_items
 from .loader import (
     advanced,
-    find_block,
+    announced_block,
     find_steps,
     new_queue,
     new_stage,
@@ -91,7 +92,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     uses = Uses(turn, turn)
     ticket = read_number(take(queue, turn))
     while ticket >= 0:
-        block = find_block(ticket, work, QUERY_SIDE, GROUPS * ROWS)
+        block = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
         b, h, first, _, inputs = block
         steps = find_steps(block, h, ticket, work, QUERY_SIDE, GROUPS * ROWS, KEYS, 0)
         pair, random, first = pair_of(b, h, heads), dropout_keys(Seed, b * heads + h), first + GROUP * ROWS
@@ -152,5 +153,5 @@ def hopper_query_grad_kernel(
     await_inputs()
     specialise(
         work_on_items, (DQ, Stats, Delta, DLse, Sink, DSink, Seed, own_rings, rings, outs, queue, work),
-        (owned, own_rings, KeyStreams(K, V, Staged), rings, Counters, queue, work), GROUPS, QUERY_SIDE, 0,
+        load_items, (owned, own_rings, KeyStreams(K, V, Staged), rings, Counters, queue, work), GROUPS, QUERY_SIDE,
     )  # fmt: skip

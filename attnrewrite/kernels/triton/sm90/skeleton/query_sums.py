@@ -22,13 +22,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...arguments import Inputs
 from ...skeleton.constants import EVEN_KEYS
 from .around_sums import PIECE, PIECES
-from .rings import ROWS, anew, lap_of, new_barriers, product_layout, slot_of, synchronise
+from .rings import ROWS, anew, new_barriers, product_layout, slot_of, synchronise
 
 
 class Exchange(NamedTuple):
-    """A `Ring` of two slots, each with a tile from either warpgroup. A slot is free once the other one is full."""
+    """A `Ring` of two slots, each with a tile from either warpgroup. A slot is free once the other one is full.
 
-    buffers: gl.shared_memory_descriptor  # only gives the number of slots
+    `await_slot` returns at once for the step before a program's first.
+    """
+
     full: gl.shared_memory_descriptor
     tiles: gl.shared_memory_descriptor
     keys: gl.shared_memory_descriptor  # of both warpgroups
@@ -37,21 +39,14 @@ class Exchange(NamedTuple):
 @gluon.jit
 def new_exchange(keys: gl.shared_memory_descriptor) -> Exchange:
     tiles = gl.allocate_shared_memory(keys.dtype, [4, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
-    full = new_barriers(2, 2)
-    return Exchange(full, full, tiles, keys)
-
-
-@gluon.jit
-def await_tiles(exchange: Exchange, use: gl.tensor) -> None:
-    """It returns at once for the step before a program's first."""
-    mbarrier.wait(exchange.full.index(slot_of(exchange, use)), lap_of(exchange, use))
+    return Exchange(new_barriers(2, 2), tiles, keys)
 
 
 @gluon.jit
 def leave_tile(
     exchange: Exchange, use: gl.tensor, dscore: gl.tensor, first: gl.tensor, inputs: Inputs, GROUP: gl.constexpr
 ) -> None:
-    """After `await_tiles` for the step before. Rows past the last key may hold anything, and become zeros."""
+    """After `await_slot` for the step before. Rows past the last key may hold anything, and become zeros."""
     if not EVEN_KEYS:
         j = first + gl.arange(0, ROWS, gl.SliceLayout(1, dscore.type.layout))
         bits = gl.where(j < inputs.lengths.keys, -1, 0).to(gl.int16)[:, None]
@@ -69,7 +64,7 @@ def announce_tile(exchange: Exchange, use: gl.tensor) -> None:
 
 @gluon.jit
 def start_piece(exchange: Exchange, use: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    """It starts two products, after `await_tiles`. A wide tile of keys lies in memory as two square ones."""
+    """It starts two products, after `await_slot`. A wide tile of keys lies in memory as two square ones."""
     squares = exchange.keys._reinterpret(exchange.keys.dtype, [2 * PIECES, ROWS, ROWS], exchange.tiles.layout)
     piece = gl.zeros([ROWS, ROWS], gl.float32, product_layout(ROWS))
     for writer in gl.static_range(2):

@@ -15,10 +15,13 @@ synchronise = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Ring(NamedTuple):
-    """Buffers that a writer and its readers take in turn. Both count the uses, which gives the slot and the lap."""
+    """Slots that a writer and its readers take in turn. Both count the uses, which gives the slot and the lap.
+
+    A slot is one buffer. Triton has no tile of 192 columns, so there it is several buffers, the tile's *strips*.
+    """
 
     buffers: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor  # a barrier for each buffer
+    full: gl.shared_memory_descriptor  # a barrier for each slot
     empty: gl.shared_memory_descriptor
 
 
@@ -84,18 +87,18 @@ def new_buffers(X: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descripto
 
 
 @gluon.jit
-def new_ring(X: gl.tensor, COUNT: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    return Ring(new_buffers(X, COUNT), new_barriers(COUNT, 1), new_barriers(COUNT, READERS))
+def new_ring(X: gl.tensor, COUNT: gl.constexpr, READERS: gl.constexpr, STRIPS: gl.constexpr = 1) -> Ring:
+    return Ring(new_buffers(X, COUNT * STRIPS), new_barriers(COUNT, 1), new_barriers(COUNT, READERS))
 
 
 @gluon.jit
 def slot_of(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
-    return (gl.cast(use, gl.uint32) % ring.buffers.shape[0]).to(gl.int32)
+    return (gl.cast(use, gl.uint32) % ring.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def lap_of(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
-    return (gl.cast(use, gl.uint32) // ring.buffers.shape[0] % 2).to(gl.int32)
+    return (gl.cast(use, gl.uint32) // ring.full.shape[0] % 2).to(gl.int32)
 
 
 @gluon.jit
@@ -106,9 +109,17 @@ def claim(ring: gl.tuple, use: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def fill(ring: gl.tuple, use: gl.tensor, X: gl.tensor, coordinates: gl.tuple) -> None:
+    STRIPS: gl.constexpr = ring.buffers.shape[0] // ring.full.shape[0]
     slot = claim(ring, use)
-    mbarrier.expect(ring.full.index(slot), X.block_type.nbytes)
-    tma.async_copy_global_to_shared(X, coordinates, ring.full.index(slot), as_block(ring.buffers.index(slot), X))
+    mbarrier.expect(ring.full.index(slot), STRIPS * X.block_type.nbytes)
+    for n in gl.static_range(STRIPS):
+        at, buffer = to_the_right(coordinates, n * X.block_shape[-1]), ring.buffers.index(slot * STRIPS + n)
+        tma.async_copy_global_to_shared(X, at, ring.full.index(slot), as_block(buffer, X))
+
+
+@gluon.jit
+def to_the_right(coordinates: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+    return coordinates[:-1] + (coordinates[-1] + COLUMNS,)  # noqa: RUF005, as Triton cannot unpack there
 
 
 @gluon.jit
@@ -117,9 +128,20 @@ def as_block(buffer: gl.shared_memory_descriptor, X: gl.tensor) -> gl.shared_mem
 
 
 @gluon.jit
-def take(ring: gl.tuple, use: gl.tensor) -> gl.shared_memory_descriptor:
-    mbarrier.wait(ring.full.index(slot_of(ring, use)), lap_of(ring, use))
+def await_slot(ring: gl.tuple, use: gl.tensor, needed: gl.tensor = True) -> None:
+    mbarrier.wait(ring.full.index(slot_of(ring, use)), lap_of(ring, use), needed)
+
+
+@gluon.jit
+def take(ring: gl.tuple, use: gl.tensor, needed: gl.tensor = True) -> gl.shared_memory_descriptor:
+    """Unless it is `needed`, the buffer may hold anything."""
+    await_slot(ring, use, needed)
     return ring.buffers.index(slot_of(ring, use))
+
+
+@gluon.jit
+def strip_of(ring: Ring, use: gl.tensor, N: gl.constexpr) -> gl.shared_memory_descriptor:
+    return ring.buffers.index(slot_of(ring, use) * (ring.buffers.shape[0] // ring.full.shape[0]) + N)
 
 
 @gluon.jit

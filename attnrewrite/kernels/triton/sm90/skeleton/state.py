@@ -10,6 +10,7 @@ from .rings import Ring
 
 # The places of a row's numbers within one slot of a `VectorRing`
 DELTA_VECTOR, MAX_VECTOR, SUM_VECTOR, TOTAL_VECTOR, VECTORS = map(gl.constexpr, range(5))
+PLACE = gl.constexpr(3)
 
 
 class Work(NamedTuple):
@@ -31,14 +32,15 @@ class Work(NamedTuple):
 class Queue(NamedTuple):
     """A `Ring` of two tickets, by which the loader tells the warpgroups what to work on.
 
-    A ticket is twice an item's number, plus one if it is being redone with all tiles; or -1 for no item. Each warpgroup
-    answers whether the item must be redone. The loader reads that when the slot comes up again, so the end is two
-    tickets of no item in a row.
+    A ticket is twice an item's number, plus one if it is being redone with all tiles; or -1 for no item. In the forward
+    pass, each warpgroup answers whether the item must be redone. The loader reads that when the slot comes up again, so
+    that pass ends after two tickets of no item in a row.
     """
 
     buffers: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+    places: gl.shared_memory_descriptor  # for each ticket, the first `PLACE` fields of its `Block`
     answers: gl.shared_memory_descriptor
 
 
@@ -93,9 +95,8 @@ class QueryStreams(NamedTuple):
 
 
 class VectorRing(NamedTuple):
-    """A `Ring` with `VECTORS` vectors in each slot. `buffers` only gives the number of slots."""
+    """A `Ring` with `VECTORS` vectors in each slot."""
 
-    buffers: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
     vectors: gl.shared_memory_descriptor

@@ -1,0 +1,51 @@
+"""The loader of the forward pass on Hopper; see `loader.py`.
+
+It brings tiles in the order in which their slots become free. So each tile of values follows the keys of the next step,
+even where that is the first step of another item, and the queries follow both.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...skeleton.constants import REVISIT
+from ...skeleton.rows import corner
+from ...skeleton.structures import KEY_SIDE
+from .loader import advanced, announce, draw, fill_own, find_block, find_steps, stage, start_of_step
+from .rings import ROWS, claim, fill, read_number
+from .state import Uses
+
+
+@gluon.jit
+def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
+    Q, q_ring, streamed, rings, Counters, queue, work = loads
+    KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    GROUPS: gl.constexpr = q_ring.full.shape[0]
+    fresh, zero = gl.program_id(0), gl.to_tensor(0)
+    turn, taken, uses, idle, older, newer = zero, zero, Uses(zero, zero), zero, zero - 1, zero - 1
+    owed = corner(zero, zero, zero, find_block(zero, work, SIDE, GROUPS * ROWS).inputs, KEY_SIDE)  # the next values
+    while idle < 2:
+        slot, redo = claim(queue, turn), idle < 0
+        if REVISIT:
+            for n in gl.static_range(GROUPS):
+                redo |= (older >= 0) & (read_number(queue.answers.index(slot * GROUPS + n)) > 0)
+        ticket = gl.where(redo, older + 1, gl.where(fresh < work.items, 2 * fresh, -1))
+        block = find_block(ticket, work, SIDE, GROUPS * ROWS)
+        announce(queue, slot, ticket, block)
+        if ticket >= 0:
+            steps = find_steps(block, block.h, ticket, work, SIDE, GROUPS * ROWS, KEYS, 1)
+            for step in range(steps.total):
+                start = start_of_step(step, steps, KEYS)
+                at = corner(block.b, block.h // work.group, start, block.inputs, KEY_SIDE)
+                fill(rings.k, uses.steps + step, streamed.K, at)
+                if (step == steps.total - 1) & ~redo:  # while it would wait for a slot anyway
+                    fresh = draw(Counters)
+                if (step > 0) | (newer >= 0):
+                    fill(rings.v, uses.steps + step - 1, streamed.V, owed)
+                if step == 0:
+                    fill_own((Q,), (q_ring,), taken, block, SIDE)
+                stage(rings.staged, streamed.Staged, uses, step, steps, block, block.h, start, SIDE, GROUPS)
+                owed = at
+            taken, uses = taken + 1, advanced(uses, steps)
+        elif newer >= 0:
+            fill(rings.v, uses.steps - 1, streamed.V, owed)
+        turn, older, newer, idle = turn + 1, newer, ticket, gl.where(ticket < 0, idle + 1, 0)
