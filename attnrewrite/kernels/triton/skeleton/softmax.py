@@ -61,6 +61,14 @@ class Running(NamedTuple):
     total: tl.tensor
 
 
+class Logits(NamedTuple):
+    """Those of one tile as `masked_logits` gives them, with each row's greatest so far."""
+
+    x: tl.tensor
+    peak: tl.tensor
+    allowed: tl.tensor
+
+
 @triton.jit
 def load_sink(Sink: Sinks, b: tl.tensor, h: tl.tensor, i: tl.tensor, inputs: Inputs) -> tl.tensor:
     """In the unit of `peak`."""
@@ -88,28 +96,48 @@ def fast_exponent(x: tl.tensor, bits: tl.tensor, FULL: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def weigh(
-    score: tl.tensor, peak: tl.tensor, total: tl.tensor, pairs: Pairs, random: DropoutKeys, FULL: tl.constexpr
-) -> tl.tuple:
-    """One tile's weights, the factor for what earlier tiles gave, and the new maximum and sum."""
-    GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
+def find_logits(score: tl.tensor, peak: tl.tensor, pairs: Pairs, FULL: tl.constexpr) -> Logits:
     x, allowed = masked_logits(score, real_keys(pairs.j, pairs.inputs), pairs, FULL)
     if SOFTMAX:
-        new_peak = tl.maximum(peak, tl.max(x, 1) * (GAIN * PEAK_UNIT))
-        shift = tl.where(new_peak == -INF, 0.0, new_peak)
+        peak = tl.maximum(peak, tl.max(x, 1) * ((FULL_GAIN if FULL else PARTIAL_GAIN) * PEAK_UNIT))
+    return Logits(x, peak, allowed)
+
+
+@triton.jit
+def exponentiate(logits: Logits, old_peak: tl.tensor, FULL: tl.constexpr) -> tl.tuple:
+    """The weights as the sum counts them, and the factor for what earlier tiles gave."""
+    if SOFTMAX:
+        shift = tl.where(logits.peak == -INF, 0.0, logits.peak)
         if FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP:
-            weights = tl.exp2(fast_exponent(x, (shift * TO_BITS)[:, None], FULL))
+            weights = tl.exp2(fast_exponent(logits.x, (shift * TO_BITS)[:, None], FULL))
         else:
-            weights = tl.exp2(unfused_difference(x, shift[:, None]) * LOG2E)
-        decay = tl.exp2((peak - shift) * TO_BITS)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+            weights = tl.exp2(unfused_difference(logits.x, shift[:, None]) * LOG2E)
+        decay = tl.exp2((old_peak - shift) * TO_BITS)
     else:
-        weights, decay = x, total
+        weights, decay = logits.x, old_peak
+    return weights, decay
+
+
+@triton.jit
+def as_used(weights: tl.tensor, allowed: tl.tensor, pairs: Pairs, random: DropoutKeys) -> tl.tensor:
+    """After the gate and the dropout."""
     if GATED:
         weights *= gates(allowed, pairs)
     if DROP_BELOW > 0:
         weights *= dropout_factors(random, pairs.i, pairs.j)
-    return weights, decay, peak, total
+    return weights
+
+
+@triton.jit
+def weigh(
+    score: tl.tensor, peak: tl.tensor, total: tl.tensor, pairs: Pairs, random: DropoutKeys, FULL: tl.constexpr
+) -> tl.tuple:
+    """One tile's weights, the factor for what earlier tiles gave, and the new maximum and sum."""
+    logits = find_logits(score, peak, pairs, FULL)
+    weights, decay = exponentiate(logits, peak, FULL)
+    if SOFTMAX:
+        total = total * decay + tl.sum(weights, 1)
+    return as_used(weights, logits.allowed, pairs, random), decay, logits.peak, total
 
 
 @triton.jit

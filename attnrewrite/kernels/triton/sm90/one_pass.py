@@ -35,7 +35,7 @@ class OnePass(Scheme):
     is_experimental = True  # as Gluon is
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which != "all_grads" or problem.spec.jagged or len(set(problem.widths)) > 1:
+        if problem.which != "all_grads" or problem.spec.jagged or problem.widths not in zip(TILES, TILES, strict=True):
             return None
         if not (sm90.can_run(problem) and sm90.has_registers_for_two(problem)) or len(problem.listings) == 2:
             return None

@@ -186,13 +186,14 @@ def fitted(problem: Problem, tile: Tile | None) -> Tile | None:
 def _strip(problem: Problem, tile: Tile, name: str) -> int:
     """The columns of this matrix that TMA moves at once."""
     if problem.which == "forward" and name in ("Q", "K"):
-        return CELL if _key_columns(problem) < problem.widths[0] else problem.widths[0]
+        return _key_strip(problem)
     return _output_strip(problem, tile) if name in ("Out", "Spare") else problem.widths[name in AS_WIDE_AS_VALUES]
 
 
-def _key_columns(problem: Problem) -> int:
-    """That shared memory holds in the forward pass."""
-    return cdiv(problem.dims[0], CELL) * CELL if problem.widths[0] > 128 else problem.widths[0]
+def _key_strip(problem: Problem) -> int:
+    """Three narrow strips save a quarter of the scores' product. Those of 32 lose more than that unless they are full."""
+    dim = problem.dims[0]
+    return 32 if dim == 96 else 64 if 128 < dim <= 192 else problem.widths[0]
 
 
 def _output_strip(problem: Problem, tile: Tile) -> int:
@@ -207,7 +208,7 @@ def shared_bytes(problem: Problem, tile: Tile, output_strip: int) -> int:
     staged = problem.operands.tensors[load.value].itemsize if (load := _staged(problem)) else 0
     stage = tile.masked_stages * tile.own * tile.other * staged
     if problem.which == "forward":
-        keys, values = _key_columns(problem), problem.widths[1]
+        keys, values = cdiv(problem.dims[0], _key_strip(problem)) * _key_strip(problem), problem.widths[1]
         return 2 * (tile.own * (keys + output_strip) + tile.stages * tile.other * (keys + values)) + stage + 2048
     rows, exchange = 2 * tile.own + tile.stages * tile.other, 0
     if problem.which == "all_grads":  # two slots of tiles, and no buffer of its own for the keys' gradient

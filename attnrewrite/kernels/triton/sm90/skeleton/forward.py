@@ -13,12 +13,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...skeleton.constants import DIM, REVISIT, VALUE_BLOCK
+from ...skeleton.constants import DIM, REVISIT, SOFTMAX, VALUE_BLOCK
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
-from ...skeleton.softmax import decayed, empty_rows, finish, needs_revisit, score_bound, weigh
+from ...skeleton.softmax import Logits, as_used, decayed, empty_rows, exponentiate, find_logits, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import QUERY_SIDE
 from ...skeleton.tiles import pair_of
 from .forward_loader import load_items
@@ -83,6 +83,12 @@ def unpacked(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def sums_by_lane(weights: gl.tensor) -> gl.tensor:
+    """Four for each row. Each stays in its thread, so that no step waits for an exchange."""
+    return gl.sum(gl.sum(weights.reshape(ROWS, weights.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
 def start_products(q_ring: Ring, taken: gl.tensor, k_ring: Ring, use: gl.tensor) -> gl.tensor:
     """Those of queries and keys that have arrived, as one group for each strip."""
     scores = start_scores(strip_of(q_ring, taken, 0), strip_of(k_ring, use, 0))
@@ -120,7 +126,8 @@ def weigh_first(
         weights, _, peak, total = weigh(score, peak, total, unmasked, random, True)
         words = packed(weights, rings.v.buffers.dtype)
         release_tiles(rings.staged, staged, True)
-    return peak, total, words
+    totals = sums_by_lane(gl.zeros_like(score))
+    return peak, totals + by_row_of(total * 0.25, totals)[:, None], words
 
 
 @gluon.jit
@@ -132,7 +139,7 @@ def attend_beside_products(
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
     GROUPS: gl.constexpr = q_ring.full.shape[0]
     DTYPE: gl.constexpr = rings.v.buffers.dtype
-    acc, peak, total, words = state
+    acc, peak, totals, words = state
     b, h, tokens, inputs, random = rows
     i = tokens[:, None]
     for step in range(begin, end):
@@ -147,14 +154,18 @@ def attend_beside_products(
         score = warpgroup_mma_wait(1, deps=[scores])
         release_keys(rings, use, q_ring, taken, step == steps.total - 1)
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, FULL)
-        weights, decay, peak, total = weigh(score, peak, total, pairs, random, FULL)
-        weights = warpgroup_mma_wait(1, deps=[weights])
+        x, new_peak, allowed = find_logits(score, peak, pairs, FULL)
+        x, new_peak = warpgroup_mma_wait(1, deps=[x, new_peak])
         release_tiles(rings.staged, staged, FULL)
-        await_slot(rings.v, use - 1)  # returns at once, but its branch keeps ptxas from waiting ahead of the softmax
-        acc, waiting = warpgroup_mma_wait(0, deps=[sums, waiting])
+        await_slot(rings.v, use - 1)  # returns at once, but its branch keeps ptxas from waiting ahead of the maximum
+        acc, waiting, x = warpgroup_mma_wait(0, deps=[sums, waiting, x])
         release(rings.v, use - 1)
-        acc, words = decayed(acc, by_row_of(decay, acc)), packed(weights, DTYPE)
-    return acc, peak, total, words
+        weights, decay = exponentiate(Logits(x, new_peak, allowed), peak, FULL)
+        if SOFTMAX:
+            totals = totals * by_row_of(decay, totals)[:, None] + sums_by_lane(weights)
+        acc, peak = decayed(acc, by_row_of(decay, acc)), new_peak
+        words = packed(as_used(weights, allowed, pairs, random), DTYPE)
+    return acc, peak, totals, words
 
 
 @gluon.jit
@@ -246,7 +257,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                     state, gl.maximum(phase * steps.masked, 1), steps.masked if phase == 0 else steps.total,
                     rows, steps, q_ring, taken, rings, uses, GROUP, phase == 1,
                 )  # fmt: skip
-            acc, peak, total, words = state
+            acc, peak, totals, words = state
+            total = gl.convert_layout(gl.sum(totals, 1), total.type.layout)
             taken, uses = taken + GROUPS, advanced(uses, steps)
         turn, before, ended = turn + 1, ticket, block
         ticket = read_number(take(queue, turn))
