@@ -86,8 +86,8 @@ class _Rewriter:
         for group in groups.values():
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)
-        _restore_gradient_marks(_output_nodes(module), outputs)
         if candidates:
+            _restore_gradient_marks(_output_nodes(module), outputs)
             module.graph.lint()
             module.recompile()
         sites = [self.sites[x] for x in candidates if x in self.sites]

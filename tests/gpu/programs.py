@@ -12,6 +12,7 @@ from tests.jagged import programs as jagged
 
 LARGE = 2**26  # scores; from here on a site gets the Hopper kernels
 HALVES = torch.bfloat16, torch.float16
+EVEN_IF_SLOWER = "one_pass", "strips"  # these families get their scheme whatever the planner would choose
 BLOCK = 200  # of a stored mask: whole tiles fit inside, and its edges cut others
 
 
@@ -57,7 +58,9 @@ def padded(draw, device, shape, dim, dtype, schemes, dynamic=False, dropout=0.0,
     """One sample has no keys, and in a stored mask one head has none. `bias` is None, "fixed" or "learned".
 
     With dynamic lengths the scale becomes an argument, unless it comes from a shape, as one pass needs for wide heads.
+    `dim` may be a pair, for keys and for values.
     """
+    dim, value_dim = dim if isinstance(dim, tuple) else (dim, dim)
     (batch, heads, queries, keys), weights = shape, weights or draw.in_turn(WEIGHTS)
     masks, group = masks or draw.sample(list(MASKS), draw.choice([1, 1, 2])), draw.choice([1, 1, heads])
     group = 1 if "pooled" in schemes else group
@@ -73,7 +76,7 @@ def padded(draw, device, shape, dim, dtype, schemes, dynamic=False, dropout=0.0,
 
     def arguments(queries, keys):
         q = torch.randn(batch, heads, queries, dim, device=device, dtype=dtype)
-        k, v = torch.randn(2, batch, heads // group, keys, dim, device=device, dtype=dtype)
+        k, v = (torch.randn(batch, heads // group, keys, n, device=device, dtype=dtype) for n in (dim, value_dim))
         lengths = torch.randint(keys // 8, keys + 1, (batch, 1, 1, 1), device=device)
         blocks = torch.rand(heads, queries // BLOCK + 1, keys // BLOCK + 1, device=device) < 0.4
         lengths[1], blocks[1:2] = 0, False
@@ -81,7 +84,7 @@ def padded(draw, device, shape, dim, dtype, schemes, dynamic=False, dropout=0.0,
         return q, k, v, lengths, stored, torch.randn((queries, keys) if bias else 1, device=device, dtype=dtype)
 
     calls = [arguments(queries + more * (queries > 64), keys + more) for more in ([0, 77, 128] if dynamic else [0])]
-    description = f"{weights} {masks} {shape} dim {dim} group {group} {dtype} bias {bias}"
+    description = f"{weights} {masks} {shape} dim {dim}/{value_dim} group {group} {dtype} bias {bias}"
     return Program(description, attention, calls, schemes, dropout=bool(dropout))
 
 
@@ -96,6 +99,16 @@ def hopper(draw, device, scores=LARGE, **more):
     masks = [draw.choice(list(MASKS)[:-1])] if bias else None  # these kernels read one matrix at most
     shape, dtype = large_shape(draw, scores), draw.choice(HALVES)
     return padded(draw, device, shape, dim, dtype, {"hopper"}, masks=masks, bias=bias, **more)
+
+
+def strips(draw, device, scores=LARGE, **more):
+    """The forward pass takes such keys in three strips, or stores such an output in parts."""
+    dims = draw.in_turn([(192, 128), (256, 256), (96, 96), (160, 160), (256, 64), (64, 200), (136, 128)])
+    bias = draw.choice([None, None, "fixed"])
+    masks = [draw.choice(["causal", "padded keys", "padded on the left"] + ["stored blocks"] * (not bias))]
+    return padded(
+        draw, device, large_shape(draw, scores), dims, draw.choice(HALVES), {"hopper"}, masks=masks, bias=bias, **more
+    )
 
 
 def one_pass(draw, device, scores=LARGE, dropout=0.0, **more):
@@ -168,12 +181,12 @@ def boxes(draw, device, scores=LARGE):
     return Program(f"{height} x {width} reach {reach} dim {dim}", attention, [tokens], {"plain"})
 
 
-def sequences(draw, device, scores=LARGE, dynamic=False):
+def sequences(draw, device, scores=LARGE, dynamic=False, dims=(64, 128, 32)):
     """Jagged, with an empty sequence, one of a single token, and one that fills the padded length."""
     batch, heads, dim, dtype = (
         draw.choice([6, 20]),
         draw.choice([2, 4]),
-        draw.in_turn([64, 128, 32]),
+        draw.in_turn(dims),
         draw.choice(HALVES),
     )
     limit, softmax = int((scores / batch / heads) ** 0.5) + 2, draw.in_turn([False, True])
@@ -201,6 +214,10 @@ FAMILIES = {  # each with its number of programs
     "hopper_dynamic": (varied(hopper, dynamic=True), 6),
     "hopper": (hopper, 20),
     "hopper_dropout": (varied(hopper, dropout=0.2), 3),
+    "strips_dynamic": (varied(strips, dynamic=True), 2),
+    "strips": (strips, 10),
+    "strips_dropout": (varied(strips, dropout=0.2), 2),
+    "strips_jagged": (varied(sequences, dims=[192, 256]), 2),
     "empty_key_blocks": (empty_key_blocks, 3),
     "one_pass_dynamic": (varied(one_pass, dynamic=True), 4),
     "one_pass": (one_pass, 12),

@@ -48,7 +48,7 @@ def test_every_call_is_right(family, seed):
     print(program.description)
     compiler = "aot_eager" if seed % 3 else "inductor"
     rewritten = compiled(program.function, len(program.calls) > 1, kernel=program.kernel, compiler=compiler)
-    wanted = one_pass_wherever_possible("one_pass" in program.schemes)
+    wanted = one_pass_wherever_possible(family.startswith(programs.EVEN_IF_SLOWER))
     with attnrewrite.record() as report, wanted, expecting(program.schemes) as passes:
         firsts = [seeded(rewritten, args) for args in program.calls]
     in_one_pass = any(x.problem.which == "all_grads" for x in passes)

@@ -18,7 +18,7 @@ from tests.production.programs import ROOT
 pytestmark = pytest.mark.gpu
 SMALL = 2**21  # scores
 FAMILIES = ["hopper", "empty_key_blocks", "one_pass", "one_pass_empty_key_blocks", "jagged", "plain", "split", "pooled"]
-FAMILIES += ["boxes", "sparse"]
+FAMILIES += ["strips", "boxes", "sparse"]
 PATIENCE = 150  # seconds
 
 
@@ -38,7 +38,7 @@ def run(family):
     with (
         mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0),
         mock.patch.object(sm90, "multiprocessors", lambda device: 1),
-        one_pass_wherever_possible("one_pass" in program.schemes),
+        one_pass_wherever_possible(family.startswith(programs.EVEN_IF_SLOWER)),
         expecting(program.schemes),
     ):
         got = results(compiled(program.function, False, kernel=program.kernel), program.calls[0], True)

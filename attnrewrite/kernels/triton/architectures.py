@@ -14,7 +14,8 @@ from .portable.schemes import Plain, Pooled, Split
 from .scheme import Scheme
 from .sm90 import audit
 from .sm90.one_pass import OnePass
-from .sm90.scheme import WarpSpecialised, plain_tiles
+from .sm90.scheme import WarpSpecialised
+from .sm90.tiles import plain_tiles
 
 
 class Architecture(NamedTuple):

@@ -46,3 +46,13 @@ def test_the_backward_pass_of_five_products_compiles():
         assert (case, "end_sums_kernel") in rows and (case, "hopper_query_grad_kernel") not in rows
         row = rows[case, "hopper_key_grad_kernel"]
         assert not row["fault"] and not row["unused_barriers"] and row["spilled"] < 160
+
+
+@needs_triton
+def test_wide_heads_take_the_hopper_kernel_forward_only():
+    rows = compiled_for("sm_90", "--one-pass", "padded_256", "latent_192")
+    for case in ("padded_256", "latent_192"):
+        row = rows[case, "hopper_forward_kernel"]
+        assert not row["fault"] and not row["unused_barriers"] and row["spilled"] < 64
+        assert (case, "key_grad_kernel") in rows
+    assert rows["latent_192", "hopper_forward_kernel"]["tile"][:2] == [128, 128]

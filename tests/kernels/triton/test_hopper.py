@@ -48,17 +48,20 @@ def test_cases(name, one_pass, monkeypatch):
 def test_mixes(seed, monkeypatch):
     monkeypatch.setattr(liveness, "MAX_SHARED_WORK", [0, INF, INF][seed % 3])
     dtype = [torch.bfloat16, torch.float16][seed % 2]
-    check_mix(seed, dtype, [65, 130, 256, 333, 1024], monkeypatch, dims=[40, 64, 80, 128], thresholds=[0])
+    check_mix(seed, dtype, [65, 130, 256, 333, 1024], monkeypatch, dims=[40, 64, 80, 96, 128, 192, 256], thresholds=[0])
 
 
-@WIDTHS
-def test_left_padding_starts_over_with_all_tiles(dim, dtype, schemes):
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+def test_left_padding_starts_over_with_all_tiles(dim, schemes):
+    dtype = torch.float16 if dim == 64 else torch.bfloat16
+
     def f(q, k, v, mask):
         return cases.added(q * (16 / dim) ** 0.5, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask.detach())
 
     mask = cases.left_padded(torch.finfo(dtype).min, 656)
     check_fused(f, *(x.to("cuda", dtype) for x in (*qkv(656, dim=dim, kv_heads=2), mask)), kernel="triton")
-    assert schemes() == dict.fromkeys(["forward", "query_grad", "key_grad"], "hopper")
+    backward = "hopper" if dim <= 128 else "plain"
+    assert schemes() == {"forward": "hopper", "query_grad": backward, "key_grad": backward}
 
 
 @WIDTHS

@@ -13,19 +13,21 @@ from ..problem import Problem
 from ..shapes import CELL
 
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
+LEEWAY_FOR_WIDE_HEADS = 1.25  # as their other choice is the plain scheme
 TYPICAL_LENGTH = 4096  # stands for lengths that vary
 
 
 def sharing_pays(problem: Problem) -> bool:
     """Whether tiles of twice a cell's side cover few more pairs than the live cells do. The first call decides."""
-    if (key := ("sharing pays", problem.side)) not in problem.verdicts:
+    leeway = LEEWAY_FOR_WIDE_HEADS if max(problem.widths) > 128 else 1
+    if (key := ("sharing pays", problem.side, leeway)) not in problem.verdicts:
         if not _can_count(problem):
             return not problem.draft.has_data  # for a build ahead, the likelier guess
         queries, keys = map(example_of, problem.extents[2:])
         if problem.lengths_vary and not problem.spec.jagged and max(queries, keys) < TYPICAL_LENGTH:
             queries = keys = TYPICAL_LENGTH
         single, double = (_live_tiles(problem, side, queries, keys) for side in (CELL, 2 * CELL))
-        problem.verdicts[key] = 4 * double <= MAX_SHARED_WORK * single or not single
+        problem.verdicts[key] = 4 * double <= MAX_SHARED_WORK * leeway * single or not single
     return problem.verdicts[key]
 
 

@@ -22,8 +22,8 @@ from ..shapes import CELL, Tile
 from ..skipping.tiling import tiling_of
 from . import scheme as sm90
 from .liveness import keys_for_a_query, sharing_pays
+from .tiles import ONE_PASS, fitted
 
-TILES = {64: Tile(128, 64, 4, 4, 2), 128: Tile(128, 64, 4, 3, 1)}  # by the width of a head
 MIN_KEYS_FOR_A_QUERY = {64: 1536, 128: 1024}  # with fewer, clearing and rounding the sums costs more than is saved
 MIN_ITEMS_FOR_A_PROGRAM = 1.5  # with fewer, the kernel that owns queries fills the GPU better
 
@@ -35,13 +35,15 @@ class OnePass(Scheme):
     is_experimental = True  # as Gluon is
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which != "all_grads" or problem.spec.jagged or problem.widths not in zip(TILES, TILES, strict=True):
+        if problem.which != "all_grads" or problem.spec.jagged or len(set(problem.widths)) > 1:
             return None
         if not (sm90.can_run(problem) and sm90.has_registers_for_two(problem)) or len(problem.listings) == 2:
             return None
+        if not (tile := fitted(problem, ONE_PASS)):
+            return None
         if not _pays(problem) or problem.draft.depends_on(torch.are_deterministic_algorithms_enabled):
             return None
-        return sm90.fitted(problem, TILES[problem.widths[0]])
+        return tile
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         return []
@@ -80,7 +82,7 @@ class OnePass(Scheme):
 def _fewest_keys(spec: AttentionSpec, width: int) -> int:
     """Two passes mask each partial tile twice. So without a mask, wide heads need as many keys as narrow ones."""
     tiling = tiling_of(spec)
-    return MIN_KEYS_FOR_A_QUERY[width if tiling.mapped or tiling.has_band else min(TILES)]
+    return MIN_KEYS_FOR_A_QUERY[width if tiling.mapped or tiling.has_band else min(MIN_KEYS_FOR_A_QUERY)]
 
 
 def _fills_the_gpu(key_heads: Size, keys: Size, device: torch.device) -> bool:

@@ -161,13 +161,21 @@ def tile_grads(
 
 
 @triton.jit
-def store_sink_grad(
-    DSink: tl.tensor, Sink: Sinks, Stats: tl.tensor, delta: tl.tensor, b: tl.tensor, h: tl.tensor, pair: tl.tensor,
-    i: tl.tensor, inputs: Inputs,
-) -> None:  # fmt: skip
-    excess = load_sink(Sink, b, h, i, inputs) - load_vector(Stats + ROW_MAX * pitch_of(inputs), i, inputs)
-    weight = tl.exp2(excess * TO_BITS - load_vector(Stats + ROW_LOG2_SUM * pitch_of(inputs), i, inputs))
-    tl.store(DSink + pair * inputs.lengths.queries + i, -weight * delta, i < inputs.lengths.queries)
+def settle_delta(
+    delta: tl.tensor, Delta: tl.tensor, DLse: tl.tensor, Sink: Sinks, DSink: tl.tensor, Stats: tl.tensor, b: tl.tensor,
+    h: tl.tensor, pair: tl.tensor, i: tl.tensor, inputs: Inputs,
+) -> tl.tensor:  # fmt: skip
+    """Each row's `out . dout`, less the gradient of its logsumexp. It stores that, and the gradient of the sink."""
+    pitch = pitch_of(inputs)
+    if DLse is not None:
+        delta -= load_vector(DLse + pair * pitch, i, inputs)
+    if SOFTMAX and Delta is not None:
+        store_vector(Delta + pair * pitch, i, delta, inputs)
+    if Sink is not None:
+        excess = load_sink(Sink, b, h, i, inputs) - load_vector(Stats + ROW_MAX * pitch, i, inputs)
+        weight = tl.exp2(excess * TO_BITS - load_vector(Stats + ROW_LOG2_SUM * pitch, i, inputs))
+        tl.store(DSink + pair * inputs.lengths.queries + i, -weight * delta, i < inputs.lengths.queries)
+    return delta
 
 
 @triton.jit
@@ -249,12 +257,7 @@ def query_grad_kernel(
     elif SOFTMAX:
         out = load_rows(Out, out_strides, b, h, first, inputs, QUERY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    if DLse is not None:
-        delta -= load_vector(DLse + pair * pitch, i, inputs)
-    if SOFTMAX:
-        store_vector(Delta + pair * pitch, i, delta, inputs)
-    if Sink is not None:
-        store_sink_grad(DSink, Sink, Stats, delta, b, h, pair, i, inputs)
+    delta = settle_delta(delta, Delta, DLse, Sink, DSink, Stats, b, h, pair, i, inputs)
 
     dq = tl.zeros([OWN, DIM_BLOCK], tl.float32)
     for phase in tl.static_range(2):

@@ -24,8 +24,8 @@ from ...skeleton.formulas import add_learned_grads, load_tiles
 from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.softmax import empty_rows, finish, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
-from ...skeleton.tiles import load_vector, pair_of, pitch_of
-from .backward import Normaliser, load_normaliser, store_sink_grad, tile_grads, tile_weights
+from ...skeleton.tiles import pair_of, pitch_of
+from .backward import Normaliser, load_normaliser, settle_delta, tile_grads, tile_weights
 
 
 @triton.jit(do_not_specialize=["low", "high", "batch"])
@@ -81,18 +81,13 @@ def pooled_backward_kernel(
         dout = load_rows(DOut, dout_strides, b, h, 0, inputs, QUERY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
         loaded = shared if SHARED_TILES else load_tiles(b, h, Place(i, ()), Place(j, ()), inputs)
         pairs = Pairs(b, h, i, j, inputs, loaded)
-        shift, bits = load_normaliser(Stats + pair * STATISTICS * pitch, tl.arange(0, OWN), inputs, False, False)
+        Rows, tokens = Stats + pair * STATISTICS * pitch, tl.arange(0, OWN)
+        shift, bits = load_normaliser(Rows, tokens, inputs, False, False)
         normaliser = Normaliser(shift[:, None], bits[:, None])
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
         tile = tile_weights(score, normaliser, inside, pairs, random, False)
-        delta = tl.sum(tile.used * dused, 1)
-        if DLse is not None:
-            delta -= load_vector(DLse + pair * pitch, tl.arange(0, OWN), inputs)
-        if Sink is not None:
-            store_sink_grad(
-                DSink, Sink, Stats + pair * STATISTICS * pitch, delta, b, h, pair, tl.arange(0, OWN), inputs
-            )
+        delta = settle_delta(tl.sum(tile.used * dused, 1), None, DLse, Sink, DSink, Rows, b, h, pair, tokens, inputs)
         dscore, dlogit = tile_grads(score, tile, dused, delta[:, None], pairs, None if POOLED else sums, False)
         pooled += dlogit
         used, dscore = tile.used.to(q.dtype), dscore.to(q.dtype)

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from ...arguments import Inputs, Sinks, Strides
-from ...portable.skeleton.backward import store_sink_grad
+from ...portable.skeleton.backward import settle_delta
 from ...skeleton.constants import DIM, DIM_BLOCK, GRAD_GAIN, SOFTMAX, STATISTICS, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.early import admit_next_kernel, await_inputs
 from ...skeleton.rows import aligned_strides, load_rows, store_rows
 from ...skeleton.structures import QUERY_SIDE
-from ...skeleton.tiles import load_vector, pair_of, pitch_of, store_vector
+from ...skeleton.tiles import pair_of, pitch_of
 
 ROWS = tl.constexpr(64)
 PIECE, PIECES = tl.constexpr(ROWS * ROWS), tl.constexpr(DIM_BLOCK // ROWS)  # its floats, and how many make up a block
@@ -54,11 +54,7 @@ def begin_sums_kernel(
         out = load_rows(Out, out_strides, b, h, first, inputs, QUERY_SIDE, ROWS, VALUE_DIM, VALUE_BLOCK, False)
         dout = load_rows(DOut, dout_strides, b, h, first, inputs, QUERY_SIDE, ROWS, VALUE_DIM, VALUE_BLOCK, False)
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-        if DLse is not None:
-            delta -= load_vector(DLse + pair * pitch, i, inputs)
-        store_vector(Delta + pair * pitch, i, delta, inputs)
-        if Sink is not None:
-            store_sink_grad(DSink, Sink, Stats + pair * STATISTICS * pitch, delta, b, h, pair, i, inputs)
+        settle_delta(delta, Delta, DLse, Sink, DSink, Stats + pair * STATISTICS * pitch, b, h, pair, i, inputs)
     tl.store(sums, 0.0)
     tl.store(Counters, 0, tl.program_id(0) == 0)
     admit_next_kernel()

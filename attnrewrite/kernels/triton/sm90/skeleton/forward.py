@@ -1,4 +1,9 @@
-"""The forward pass on Hopper. A tile's softmax runs while the tensor cores weigh the values of the tile before it."""
+"""The forward pass on Hopper.
+
+A warpgroup starts the scores of one tile together with the product of the tile before and its values. It finds the
+maximum while that product runs, and the weights while the other warpgroup's two products run. What limits the kernel is
+the length of this chain in one warp, more than the tensor cores.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +23,18 @@ from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
-from ...skeleton.softmax import Logits, as_used, decayed, empty_rows, exponentiate, find_logits, finish, needs_revisit, score_bound, weigh
+from ...skeleton.softmax import (
+    Logits,
+    as_used,
+    decayed,
+    empty_rows,
+    exponentiate,
+    find_logits,
+    finish,
+    needs_revisit,
+    score_bound,
+    weigh,
+)
 from ...skeleton.structures import QUERY_SIDE
 from ...skeleton.tiles import pair_of
 from .forward_loader import load_items
@@ -89,8 +105,8 @@ def sums_by_lane(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_products(q_ring: Ring, taken: gl.tensor, k_ring: Ring, use: gl.tensor) -> gl.tensor:
-    """Those of queries and keys that have arrived, as one group for each strip."""
+def start_all_strips(q_ring: Ring, taken: gl.tensor, k_ring: Ring, use: gl.tensor) -> gl.tensor:
+    """The scores of queries and keys that have arrived. Each strip counts as a product in `warpgroup_mma_wait`."""
     scores = start_scores(strip_of(q_ring, taken, 0), strip_of(k_ring, use, 0))
     for n in gl.static_range(1, k_ring.buffers.shape[0] // k_ring.full.shape[0]):
         k = strip_of(k_ring, use, n).permute((1, 0))
@@ -148,7 +164,7 @@ def attend_beside_products(
         conditions = token_conditions(b, h, i, j, inputs)
         await_slot(rings.k, use)
         await_turn(GROUP, GROUPS)
-        scores = start_products(q_ring, taken, rings.k, use)
+        scores = start_all_strips(q_ring, taken, rings.k, use)
         sums = warpgroup_mma(waiting, take(rings.v, use - 1), acc, is_async=True)
         pass_turn(GROUP, GROUPS)
         score = warpgroup_mma_wait(1, deps=[scores])
@@ -228,7 +244,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         sums = warpgroup_mma(waiting, v, acc, is_async=True)
         await_slot(rings.k, uses.steps, ticket >= 0)
         await_slot(q_ring, taken, ticket >= 0)
-        scores = start_products(q_ring, taken, rings.k, uses.steps)
+        scores = start_all_strips(q_ring, taken, rings.k, uses.steps)
         pass_turn(GROUP, GROUPS)
         block = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
         steps = find_steps(block, block.h, ticket, work, QUERY_SIDE, GROUPS * ROWS, KEYS, 1)
@@ -240,7 +256,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         if turn > 0:
             release(queue, turn - 1)
         score, acc = warpgroup_mma_wait(0, deps=[scores]), blank
-        words, peak, total = gl.zeros_like(words), gl.zeros_like(peak), gl.zeros_like(total)
+        words, peak, total = gl.zeros_like(words), gl.zeros_like(peak), gl.zeros_like(total)  # frees their registers
         if ticket >= 0:
             b, h, first, _, inputs = block
             if KeyNorm is not None:
@@ -251,7 +267,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
                 fence_async_shared()  # as in `release_loaded`
             release_keys(rings, uses.steps, q_ring, taken, steps.total == 1)
             rows = Rows(b, h, tokens_from(first + GROUP * ROWS, 0, KEYS), inputs, dropout_keys(Seed, b * heads + h))
-            state = (blank,) + weigh_first(score, rows, steps, rings, uses, Sink, GROUP, GROUPS)  # noqa: RUF005
+            peak, totals, words = weigh_first(score, rows, steps, rings, uses, Sink, GROUP, GROUPS)
+            state = blank, peak, totals, words
             for phase in gl.static_range(2):
                 state = attend_beside_products(
                     state, gl.maximum(phase * steps.masked, 1), steps.masked if phase == 0 else steps.total,

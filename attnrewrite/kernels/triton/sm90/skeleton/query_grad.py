@@ -7,14 +7,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...portable.skeleton.backward import load_normaliser, rounding_factor, store_sink_grad, tile_grads, tile_weights
+from ...portable.skeleton.backward import load_normaliser, rounding_factor, settle_delta, tile_grads, tile_weights
 from ...skeleton.constants import DIM_BLOCK, GRAD_GAIN, PEAK_IN_BITS, SOFTMAX, STATISTICS
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
 from ...skeleton.structures import QUERY_SIDE
-from ...skeleton.tiles import load_vector, pair_of, pitch_of, real_keys, store_vector
+from ...skeleton.tiles import pair_of, pitch_of, real_keys
 from .backward_loader import load_items
 from .loader import (
     advanced,
@@ -105,11 +105,7 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         if SOFTMAX:
             out = take(own_rings.out, taken).load(operand_layout(KEYS))
             delta = gl.convert_layout(gl.sum(out.to(gl.float32) * dout.to(gl.float32), 1), tokens.type.layout)
-            if DLse is not None:
-                delta -= load_vector(DLse + pair * pitch, tokens, inputs)
-            store_vector(Delta + pair * pitch, tokens, delta, inputs)
-            if Sink is not None:
-                store_sink_grad(DSink, Sink, Rows, delta, b, h, pair, tokens, inputs)
+            delta = settle_delta(delta, Delta, DLse, Sink, DSink, Rows, b, h, pair, tokens, inputs)
         q, dout = warpgroup_mma_wait(0, deps=[q, dout])  # they are in registers before their buffers are refilled
         release_loaded(own_rings.q, taken)  # its fence covers the others too
         release(own_rings.dout, taken)
