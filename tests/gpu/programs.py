@@ -12,7 +12,6 @@ from tests.jagged import programs as jagged
 
 LARGE = 2**26  # scores; from here on a site gets the Hopper kernels
 HALVES = torch.bfloat16, torch.float16
-EVEN_IF_SLOWER = "one_pass", "strips"  # these families get their scheme whatever the planner would choose
 BLOCK = 200  # of a stored mask: whole tiles fit inside, and its edges cut others
 
 

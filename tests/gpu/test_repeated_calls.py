@@ -7,7 +7,7 @@ import torch
 
 import attnrewrite
 from tests.gpu import programs
-from tests.gpu.watching import expecting, one_pass_wherever_possible, poison_free_memory
+from tests.gpu.watching import as_meant_for, expecting, poison_free_memory
 from tests.helpers import assert_within_contract, compiled, probe, results
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
@@ -48,8 +48,7 @@ def test_every_call_is_right(family, seed):
     print(program.description)
     compiler = "aot_eager" if seed % 3 else "inductor"
     rewritten = compiled(program.function, len(program.calls) > 1, kernel=program.kernel, compiler=compiler)
-    wanted = one_pass_wherever_possible(family.startswith(programs.EVEN_IF_SLOWER))
-    with attnrewrite.record() as report, wanted, expecting(program.schemes) as passes:
+    with attnrewrite.record() as report, as_meant_for(family), expecting(program.schemes) as passes:
         firsts = [seeded(rewritten, args) for args in program.calls]
     in_one_pass = any(x.problem.which == "all_grads" for x in passes)
     assert report.sites and all(site.kernel == program.kernel for site in report.sites), report

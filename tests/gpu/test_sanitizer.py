@@ -11,7 +11,7 @@ import pytest
 from attnrewrite.kernels.triton import scheme
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.gpu import programs
-from tests.gpu.watching import expecting, one_pass_wherever_possible
+from tests.gpu.watching import as_meant_for, expecting
 from tests.helpers import compiled, results
 from tests.production.programs import ROOT
 
@@ -38,7 +38,7 @@ def run(family):
     with (
         mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0),
         mock.patch.object(sm90, "multiprocessors", lambda device: 1),
-        one_pass_wherever_possible(family.startswith(programs.EVEN_IF_SLOWER)),
+        as_meant_for(family),
         expecting(program.schemes),
     ):
         got = results(compiled(program.function, False, kernel=program.kernel), program.calls[0], True)

@@ -35,6 +35,13 @@ def one_pass_wherever_possible(wanted=True):
         yield
 
 
+def as_meant_for(family):
+    """Gives a family of programs its scheme, even where another is faster."""
+    if family.startswith("plain"):  # which keeps wide heads from the Hopper kernel
+        return mock.patch.object(liveness, "MAX_SHARED_WORK", 0)
+    return one_pass_wherever_possible(family.startswith(("one_pass", "strips")))
+
+
 def poison_free_memory():
     """Sets every bit of the allocator's free blocks, which gives NaN in each float type and -1 in each integer type."""
     blocks = [x for segment in torch.cuda.memory_snapshot() for x in segment["blocks"]]

@@ -82,7 +82,7 @@ class OnePass(Scheme):
 def _fewest_keys(spec: AttentionSpec, width: int) -> int:
     """Two passes mask each partial tile twice. So without a mask, wide heads need as many keys as narrow ones."""
     tiling = tiling_of(spec)
-    return MIN_KEYS_FOR_A_QUERY[width if tiling.mapped or tiling.has_band else min(MIN_KEYS_FOR_A_QUERY)]
+    return MIN_KEYS_FOR_A_QUERY[128 if width > 64 and (tiling.mapped or tiling.has_band) else 64]
 
 
 def _fills_the_gpu(key_heads: Size, keys: Size, device: torch.device) -> bool:

@@ -60,7 +60,7 @@ class WarpSpecialised(Scheme):
         if problem.which not in TWO_WARPGROUPS or not can_run(problem):
             return None, None
         two = None if len(problem.listings) == 2 else fitted(problem, TWO_WARPGROUPS)
-        long_steps = None if problem.tiling.mapped else fitted(problem, LONG_STEPS)
+        long_steps = None if problem.tiling.mapped or problem.lengths_vary else fitted(problem, LONG_STEPS)
         return two or long_steps, fitted(problem, ONE_WARPGROUP)
 
     def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:

@@ -25,7 +25,7 @@ ONE_WARPGROUP: Table = {
     "query_grad": {64: Tile(64, 64, 4, 4, 2, residents=2)},
     "key_grad": {64: Tile(64, 64, 4, 4, 2, residents=2)},
 }
-LONG_STEPS: Table = {"forward": {64: Tile(64, 128, 4, 2, 1, residents=2)}}  # if that wastes little, and without a map
+LONG_STEPS: Table = {"forward": {64: Tile(64, 128, 4, 2, 1, residents=2)}}  # with fixed lengths and no tile map
 ONE_PASS: Table = {"all_grads": {64: Tile(128, 64, 4, 4, 2), 128: Tile(128, 64, 4, 3, 1)}}
 # Small plain programs win, because several share a multiprocessor and one's softmax hides another's products.
 PLAIN: Table = {
@@ -64,15 +64,18 @@ def fitted(problem: Problem, table: Table) -> Tile | None:
         return None
     trials = [tile, *(tile._replace(masked_stages=1, stages=n) for n in range(tile.stages, 1, -1))]
     if max(problem.widths) > 128:  # wide values leave no registers for the scores of more keys
-        trials = [tile] * (problem.widths[1] <= 128) + [tile._replace(other=CELL)]
-    return next((x for x in trials if _output_strip(problem, x)), None)
+        short_steps = tile._replace(other=CELL)
+        trials = [short_steps] if problem.widths[1] > 128 else [tile, short_steps]
+    return next((x for x in trials if _fitting_output_strips(problem, x)), None)
 
 
 def strip_width(problem: Problem, tile: Tile, name: str) -> int:
     """The columns of this matrix that TMA moves at once."""
     if problem.which == "forward" and name in ("Q", "K"):
         return _key_strip(problem)
-    return _output_strip(problem, tile) if name in ("Out", "Spare") else problem.widths[name in AS_WIDE_AS_VALUES]
+    if name in ("Out", "Spare"):
+        return max(_fitting_output_strips(problem, tile), default=problem.widths[1])
+    return problem.widths[name in AS_WIDE_AS_VALUES]
 
 
 def _key_strip(problem: Problem) -> int:
@@ -81,11 +84,11 @@ def _key_strip(problem: Problem) -> int:
     return 32 if dim == 96 else 64 if 128 < dim <= 192 else problem.widths[0]
 
 
-def _output_strip(problem: Problem, tile: Tile) -> int:
-    """The widest for which the tile fits shared memory, or 0. Only the forward pass of wide heads stores in parts."""
+def _fitting_output_strips(problem: Problem, tile: Tile) -> list[int]:
+    """The widths with which the tile fits shared memory. Only the forward pass of wide heads stores in parts."""
     whole = problem.widths[1]
     strips = [n for n in (256, 128, 64) if n <= whole] if max(problem.widths) > 128 else [whole]
-    return next((n for n in strips if _shared_bytes(problem, tile, n) * tile.residents <= SHARED_MEMORY), 0)
+    return [n for n in strips if _shared_bytes(problem, tile, n) * tile.residents <= SHARED_MEMORY]
 
 
 def _shared_bytes(problem: Problem, tile: Tile, output_strip: int) -> int:

@@ -55,6 +55,7 @@ from .rings import (
     as_block,
     as_operand,
     await_slot,
+    await_stores,
     await_turn,
     by_row_of,
     new_buffers,
@@ -105,20 +106,20 @@ def sums_by_lane(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_all_strips(q_ring: Ring, taken: gl.tensor, k_ring: Ring, use: gl.tensor) -> gl.tensor:
+def start_all_strips(q_ring: Ring, q_use: gl.tensor, k_ring: Ring, use: gl.tensor) -> gl.tensor:
     """The scores of queries and keys that have arrived. Each strip counts as a product in `warpgroup_mma_wait`."""
-    scores = start_scores(strip_of(q_ring, taken, 0), strip_of(k_ring, use, 0))
+    scores = start_scores(strip_of(q_ring, q_use, 0), strip_of(k_ring, use, 0))
     for n in gl.static_range(1, k_ring.buffers.shape[0] // k_ring.full.shape[0]):
         k = strip_of(k_ring, use, n).permute((1, 0))
-        scores = warpgroup_mma(strip_of(q_ring, taken, n), k, scores, is_async=True)
+        scores = warpgroup_mma(strip_of(q_ring, q_use, n), k, scores, is_async=True)
     return scores
 
 
 @gluon.jit
-def release_keys(rings: KeyRings, use: gl.tensor, q_ring: Ring, taken: gl.tensor, is_last: gl.tensor) -> None:
+def release_keys(rings: KeyRings, use: gl.tensor, q_ring: Ring, q_use: gl.tensor, is_last: gl.tensor) -> None:
     """After an item's last step, the queries too."""
     release(rings.k, use)
-    mbarrier.arrive(q_ring.empty.index(slot_of(q_ring, taken)), pred=is_last)
+    mbarrier.arrive(q_ring.empty.index(slot_of(q_ring, q_use)), pred=is_last)
 
 
 @gluon.jit
@@ -142,20 +143,20 @@ def weigh_first(
         weights, _, peak, total = weigh(score, peak, total, unmasked, random, True)
         words = packed(weights, rings.v.buffers.dtype)
         release_tiles(rings.staged, staged, True)
-    totals = sums_by_lane(gl.zeros_like(score))
-    return peak, totals + by_row_of(total * 0.25, totals)[:, None], words
+    lane_sums = sums_by_lane(gl.zeros_like(score))  # each lane starts with a quarter of the row's sum
+    return peak, lane_sums + by_row_of(total * 0.25, lane_sums)[:, None], words
 
 
 @gluon.jit
 def attend_beside_products(
-    state: gl.tuple, begin: gl.tensor, end: gl.tensor, rows: Rows, steps: Steps, q_ring: Ring, taken: gl.tensor,
+    state: gl.tuple, begin: gl.tensor, end: gl.tensor, rows: Rows, steps: Steps, q_ring: Ring, q_use: gl.tensor,
     rings: KeyRings, uses: Uses, GROUP: gl.constexpr, FULL: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """`state` ends with the weights of the step before, which have not met their values yet."""
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
     GROUPS: gl.constexpr = q_ring.full.shape[0]
     DTYPE: gl.constexpr = rings.v.buffers.dtype
-    acc, peak, totals, words = state
+    acc, peak, lane_sums, words = state
     b, h, tokens, inputs, random = rows
     i = tokens[:, None]
     for step in range(begin, end):
@@ -164,11 +165,11 @@ def attend_beside_products(
         conditions = token_conditions(b, h, i, j, inputs)
         await_slot(rings.k, use)
         await_turn(GROUP, GROUPS)
-        scores = start_all_strips(q_ring, taken, rings.k, use)
+        scores = start_all_strips(q_ring, q_use, rings.k, use)
         sums = warpgroup_mma(waiting, take(rings.v, use - 1), acc, is_async=True)
         pass_turn(GROUP, GROUPS)
         score = warpgroup_mma_wait(1, deps=[scores])
-        release_keys(rings, use, q_ring, taken, step == steps.total - 1)
+        release_keys(rings, use, q_ring, q_use, step == steps.total - 1)
         pairs = take_tiles(rings.staged, staged, b, h, i, j, inputs, conditions, QUERY_SIDE, FULL)
         x, new_peak, allowed = find_logits(score, peak, pairs, FULL)
         x, new_peak = warpgroup_mma_wait(1, deps=[x, new_peak])
@@ -178,10 +179,10 @@ def attend_beside_products(
         release(rings.v, use - 1)
         weights, decay = exponentiate(Logits(x, new_peak, allowed), peak, FULL)
         if SOFTMAX:
-            totals = totals * by_row_of(decay, totals)[:, None] + sums_by_lane(weights)
+            lane_sums = lane_sums * by_row_of(decay, lane_sums)[:, None] + sums_by_lane(weights)
         acc, peak = decayed(acc, by_row_of(decay, acc)), new_peak
         words = packed(as_used(weights, allowed, pairs, random), DTYPE)
-    return acc, peak, totals, words
+    return acc, peak, lane_sums, words
 
 
 @gluon.jit
@@ -213,13 +214,15 @@ def end_rows(
     if REVISIT:
         revisited = needs_revisit(peak, by_row_of(bound, acc), tokens < inputs.lengths.queries, Out.dtype)
         write_number(answer, ((gl.max(revisited, 0) > 0) & (ticket % 2 == 0)).to(gl.int32))
+        if ticket % 2 == 1:  # or the first attempt's output could land after this one
+            await_stores()
     out = finish(acc, peak, total, revisited, Stats, pair_of(b, h, heads), tokens, inputs)
     store_output(Out, Spare, corner(b, h, first, inputs, QUERY_SIDE), outs.index(GROUP), out)
 
 
 @gluon.jit
 def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
-    """Each turn ends the item `before` and takes the next one up to its last product.
+    """Each round ends the item of the `last_ticket`, and takes the next one up to its last product.
 
     Where either is missing, its product works on stale numbers and is dropped, as none may stand in a branch; see
     `audit.py`.
@@ -229,32 +232,32 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     GROUPS: gl.constexpr = outs.shape[0]
     STRIPS: gl.constexpr = q_ring.buffers.shape[0] // GROUPS
     heads, zero = work.heads, gl.to_tensor(0)
-    turn, taken, uses, before = zero, zero + GROUP, Uses(zero, zero), zero - 1
+    rounds, q_use, uses, last_ticket = zero, zero + GROUP, Uses(zero, zero), zero - 1
     blank = gl.zeros([ROWS, VALUE_BLOCK], gl.float32, product_layout(VALUE_BLOCK))
     acc, words = blank, gl.zeros([ROWS, KEYS], gl.int32, product_layout(KEYS))
     peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, product_layout(KEYS)))
     total, bound = peak, peak
     if GROUP == 1:
         pass_turn(GROUP, GROUPS)
-    ticket = read_number(take(queue, turn))
-    ended = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
-    while (ticket >= 0) | (before >= 0):
-        v, waiting = take(rings.v, uses.steps - 1, before >= 0), unpacked(words, Out.dtype)
+    ticket = read_number(take(queue, rounds))
+    last_block = announced_block(queue, rounds, ticket, work, QUERY_SIDE, GROUPS * ROWS)
+    while (ticket >= 0) | (last_ticket >= 0):
+        v, waiting = take(rings.v, uses.steps - 1, last_ticket >= 0), unpacked(words, Out.dtype)
         await_turn(GROUP, GROUPS)
         sums = warpgroup_mma(waiting, v, acc, is_async=True)
         await_slot(rings.k, uses.steps, ticket >= 0)
-        await_slot(q_ring, taken, ticket >= 0)
-        scores = start_all_strips(q_ring, taken, rings.k, uses.steps)
+        await_slot(q_ring, q_use, ticket >= 0)
+        scores = start_all_strips(q_ring, q_use, rings.k, uses.steps)
         pass_turn(GROUP, GROUPS)
-        block = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
+        block = announced_block(queue, rounds, ticket, work, QUERY_SIDE, GROUPS * ROWS)
         steps = find_steps(block, block.h, ticket, work, QUERY_SIDE, GROUPS * ROWS, KEYS, 1)
         acc, waiting = warpgroup_mma_wait(STRIPS, deps=[sums, waiting])
-        if before >= 0:
+        if last_ticket >= 0:
             release(rings.v, uses.steps - 1)
-            answer = queue.answers.index(slot_of(queue, turn - 1) * GROUPS + GROUP)
-            end_rows(acc, peak, total, bound, ended, before, answer, Out, Spare, Stats, outs, heads, GROUP)
-        if turn > 0:
-            release(queue, turn - 1)
+            answer = queue.answers.index(slot_of(queue, rounds - 1) * GROUPS + GROUP)
+            end_rows(acc, peak, total, bound, last_block, last_ticket, answer, Out, Spare, Stats, outs, heads, GROUP)
+        if rounds > 0:
+            release(queue, rounds - 1)
         score, acc = warpgroup_mma_wait(0, deps=[scores]), blank
         words, peak, total = gl.zeros_like(words), gl.zeros_like(peak), gl.zeros_like(total)  # frees their registers
         if ticket >= 0:
@@ -262,23 +265,23 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
             if KeyNorm is not None:
                 bound = gl.zeros_like(bound)
                 for n in gl.static_range(STRIPS):
-                    q = strip_of(q_ring, taken, n).load(product_layout(KEYS))
+                    q = strip_of(q_ring, q_use, n).load(product_layout(KEYS))
                     bound += score_bound(q, KeyNorm, pair_of(b, h, heads) // work.group)
                 fence_async_shared()  # as in `release_loaded`
-            release_keys(rings, uses.steps, q_ring, taken, steps.total == 1)
+            release_keys(rings, uses.steps, q_ring, q_use, steps.total == 1)
             rows = Rows(b, h, tokens_from(first + GROUP * ROWS, 0, KEYS), inputs, dropout_keys(Seed, b * heads + h))
-            peak, totals, words = weigh_first(score, rows, steps, rings, uses, Sink, GROUP, GROUPS)
-            state = blank, peak, totals, words
+            peak, lane_sums, words = weigh_first(score, rows, steps, rings, uses, Sink, GROUP, GROUPS)
+            state = blank, peak, lane_sums, words
             for phase in gl.static_range(2):
                 state = attend_beside_products(
                     state, gl.maximum(phase * steps.masked, 1), steps.masked if phase == 0 else steps.total,
-                    rows, steps, q_ring, taken, rings, uses, GROUP, phase == 1,
+                    rows, steps, q_ring, q_use, rings, uses, GROUP, phase == 1,
                 )  # fmt: skip
-            acc, peak, totals, words = state
-            total = gl.convert_layout(gl.sum(totals, 1), total.type.layout)
-            taken, uses = taken + GROUPS, advanced(uses, steps)
-        turn, before, ended = turn + 1, ticket, block
-        ticket = read_number(take(queue, turn))
+            acc, peak, lane_sums, words = state
+            total = gl.convert_layout(gl.sum(lane_sums, 1), total.type.layout)
+            q_use, uses = q_use + GROUPS, advanced(uses, steps)
+        rounds, last_ticket, last_block = rounds + 1, ticket, block
+        ticket = read_number(take(queue, rounds))
     if GROUP == 0:
         await_turn(GROUP, GROUPS)
     tma.store_wait(0)

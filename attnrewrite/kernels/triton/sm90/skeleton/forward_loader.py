@@ -21,14 +21,14 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
     GROUPS: gl.constexpr = q_ring.full.shape[0]
     fresh, zero = gl.program_id(0), gl.to_tensor(0)
-    turn, taken, uses, idle, older, newer = zero, zero, Uses(zero, zero), zero, zero - 1, zero - 1
+    turn, taken, uses, idle, answered, last_ticket = zero, zero, Uses(zero, zero), zero, zero - 1, zero - 1
     owed = corner(zero, zero, zero, find_block(zero, work, SIDE, GROUPS * ROWS).inputs, KEY_SIDE)  # the next values
     while idle < 2:
-        slot, redo = claim(queue, turn), idle < 0
+        slot, redo = claim(queue, turn), gl.to_tensor(False)
         if REVISIT:
             for n in gl.static_range(GROUPS):
-                redo |= (older >= 0) & (read_number(queue.answers.index(slot * GROUPS + n)) > 0)
-        ticket = gl.where(redo, older + 1, gl.where(fresh < work.items, 2 * fresh, -1))
+                redo |= (answered >= 0) & (read_number(queue.answers.index(slot * GROUPS + n)) > 0)
+        ticket = gl.where(redo, answered + 1, gl.where(fresh < work.items, 2 * fresh, -1))
         block = find_block(ticket, work, SIDE, GROUPS * ROWS)
         announce(queue, slot, ticket, block)
         if ticket >= 0:
@@ -39,13 +39,13 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
                 fill(rings.k, uses.steps + step, streamed.K, at)
                 if (step == steps.total - 1) & ~redo:  # while it would wait for a slot anyway
                     fresh = draw(Counters)
-                if (step > 0) | (newer >= 0):
+                if (step > 0) | (last_ticket >= 0):
                     fill(rings.v, uses.steps + step - 1, streamed.V, owed)
                 if step == 0:
                     fill_own((Q,), (q_ring,), taken, block, SIDE)
                 stage(rings.staged, streamed.Staged, uses, step, steps, block, block.h, start, SIDE, GROUPS)
                 owed = at
             taken, uses = taken + 1, advanced(uses, steps)
-        elif newer >= 0:
+        elif last_ticket >= 0:
             fill(rings.v, uses.steps - 1, streamed.V, owed)
-        turn, older, newer, idle = turn + 1, newer, ticket, gl.where(ticket < 0, idle + 1, 0)
+        turn, answered, last_ticket, idle = turn + 1, last_ticket, ticket, gl.where(ticket < 0, idle + 1, 0)

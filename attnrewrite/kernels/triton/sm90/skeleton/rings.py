@@ -135,6 +135,7 @@ def await_slot(ring: gl.tuple, use: gl.tensor, needed: gl.tensor = True) -> None
 @gluon.jit
 def take(ring: gl.tuple, use: gl.tensor, needed: gl.tensor = True) -> gl.shared_memory_descriptor:
     """Unless it is `needed`, the buffer may hold anything."""
+    gl.static_assert(ring.buffers.shape[0] == ring.full.shape[0], "use `await_slot` and `strip_of` for several strips")
     await_slot(ring, use, needed)
     return ring.buffers.index(slot_of(ring, use))
 
@@ -206,3 +207,9 @@ def store_tile(
     fence_async_shared()
     synchronise()
     tma.async_copy_shared_to_global(X, coordinates, as_block(buffer, X))
+
+
+@gluon.jit
+def await_stores() -> None:
+    """Until they have reached global memory. `tma.store_wait` waits only until they have read their buffers."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
