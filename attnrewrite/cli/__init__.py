@@ -56,7 +56,7 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
 def _check_reports(**reports: Path | None) -> None:
     """In `explain --json *.pt2`, the shell makes the first model the value of the option."""
     for option, path in reports.items():
-        if path and str(path) != "-" and (path.suffix.lower() == ".pt2" or _is_binary(path)):
+        if path and str(path) != "-" and (path.suffix.lower() in (".pt2", ".py") or _is_binary(path)):
             raise Failure(
                 f"--{option} would write the report to {path}, which may be a model; "
                 "name a text file, and one model at a time"

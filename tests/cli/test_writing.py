@@ -34,7 +34,7 @@ def folder(saved, run):
     return contents()
 
 
-@pytest.mark.parametrize("victim", ["a.pt2", "a.model", "weights.bin", "link.json"])
+@pytest.mark.parametrize("victim", ["a.pt2", "a.model", "weights.bin", "link.json", "model.py"])
 @pytest.mark.parametrize(
     "command", [("explain", "--json"), ("explain", "--html"), ("rewrite", "-o", "out.pt2", "--report")]
 )
