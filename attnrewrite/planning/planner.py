@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from ..compat.symbols import hint
+from ..compat.symbols import hint, is_static
 from ..kernels import KERNELS, PROVIDERS, TILED, Offer, Provider, Rank, Refusal, Target
 from ..runtime import faults
+from ..runtime.provider import TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
 from .options import Options
@@ -170,9 +170,12 @@ def _beside_the_original(offer: Offer, request: _Request) -> Offer:
 
 
 def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> bool:
-    extents = [hint(n) for n in padded_extents(spec, operands)]
+    """On a GPU, a length that varies counts as long, or a short first call would decide for all later ones."""
+    batch, heads, *lengths = padded_extents(spec, operands)
+    may_grow = target.device == "cuda"
+    queries, keys = (max(hint(n), TYPICAL_LENGTH) if may_grow and not is_static(n) else hint(n) for n in lengths)
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
-    return math.prod(extents) < least or extents[2] < UPGRADE_QUERIES
+    return hint(batch) * hint(heads) * queries * keys < least or queries < UPGRADE_QUERIES
 
 
 def _listing(reasons: dict[str, str]) -> str:

@@ -16,6 +16,8 @@ from ..spec.linear import MAX_EXTENT
 from .calls import Inputs, Results, Route, allocate_output
 from .plans import LaunchPlan
 
+TYPICAL_LENGTH = 4096  # on a GPU, it stands for a length that varies
+
 
 def nvidia_capability(device: torch.device) -> tuple[int, int] | None:
     """None for any other device, such as an AMD GPU, which PyTorch also calls "cuda"."""

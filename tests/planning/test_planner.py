@@ -6,6 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from attnrewrite.kernels import Target
 from attnrewrite.kernels.sdpa import gpu
@@ -67,8 +69,9 @@ def of_fixed_lengths(spec, values):
         (CAUSAL, {"length": 4096, "train": True}, HOPPER, "triton", "the band"),
         (CAUSAL, {"length": 8192, "train": True}, HOPPER, "triton", "the band"),
         (DENSE, {"length": 8192, "train": True}, HOPPER, "triton", "generated"),
-        (DENSE, {"batch": 8}, HOPPER, "sdpa", "cuDNN"),
-        (DENSE, {"length": 2048}, HOPPER, "triton", "generated"),
+        (DENSE, {"batch": 8, "dim": 128}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 2048}, HOPPER, "sdpa", "cuDNN"),
+        (DENSE, {"length": 2048, "dim": 128}, HOPPER, "triton", "generated"),
         (DENSE, {"batch": 8, "train": True}, HOPPER, "triton", "generated"),
         (CAUSAL, {}, AMPERE, "sdpa", "flash"),
         (CAUSAL, {"batch": 1}, AMPERE, "triton", "the band"),
@@ -230,8 +233,8 @@ def test_a_kernel_that_would_spread_nan_is_taken_only_by_name(monkeypatch):
     [
         (CAUSAL, {"length": 4096}, True, True),
         (DENSE, {"length": 4096, "train": True}, True, True),
-        (DENSE, {"length": 4096}, True, True),
-        (DENSE, {"batch": 8}, True, False),
+        (DENSE, {"length": 4096}, True, False),
+        (DENSE, {"length": 4096, "dim": 128}, True, True),
         (CAUSAL, {"length": 4096}, False, False),
         (CAUSAL, {"length": 4096, "dim": 112}, True, False),
         (CAUSAL, {"length": 512, "train": True}, True, False),
@@ -248,3 +251,12 @@ def test_long_rows_stay_on_cudnn_in_training_if_one_pass_would_leave_the_gpu_idl
     monkeypatch.setattr("attnrewrite.kernels.triton.sm90.scheme.multiprocessors", lambda device: 132)
     sites = [of_fixed_lengths(DENSE, operands(length=3072, batch=batch, train=True)) for batch in (1, 2)]
     assert [plan(*site, HOPPER, Options()).kernel for site in sites] == ["sdpa", "triton"]
+
+
+@pytest.mark.parametrize(("dynamic", "queries", "rewritten"), [(True, 40, True), (False, 40, False), (True, 1, False)])
+def test_a_short_first_call_does_not_decide_for_lengths_that_vary(dynamic, queries, rewritten):
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=not dynamic)
+    q, k, v = (mode.from_tensor(torch.empty(2, 8, n, 64, dtype=torch.bfloat16)) for n in (queries, 40, 40))
+    chosen = plan(WINDOW, Operands(q, k, v, None, [], []), HOPPER, Options(), "sdpa")
+    assert chosen.kernel == ("triton" if rewritten else None)
+    assert rewritten or "too small" in chosen.reason

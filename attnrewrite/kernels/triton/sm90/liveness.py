@@ -7,6 +7,7 @@ from typing import Any
 
 from ....runtime.constant_cache import is_capturing
 from ....runtime.numbers import example_of
+from ....runtime.provider import TYPICAL_LENGTH
 from ....spec.evaluate import band_limits
 from ..device import cdiv
 from ..problem import Problem
@@ -14,7 +15,6 @@ from ..shapes import CELL
 
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
 LEEWAY_FOR_WIDE_HEADS = 1.25  # as their other choice is the plain scheme
-TYPICAL_LENGTH = 4096  # stands for lengths that vary
 
 
 def sharing_pays(problem: Problem) -> bool:

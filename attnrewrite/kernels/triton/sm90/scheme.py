@@ -10,7 +10,7 @@ from typing import Any
 from ....compat.symbols import hint
 from ....runtime import packages
 from ....runtime.numbers import Size, example_of, least
-from ....runtime.provider import trains
+from ....runtime.provider import TYPICAL_LENGTH, trains
 from ....spec import AttentionSpec, Operands, masks
 from ....spec.algebra import ONE
 from ....spec.expr import SCORE, TRUE
@@ -25,7 +25,7 @@ from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Tile
 from ..skipping.tiling import tiling_of
 from .audit import disassembler
-from .liveness import TYPICAL_LENGTH, of_cells, sharing_pays
+from .liveness import of_cells, sharing_pays
 from .tiles import LONG_STEPS, ONE_WARPGROUP, TWO_WARPGROUPS, fitted, staged_load, strip_width
 
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
@@ -77,7 +77,7 @@ class WarpSpecialised(Scheme):
         keys, causal = hint(k.size(2)), spec.mask is not TRUE
         if trains(operands):
             return hint(k.size(1)) == hint(q.size(1)) and keys <= (4096 if causal else 1024)
-        return keys >= (1024 if causal else 2048)
+        return keys >= 1024 if causal else keys >= 2048 and hint(q.size(3)) > 64
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         return launch_programs(problem, tile, problem.which, {"Counters": new_counters(problem.draft, 1), "Sums": None})
