@@ -63,7 +63,6 @@ def attention_source(variant: Variant) -> Source:
         "SOFTMAX": spec.softmax,
         "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
         "INTERPRETED": variant.interpreted,
-        "GLUON": variant.gluon,
         "PEAK_IN_BITS": in_bits,
         "MARKS_HUGE_ROWS": in_bits and masks.factor(bright)[1] is SCORE and not tiling.revisits,
         "CONFINED": variant.confined,

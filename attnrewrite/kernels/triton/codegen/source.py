@@ -43,8 +43,8 @@ def module(
     constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str], cell: int = CELL, gluon: bool = False
 ) -> Source:
     """Adds what every kernel needs, and the imports."""
-    defaults = {"JAGGED": False, "APPROXIMATE_TANH": False, "GLUON": False, "INTERPRETED": is_interpreted()}
-    constants = {**defaults, **constants, "CELL": cell, "SPATIAL": walks is not None}
+    defaults = {"JAGGED": False, "APPROXIMATE_TANH": False, "INTERPRETED": is_interpreted()}
+    constants = {**defaults, **constants, "CELL": cell, "GLUON": gluon, "SPATIAL": walks is not None}
     constants["RAGGED"] = walks is None or any(walk.is_ragged for walk in walks)
     if walks:
         places = branch("SIDE == QUERY_SIDE", *map(_place, walks))

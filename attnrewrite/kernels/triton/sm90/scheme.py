@@ -1,4 +1,4 @@
-"""The scheme of the kernels in `skeleton/`. All is measured on an H100."""
+"""The scheme of the kernels in `skeleton/`. All is measured on an H100 or H200."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The tiles on Hopper, measured on an H100, and how they lie in shared memory."""
+"""The tiles on Hopper, measured on an H100 or H200, and how they lie in shared memory."""
 
 from __future__ import annotations
 
@@ -62,10 +62,12 @@ def fitted(problem: Problem, table: Table) -> Tile | None:
     """The table's tile, or a smaller one that fits."""
     if (tile := table.get(problem.which, {}).get(max(problem.widths))) is None:
         return None
-    trials = [tile, *(tile._replace(masked_stages=1, stages=n) for n in range(tile.stages, 1, -1))]
-    if max(problem.widths) > 128:  # wide values leave no registers for the scores of more keys
-        short_steps = tile._replace(other=CELL)
-        trials = [short_steps] if problem.widths[1] > 128 else [tile, short_steps]
+    if problem.widths[1] > 128:  # wide values leave no registers for the scores of more keys
+        trials = [tile._replace(other=CELL)]
+    elif problem.widths[0] > 128:
+        trials = [tile, tile._replace(other=CELL)]
+    else:
+        trials = [tile, *(tile._replace(masked_stages=1, stages=n) for n in range(tile.stages, 1, -1))]
     return next((x for x in trials if _fitting_output_strips(problem, x)), None)
 
 
