@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.interpreter import patch_once_a_launch
+from tests.interpreter import patch_once_a_launch, skip_unused_overflow_conditions
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
     if importlib.util.find_spec("triton"):
         patch_once_a_launch()
+        skip_unused_overflow_conditions()
 os.environ["ATTNREWRITE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".cache")
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)

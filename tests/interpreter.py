@@ -1,7 +1,17 @@
-"""Triton's interpreter patches its language anew for every call of a device function. Once a launch is enough."""
+"""Spares Triton's interpreter work that has no effect on a result."""
+
+import dataclasses
+
+
+def skip_unused_overflow_conditions():
+    """It computes one for each integer operation, in over a third of its time, but asserts it only in debug mode."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def patch_once_a_launch():
+    """It patches its language anew for every call of a device function."""
     from triton.runtime import interpreter
 
     patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
