@@ -235,6 +235,8 @@ def test_a_kernel_that_would_spread_nan_is_taken_only_by_name(monkeypatch):
         (DENSE, {"length": 4096, "train": True}, True, True),
         (DENSE, {"length": 4096}, True, False),
         (DENSE, {"length": 4096, "dim": 128}, True, True),
+        (DENSE, {"batch": 8}, True, False),
+        (DENSE, {"batch": 8, "dim": 128}, True, False),
         (CAUSAL, {"length": 4096}, False, False),
         (CAUSAL, {"length": 4096, "dim": 112}, True, False),
         (CAUSAL, {"length": 512, "train": True}, True, False),
