@@ -24,17 +24,30 @@ def cases_of(module):
     return {name[5:]: x for name, x in vars(module).items() if name.startswith("case_")}
 
 
+class GlooWithOneWorker(dist.ProcessGroupGloo):
+    """Gloo's two workers store the name of their last collective without a lock, and at times free it twice."""
+
+    def __init__(self, store, rank, size, timeout, **_):
+        options = self._Options()
+        options._threads, options._timeout, options._devices = 1, timeout, [self.create_device(interface="lo")]
+        super().__init__(store, rank, size, options)
+
+
 def run(module, ranks, folder, names=()):
     """What went wrong in each case; an empty text where nothing did."""
-    command = [sys.executable, "-m", __name__, module.__name__, str(folder), str(ranks)]
-    root, environment = Path(__file__).parents[2], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    with (folder / "log").open("w") as log:
-        workers = [
-            subprocess.Popen([*command, str(rank), *names], cwd=root, env=environment, stdout=log, stderr=log)
-            for rank in range(ranks)
-        ]
-        codes = [x.wait() for x in workers]
-    assert not any(codes), (folder / "log").read_text()[-4000:]
+    command = [sys.executable, "-X", "faulthandler", "-m", __name__, module.__name__, str(folder), str(ranks)]
+    root, logs, workers = Path(__file__).parents[2], [folder / f"{rank}.log" for rank in range(ranks)], []
+    for rank, path in enumerate(logs):
+        with path.open("w") as log:
+            workers.append(subprocess.Popen([*command, str(rank), *names], cwd=root, stdout=log, stderr=log))
+    while None in (codes := [x.poll() for x in workers]) and not any(codes):
+        time.sleep(0.1)
+    for worker in workers:  # once a rank has died, the others could only wait for it
+        worker.kill()
+        worker.wait()
+    assert not any(codes), "".join(
+        f"rank {rank} ended with {code}:\n{logs[rank].read_text()[-8000:]}" for rank, code in enumerate(codes) if code
+    )
     results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     return {name: "".join(x[name] for x in results) for name in results[0]}
 
@@ -57,6 +70,7 @@ def tests_for(name, ranks):
 def main(module, folder, ranks, rank, *names):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "attnrewrite")
+    dist.distributed_c10d.ProcessGroupGloo = GlooWithOneWorker  # for the groups of meshes too
     dist.init_process_group(
         "gloo", f"file://{folder}/store", timedelta(seconds=PATIENCE), world_size=int(ranks), rank=int(rank)
     )
