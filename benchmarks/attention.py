@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import multiprocessing
 import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +14,13 @@ import torch
 from torch import Tensor
 
 import attnrewrite
-from benchmarks.measure import Step, host_milliseconds, median_times, relative_error
-from benchmarks.workloads import WORKLOADS, Attention, Workload
+from benchmarks.measure import Step, loop_milliseconds, median_times, race, relative_error
+from benchmarks.rivals import Attention
+from benchmarks.workloads import WORKLOADS, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # against eager in the same dtype
+OURS, LOOP_ROUNDS = "attnrewrite", 15
+Row = dict[str, Any]
 
 
 def step(fn: Attention, inputs: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
@@ -28,36 +34,92 @@ def check(steps: dict[str, Step], want: list[Tensor]) -> None:
             raise SystemExit(f"{who} is wrong by {error:.1e}")
 
 
-def compare(work: Workload, train: bool, options: dict[str, Any]) -> dict[str, Any]:
-    torch._dynamo.reset()
-    inputs = [x.detach().requires_grad_(train) for x in work.inputs]
-    upstream = torch.randn_like(inputs[0]) if train else None
-    contenders = {
-        "eager": work.plain,
-        "inductor": torch.compile(work.plain, dynamic=False),
-        **work.experts,
-        "attnrewrite": torch.compile(work.plain, backend="attnrewrite", dynamic=False, options=options),
-    }
-    want, steps, out_of_the_race = step(work.plain, inputs, upstream), {}, {}
-    with attnrewrite.record() as report:
-        for name, fn in contenders.items():
+class Heat:
+    """The contenders for one workload, in inference or in training. Making it compiles them."""
+
+    def __init__(self, name: str, work: Workload, mode: str, options: dict[str, Any]) -> None:
+        self.title, self.device = {"workload": name, "mode": mode}, work.inputs[0].device.type
+        inputs = [x.detach().requires_grad_(mode == "train") for x in work.inputs]
+        upstream = torch.randn_like(inputs[0]) if mode == "train" else None
+        contenders = {
+            "eager": work.plain,
+            "inductor": torch.compile(work.plain, dynamic=False),
+            **work.experts,
+            OURS: torch.compile(work.plain, backend="attnrewrite", dynamic=False, options=options),
+        }
+        self.steps = {who: partial(step, fn, inputs, upstream) for who, fn in contenders.items()}
+        self.out_of_the_race: dict[str, str] = {}
+        for who in list(contenders)[1:]:
             try:
-                error = relative_error(step(fn, inputs, upstream), want)
+                self.steps[who]()
+            except torch.OutOfMemoryError:  # other jobs hold it, and will have let go by the time of the race
+                pass
             except Exception as failure:  # FlexAttention cannot train on the CPU, for one
-                if name == "attnrewrite":
+                if who == OURS:
                     raise
-                out_of_the_race[name] = type(failure).__name__
-                continue
-            if error <= TOLERANCES[inputs[0].dtype]:
-                steps[name] = partial(step, fn, inputs, upstream)
-            else:
-                out_of_the_race[name] = f"WRONG by {error:.1e}"
-    device = inputs[0].device.type
-    times = median_times(steps, device)
-    host = times if device == "cpu" else {name: host_milliseconds(run, device) for name, run in steps.items()}
-    rival = min(time for name, time in times.items() if name != "attnrewrite")
-    speedup = rival / times["attnrewrite"] if "attnrewrite" in times else 0.0
-    return {"kernel": report.sites[0].kernel, "speedup": speedup, "ms": times, "host_ms": host, "out": out_of_the_race}
+                self._drop(who, type(failure).__name__)
+            torch.cuda.empty_cache()
+
+    def _drop(self, who: str, why: str) -> None:
+        del self.steps[who]
+        self.out_of_the_race[who] = why
+
+    def run(self) -> Row:
+        want = self.steps["eager"]()
+        with attnrewrite.record() as report:
+            errors = {who: relative_error(run(), want) for who, run in self.steps.items()}
+        for who, error in errors.items():
+            if not error <= TOLERANCES[want[0].dtype]:
+                self._drop(who, f"WRONG by {error:.1e}")
+        times = median_times(self.steps, self.device)
+        in_a_loop = times if self.device == "cpu" else race(self.steps, loop_milliseconds, LOOP_ROUNDS)
+        torch.cuda.empty_cache()
+        figures = {"speedup": speedup(times), "loop_speedup": speedup(in_a_loop), "ms": times, "loop_ms": in_a_loop}
+        return self.title | {"kernel": report.sites[0].kernel, **figures, "out": self.out_of_the_race}
+
+
+def speedup(times: dict[str, float]) -> float:
+    """Over the fastest rival. Zero if our answer was wrong."""
+    return min(ms for who, ms in times.items() if who != OURS) / times[OURS] if OURS in times else 0.0
+
+
+def heats_of(name: str, args: argparse.Namespace) -> list[Heat]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    work = WORKLOADS[name](args.device, args.length)
+    modes = ["infer"] if args.inference or not work.trains else ["infer", "train"]
+    return [Heat(name, work, mode, {"kernel": args.kernel, "frozen_masks": args.frozen_masks}) for mode in modes]
+
+
+def job(args: argparse.Namespace, all_compiled: Any, turn: Any, name: str) -> list[Row]:
+    try:
+        heats = heats_of(name, args)
+    finally:
+        all_compiled.wait()
+    with turn:
+        return [heat.run() for heat in heats]
+
+
+def side_by_side(names: list[str], args: argparse.Namespace) -> Iterator[Row]:
+    """Each workload compiles in a process of its own. When all are ready, they are timed one by one."""
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(names), spawn) as pool:
+        for rows in pool.map(partial(job, args, manager.Barrier(len(names)), manager.Lock()), names):
+            yield from rows
+
+
+def all_rows(args: argparse.Namespace) -> Iterator[Row]:
+    for first in range(0, len(args.only), args.jobs):
+        if args.jobs > 1:
+            yield from side_by_side(args.only[first : first + args.jobs], args)
+        else:
+            yield from (heat.run() for heat in heats_of(args.only[first], args))
+
+
+def describe(row: Row) -> str:
+    cells = [f"{who} {ms:.3f}" for who, ms in row["ms"].items()] + [f"{who} ({why})" for who, why in row["out"].items()]
+    gains = f"{row['speedup']:5.2f}x {row['loop_speedup']:5.2f}x"
+    return f"{row['workload']:17} {row['mode']} {gains} {row['kernel'] or 'none':7} {'  '.join(cells)}"
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -68,29 +130,26 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--inference", action="store_true", help="skip training")
     parser.add_argument("--kernel", help="pin attnrewrite's kernel")
     parser.add_argument("--frozen-masks", action="store_true", help="read stored masks once, as the rivals do")
+    parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     args = parser.parse_args(argv)
-    length = args.length or (1024 if args.device == "cpu" else 4096)
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    args.length = args.length or (1024 if args.device == "cpu" else 4096)
     machine = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(
-        f"{machine}, torch {torch.__version__}, base length {length}; median ms, and our speed over the fastest rival's"
-    )
-    rows, options = [], {"kernel": args.kernel, "frozen_masks": args.frozen_masks}
-    for name in args.only:
-        torch.manual_seed(0)
-        work = WORKLOADS[name](args.device, length)
-        for mode in ["infer"] if args.inference or not work.trains else ["infer", "train"]:
-            rows.append(row := {"workload": name, "mode": mode} | compare(work, mode == "train", options))
-            cells = [f"{who} {ms:.3f}" for who, ms in row["ms"].items()] + [
-                f"{who} ({why})" for who, why in row["out"].items()
-            ]
-            print(f"{name:17} {mode} {row['speedup']:5.2f}x {row['kernel'] or 'none':7} {'  '.join(cells)}", flush=True)
-            if args.json:
-                args.json.write_text(json.dumps(rows, indent=2))
+    print(f"{machine}, torch {torch.__version__}, base length {args.length}")
+    print("Our speed over the fastest rival's, on the device and in a loop; our kernel; median ms on the device")
+    rows = []
+    for row in all_rows(args):
+        rows.append(row)
+        print(describe(row), flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(rows, indent=2))
     if not all(row["speedup"] for row in rows):
         print("attnrewrite gave a wrong answer")
         return 1
-    print(f"geometric mean: {statistics.geometric_mean(row['speedup'] for row in rows):.2f}x")
+    means = [statistics.geometric_mean(row[key] for row in rows) for key in ("speedup", "loop_speedup")]
+    print("geometric mean: {:.2f}x on the device, {:.2f}x in a loop".format(*means))
     return 0
 
 

@@ -14,7 +14,8 @@ from attnrewrite.kernels.csr import provider
 from attnrewrite.planning import dispatch
 from benchmarks.attention import check, step
 from benchmarks.measure import median_times
-from benchmarks.workloads import Attention, inputs, plain_with, sdpa
+from benchmarks.rivals import Attention, sdpa
+from benchmarks.workloads import inputs, plain_with
 
 
 def with_crossover(crossover: float, mask: torch.Tensor) -> Attention:

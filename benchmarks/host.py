@@ -6,8 +6,6 @@ It fails if a compiled call takes over 1.25 times as long as SDPA's, or a direct
 import argparse
 import itertools
 import math
-import random
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,7 +16,7 @@ from torch import Tensor
 
 import attnrewrite
 from attnrewrite import functional
-from benchmarks.measure import Step
+from benchmarks.measure import Step, race
 
 BATCH, HEADS, LENGTH, DIM = 4, 16, 1024, 64
 MAX_RATIO, MAX_DIRECT = 1.25, 60
@@ -51,16 +49,14 @@ def with_sdpa(name: str, q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tenso
 
 
 def microseconds(steps: Mapping[str, Step]) -> dict[str, float]:
-    """The median time until a call returns. The steps take turns."""
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for round_ in range(ROUNDS):
-        for name in random.Random(round_).sample(list(steps), len(steps)):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(CALLS):
-                steps[name]()
-            samples[name].append(1e6 * (time.perf_counter() - start) / CALLS)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    def until_it_returns(step: Step) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            step()
+        return 1e6 * (time.perf_counter() - start) / CALLS
+
+    return race(steps, until_it_returns, ROUNDS)
 
 
 def random_tokens(*shape: int) -> list[Tensor]:

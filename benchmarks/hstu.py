@@ -1,7 +1,6 @@
 """Plain HSTU code on a GPU, beside the Triton kernel of meta-recsys/generative-recommenders if that is importable."""
 
 import argparse
-import importlib.util
 import statistics
 from functools import partial
 
@@ -11,39 +10,18 @@ from torch import Tensor
 
 from benchmarks.attention import check, step
 from benchmarks.measure import median_times, peak_mib
-from benchmarks.workloads import Attention
+from benchmarks.rivals import meta_hstu
+from benchmarks.workloads import plain_hstu
 
 BATCH, HEADS, DIM, TARGETS = 32, 4, 128, 10
-
-
-def plain(limit: int, offsets: Tensor, targets: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    lengths, at, token = offsets.diff(), torch.arange(limit, device=q.device), torch.arange(len(q), device=q.device)
-    rows, real = (offsets[:-1, None] + at).clamp(max=len(q) - 1), at < lengths[:, None]
-    q, k, v = (x[rows] * real[..., None, None] for x in (q, k, v))
-    ids = torch.minimum(at, (lengths - targets)[:, None])
-    keep = (ids[:, None] < ids[..., None]) | (at == at[:, None])
-    weights = F.silu(torch.einsum("bihd,bjhd->bhij", q, k) * DIM**-0.5) / limit * keep[:, None]
-    owner = torch.searchsorted(offsets, token, right=True) - 1
-    return torch.einsum("bhij,bjhd->bihd", weights, v)[owner, token - offsets[owner]]
 
 
 def one_by_one(limit: int, offsets: Tensor, targets: Tensor, *qkv: Tensor) -> Tensor:
     """The reference. The padded batch would not fit in memory."""
     sequences = zip(targets, *(x.split(offsets.diff().tolist()) for x in qkv), strict=True)
     return torch.cat(
-        [plain(len(q), offsets.new_tensor([0, len(q)]), n, q, k, v) * (len(q) / limit) for n, q, k, v in sequences]
+        [plain_hstu(len(q), offsets.new_tensor([0, len(q)]), n, q, k, v) * (len(q) / limit) for n, q, k, v in sequences]
     )
-
-
-def rival(limit: int, offsets: Tensor, targets: Tensor) -> dict[str, Attention]:
-    if not importlib.util.find_spec("generative_recommenders"):
-        return {}
-    common = importlib.import_module("generative_recommenders.common")
-    common.set_use_runtime_max_seq_len(True)  # tunes it for each length
-    module = importlib.import_module("generative_recommenders.ops.triton.triton_hstu_attention")
-    tuner, kernel = module._hstu_attn_bwd, module.triton_hstu_mha
-    tuner.configs = [x for x in tuner.configs if x.kwargs["UNROLL"] != 4]  # an illegal memory access on Triton 3.6
-    return {"meta": lambda *qkv: kernel(limit, DIM**-0.5, *qkv, offsets, num_targets=targets, sort_by_length=True)}
 
 
 def batch(limit: int, heavy_tailed: bool, device: str) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -58,9 +36,10 @@ def compare(limit: int, heavy_tailed: bool, train: bool, device: str) -> float |
     torch._dynamo.reset()
     offsets, targets, qkv = batch(limit, heavy_tailed, device)
     qkv, upstream = [x.requires_grad_(train) for x in qkv], torch.randn_like(qkv[0]) if train else None
-    ours = partial(torch.compile(plain, backend="attnrewrite", dynamic=False), limit, offsets, targets)
+    ours = partial(torch.compile(plain_hstu, backend="attnrewrite", dynamic=False), limit, offsets, targets)
     steps = {
-        who: partial(step, fn, qkv, upstream) for who, fn in ({"ours": ours} | rival(limit, offsets, targets)).items()
+        who: partial(step, fn, qkv, upstream)
+        for who, fn in ({"ours": ours} | meta_hstu(limit, offsets, targets)).items()
     }
     want = step(partial(one_by_one, limit, offsets, targets), qkv, upstream)
     check(steps, want)

@@ -48,13 +48,27 @@ def host_milliseconds(step: Step, device: str, rounds: int = 5) -> float:
     return statistics.median(times)
 
 
-def median_times(steps: Mapping[str, Step], device: str, lead_ms: float = 5, rounds: int = 0) -> dict[str, float]:
-    """The steps take turns in a shuffled order, so that a drifting clock favours none."""
+def loop_milliseconds(step: Step, calls: int = 10) -> float:
+    """What a user's own timing loop shows on a GPU: the slower of the host and the device."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start) / calls
+
+
+def race(steps: Mapping[str, Step], timer: Callable[[Step], float], rounds: int) -> dict[str, float]:
+    """Median times. The steps take turns in a shuffled order, so that a drifting clock favours none."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for round_ in range(rounds or (7 if device == "cpu" else 25)):
+    for round_ in range(rounds):
         for name in random.Random(round_).sample(list(steps), len(steps)):
-            samples[name].append(milliseconds(steps[name], device, lead_ms))
+            samples[name].append(timer(steps[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def median_times(steps: Mapping[str, Step], device: str, lead_ms: float = 5, rounds: int = 0) -> dict[str, float]:
+    """On a GPU, of the device alone."""
+    return race(steps, lambda step: milliseconds(step, device, lead_ms), rounds or (7 if device == "cpu" else 25))
 
 
 def peak_mib(step: Step, device: str) -> float:

@@ -3,22 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-Attention = Callable[..., Tensor]  # of q, k, v and any learned tensors
+from benchmarks import rivals
+from benchmarks.rivals import Attention, Rivals, flash_4, flex, sdpa
 
 
 @dataclass
 class Workload:
     inputs: tuple[Tensor, ...]
     plain: Attention
-    experts: dict[str, Attention]
+    experts: Rivals
     trains: bool = True
 
 
@@ -42,25 +41,9 @@ def distance(q: Tensor) -> Tensor:
     return torch.sub(*positions(q))
 
 
-def sdpa(device: str, **options: Any) -> dict[str, Attention]:
-    """With `attn_mask=None`, each call brings its own mask."""
-    has_mask, fixed = "attn_mask" in options, options.pop("attn_mask", None)
-
-    def using(backend: SDPBackend) -> Attention:
-        def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = fixed) -> Tensor:
-            with sdpa_kernel(backend):
-                return F.scaled_dot_product_attention(q, k, v, mask, **options)
-
-        return call
-
-    names = ["flash"] if device == "cpu" else ["cudnn", "efficient" if has_mask else "flash"]
-    return {name: using(getattr(SDPBackend, f"{name.upper()}_ATTENTION")) for name in names}
-
-
-def flex(q: Tensor, keep: Callable[..., Tensor], keys: int = 0, **options: Any) -> dict[str, Attention]:
-    """Its block mask is built here, outside the timed region."""
-    blocks = create_block_mask(keep, q.size(0), None, q.size(2), keys or q.size(2), device=q.device)
-    return {"flex": torch.compile(lambda q, k, v: flex_attention(q, k, v, block_mask=blocks, **options), dynamic=False)}
+def draw(device: str, count: int, low: int, high: int) -> Tensor:
+    """Integers from `low` to `high`, the same on every device."""
+    return torch.randint(low, high + 1, (count,), generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def past(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -68,7 +51,12 @@ def past(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
 
 
 def dense(device: str, length: int) -> Workload:
-    return Workload(inputs(device, 2, 16, length, 128), lambda q, k, v: scores(q, k).softmax(-1) @ v, sdpa(device))
+    qkv = inputs(device, 2, 16, length, 128)
+    return Workload(qkv, lambda q, k, v: scores(q, k).softmax(-1) @ v, sdpa(device) | flash_4(qkv[0]))
+
+
+def causal_rivals(q: Tensor) -> Rivals:
+    return sdpa(q.device.type, is_causal=True) | flex(q, past) | flash_4(q, causal=True)
 
 
 def causal(device: str, length: int) -> Workload:
@@ -76,7 +64,7 @@ def causal(device: str, length: int) -> Workload:
         return scores(q, k).masked_fill(distance(q) < 0, -math.inf).softmax(-1) @ v
 
     qkv = inputs(device, 2, 16, length, 128)
-    return Workload(qkv, plain, sdpa(device, is_causal=True) | flex(qkv[0], past))
+    return Workload(qkv, plain, causal_rivals(qkv[0]))
 
 
 def causal_buffer(device: str, length: int) -> Workload:
@@ -87,12 +75,12 @@ def causal_buffer(device: str, length: int) -> Workload:
     def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scores(q, k).masked_fill(triangle == 0, -math.inf).softmax(-1) @ v
 
-    return Workload(qkv, plain, sdpa(device, is_causal=True) | flex(qkv[0], past))
+    return Workload(qkv, plain, causal_rivals(qkv[0]))
 
 
 def padded_gqa(device: str, length: int) -> Workload:
     qkv = inputs(device, 4, 32, length // 2, 128, kv_heads=8)
-    lengths = torch.tensor([2, 3, 5, 8], device=device) * length // 16
+    lengths = draw(device, 4, length // 8, length // 2)
     keep = (distance(qkv[0]) >= 0) & (torch.arange(length // 2, device=device) < lengths.view(4, 1, 1, 1))
     mask = (~keep).to(qkv[0].dtype) * torch.finfo(qkv[0].dtype).min
 
@@ -100,22 +88,15 @@ def padded_gqa(device: str, length: int) -> Workload:
         weights = (scores(q, k.repeat_interleave(4, 1)) + mask).softmax(-1, dtype=torch.float32)
         return weights.to(v.dtype) @ v.repeat_interleave(4, 1)
 
-    padded_flex = flex(qkv[0], lambda b, h, i, j: (j <= i) & (j < lengths[b]), enable_gqa=True)
+    padded_flex = flex(qkv[0], lambda b, h, i, j: (j <= i) & (j < lengths[b]), batch=4, enable_gqa=True)
     return Workload(qkv, plain, sdpa(device, attn_mask=mask, enable_gqa=True) | padded_flex)
 
 
 def sliding_window(device: str, length: int) -> Workload:
     qkv, window = inputs(device, 1, 16, 2 * length, 128), length // 4
-
-    def keep(behind: Tensor) -> Tensor:
-        return (behind >= 0) & (behind < window)
-
-    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return scores(q, k).masked_fill(~keep(distance(q)), -math.inf).softmax(-1) @ v
-
-    return Workload(
-        qkv, plain, sdpa(device, attn_mask=keep(distance(qkv[0]))) | flex(qkv[0], lambda b, h, i, j: keep(i - j))
-    )
+    work = masked(qkv, lambda i, j: (j <= i) & (i - j < window))
+    work.experts |= flash_4(qkv[0], causal=True, window_size=(window - 1, 0))
+    return work
 
 
 def softcap(device: str, length: int) -> Workload:
@@ -123,7 +104,8 @@ def softcap(device: str, length: int) -> Workload:
         return (50 * torch.tanh(scores(q, k) / 50)).masked_fill(distance(q) < 0, -math.inf).softmax(-1) @ v
 
     qkv = inputs(device, 2, 16, length, 128)
-    return Workload(qkv, plain, flex(qkv[0], past, score_mod=lambda s, b, h, i, j: 50 * torch.tanh(s / 50)))
+    capped_flex = flex(qkv[0], past, score_mod=lambda s, b, h, i, j: 50 * torch.tanh(s / 50))
+    return Workload(qkv, plain, capped_flex | flash_4(qkv[0], causal=True, softcap=50.0))
 
 
 def alibi(device: str, length: int) -> Workload:
@@ -148,8 +130,12 @@ def masked(qkv: tuple[Tensor, ...], keep: Callable[[Tensor, Tensor], Tensor]) ->
 
 
 def documents(device: str, length: int) -> Workload:
-    ids = (torch.rand(2 * length, device=device) < 6 / length).cumsum(0)
-    return masked(inputs(device, 1, 16, 2 * length, 128), lambda i, j: (ids[i] == ids[j]) & (j <= i))
+    """Twelve causal documents in one sequence."""
+    starts = draw(device, 11, 1, 2 * length - 1).sort().values
+    ids = torch.bucketize(torch.arange(2 * length, device=device), starts)
+    work = masked(inputs(device, 1, 16, 2 * length, 128), lambda i, j: (ids[i] == ids[j]) & (j <= i))
+    work.experts |= rivals.flash_4_on_documents(work.inputs[0], ids.bincount())
+    return work
 
 
 def block_causal_sdpa(device: str, length: int) -> Workload:
@@ -160,6 +146,7 @@ def block_causal_sdpa(device: str, length: int) -> Workload:
 
     work = masked(inputs(device, 1, 16, 2 * length + 4, 64), keep)
     work.plain = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, keep(*positions(q)))
+    work.experts |= sdpa(device, attn_mask=keep(*positions(work.inputs[0])))
     return work
 
 
@@ -176,24 +163,35 @@ def in_window(shape: tuple[int, ...], window: tuple[int, ...]) -> Callable[[Tens
     return keep
 
 
+def neighborhood(qkv: tuple[Tensor, ...], grid: tuple[int, ...], window: tuple[int, ...], box_side: int) -> Workload:
+    work = masked(qkv, in_window(grid, window))
+    work.experts |= rivals.tuned_flex(qkv[0], in_window(grid, window), grid, box_side)
+    return work
+
+
 def neighborhood_2d(device: str, length: int) -> Workload:
     side = math.isqrt(9 * length // 4)
-    return masked(inputs(device, 1, 16, side**2, 64), in_window((side, side), (13, 13)))
+    return neighborhood(inputs(device, 1, 16, side**2, 64), (side, side), (13, 13), box_side=8)
 
 
 def neighborhood_3d(device: str, length: int) -> Workload:
     side = max(9, math.isqrt(length // 4))
-    return masked(inputs(device, 1, 8, 12 * side**2, 128), in_window((12, side, side), (5, 9, 9)))
+    return neighborhood(inputs(device, 1, 8, 12 * side**2, 128), (12, side, side), (5, 9, 9), box_side=4)
 
 
 def block_sparse(device: str, length: int) -> Workload:
     """A stored mask of 64-token blocks: a band, the first column, and 4% of the others."""
-    block = torch.arange(2 * length // 64, device=device)
-    layout = (torch.rand(len(block), len(block), device=device) < 0.04) | ((block[:, None] - block).abs() < 2)
-    layout[:, 0] = True
+
+    def in_layout(i: Tensor, j: Tensor) -> Tensor:
+        return layout[i // 64, j // 64]
+
+    block = torch.arange(2 * length // 64)
+    chosen = torch.rand(len(block), len(block), generator=torch.Generator().manual_seed(0)) < 0.04
+    layout = (chosen | ((block[:, None] - block).abs() < 2) | (block == 0)).to(device)
     keep = layout.repeat_interleave(64, 0).repeat_interleave(64, 1)
-    work = masked(inputs(device, 1, 16, len(keep), 64), lambda i, j: layout[i // 64, j // 64])
+    work = masked(inputs(device, 1, 16, len(keep), 64), in_layout)
     work.plain = lambda q, k, v: scores(q, k).masked_fill(~keep, -math.inf).softmax(-1) @ v
+    work.experts |= rivals.tuned_flex(work.inputs[0], in_layout, [len(keep)], 64)
     return work
 
 
@@ -209,12 +207,9 @@ def sinks(device: str, length: int) -> Workload:
         weights = torch.cat([near, sink[:, None, None].expand(*q.shape[:3], 1)], -1).softmax(-1)
         return weights[..., :length] @ v.repeat_interleave(8, 1)
 
-    def rescaled(q: Tensor, k: Tensor, v: Tensor, sink: Tensor) -> Tensor:
-        out, aux = flex_attention(q, k, v, block_mask=blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
-        return (out * (aux.lse - sink[:, None]).sigmoid().unsqueeze(-1)).type_as(out)
-
-    blocks = create_block_mask(lambda b, h, i, j: keep(i, j), None, None, length, length, device=device)
-    return Workload((*qkv, qkv[0].new_empty(32).normal_()), plain, {"flex": torch.compile(rescaled, dynamic=False)})
+    experts = rivals.flex_with_sinks(qkv[0], lambda b, h, i, j: keep(i, j))
+    experts |= flash_4(qkv[0], causal=True, window_size=(127, 0))
+    return Workload((*qkv, qkv[0].new_empty(32).normal_()), plain, experts)
 
 
 def biased(qkv: tuple[Tensor, ...]) -> Workload:
@@ -226,11 +221,8 @@ def biased(qkv: tuple[Tensor, ...]) -> Workload:
 
 
 def learned_bias(device: str, length: int) -> Workload:
-    def with_flex(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        return flex_attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[0, h, i, j])
-
     work = biased(inputs(device, 16, 12, length // 4, 64))
-    work.experts["flex"] = torch.compile(with_flex, dynamic=False)
+    work.experts |= rivals.flex_with_bias(work.inputs[0])
     return work
 
 
@@ -242,17 +234,37 @@ def image_windows(device: str, length: int) -> Workload:
 def decode(device: str, length: int) -> Workload:
     """One query for each sequence, whose static cache is between an eighth full and full."""
     q, (_, k, v) = inputs(device, 16, 32, 1, 128)[0], inputs(device, 16, 8, 2 * length, 128)
-    filled = torch.linspace(length // 4, 2 * length, 16, device=device).long()
+    filled = draw(device, 16, length // 4, 2 * length)
     keep = torch.arange(2 * length, device=device) < filled.view(16, 1, 1, 1)
 
     def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         weights = scores(q, k.repeat_interleave(4, 1)).masked_fill(~keep, -math.inf).softmax(-1)
         return weights @ v.repeat_interleave(4, 1)
 
-    cached_flex = flex(q, lambda b, h, i, j: j < filled[b], keys=2 * length, enable_gqa=True)
-    return Workload((q, k, v), plain, sdpa(device, attn_mask=keep, enable_gqa=True) | cached_flex, trains=False)
+    experts = sdpa(device, attn_mask=keep, enable_gqa=True) | flash_4(q, seqused_k=filled.int(), num_splits=0)
+    experts |= flex(q, lambda b, h, i, j: j < filled[b], keys=2 * length, batch=16, enable_gqa=True)
+    return Workload((q, k, v), plain, experts, trains=False)
+
+
+def plain_hstu(limit: int, offsets: Tensor, targets: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Pads jagged histories to `limit`, attends and unpads. The last `targets` items of each see only the history."""
+    lengths, at, token = offsets.diff(), torch.arange(limit, device=q.device), torch.arange(len(q), device=q.device)
+    rows, real = (offsets[:-1, None] + at).clamp(max=len(q) - 1), at < lengths[:, None]
+    q, k, v = (x[rows] * real[..., None, None] for x in (q, k, v))
+    ids = torch.minimum(at, (lengths - targets)[:, None])
+    keep = (ids[:, None] < ids[..., None]) | (at == at[:, None])
+    weights = F.silu(torch.einsum("bihd,bjhd->bhij", q, k) * q.size(-1) ** -0.5) / limit * keep[:, None]
+    owner = torch.searchsorted(offsets, token, right=True) - 1
+    return torch.einsum("bhij,bjhd->bihd", weights, v)[owner, token - offsets[owner]]
+
+
+def hstu(device: str, length: int) -> Workload:
+    lengths = draw(device, 32, length // 32, length // 2)
+    batch = length // 2, F.pad(lengths.cumsum(0), (1, 0)), torch.full_like(lengths, 10)
+    qkv = tuple(x[0] for x in inputs(device, 1, int(lengths.sum()), 4, 128))
+    return Workload(qkv, partial(plain_hstu, *batch), rivals.meta_hstu(*batch))
 
 
 WORKLOADS = {x.__name__: x for x in (dense, causal, causal_buffer, padded_gqa, sliding_window, softcap, alibi)}
 WORKLOADS |= {x.__name__: x for x in (documents, block_causal_sdpa, neighborhood_2d, neighborhood_3d, block_sparse)}
-WORKLOADS |= {x.__name__: x for x in (sinks, learned_bias, image_windows, decode)}
+WORKLOADS |= {x.__name__: x for x in (sinks, learned_bias, image_windows, decode, hstu)}

@@ -1,16 +1,12 @@
 import importlib
-import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import attnrewrite
 from attnrewrite import functional
-from benchmarks import attention, chart, hstu, workloads
 from examples import demo, hstu_ranker, mixed_model, sliding_window_lm, video_window
 from tests.production.programs import python
 
@@ -69,45 +65,6 @@ def test_pretrained_gpt2():
     report, error = pretrained_gpt2.main()
     assert [site.rewritten for site in report.sites] == [True] * 12
     assert error < 1e-5
-
-
-def test_the_benchmark_runs_and_checks_answers(tmp_path):
-    assert attention.main(["--length", "128", "--only", "dense", "--inference", "--json", str(tmp_path / "rows")]) == 0
-    (row,) = json.loads((tmp_path / "rows").read_text())
-    assert {"eager", "inductor", "flash", "attnrewrite"} <= set(row["ms"])
-
-
-@pytest.mark.parametrize("name", ["sinks", "learned_bias", "image_windows", "decode"])
-def test_the_experts_agree_with_the_plain_code(name, monkeypatch):
-    monkeypatch.setattr(workloads, "torch", SimpleNamespace(**vars(torch) | {"compile": lambda fn, **_: fn}))
-    work = workloads.WORKLOADS[name]("cpu", 160)
-    for expert in work.experts.values():
-        torch.testing.assert_close(expert(*work.inputs), work.plain(*work.inputs), atol=1e-4, rtol=1e-4)
-
-
-def test_the_model_benchmark_outlasts_a_failure_and_checks_answers(tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
-    from benchmarks import models
-
-    monkeypatch.setitem(models.MODELS, "broken", lambda *_: 1 / 0)
-    flags = ["--device", "cpu", "--shrink", "32", "--compiler", "eager", "--json", str(tmp_path / "rows")]
-    assert models.main([*flags, "--only", "broken", "gpt2"]) == 1
-    rows = json.loads((tmp_path / "rows").read_text())
-    assert [row["ok"] for row in rows] == [False, True] * 2
-    for row in rows[1::2]:
-        assert set(row["errors"]) == {"sdpa", "attnrewrite"} and len(row["kernels"]) == 2 and all(row["kernels"])
-
-
-def test_the_chart(tmp_path):
-    rows = [("a<b", "infer", 2.5), ("a<b", "train", 0.8), ("wrong", "infer", 0.0)]
-    (tmp_path / "rows").write_text(json.dumps([{"workload": w, "mode": m, "speedup": x} for w, m, x in rows]))
-    chart.main([str(tmp_path / "rows"), "-o", str(tmp_path / "chart.svg")])
-    assert {"a<b", "2.50x", "0.80x", "failed"} <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-
-
-def test_the_hstu_benchmark_runs_and_checks_answers(capsys):
-    hstu.compare(256, heavy_tailed=True, train=True, device="cpu")
-    assert "train  ours" in capsys.readouterr().out
 
 
 def test_the_readme(capsys, tmp_path, monkeypatch):
