@@ -55,6 +55,7 @@ MAY_IMPORT = {
 }
 NOT_OF_TORCH = {"_asdict", "_fields", "_make", "_replace", "_handle"}  # documented parts of NamedTuple and ctypes
 NOT_OF_TORCH |= {"_flash_attn_forward", "_flash_attn_backward", "_flash_attn_fwd", "_flash_attn_bwd"}
+IN_GLUON = ("skeleton",), "_reinterpret"
 SOURCES = {
     path.relative_to(ROOT).with_suffix("").parts: path for path in sorted([*ROOT.rglob("*.py"), *ROOT.rglob("*.pyi")])
 }
@@ -137,8 +138,9 @@ def private_names(nodes):
 
 
 def test_private_apis_are_used_only_in_compat():
-    on_the_host = [module for module in SOURCES if module[0] != "compat" and "skeleton" not in module]
-    assert not [f"{SOURCES[x]}:{line} {name}" for x in on_the_host for line, name in private_names(nodes_of(x))]
+    """Device code cannot import from there. Gluon's is built only with known releases, and uses one such name."""
+    found = [(x, *use) for x in SOURCES if x[0] != "compat" for use in private_names(nodes_of(x))]
+    assert not [f"{SOURCES[x]}:{line} {name}" for x, line, name in found if (x[-2:-1], name) != IN_GLUON]
 
 
 @pytest.mark.parametrize(

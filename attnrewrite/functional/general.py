@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,18 @@ from .recording import MaskMod, Recorder, Recording
 
 Alignment = Literal["top_left", "bottom_right"]
 NPU_DEFAULT, NPU_ALIGNMENTS = "NPU_FA2_SPARSE_MODE", {"2": "top_left", "3": "bottom_right"}
+
+
+class _Settings(NamedTuple):
+    """The options of a call, after they were checked."""
+
+    left: int | None  # how far the window reaches
+    right: int | None
+    from_the_end: bool  # the diagonal runs through the bottom right corner
+    scale: float
+    dropout: float
+    compiled: bool
+    with_lse: bool
 
 
 def attention(
@@ -71,7 +83,7 @@ def attention(
     check_dropout("dropout_p", dropout_p)
     offsets, extents = _packing(query, key, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     band = *_reach(causal, window), _alignment(align, query.device) == "bottom_right"
-    settings = band, scale, dropout_p, is_traced(query), bool(return_lse)
+    settings = _Settings(*band, scale, dropout_p, is_traced(query), bool(return_lse))
     if plans and query is given[0] and query.numel() and key.numel():
         results = _attend_and_learn(plans, given, shares_offsets, offsets, extents, settings)
     else:
@@ -81,13 +93,18 @@ def attention(
 
 @eager_unless_inlined
 def _attend_and_learn(
-    plans: LaunchPlans, given: Sequence[Any], shares_offsets: bool, offsets: list[Tensor], extents: Any, settings: Any
+    plans: LaunchPlans,
+    given: Sequence[Any],
+    shares_offsets: bool,
+    offsets: list[Tensor],
+    extents: Any,
+    settings: _Settings,
 ) -> list[Tensor]:
     def restate_buffers(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, *limits: Any) -> tuple[AttentionSpec, Operands]:
         make_conditions(all(n > 0 for x in (q, k, v) for n in x.shape))  # beside those of `_packing`
         return _restate(q, k, v, *_packing(q, k, cu_q, cu_q if shares_offsets else cu_k, *limits), settings)
 
-    with_lse, finish = settings[-1], partial(_tokens_first, bool(offsets))
+    with_lse, finish = settings.with_lse, partial(_tokens_first, bool(offsets))
     spec, operands = _restate(given[0], given[1], given[2], offsets, extents, settings)
     results = dispatch.attend(*(settled := changing.with_its_scale(spec, operands, with_lse)), True, with_lse)
     if settled[0] is spec:
@@ -150,10 +167,12 @@ def _packing(
 
 @eager_unless_inlined
 def _attend_with(
-    mask_mod: MaskMod | None, q: Tensor, k: Tensor, v: Tensor, offsets: list[Tensor], extents: Any, settings: Any
+    mask_mod: MaskMod | None, q: Tensor, k: Tensor, v: Tensor, offsets: list[Tensor], extents: Any, settings: _Settings
 ) -> list[Tensor]:
+    """Dynamo passes `_attend` only plain tuples."""
+    arguments = q, k, v, offsets, extents, tuple(settings)
     if mask_mod is None:
-        return _attend(q, k, v, offsets, extents, settings, None, None)
+        return _attend(*arguments, None, None)
     if not callable(mask_mod):
         raise TypeError(f"mask_mod must be a function of (b, h, i, j), not {type(mask_mod).__name__}")
     recorder = Recorder(q.device, mask_mods.NAMES)
@@ -161,8 +180,8 @@ def _attend_with(
     if recorder.missed and torch.compiler.is_dynamo_compiling() and may_break_graph():
         return _attend_uncompiled(mask_mod, q, k, v, offsets, extents, settings)
     if recording is not None and mask_mods.has_formula(recording):
-        return _attend(q, k, v, offsets, extents, settings, tuple(recording), None)
-    return _attend(q, k, v, offsets, extents, settings, None, mask_mods.stored(mask_mod, extents, offsets, q.device))
+        return _attend(*arguments, tuple(recording), None)
+    return _attend(*arguments, None, mask_mods.stored(mask_mod, extents, offsets, q.device))
 
 
 _attend_uncompiled = torch.compiler.disable(_attend_with)
@@ -203,22 +222,23 @@ def _attend(
     v: Tensor,
     offsets: list[Tensor],
     extents: Sequence[int],
-    settings: Any,
+    options: tuple[Any, ...],
     recorded: tuple[Any, ...] | None,
     stored: Tensor | None,
 ) -> list[Tensor]:
-    *_, compiled, with_lse = settings
+    settings = _Settings(*options)
     if offsets and (q.size(0) == 0 or k.size(0) == 0):
         out = without_tokens(q, k, v)
         return [out, out[..., 0].float() - torch.inf]
     mask, tensors, sizes = TRUE, list[Tensor](), list[int]()
     if recorded:
-        mask, tensors, sizes = mask_mods.mask_of(Recording(*recorded), extents, offsets, q.device, compiled)
+        mask, tensors, sizes = mask_mods.mask_of(Recording(*recorded), extents, offsets, q.device, settings.compiled)
     elif stored is not None:
         mask, tensors = mask_mods.load_of(stored), [stored]
     spec, operands = _restate(q, k, v, offsets, extents, settings, mask, tensors, sizes)
-    exclude = dispatch.STORES_THE_MASK if compiled and mask_mods.would_stall_inductor(mask) else ()
-    return [_tokens_first(bool(offsets), x) for x in changing.attend(spec, operands, True, with_lse, exclude)]
+    exclude = dispatch.STORES_THE_MASK if settings.compiled and mask_mods.would_stall_inductor(mask) else ()
+    results = changing.attend(spec, operands, True, settings.with_lse, exclude)
+    return [_tokens_first(bool(offsets), x) for x in results]
 
 
 def _restate(
@@ -227,13 +247,13 @@ def _restate(
     v: Any,
     offsets: list[Tensor],
     extents: Sequence[int],
-    settings: Any,
+    settings: _Settings,
     mask: Expr = TRUE,
     tensors: Sequence[Tensor] = (),
     sizes: Sequence[int] = (),
 ) -> tuple[AttentionSpec, Operands]:
     """For tensors, or for the buffers of a draft."""
-    (left, right, from_the_end), scale, dropout, compiled, _ = settings
+    left, right, from_the_end, scale, dropout, compiled, _ = settings
     int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     queries, keys = extents[2:]
     if from_the_end and not offsets and queries == 1:  # its diagonal is the last key
@@ -244,7 +264,7 @@ def _restate(
     band = *reach, from_the_end and bool(offsets or queries != keys)
     slots = len(tensors), len(sizes)
     spec, tensor_slots, size_slots = _spec(mask, slots, len(offsets), band, float(scale), float(dropout))
-    tensors, sizes = [*tensors, *offsets], [*sizes, queries, keys, left, right]
+    tensors, sizes = [*tensors, *offsets], [*sizes, queries, keys, left, right]  # type: ignore[list-item]
     if compiled and not offsets and is_static(queries) and is_static(keys):
         spec = spec.with_hints(lengths=(int(queries), int(keys)))
     q, k, v = (_heads_first(bool(offsets), x) for x in (q, k, v))

@@ -167,11 +167,12 @@ def _attend(
     if q.size(0) == 0 or k.size(0) == 0:
         return without_tokens(q, k, v)
     int(q.size(2)), int(v.size(2))  # kernels are built for one head size
-    cached, *parts = (bool(n > 0) for n in settings[1:])
+    limit, *counts = settings
+    cached, *parts = (bool(n > 0) for n in counts)
     tensors, factor = [offsets] if targets is None else [offsets, targets], MEAN
     if gain is not None:  # within the kernel, since a float16 result may not hold the unscaled sums
         factor = load(len(tensors), "float", (BATCH, QUERY) if gain.ndim else ())
-        tensors.append(_padded(gain, offsets, settings[0]) if gain.ndim else gain)
+        tensors.append(_padded(gain, offsets, limit) if gain.ndim else gain)
     bfloat16_scores = q.dtype == torch.bfloat16
     spec = _spec(float(alpha), float(dropout), factor, bfloat16_scores, cached, causal, targets is not None, *parts)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))

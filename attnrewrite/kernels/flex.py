@@ -38,7 +38,7 @@ class Flex(AutogradFunctionProvider):
             return Refusal("it takes fixed lengths, on the CPU or a GPU")
         if learned_slots(operands) or spec.zero_nan_rows:
             return Refusal("it has no gradient for a bias here, and does not clean up NaN")
-        if trains(operands) and (target.device == "cpu" or masks.fills(spec).lit is not TRUE):
+        if trains(operands) and (target.device == "cpu" or masks.fills(spec).unfilled is not TRUE):
             return Refusal("it has no backward pass on the CPU, and a wrong one for a row of finite fills")
         if not all(16 <= int(x.size(3)) <= 256 for x in operands[:3]):
             return Refusal("it takes head sizes from 16 to 256")

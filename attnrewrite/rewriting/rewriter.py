@@ -17,7 +17,7 @@ from ..capture.modes import body_of, sdpa_is_free
 from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
 from ..compat.trees import tree_leaves
-from ..kernels import Target
+from ..kernels import TRITON, Target
 from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks
@@ -98,10 +98,10 @@ class _Rewriter:
         return sites
 
     def _may_beat(self, call: fx.Node) -> bool:
-        """Only the Hopper kernels are faster than SDPA without a mask. Ranks could disagree about their GPUs."""
+        """For SDPA without a mask. The answer depends on the GPU, about which ranks could disagree."""
         out = calls.example(call)
         plain = isinstance(out, torch.Tensor) and not self.for_a_file and dtensors.of(call) is None
-        return plain and out.itemsize == 2 and Target.of(out.device).is_hopper
+        return plain and TRITON.may_beat_sdpa(out.device, out.dtype)
 
     @contextlib.contextmanager
     def _reporting(self, candidates: list[Candidate]) -> Iterator[None]:

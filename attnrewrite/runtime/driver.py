@@ -142,7 +142,7 @@ class Launches:
             raise kind(f"CUDA error {error}: {(text.value or b'unknown').decode()}")
 
     def lines(self) -> list[str]:
-        """An integer that has outgrown its 32 bits makes the plan refuse the call."""
+        """The plan's source for all launches. If an integer has outgrown its 32 bits, the plan refuses the call."""
         name, pack = self._source.name_of, struct.Struct("=" + "".join(self._formats)).pack_into
         return [
             f"stream = {name(cuda.current_stream)}({self._gpu})",

@@ -23,7 +23,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """A compiler's message ends with it."""
+    """The last line of the message, which is where a compiler names the cause."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
 
 

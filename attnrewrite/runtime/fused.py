@@ -15,7 +15,7 @@ from .seeds import draw_seed
 
 
 class PlannedProvider(PlannedPasses):
-    """It gives a launch plan for each pass."""
+    """Adds to `PlannedPasses` what a graph calls: our operator, with a seed and the summaries of the mask."""
 
     draws_a_seed = True
 
@@ -59,7 +59,7 @@ class PlannedProvider(PlannedPasses):
 
 
 class FusedProvider(PlannedProvider):
-    """It fills the results with ordinary Python code, so one plan serves all shapes."""
+    """For a kernel that is called from ordinary Python code. It needs no draft, as one plan serves all shapes."""
 
     @abstractmethod
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:

@@ -117,11 +117,11 @@ def div(a: Expr, b: Expr) -> Expr:
 
 
 def floordiv(a: Expr, b: Expr) -> Expr:
-    return a if b is linear.ONE else apply("floordiv", a, b)
+    return a if b is linear.INT_ONE else apply("floordiv", a, b)
 
 
 def mod(a: Expr, b: Expr) -> Expr:
-    return const(0) if b is linear.ONE else apply("mod", a, b)
+    return const(0) if b is linear.INT_ONE else apply("mod", a, b)
 
 
 def clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:

@@ -49,7 +49,7 @@ def cuts(formula: Expr, *variables: Expr) -> dict[int, int]:
         if x.kind != "int":
             continue
         parts = linear.terms(x)
-        shift = parts.pop(linear.ONE, 0)
+        shift = parts.pop(linear.INT_ONE, 0)
         if any(parts == {variable: 1} for variable in variables):
             scales[x] = 1, shift
         elif x.op in ("floordiv", "mod") and x.args[0] in scales and x.args[1].is_const:

@@ -15,7 +15,7 @@ from . import linear
 from .expr import FALSE, HEAD, KEY, QUERY, TRUE, Expr, const, is_pairwise, load, var
 
 Interval = tuple[Expr, Expr]
-ZERO, ONE = const(0), const(1)
+INT_ZERO, INT_ONE = const(0), const(1)
 LIMITS = 2**56, 2**44, 2**29, 2**18
 MAX_DEPTH = 64  # a deeper integer, or a deeper nest of conditions, is not bounded
 CORNERS = {axis: (var(f"first_{axis.value}"), var(f"last_{axis.value}")) for axis in (QUERY, KEY)}
@@ -60,7 +60,7 @@ def _greatest(*values: Expr) -> Expr:
     return reduce(lambda a, b: al.apply("maximum", a, b), values)
 
 
-_ON_FORMULAS = linear.IntervalRules(ZERO, al.add, al.mul, al.neg, al.floordiv, _least, _greatest)
+_ON_FORMULAS = linear.IntervalRules(INT_ZERO, al.add, al.mul, al.neg, al.floordiv, _least, _greatest)
 
 
 class _Analysis:
@@ -113,7 +113,7 @@ class _Analysis:
     def _condition(self, x: Expr) -> Interval:
         if self.is_term(x):
             low, high = self.term(al.to_kind(x, "int"))
-            return al.le(ONE, low), al.le(ONE, high)
+            return al.le(INT_ONE, low), al.le(INT_ONE, high)
         if len(self._open) > MAX_DEPTH:
             raise _Unbounded
         if x.op in ("and", "or"):
@@ -182,7 +182,7 @@ class _Analysis:
         return _ON_FORMULAS.apply(x.op, left, right)
 
     def _sum(self, parts: linear.Terms) -> Interval:
-        total = (constant := const(parts.pop(linear.ONE, 0))), constant
+        total = (constant := const(parts.pop(linear.INT_ONE, 0))), constant
         for x, weight in self.addends(parts):
             low, high = (al.mul(end, const(weight)) for end in self.integer(x))
             total = _ON_FORMULAS.apply("add", total, (low, high) if weight > 0 else (high, low))
@@ -199,13 +199,13 @@ class _Analysis:
 
     def _division(self, x: Expr) -> Interval:
         """A divisor is positive and the same everywhere."""
-        (low, high), divisor = self.integer(x.args[0]), _greatest(self.term(x.args[1])[0], ONE)
+        (low, high), divisor = self.integer(x.args[0]), _greatest(self.term(x.args[1])[0], INT_ONE)
         quotients = _ON_FORMULAS.apply("floordiv", (low, high), (divisor, divisor))
         if x.op == "floordiv":
             return quotients
         unwrapped = al.eq(*quotients)
-        least = al.where(unwrapped, al.mod(low, divisor), ZERO)
-        return least, al.where(unwrapped, al.mod(high, divisor), al.sub(divisor, ONE))
+        least = al.where(unwrapped, al.mod(low, divisor), INT_ZERO)
+        return least, al.where(unwrapped, al.mod(high, divisor), al.sub(divisor, INT_ONE))
 
 
 class _CornerAnalysis(_Analysis):

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 from .expr import KEY, MAX_NODES, QUERY, Expr, const, is_pairwise, walk
 
-ONE = const(1)
-Terms = dict[Expr, int]  # the constant is the weight of ONE
+INT_ONE = const(1)
+Terms = dict[Expr, int]  # the constant is the weight of INT_ONE
 MAX_EXTENT = 2**24  # of any axis; lets generated code prove that index arithmetic fits in 32 bits
 INT64 = -(2**63), 2**63 - 1
 MODEST = 2**60  # a few integers below this can be added without overflow
@@ -34,7 +34,7 @@ def terms(x: Expr) -> Terms:
 @lru_cache(maxsize=MAX_NODES)
 def _terms(x: Expr) -> Terms:
     if x.is_const:
-        return {ONE: x.value} if x.value else {}
+        return {INT_ONE: x.value} if x.value else {}
     if x.op == "add":
         return merge(_terms(x.args[0]), _terms(x.args[1]))
     if x.op == "mul" and x.args[1].is_const:
@@ -52,7 +52,7 @@ def scale(parts: Terms, factor: int) -> Terms:
 
 def total(parts: Terms) -> Expr:
     parts = _join_digits(parts)
-    ordered = sorted(parts, key=lambda x: (x is ONE, parts[x] < 0, x.rank))
+    ordered = sorted(parts, key=lambda x: (x is INT_ONE, parts[x] < 0, x.rank))
     addends = [_weighted(x, parts[x]) for x in ordered]
     return reduce(lambda a, b: Expr("add", "int", (a, b)), addends) if addends else const(0)
 
@@ -66,7 +66,7 @@ def product(left: Expr, right: Expr) -> Expr:
 
 
 def _weighted(x: Expr, weight: int) -> Expr:
-    if x is ONE:
+    if x is INT_ONE:
         return const(weight)
     return x if weight == 1 else Expr("mul", "int", (x, const(weight)))
 

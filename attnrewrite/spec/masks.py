@@ -11,7 +11,7 @@ from .algebra import ONE, ZERO, add, and_, apply, choices, div, eq, lt, mul, neg
 from .attention import AttentionSpec
 from .expr import BATCH, FALSE, HEAD, KEY, MAX_NODES, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
 
-FAINT = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
+HIGHEST_FILL = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
 UNDERFLOW = 110.0  # exp(-UNDERFLOW) is zero in float32
 
@@ -91,18 +91,18 @@ def split_bias(x: Expr) -> tuple[Expr, Expr]:
 class Fills:
     """Finite stand-ins for -inf, as in `masked_fill(m, -1e9)`. They get weight only in a row that has no other key.
 
-    For `s + bias[j]`, `bright` is `s`, `lit` is `bias[j] > FAINT`, and `clear` is `bias[j] == 0`.
+    For `s + bias[j]`, `plain_score` is `s`, `unfilled` is `bias[j] > HIGHEST_FILL`, and `untouched` is `bias[j] == 0`.
     """
 
-    lit: Expr = TRUE  # false where a fill applies
-    clear: Expr = TRUE  # true where the score is simply `bright`
-    bright: Expr = SCORE  # the score without the fills, and without the terms that may hold one
-    ceiling: Expr = MINUS_INF  # no logit outside `lit` exceeds it; here SCORE stands for a bound on |q . k|
+    unfilled: Expr = TRUE  # false where a fill applies
+    untouched: Expr = TRUE  # true where the score is simply `plain_score`
+    plain_score: Expr = SCORE  # the score without the fills, and without the terms that may hold one
+    ceiling: Expr = MINUS_INF  # no logit outside `unfilled` exceeds it; here SCORE stands for a bound on |q . k|
 
 
 @lru_cache(maxsize=1024)
 def fills(spec: AttentionSpec) -> Fills:
-    found = _fills(spec.score) if spec.softmax else Fills(bright=spec.score)
+    found = _fills(spec.score) if spec.softmax else Fills(plain_score=spec.score)
     if spec.fill_dtype and found.ceiling.uses(SCORE):
         return replace(found, ceiling=_higher(found.ceiling, round_to(found.ceiling, spec.fill_dtype)))
     return found
@@ -110,17 +110,17 @@ def fills(spec: AttentionSpec) -> Fills:
 
 def live(spec: AttentionSpec) -> Expr:
     """The pairs that are neither masked nor filled."""
-    return and_(spec.mask, fills(spec).lit)
+    return and_(spec.mask, fills(spec).unfilled)
 
 
 def full(spec: AttentionSpec) -> Expr:
-    """The pairs whose score is simply `Fills.bright`."""
-    return and_(spec.mask, fills(spec).clear)
+    """The pairs whose score is simply `Fills.plain_score`."""
+    return and_(spec.mask, fills(spec).untouched)
 
 
 def mask_formulas(spec: AttentionSpec) -> tuple[Expr, ...]:
     """All that decides where a pair is masked or filled."""
-    return spec.mask, fills(spec).lit, fills(spec).clear
+    return spec.mask, fills(spec).unfilled, fills(spec).untouched
 
 
 @lru_cache(maxsize=1024)
@@ -157,40 +157,43 @@ def logit(spec: AttentionSpec) -> Expr:
     """The score as kernels compute it. A sum with a fill is rounded as in eager, so an all-filled row is an average."""
     if spec.fill_dtype is None:
         return spec.score
-    unfilled = or_(fills(spec).lit, fills(spec).clear, lt(const(FAINT), spec.score))  # or the score overcame the fill
-    return where(unfilled, spec.score, round_to(spec.score, spec.fill_dtype))
+    overcame_the_fill = lt(const(HIGHEST_FILL), spec.score)
+    exact = or_(fills(spec).unfilled, fills(spec).untouched, overcame_the_fill)
+    return where(exact, spec.score, round_to(spec.score, spec.fill_dtype))
 
 
 def is_fill(x: Expr) -> bool:
-    return x.is_const and x.value <= FAINT
+    return x.is_const and x.value <= HIGHEST_FILL
 
 
 def _fills(x: Expr) -> Fills:
     if x.op == "where" and is_fill(x.args[2]) and not x.args[0].uses(SCORE):
         cond, inner = x.args[0], _fills(x.args[1])
-        return Fills(and_(cond, inner.lit), and_(cond, inner.clear), inner.bright, _higher(inner.ceiling, x.args[2]))
+        ceiling = _higher(inner.ceiling, x.args[2])
+        return Fills(and_(cond, inner.unfilled), and_(cond, inner.untouched), inner.plain_score, ceiling)
     if x.op in ("maximum", "clamp_min") and is_fill(x.args[1]):
         inner = _fills(x.args[0])
-        idle = is_void(x.args[1]) and not find("load", inner.bright)
-        bright = inner.bright if idle else apply(x.op, inner.bright, x.args[1])
-        return replace(inner, bright=bright, ceiling=_higher(inner.ceiling, x.args[1]))
+        idle = is_void(x.args[1]) and not find("load", inner.plain_score)
+        plain_score = inner.plain_score if idle else apply(x.op, inner.plain_score, x.args[1])
+        return replace(inner, plain_score=plain_score, ceiling=_higher(inner.ceiling, x.args[1]))
     core, bias = split_bias(x)
-    inner = Fills(bright=core) if bias is ZERO else _fills(core)
-    if not is_scale_or_cap(inner.bright) or not is_void(inner.ceiling):
-        return Fills(bright=x)
+    inner = Fills(plain_score=core) if bias is ZERO else _fills(core)
+    if not is_scale_or_cap(inner.plain_score) or not is_void(inner.ceiling):
+        return Fills(plain_score=x)
     terms = operands("add", bias)
     voids = [term for term in terms if is_void(_level(term))]
     masks = voids or [term for term in terms if _may_mask(term)]
     if not masks:
-        return replace(inner, bright=add(inner.bright, bias))
+        return replace(inner, plain_score=add(inner.plain_score, bias))
     if voids:  # out of reach whatever else is added, so the other terms need no look
-        lit = and_(*(lt(_level(term), term) for term in voids))
+        unfilled = and_(*(lt(_level(term), term) for term in voids))
         ceiling = reduce(_higher, map(_level, voids))
     else:
-        lit, ceiling = lt(_level(bias), bias), add(inner.bright, _level(bias))
-    clear = and_(*(eq(term, ZERO) for term in masks))
-    bright = reduce(add, [term for term in terms if term not in masks], inner.bright)
-    return Fills(and_(inner.lit, lit), and_(inner.clear, clear), bright, _higher(inner.ceiling, ceiling))
+        unfilled, ceiling = lt(_level(bias), bias), add(inner.plain_score, _level(bias))
+    untouched = and_(*(eq(term, ZERO) for term in masks))
+    plain_score = reduce(add, [term for term in terms if term not in masks], inner.plain_score)
+    unfilled, untouched = and_(inner.unfilled, unfilled), and_(inner.untouched, untouched)
+    return Fills(unfilled, untouched, plain_score, _higher(inner.ceiling, ceiling))
 
 
 def is_void(x: Expr) -> bool:
@@ -199,7 +202,7 @@ def is_void(x: Expr) -> bool:
 
 def _level(bias: Expr) -> Expr:
     """The highest fill that a bias can hold."""
-    return const(max((value for value in choices(bias) or [] if value <= FAINT), default=FAINT))
+    return const(max((value for value in choices(bias) or [] if value <= HIGHEST_FILL), default=HIGHEST_FILL))
 
 
 def _higher(a: Expr, b: Expr) -> Expr:
@@ -234,8 +237,9 @@ def _harden(spec: AttentionSpec) -> AttentionSpec:
     found = fills(spec)
     band, rest = split_band(live(spec))
     sees_first_key = rest is TRUE and band.low is None and band.high is not None and linear.nonnegative(band.high)
-    if is_void(found.ceiling) and sees_first_key and found.clear is found.lit and is_scale_or_cap(found.bright):
-        return replace(spec, score=found.bright, mask=live(spec))
+    plain = found.untouched is found.unfilled and is_scale_or_cap(found.plain_score)
+    if is_void(found.ceiling) and sees_first_key and plain:
+        return replace(spec, score=found.plain_score, mask=live(spec))
     return spec
 
 

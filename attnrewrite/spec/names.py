@@ -27,7 +27,7 @@ def describe(spec: AttentionSpec) -> str:
 
 def formula(spec: AttentionSpec, sink: bool) -> str:
     """The result, without the mask."""
-    logits = show(al.substitute(fills(spec).bright, {SCORE: var("(q . k)", "float")}))
+    logits = show(al.substitute(fills(spec).plain_score, {SCORE: var("(q . k)", "float")}))
     weights = f"softmax({logits}{', sink' * sink})" if spec.softmax else f"({logits})"
     weights = f"nan_to_num({weights})" if spec.zero_nan_rows else weights
     weights = weights if spec.gate is al.ONE else f"({weights} * {show(spec.gate)})"

@@ -90,4 +90,4 @@ def rows_that_ignore_their_query(
     q_norm, k_norm = (torch.linalg.vector_norm(x.detach().float(), dim=-1, keepdim=True) for x in (q, k))
     bound = q_norm * k_norm.nan_to_num(0.0, 0.0).amax((1, 2), keepdim=True) * form.scale
     rounded_away = bound < -peak * (torch.finfo(getattr(torch, spec.fill_dtype or "float32")).eps / 4)
-    return filled | (peak <= masks.VOID) | (rounded_away & (peak <= masks.FAINT))
+    return filled | (peak <= masks.VOID) | (rounded_away & (peak <= masks.HIGHEST_FILL))

@@ -21,9 +21,9 @@ def source_of(spec: AttentionSpec, slots: Slots, learned: tuple[int, ...]) -> st
     masked = al.where(spec.mask, masks.logit(spec), MINUS_INF if spec.softmax else al.ZERO)
     functions = [
         _logits("partial_logits", masked, slots),
-        _logits("full_logits", fills.bright, slots),
+        _logits("full_logits", fills.plain_score, slots),
         _grads("partial_grads", spec.score, spec.gate, spec.mask, slots, learned),
-        _grads("full_grads", spec.score if learned else fills.bright, spec.gate, TRUE, slots, learned),
+        _grads("full_grads", spec.score if learned else fills.plain_score, spec.gate, TRUE, slots, learned),
         _survey(live, full, slots),
         _bound("bound_queries", QUERY, bounds, slots),
         _bound("bound_keys", KEY, bounds, slots),
@@ -33,7 +33,7 @@ def source_of(spec: AttentionSpec, slots: Slots, learned: tuple[int, ...]) -> st
     if gated:
         functions.append(_gates(al.where(spec.mask, spec.gate, al.ZERO), slots))
     varies = [live.uses(axis) or full.uses(axis) for axis in (BATCH, HEAD)]
-    facts = ", ".join(str(x).lower() for x in (spec.softmax, spec.zero_nan_rows, fills.lit is not TRUE, *varies))
+    facts = ", ".join(str(x).lower() for x in (spec.softmax, spec.zero_nan_rows, fills.unfilled is not TRUE, *varies))
     table = f"""extern "C" __attribute__((visibility("default"))) const Formulas formulas = {{
   {facts}, {len(bounds.terms)},
   {{partial_logits, full_logits}}, {{partial_grads, full_grads}}, {"gates" if gated else "nullptr"},

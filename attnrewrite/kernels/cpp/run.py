@@ -26,6 +26,7 @@ from .problem import Problem, Statistic, View
 from .sums import LearnedSums
 
 MOST_FEW_ROWS = 4  # as in skeleton/few_rows.h
+BAD_INDEX = 0  # where in `env` the formulas flag an index out of range
 
 
 @cache
@@ -140,7 +141,7 @@ def _run(name: str, call: Call, sums: LearnedSums, inputs: dict[str, Any], resul
     )
     if not getattr(core(), name)(ctypes.byref(problem)):
         raise MemoryError(f"attnrewrite: out of memory in the {name} pass of the kernel `cpp`")
-    if env[0]:
+    if env[BAD_INDEX]:
         raise IndexError("attnrewrite: the attention's formulas index a tensor out of its range")
 
 

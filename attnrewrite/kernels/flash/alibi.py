@@ -34,7 +34,7 @@ def read_alibi(bias: Expr) -> Alibi | None:
     if term.op == "abs":
         for distance in (term.args[0], al.neg(term.args[0])):
             centre = al.sub(al.sub(KEY, QUERY), distance)
-            if all(x is linear.ONE or x.op == "size" for x in linear.terms(centre)):
+            if all(x is linear.INT_ONE or x.op == "size" for x in linear.terms(centre)):
                 return Alibi(al.neg(slope), centre)
     return None
 

@@ -134,7 +134,7 @@ def _dense_summaries(spec: AttentionSpec, form: ScoreForm, operands: Operands) -
     dense, (batch, heads, queries, _) = dense_bias.build_dense_bias(spec, form, operands), operands.extents
     inexact = torch.zeros((), dtype=torch.bool, device="cpu")
     if dense_bias.may_add_fills(form) and trains(operands):
-        inexact = ((dense.peak <= masks.FAINT) & ~dense.empty).any().cpu()
+        inexact = ((dense.peak <= masks.HIGHEST_FILL) & ~dense.empty).any().cpu()
     hidden = dense.bias < 0 if dense_bias.only_masks(form) else dense.hidden
     hidden = hidden.expand(batch if dense_bias.logit_without_score(spec).uses(HEAD) else -1, -1, queries, -1)
     summaries = [dense.peak, dense.filled, inexact, hidden.contiguous()]

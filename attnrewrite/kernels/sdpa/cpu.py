@@ -49,7 +49,7 @@ def _flash_form(spec: AttentionSpec) -> _FlashForm:
     form, (band, rest) = accepted_score_form(spec), masks.split_band(spec.mask)
     causal = band == masks.Band(high=const(0))
     keep = al.and_(rest if causal else spec.mask, form.keep)
-    fill, bias = max(form.fill, masks.FAINT if spec.fill_dtype else -math.inf), form.bias
+    fill, bias = max(form.fill, masks.HIGHEST_FILL if spec.fill_dtype else -math.inf), form.bias
     if causal and bias.uses(QUERY) and bias.uses(KEY):  # the kernel adds it above the diagonal too, where it may be NaN
         bias = al.where(al.le(KEY, QUERY), bias, al.ZERO)
     if keep is TRUE and fill == -math.inf:

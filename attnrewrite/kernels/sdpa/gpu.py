@@ -17,7 +17,7 @@ from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
 from ..adapters.large_scores import SPLITS, UNREPEATABLE, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
-from .stock import Stock
+from .stock import SdpaCall, Stock
 from .training import Trainings, Vendor
 
 aten = torch.ops.aten
@@ -77,19 +77,10 @@ class _OnGpu(Stock, Vendor):
             out.register_hook(_realigned)
         return out
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        dropout: float,
-        causal: bool,
-        scale: float,
-        target: Target,
-    ) -> Tensor:
+    def attend(self, call: SdpaCall, target: Target) -> Tensor:
+        q, k, v, bias, dropout, causal, scale = call
         if dropout or not trains(Operands(q, k, v, None, [], [])):
-            return self.forward(q, k, v, bias, dropout, causal, scale)[0]
+            return self.forward(*call)[0]
         return self._training.attend(q, k, v, bias, causal, scale, target)
 
 

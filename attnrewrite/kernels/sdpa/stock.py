@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,22 @@ from ...spec.expr import TRUE
 from ..adapters import dense_bias
 from ..adapters.bands import is_top_left_causal
 from ..adapters.score_form import ScoreForm, accepted_score_form, read_softmax_form, with_nan_zeroed
+
+
+class SdpaCall(NamedTuple):
+    """In the order of SDPA's parameters."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    dropout: float
+    causal: bool
+    scale: float
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.q.size(1) != self.k.size(1))
 
 
 def checkpoint_refusal(operands: Operands, target: Target) -> Refusal | None:
@@ -46,17 +63,7 @@ class Stock(Provider):
         """This kernel's own conditions and rank, for a spec that SDPA can express."""
 
     @abstractmethod
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        dropout: float,
-        causal: bool,
-        scale: float,
-        target: Target,
-    ) -> Tensor: ...
+    def attend(self, call: SdpaCall, target: Target) -> Tensor: ...
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if isinstance(form := read_softmax_form(spec, operands), Refusal):
@@ -84,7 +91,7 @@ class Stock(Provider):
             return with_nan_zeroed(spec, self._with_bias(spec, form, operands, target))
         if self.may_be_unfused and (causal or spec.zero_nan_rows):
             return with_nan_zeroed(spec, self._without_nan_inputs(spec, form, operands, target))
-        return with_nan_zeroed(spec, self.attend(q, k, v, None, spec.dropout, causal, form.scale, target))
+        return with_nan_zeroed(spec, self.attend(SdpaCall(q, k, v, None, spec.dropout, causal, form.scale), target))
 
     def _with_bias(self, spec: AttentionSpec, form: ScoreForm, operands: Operands, target: Target) -> Tensor:
         """Adding -inf does not hide a key that is NaN. So we zero such keys, and set the rows that see them to NaN."""
@@ -100,7 +107,7 @@ class Stock(Provider):
             blind, bias = blind | spoilt, bias.masked_fill(~(dense.peak < math.inf), 0.0)
         unused = ~(seen & ~dense.filled).any((1, 2), keepdim=True).mT  # a finite key could overflow, too
         q, k = q.masked_fill(blind, 0.0), k.masked_fill(broken | unused, 0.0)
-        out = self.attend(q, k, v, bias, spec.dropout, False, form.scale, target)
+        out = self.attend(SdpaCall(q, k, v, bias, spec.dropout, False, form.scale), target)
         return out.masked_fill(spoilt, math.nan).masked_fill(dense.empty, 0.0)
 
     def _without_nan_inputs(self, spec: AttentionSpec, form: ScoreForm, operands: Operands, target: Target) -> Tensor:
@@ -111,7 +118,8 @@ class Stock(Provider):
         first_broken = torch.where(broken, keys if causal else 0, torch.iinfo(keys.dtype).max).amin(2, keepdim=True)
         spoilt = broken_queries | (queries >= first_broken.repeat_interleave(q.size(1) // k.size(1), 1))
         q, k = q.masked_fill(broken_queries, 0.0), k.masked_fill(broken, 0.0)
-        return self.attend(q, k, v, None, spec.dropout, causal, form.scale, target).masked_fill(spoilt, math.nan)
+        out = self.attend(SdpaCall(q, k, v, None, spec.dropout, causal, form.scale), target)
+        return out.masked_fill(spoilt, math.nan)
 
 
 def _not_finite(tokens: Tensor) -> Tensor:
@@ -129,19 +137,9 @@ class Public(Stock):
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer:
         return Offer(Rank.VENDOR, f"PyTorch picks its kernel for {target.device}")
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        dropout: float,
-        causal: bool,
-        scale: float,
-        target: Target,
-    ) -> Tensor:
-        grouped = bool(q.size(1) != k.size(1))
-        return F.scaled_dot_product_attention(q, k, v, bias, dropout, causal, scale=scale, enable_gqa=grouped)
+    def attend(self, call: SdpaCall, target: Target) -> Tensor:
+        q, k, v, bias, dropout, causal, scale = call
+        return F.scaled_dot_product_attention(q, k, v, bias, dropout, causal, scale=scale, enable_gqa=call.is_grouped)
 
 
 class Math(Stock):
@@ -152,16 +150,7 @@ class Math(Stock):
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer:
         return Offer(Rank.NO_GAIN, "PyTorch's math kernel holds the whole score matrix")
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        dropout: float,
-        causal: bool,
-        scale: float,
-        target: Target,
-    ) -> Tensor:
-        options = {"scale": scale, "enable_gqa": bool(q.size(1) != k.size(1))}
-        return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, bias, dropout, causal, **options)[0]
+    def attend(self, call: SdpaCall, target: Target) -> Tensor:
+        *positional, scale = call
+        unfused = torch.ops.aten._scaled_dot_product_attention_math
+        return unfused(*positional, scale=scale, enable_gqa=call.is_grouped)[0]

@@ -22,13 +22,17 @@ class Architecture(NamedTuple):
     schemes: tuple[Scheme, ...]
     launches_early: bool = False  # whether it has programmatic dependent launch
     check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
+    rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
 
 
 PORTABLE = Architecture((Pooled(), Split(), Plain()))
 # Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
 WITH_TENSOR_MEMORY = Architecture((Pooled(), Split(), Plain(reads_marks=False)))
 HOPPER = Architecture(
-    (Pooled(True), Split(), OnePass(), WarpSpecialised(), Plain(True, plain_tiles)), True, audit.check
+    (Pooled(has_tma=True), Split(), OnePass(), WarpSpecialised(), Plain(has_tma=True, half_tiles=plain_tiles)),
+    launches_early=True,
+    check=audit.check,
+    rivals_cudnn=True,
 )
 BY_MAJOR_VERSION = {9: HOPPER, 10: WITH_TENSOR_MEMORY, 11: WITH_TENSOR_MEMORY}
 

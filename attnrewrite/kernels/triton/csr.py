@@ -23,6 +23,7 @@ from .layout import ALIGNMENT, Unspecialised, needs_wide_offsets, strides_with
 from .shapes import Pass
 
 STEP_BYTES = 2048  # of one tensor, that a program gathers in one step
+KERNELS = {"forward": "forward_kernel", "query_grad": "query_grad_kernel", "key_grad": "key_grad_kernel"}
 Launcher = Callable[[Pass, list[Buffer], Mapping[str, Buffer]], None]
 
 
@@ -85,4 +86,4 @@ def _launch(
     given["STEP"] = max(2, min(32, STEP_BYTES // (max(blocks) * given["Q"].itemsize)))
     batch, heads, rows, _ = given["K" if which == "key_grad" else "Q"].shape
     kernels = build(module(constants | dropout_constants(dropout), None, []), "portable.skeleton.csr")
-    draft.launch(kernels, f"{which}_kernel", batch * heads * rows, given, num_warps=1)
+    draft.launch(kernels, KERNELS[which], batch * heads * rows, given, num_warps=1)

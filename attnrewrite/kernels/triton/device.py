@@ -23,7 +23,7 @@ def cdiv(a: Size, b: Size) -> Size:
 
 
 def next_power_of_two(n: Size) -> int:
-    """A launch plan that asks serves the numbers with the same answer."""
+    """The least that is at least `n`. A launch plan then serves only the values of `n` that give this power."""
     power = 1 << (example_of(n) - 1).bit_length()
     make_conditions(power // 2 < n <= power)
     return power

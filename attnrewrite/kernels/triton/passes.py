@@ -19,6 +19,7 @@ from .copies import copy_padded, filled, readable
 from .layout import Statistic
 from .problem import Problem, is_one_tile
 from .shapes import Pass
+from .skipping.listings import TileMap
 from .skipping.tile_map import check_tile_map, fixed_tile_map, own_tile_map
 from .skipping.tiling import tiling_of
 
@@ -33,20 +34,21 @@ class Passes:
         self.qkv = {"Q": readable(inputs.q), "K": readable(inputs.k), "V": readable(inputs.v)}
         sink = inputs.sink and Sinks(inputs.sink, *inputs.sink.strides)
         self.vectors = {"Sink": sink, "Seed": inputs.seed, "KeyNorm": None}
-        self.listings = inputs.summaries
+        listings = inputs.summaries
         if self.tiling.needs_key_norm:
-            *self.listings, key_norm = inputs.summaries
+            *listings, key_norm = inputs.summaries
             self.vectors["KeyNorm"] = key_norm.contiguous()
-        self.first_listings = lambda: examples_of(self.listings)
-        if self.listings:
-            check_tile_map(self.spec, self.draft.device, len(self.listings) > 2)
+        self.example_listings = lambda: examples_of(listings)
+        if listings:
+            check_tile_map(self.spec, self.draft.device, bool(TileMap.from_list(listings).double_cells))
         elif self.tiling.mapped and not self.spec.jagged:
             may_train = self.tiling.has_fixed_map  # any other map that both passes need is made in the graph
             request = self.draft, self.spec, inputs.operands, wants_double_cells(self.spec, inputs.operands, may_train)
             if self.tiling.has_fixed_map:
-                self.listings = fixed_tile_map(*request)
+                listings = fixed_tile_map(*request)
             else:
-                self.listings, self.first_listings = own_tile_map(*request)
+                listings, self.example_listings = own_tile_map(*request)
+        self.tile_map = TileMap.from_list(listings) if listings else None
 
     def _problem(
         self, which: Pass, matrices: Mapping[str, Buffer], vectors: Mapping[str, Any], sums: Mapping[int, Buffer]
@@ -58,8 +60,8 @@ class Passes:
             operands=self.inputs.operands,
             matrices=self.qkv | dict(matrices),
             vectors=self.vectors | dict(vectors),
-            listings=self.listings,
-            first_listings=self.first_listings,
+            tile_map=self.tile_map,
+            example_tile_map=lambda: TileMap.from_list(self.example_listings()),
             sums=sums,
             verdicts=self.chooser.verdicts,
             only_if=self.only_if,
@@ -134,6 +136,6 @@ def write_logsumexp(stats: Tensor, lse: Tensor) -> None:
 
 
 def _note_not_finite(flag: Tensor, results: list[Tensor]) -> None:
-    """A sum that overflows costs only time."""
+    """Sets the flag if the results' sum is not finite. A sum that merely overflows costs a needless second go."""
     total = torch.stack([x.sum(dtype=torch.float32) for x in results]).sum()
     torch.ne(total - total, 0, out=flag)

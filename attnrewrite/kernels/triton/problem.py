@@ -25,6 +25,7 @@ from .device import cdiv, next_power_of_two, uses_tf32
 from .launch import KernelDraft
 from .layout import PITCH, Unspecialised
 from .shapes import CELL, Pass
+from .skipping.listings import TileMap
 from .skipping.tiling import Tiling, tiling_of
 
 MANY_KEYS = 4 * CELL
@@ -63,8 +64,8 @@ class Problem:
     operands: Operands  # of buffers, as the caller gave them
     matrices: Mapping[str, Buffer]  # by the name of the kernel's parameter, and `readable` if it reads them
     vectors: Mapping[str, Any]  # its other tensors, such as the statistics of the rows
-    listings: Sequence[Buffer]  # see `tile_map.py`
-    first_listings: Callable[[], Sequence[torch.Tensor]]  # gives them for the call at hand
+    tile_map: TileMap | None  # of buffers
+    example_tile_map: Callable[[], TileMap]  # gives its tensors for the call at hand
     sums: Mapping[int, Buffer]  # the gradients of learned tensors, by slot
     verdicts: dict[Hashable, bool]  # what a scheme has judged once for all calls of the route
     only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results
@@ -112,6 +113,11 @@ class Problem:
     @property
     def tiling(self) -> Tiling:
         return tiling_of(self.spec)
+
+    @property
+    def takes_double_cells(self) -> bool:
+        """Whether a tile may have twice a cell's side. A tile map must then list such cells."""
+        return not self.tile_map or bool(self.tile_map.double_cells)
 
     @property
     def side(self) -> int:

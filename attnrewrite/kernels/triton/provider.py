@@ -18,11 +18,11 @@ from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long, trains
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import offsets_of
-from ...spec.expr import KEY, QUERY, TRUE, Expr, find
+from ...spec.expr import KEY, QUERY, TRUE, Expr
 from ...spec.jagged import MAX_TOKENS
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
-from .architectures import architecture_with, wants_double_cells
+from .architectures import architecture_of, architecture_with, wants_double_cells
 from .choosing import Chooser, PlanMaker
 from .codegen.build import is_interpreted
 from .device import uses_tf32
@@ -62,9 +62,13 @@ class Triton(PlannedProvider):
         rank = Rank.MEASURED if any(x.beats_cudnn(spec, operands) for x in schemes) else Rank.TAILORED
         return Offer(rank, f"generated for these formulas{skipping}", skips=bool(skipping))
 
+    def may_beat_sdpa(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether a call of SDPA without a mask is worth looking at."""
+        return dtype.itemsize == 2 and architecture_of(device).rivals_cudnn
+
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         tensors = list(operands.tensors)
-        for load in _dense_matrices(spec):
+        for load in _stored_matrices(spec):
             tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
         return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
 
@@ -170,8 +174,9 @@ def _skipping(tiling: Tiling) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _dense_matrices(spec: AttentionSpec) -> list[Expr]:
-    return [x for x in find("load", *spec.formulas) if QUERY in x.args and KEY in x.args]
+def _stored_matrices(spec: AttentionSpec) -> list[Expr]:
+    """Those with an axis for the queries and one for the keys, unlike `table[i - j]`."""
+    return [x for x in masks.matrix_loads(*spec.formulas) if QUERY in x.args and KEY in x.args]
 
 
 def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:

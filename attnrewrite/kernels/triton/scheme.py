@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from .launch import KernelDraft, Launch
 from .layout import strides_with
 from .problem import Problem
 from .shapes import Tile
+from .skipping.listings import Listings
 from .skipping.work_list import add_work_list
 
 MIN_SCORES_FOR_TMA = 2**26  # a site with fewer is over before TMA has paid for setting it up
@@ -81,8 +81,8 @@ def kernels_of(variant: Variant, module: str) -> ModuleType:
     return build(attention_source(variant), module)
 
 
-def common_arguments(problem: Problem, tile: Tile, listings: Sequence[Buffer]) -> dict[str, Any]:
-    """What all attention kernels take, apart from the matrices. `listings` are those for queries and for keys."""
+def common_arguments(problem: Problem, tile: Tile, listings: Listings | None) -> dict[str, Any]:
+    """What all attention kernels take, apart from the matrices."""
     (low, high), listing = problem.band, listings[problem.side] if listings else None
     return {
         **problem.vectors,

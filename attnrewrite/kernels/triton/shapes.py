@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-# "all_grads" does the work of the two before it. So does "backward", for a site of one tile, and without the output.
+# Gradients come from "query_grad" and then "key_grad", or from one kernel: "all_grads" for long rows, and "backward"
+# for a site of one tile, which needs no saved output.
 Pass = Literal["forward", "query_grad", "key_grad", "all_grads", "backward"]
-CELL = 64  # the side of a tile map's cell, which no tile of a mapped site exceeds
+CELL = 64  # the side of a tile map's cell
 GROUP = 64  # cells in a line that the tile map can rule out at once
 SHORT_LINE = 128  # cells that it lists in one step
 HEADER = 2  # entries of a listing ahead of its cells
@@ -34,3 +35,4 @@ class Tile(NamedTuple):
 
 
 Table = dict[Pass, dict[int, Tile]]  # by the width of the widest tile
+Kernels = dict[Pass, tuple[str, str]]  # the module of the skeleton, and the function in it

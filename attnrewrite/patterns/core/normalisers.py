@@ -106,7 +106,7 @@ def _peaks_at_zero(spec: AttentionSpec) -> bool:
         return False
     scores, in_peak = _split(al.where(spec.mask, parts[0], MINUS_INF)), _split(parts[1])
     same_keys = set(al.operands("and", masks.live(scores))) == set(al.operands("and", masks.live(in_peak)))
-    if not same_keys or masks.fills(scores).bright is not masks.fills(in_peak).bright:
+    if not same_keys or masks.fills(scores).plain_score is not masks.fills(in_peak).plain_score:
         return False
     return scores.score is in_peak.score or not masks.fills(in_peak).ceiling.uses(SCORE)
 

@@ -175,9 +175,9 @@ def _logit_of_padding(reading: Reading, k: _Pad, v: _Pad, self_attention: bool) 
     # A finite fill hides them too, if each real query has an ordinary score that it cannot compete with.
     fills = masks.fills(spec)
     if self_attention and masks.is_void(fills.ceiling) and beyond(masks.live(spec)) is FALSE:
-        ordinary = lifter.restate(al.and_(masks.live(spec), fills.clear), reading.captured)
+        ordinary = lifter.restate(al.and_(masks.live(spec), fills.untouched), reading.captured)
         sees_a_key = any(lifter.within(al.substitute(ordinary, {KEY: x}), QUERY) is TRUE for x in (QUERY, const(0)))
-        if sees_a_key and not find("load", fills.bright):
+        if sees_a_key and not find("load", fills.plain_score):
             return None
     # Else they may all have one logit and no value, which adds a known amount to the softmax's divisor.
     logit = beyond(al.substitute(masks.logit(spec), {SCORE: al.ZERO}) if k.zeroed else masks.logit(spec))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +16,6 @@ from ...spec.expr import MINUS_INF, Expr, const, is_pairwise
 from ...spec.isolation import isolated
 
 T = TypeVar("T")
-_findings: dict[Hashable, Any] = {}  # by digest, as every layer asks the same
 
 
 class _Stripe(NamedTuple):
@@ -62,10 +62,17 @@ def with_frozen_hints(
     return spec.with_hints(occupancy=occupancy)
 
 
+@lru_cache(maxsize=1024)
+def _finding(key: Hashable) -> list[Any]:
+    """A place for the answer. The question itself is no key, as that would keep its tensors alive."""
+    return []
+
+
 def _once(key: Hashable, find_out: Callable[[], T]) -> T:
-    if key not in _findings:
-        _findings[key] = isolated(find_out)()
-    return _findings[key]
+    """Every layer asks the same about a mask, whose digest is in the key."""
+    if not (finding := _finding(key)):
+        finding.append(isolated(find_out)())
+    return finding[0]
 
 
 def _is_added_mask(tensor: Tensor) -> bool:

@@ -47,11 +47,11 @@ class Variant:
 
 def attention_source(variant: Variant) -> Source:
     spec, tiling = variant.spec, tiling_of(variant.spec)
-    bright = tiling.fills.bright
-    scores = {"FULL": bright, "PARTIAL": bright if tiling.fills.clear is TRUE else masks.logit(spec)}
+    plain_score = tiling.fills.plain_score
+    scores = {"FULL": plain_score, "PARTIAL": plain_score if tiling.fills.untouched is TRUE else masks.logit(spec)}
     fast = {kind: variant.half and spec.softmax and masks.is_scale_or_cap(x) for kind, x in scores.items()}
     fast["FULL"] &= fast["PARTIAL"] or tiling.revisits  # the two formulas disagree on huge scores, until a revisit
-    in_bits = fast["PARTIAL"] and not _is_capped(bright)
+    in_bits = fast["PARTIAL"] and not _is_capped(plain_score)
     dim_block, value_block = widths(variant.dim, variant.value_dim)
     padding = spec.jagged.padding if spec.jagged else None
     padding_peak = (padding or 0.0) / (math.log(2) if in_bits else 1.0)
@@ -64,7 +64,7 @@ def attention_source(variant: Variant) -> Source:
         "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
         "INTERPRETED": variant.interpreted,
         "PEAK_IN_BITS": in_bits,
-        "MARKS_HUGE_ROWS": in_bits and masks.factor(bright)[1] is SCORE and not tiling.revisits,
+        "MARKS_HUGE_ROWS": in_bits and masks.factor(plain_score)[1] is SCORE and not tiling.revisits,
         "CONFINED": variant.confined,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,

@@ -18,7 +18,7 @@ from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
 from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of, new_counters
-from ..shapes import CELL, Table, Tile
+from ..shapes import CELL, Kernels, Table, Tile
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
@@ -38,14 +38,23 @@ SINGLE: Table = {
 }
 CANDIDATES = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 3, 3), Tile(128, 64, 8, 3)]
 
+PLAIN_KERNELS: Kernels = {
+    "forward": ("portable.skeleton.forward", "forward_kernel"),
+    "query_grad": ("portable.skeleton.backward", "query_grad_kernel"),
+    "key_grad": ("portable.skeleton.backward", "key_grad_kernel"),
+}
+SPLIT_KERNELS: Kernels = {"forward": ("portable.skeleton.split", "split_forward_kernel")}
+POOLED_KERNELS: Kernels = {
+    "forward": ("portable.skeleton.pooled", "pooled_forward_kernel"),
+    "backward": ("portable.skeleton.pooled", "pooled_backward_kernel"),
+}
+
 
 class Portable(Scheme):
+    kernels: Kernels
+
     def __init__(self, has_tma: bool = False) -> None:
         self.has_tma = has_tma
-
-    @abstractmethod
-    def kernel(self, problem: Problem) -> tuple[str, str]:
-        """Its module in `skeleton/`, and its name."""
 
     @abstractmethod
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
@@ -65,12 +74,13 @@ class Portable(Scheme):
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         programs, own = self.grid(problem, tile)
-        arguments = {**common_arguments(problem, tile, problem.listings), **self._matrices(problem, tile), **own}
+        listings = problem.tile_map.cells if problem.tile_map else None
+        arguments = {**common_arguments(problem, tile, listings), **self._matrices(problem, tile), **own}
         arguments["PARTIAL_STAGES"] = tile.masked_stages if tile.masked_stages < tile.stages else None
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers or None}
-        module, name = self.kernel(problem)
+        module, name = self.kernels[problem.which]
         variant = replace(problem.variant, confined=True) if problem.only_if and problem.spec.confines_nan else None
-        kernels = kernels_of(variant or problem.variant, f"portable.skeleton.{module}")
+        kernels = kernels_of(variant or problem.variant, module)
         early = problem.draft.launches_early and programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
         return problem.draft.launch(kernels, name, programs, arguments, early, **options)
 
@@ -95,6 +105,7 @@ class Plain(Portable):
     """A program owns one block of queries or of keys, and steps through the others. It takes any problem."""
 
     name = "plain"
+    kernels = PLAIN_KERNELS
 
     def __init__(
         self,
@@ -125,9 +136,6 @@ class Plain(Portable):
             return super().smaller(tile)
         return tile._replace(own=tile.own // 2) if tile.own > tile.other else tile._replace(other=tile.other // 2)
 
-    def kernel(self, problem: Problem) -> tuple[str, str]:
-        return "forward" if problem.which == "forward" else "backward", f"{problem.which}_kernel"
-
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         items, arguments = blocks(problem, tile, problem.variant)
         return Blocks(items, arguments | {"OnlyIf": problem.only_if, "READS_MARKS": self.reads_marks})
@@ -137,6 +145,7 @@ class Split(Portable):
     """For few queries, as in decoding: heads that share their keys fill one block, and programs split the keys."""
 
     name = "split"
+    kernels = SPLIT_KERNELS
 
     def tile(self, problem: Problem) -> Tile | None:
         queries = problem.extents[2]
@@ -148,17 +157,14 @@ class Split(Portable):
         return Tile(rows, 64 if problem.half else 32, 4, 2, wave=8)
 
     def _most_rows(self, problem: Problem) -> int:
-        """That it has registers for."""
+        """The most rows of a block whose accumulator fits in the registers."""
         return min(CELL, 2**14 // (max(problem.widths) * problem.operands.q.itemsize))
 
     def _heads_in_a_block(self, problem: Problem) -> int:
         """They must share their keys and their tile map."""
-        group = 1 if problem.listings and problem.listings[0].size(1) > 1 else problem.group
+        group = 1 if problem.tile_map and problem.tile_map.cells.by_query.size(1) > 1 else problem.group
         divisors = (n for n in range(group, 0, -1) if group % n == 0)
         return next(n for n in divisors if n * problem.extents[2] <= self._most_rows(problem))
-
-    def kernel(self, problem: Problem) -> tuple[str, str]:
-        return "split", "split_forward_kernel"
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         """It aims at `tile.wave` programs for each multiprocessor."""
@@ -185,6 +191,7 @@ class Pooled(Portable):
     """For a site that is one tile, such as a window of an image. A program steps through the batch of one head."""
 
     name = "pooled"
+    kernels = POOLED_KERNELS
 
     def tile(self, problem: Problem) -> Tile | None:
         wave = {"forward": 8, "backward": 2}.get(problem.which)
@@ -192,9 +199,6 @@ class Pooled(Portable):
             return None
         rows, columns = (max(MIN_ROWS, next_power_of_two(n)) for n in problem.extents[2:])
         return Tile(rows, columns, 4, 3, wave=wave)
-
-    def kernel(self, problem: Problem) -> tuple[str, str]:
-        return "pooled", f"pooled_{problem.which}_kernel"
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         """It aims at `tile.wave` programs with a whole cell for each multiprocessor."""

@@ -37,6 +37,7 @@ from ..device import cdiv
 from ..launch import KernelDraft
 from ..layout import Unspecialised, captured, needs_wide_offsets
 from ..shapes import CELL, GROUP, HEADER, SHORT_LINE, room_for
+from .listings import FULL_COUNT, LIVE_COUNT
 from .tiling import tiling_of
 from .walk import Walks, cell_counts, choose_walks, in_digits
 
@@ -149,10 +150,13 @@ def fixed_tile_map(draft: Draft, spec: AttentionSpec, operands: Operands, double
 
 
 def _sorted(listing: Tensor, by_query: bool) -> Tensor:
-    """Ends each line with the one to take in its place, so that the Hopper kernels begin with the longest."""
+    """Sorts the lines by their work, so that the Hopper kernels can begin with the longest. No line moves: the last
+    entry of line `n` holds the number of the line that comes `n`-th.
+    """
     if not is_capturing(listing.device):
-        listing = listing[..., : HEADER + int(listing[..., 1].max()) + 1]
-    order = (2 * listing[..., 1] - listing[..., 0]).argsort(dim=-1, descending=not by_query, stable=True)
+        listing = listing[..., : HEADER + int(listing[..., LIVE_COUNT].max()) + 1]
+    work = 2 * listing[..., LIVE_COUNT] - listing[..., FULL_COUNT]  # a partial cell counts twice
+    order = work.argsort(dim=-1, descending=not by_query, stable=True)
     return torch.cat([listing[..., :-1], order[..., None].int()], -1)
 
 
@@ -190,7 +194,7 @@ def _make_or_list_all(mask: str, device: torch.device, *arguments: Any) -> list[
     listings = _empty(*request)
     for listing, (_, cells) in zip(listings, mapper.lines(*request.extents[2:]), strict=True):
         listing.copy_(torch.arange(-HEADER, listing.size(3) - HEADER, device=device))
-        listing[..., 0], listing[..., 1] = 0, cells
+        listing[..., FULL_COUNT], listing[..., LIVE_COUNT] = 0, cells
     return listings
 
 

@@ -26,7 +26,7 @@ class Tiling:
     @property
     def revisits(self) -> bool:
         """Whether tiles with finite fills get skipped, so that some rows may have to go back for them."""
-        return self.fills.lit is not TRUE and (self.mapped or self.has_band)
+        return self.fills.unfilled is not TRUE and (self.mapped or self.has_band)
 
     @property
     def needs_key_norm(self) -> bool:

@@ -54,7 +54,7 @@ class Instruction(NamedTuple):
 
 
 def _is_layout_word(operand: str) -> bool:
-    """It may be spelt for a subtraction."""
+    """Whether the operand is one of `LAYOUT_WORDS`, which the assembler may have negated or inverted to subtract."""
     word = int(operand, 16) if "0x" in operand[:3] else 0
     return any(x % 2**32 in LAYOUT_WORDS for x in (word, -word, ~word))
 

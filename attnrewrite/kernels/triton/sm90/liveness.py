@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from ....runtime.constant_cache import is_capturing
 from ....runtime.numbers import example_of
 from ....runtime.provider import TYPICAL_LENGTH
@@ -12,6 +9,7 @@ from ....spec.evaluate import band_limits
 from ..device import cdiv
 from ..problem import Problem
 from ..shapes import CELL
+from ..skipping.listings import LIVE_COUNT
 
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
 LEEWAY_FOR_WIDE_HEADS = 1.25  # as their other choice is the plain scheme
@@ -39,20 +37,15 @@ def keys_for_a_query(problem: Problem) -> float | None:
     return _live_tiles(problem, side, queries, keys) * side / cdiv(queries, side)
 
 
-def of_cells(listings: Sequence[Any], side: int) -> Sequence[Any]:
-    """The listings by query and by key for cells of this side."""
-    return listings[:2] if side == CELL else listings[2:]
-
-
 def _can_count(problem: Problem) -> bool:
-    return not problem.listings or (problem.draft.has_data and not is_capturing(problem.draft.device))
+    return not problem.tile_map or (problem.draft.has_data and not is_capturing(problem.draft.device))
 
 
 def _live_tiles(problem: Problem, side: int, queries: int, keys: int) -> float:
     """In one head, on average. The lengths count only without a tile map."""
-    if problem.listings:
-        listing = of_cells(problem.first_listings(), side)[problem.side]
-        return float(listing[:, :, : cdiv(example_of(problem.own_length), side), 1].sum(2).float().mean())
+    if problem.tile_map:
+        listing = problem.example_tile_map().with_side(side)[problem.side]
+        return float(listing[:, :, : cdiv(example_of(problem.own_length), side), LIVE_COUNT].sum(2).float().mean())
     low, high = band_limits(problem.tiling.live, list(map(example_of, problem.operands.sizes)), queries, keys)
     down, across = cdiv(queries, side), cdiv(keys, side)
     diagonals = range(max(low // side, 1 - down), min(cdiv(high, side), across - 1) + 1)

@@ -13,7 +13,7 @@ from ....runtime.provider import trains
 from ....spec import AttentionSpec, Operands
 from ....spec.expr import TRUE
 from ..arguments import Strides
-from ..device import cdiv
+from ..device import cdiv, multiprocessors
 from ..launch import Launch
 from ..layout import ALIGNMENT, Unspecialised, strides_with, widths
 from ..problem import Problem, lengths_vary
@@ -37,7 +37,7 @@ class OnePass(Scheme):
     def tile(self, problem: Problem) -> Tile | None:
         if problem.which != "all_grads" or problem.spec.jagged or len(set(problem.widths)) > 1:
             return None
-        if not (sm90.can_run(problem) and sm90.has_registers_for_two(problem)) or len(problem.listings) == 2:
+        if not (sm90.can_run(problem) and sm90.has_registers_for_two(problem) and problem.takes_double_cells):
             return None
         if not (tile := fitted(problem, ONE_PASS)):
             return None
@@ -68,13 +68,13 @@ class OnePass(Scheme):
             "Sums": draft.new_scratch([blocks, CELL, problem.widths[0]], torch.float32),
             "Counters": draft.new_scratch([1], torch.int32),
         }
-        arguments = common_arguments(problem, tile, ()) | scratch
+        arguments = common_arguments(problem, tile, None) | scratch
         for name in ("Out", "DOut", "DQ"):
             strides: Any = map(Unspecialised, strides_with(x := problem.matrices[name], ALIGNMENT))
             arguments |= {name: x, f"{name.lower()}_strides": Strides(*strides)}
         around = kernels_of(problem.variant, "sm90.skeleton.around_sums")
         draft.launch(around, "begin_sums_kernel", blocks, arguments, True, num_warps=4)
-        launch = sm90.launch_programs(problem, tile, "key_grad", scratch)
+        launch = sm90.launch_programs(problem, tile, scratch)
         draft.launch(around, "end_sums_kernel", blocks, arguments, True, num_warps=4)
         return launch
 
@@ -86,7 +86,7 @@ def _fewest_keys(spec: AttentionSpec, width: int) -> int:
 
 
 def _fills_the_gpu(key_heads: Size, keys: Size, device: torch.device) -> bool:
-    return key_heads * cdiv(keys, 2 * CELL) >= math.ceil(MIN_ITEMS_FOR_A_PROGRAM * sm90.multiprocessors(device))
+    return key_heads * cdiv(keys, 2 * CELL) >= math.ceil(MIN_ITEMS_FOR_A_PROGRAM * multiprocessors(device))
 
 
 def _pays(problem: Problem) -> bool:

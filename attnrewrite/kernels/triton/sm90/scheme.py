@@ -22,16 +22,22 @@ from ..launch import Launch
 from ..layout import Descriptor, has_aligned_rows, is_describable, widths
 from ..problem import OVER_KEYS, Problem, fits_its_lengths, lengths_vary
 from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
-from ..shapes import CELL, Tile
+from ..shapes import CELL, Kernels, Tile
 from ..skipping.tiling import tiling_of
 from .audit import disassembler
-from .liveness import of_cells, sharing_pays
+from .liveness import sharing_pays
 from .tiles import LONG_STEPS, ONE_WARPGROUP, TWO_WARPGROUPS, fitted, staged_load, strip_width
 
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 REGISTERS = 2**16  # of a multiprocessor
 RACED_IN_TRAINING = (64, 64), (128, 128)  # beside cuDNN: the sizes of keys and of values
 RACED_IN_INFERENCE = *RACED_IN_TRAINING, (72, 72), (80, 80), (96, 96), (192, 128), (256, 256)
+KERNELS: Kernels = {
+    "forward": ("sm90.skeleton.forward", "hopper_forward_kernel"),
+    "query_grad": ("sm90.skeleton.query_grad", "hopper_query_grad_kernel"),
+    "key_grad": ("sm90.skeleton.key_grad", "hopper_key_grad_kernel"),
+    "all_grads": ("sm90.skeleton.key_grad", "hopper_key_grad_kernel"),
+}
 
 
 def has_gluon() -> bool:
@@ -49,7 +55,7 @@ class WarpSpecialised(Scheme):
         large, small = self._tiles(problem)
         if problem.side and not has_registers_for_two(problem):
             return small
-        small_is_faster = problem.spec.jagged or (problem.listings and max(problem.widths) <= 64)
+        small_is_faster = problem.spec.jagged or (problem.tile_map and max(problem.widths) <= 64)
         return large if large and not (small and small_is_faster) and sharing_pays(problem) else small
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
@@ -59,7 +65,7 @@ class WarpSpecialised(Scheme):
         """One with a side of two cells and one of a single cell, each if it can run."""
         if problem.which not in TWO_WARPGROUPS or not can_run(problem):
             return None, None
-        two = None if len(problem.listings) == 2 else fitted(problem, TWO_WARPGROUPS)
+        two = fitted(problem, TWO_WARPGROUPS) if problem.takes_double_cells else None
         long_steps = None if problem.tiling.mapped or problem.lengths_vary else fitted(problem, LONG_STEPS)
         return two or long_steps, fitted(problem, ONE_WARPGROUP)
 
@@ -80,14 +86,15 @@ class WarpSpecialised(Scheme):
         return keys >= 1024 if causal else keys >= 2048 and hint(q.size(3)) > 64
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
-        return launch_programs(problem, tile, problem.which, {"Counters": new_counters(problem.draft, 1), "Sums": None})
+        return launch_programs(problem, tile, {"Counters": new_counters(problem.draft, 1), "Sums": None})
 
 
-def launch_programs(problem: Problem, tile: Tile, kernel: str, scratch: Mapping[str, Any]) -> Launch:
+def launch_programs(problem: Problem, tile: Tile, scratch: Mapping[str, Any]) -> Launch:
     draft, staged, jagged = problem.draft, staged_load(problem), bool(problem.spec.jagged)
     variant = replace(problem.variant, gluon=True, cell=tile.own, staged=staged)
     items, arguments = blocks(problem, tile, variant)
-    arguments = {**common_arguments(problem, tile, of_cells(problem.listings, tile.own)), **arguments, **scratch}
+    listings = problem.tile_map.with_side(tile.own) if problem.tile_map else None
+    arguments = {**common_arguments(problem, tile, listings), **arguments, **scratch}
     arguments |= {"Spare": None, "Staged": 0, "items": items}
     for name, x in problem.matrices.items():
         rows = tile.other if (name in OVER_KEYS) != problem.side else CELL
@@ -100,8 +107,8 @@ def launch_programs(problem: Problem, tile: Tile, kernel: str, scratch: Mapping[
     programs = least(items, multiprocessors(draft.device) * tile.residents)
     threads = tile.residents * (2 * tile.own + 128)  # the loader's warp counts as a warpgroup
     options = {"num_warps": tile.warps, "maxnreg": REGISTERS // threads // 8 * 8}
-    module = kernels_of(variant, f"sm90.skeleton.{kernel}")
-    return draft.launch(module, f"hopper_{kernel}_kernel", programs, arguments, True, **options)
+    module, name = KERNELS[problem.which]
+    return draft.launch(kernels_of(variant, module), name, programs, arguments, True, **options)
 
 
 def was_raced(spec: AttentionSpec, operands: Operands) -> bool:
@@ -140,7 +147,7 @@ def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int,
 
 def has_registers_for_two(problem: Problem) -> bool:
     """In the gradient of the keys. With wide heads, only one number for each pair may outlast the weights."""
-    spec, core = problem.spec, masks.split_bias(bright := masks.fills(problem.spec).bright)[0]
-    keeps_one = masks.factor(core)[1] is SCORE or masks.is_scale_or_cap(bright)
-    plain = spec.softmax and spec.gate is ONE and not spec.dropout and not matrix_loads(bright)
+    spec, core = problem.spec, masks.split_bias(plain_score := masks.fills(problem.spec).plain_score)[0]
+    keeps_one = masks.factor(core)[1] is SCORE or masks.is_scale_or_cap(plain_score)
+    plain = spec.softmax and spec.gate is ONE and not spec.dropout and not matrix_loads(plain_score)
     return max(problem.widths) <= 64 or (plain and keeps_one)

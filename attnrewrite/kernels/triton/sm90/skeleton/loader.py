@@ -70,7 +70,7 @@ def fill_own(owned: gl.tuple, rings: gl.tuple, taken: gl.tensor, block: Block, S
 
 @gluon.jit
 def find_block(ticket: gl.tensor, work: Work, SIDE: gl.constexpr, OWN: gl.constexpr) -> Block:
-    """For no item, it is the first one's."""
+    """The block of the ticket's item. A negative ticket, which means no item, gives the first item's block."""
     Listings, listing_strides, inputs, item = (
         work.Listings,
         work.listing_strides,
