@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,14 +23,28 @@ from ..compat.nodes import (
     VMAP_STEPS,
     narrows_sdpa,
 )
+from ..compat.trees import tree_leaves
 from . import dtensors
-from .calls import name_of
+from .calls import graphs_of, name_of
 
 SDPA_FLAGS = [getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in ("flash", "mem_efficient", "math", "cudnn")]
 
 
 def sdpa_is_free() -> bool:
     return all(flag() for flag in SDPA_FLAGS)
+
+
+def takes_inner_gradients(module: fx.GraphModule) -> bool:
+    """Whether it calls `autograd.grad` for more than the plain gradients of its inputs.
+
+    A fused call skips tensors such as `q * scale`, which would then get no gradient, and it has no double backward.
+    """
+    for graph in graphs_of(module):
+        for node in graph.find_nodes(op="call_function", target=torch.autograd.grad):
+            named = inspect.signature(torch.autograd.grad).bind(*node.args, **node.kwargs).arguments
+            if named.get("create_graph") or any(x.op != "placeholder" for x in tree_leaves(named["inputs"])):
+                return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -41,11 +56,13 @@ class Mode:
     sdpa_chosen: bool = False  # by the user, with `sdpa_kernel`
     vmaps: int = 0  # that are open. The example values of a loaded program do not show them
     on_mesh: bool = False  # whether the whole graph has any DTensor
+    inner_gradients: bool = False  # whether the whole graph `takes_inner_gradients`
 
     @staticmethod
     def current(module: fx.GraphModule) -> Mode:
         grad, forward_ad = torch.is_grad_enabled(), in_forward_ad()
-        return Mode(grad, forward_ad, sdpa_chosen=not sdpa_is_free(), on_mesh=dtensors.occur_in(module))
+        on_mesh, inner_gradients = dtensors.occur_in(module), takes_inner_gradients(module)
+        return Mode(grad, forward_ad, sdpa_chosen=not sdpa_is_free(), on_mesh=on_mesh, inner_gradients=inner_gradients)
 
     def inside(self, operator: fx.Node) -> Mode:
         """The mode in the body of a higher-order operator that runs in this one."""

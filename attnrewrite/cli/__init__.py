@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..offline.archive.container import BadFile, check_head, is_rewritten_program
+from ..offline.archive.container import BadFile, check_head
 from .failure import Failure
 
 FILE = click.Path(path_type=Path, readable=False)
@@ -74,16 +74,13 @@ def _is_binary(path: Path) -> bool:
 
 
 def _check_output_is_meant(source: Path, output: Path) -> None:
-    """`rewrite -o *.pt2` names two models side by side. One that we rewrote can be made again, so it may go."""
+    """`rewrite -o *.pt2` names two models side by side."""
     words = click.get_current_context().meta[WORDS]
     side_by_side = any((Path(a), Path(b)) == (output, source) for a, b in itertools.pairwise(words))
-    if (
-        side_by_side
-        and output.resolve() != source.resolve()
-        and _is_binary(output)
-        and not is_rewritten_program(output)
-    ):
+    if side_by_side and output.resolve() != source.resolve() and _is_binary(output):
         raise Failure(f"{output} holds another model; to replace it, name the source first: {source} -o {output}")
+    if output.suffix.lower() == ".py":
+        raise Failure(f"{output} may be a model's source; name a .pt2 file")
 
 
 class _KeepsWords(click.Command):

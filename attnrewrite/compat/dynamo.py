@@ -25,9 +25,32 @@ def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16)
 
 
+def is_compiling_a_frame() -> bool:
+    return torch._guards.CompileContext.current_compile_id() is not None
+
+
+def _earlier_compilations() -> int:
+    return getattr(torch._guards.CompileContext.current_compile_id(), "frame_compile_id", None) or 0
+
+
 def is_recompiling() -> bool:
     """Whether Dynamo has compiled the current frame before, for other inputs."""
-    return bool(getattr(torch._guards.CompileContext.current_compile_id(), "frame_compile_id", 0))
+    return _earlier_compilations() > 0
+
+
+def has_recompiled_often() -> bool:
+    """Whether the current frame has used half of the compilations that Dynamo allows it, or four."""
+    return _earlier_compilations() >= max(1, min(4, torch._dynamo.config.recompile_limit // 2))
+
+
+def is_near_recompile_limit() -> bool:
+    return _earlier_compilations() >= max(1, torch._dynamo.config.recompile_limit - 2)
+
+
+def after_compiling(callback: Callable[[Any], None]) -> None:
+    """Has it called whenever Dynamo has finished a frame."""
+    if callback not in torch._dynamo.callback_handler.end_callbacks:
+        torch._dynamo.callback_handler.register_end_callback(callback)
 
 
 def stored_tensor(node: fx.Node) -> torch.Tensor | None:

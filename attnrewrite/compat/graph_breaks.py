@@ -10,6 +10,8 @@ from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 
+from .dynamo import after_compiling
+
 current_frame = CompileContext.try_get  # the same object in each trace of a frame; None outside Dynamo
 _capturing = contextlib.ExitStack()  # Dynamo compiles under a lock
 
@@ -43,8 +45,7 @@ def retrace(capture_shapes: bool) -> NoReturn:
     """Drops this graph. With `capture_shapes`, the next trace does not break at a shape that depends on data."""
     _capturing.close()
     if capture_shapes:
-        if _stop_capturing not in torch._dynamo.callback_handler.end_callbacks:
-            torch._dynamo.callback_handler.register_end_callback(_stop_capturing)
+        after_compiling(_stop_capturing)
         _capturing.enter_context(torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True))
     InstructionTranslator.current_tx().speculation_log.clear()  # which would lead to the same break
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis  # the one restart that a backend may ask for

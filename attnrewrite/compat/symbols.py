@@ -50,6 +50,17 @@ def is_static(value: Any) -> bool:
     return not isinstance(value, torch.SymInt | torch.SymFloat) or not symbolic(value).free_symbols
 
 
+def must_stay_dynamic(size: Any) -> bool:
+    """Whether the user has asked for that with `mark_dynamic`, so that Dynamo would raise if it were fixed."""
+    for tracked in size.node.shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for length, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+            binding = constraint is not None and not constraint.warn_only and not is_static(length)
+            if binding and symbolic(length).free_symbols & symbolic(size).free_symbols:
+                return True
+    return False
+
+
 def is_natural(owner: torch.SymInt, part: Any) -> bool:
     """Whether a sympy part of a symbolic integer is known never to be negative, as a length is."""
     return bool(owner.node.shape_env.bound_sympy(part).lower >= 0)

@@ -23,7 +23,7 @@ from ..runtime.calls import allocate_output
 from ..runtime.derivatives import LIBRARY
 from ..runtime.provider import has_backward
 from ..runtime.snapshots import snapshot
-from ..spec import AttentionSpec, Operands, parse
+from ..spec import DTYPES, AttentionSpec, Operands, parse
 from ..spec.expr import find
 
 LIBRARY.define(
@@ -36,17 +36,24 @@ _outline_only = ContextVar("outline_only", default=False)
 
 
 @lru_cache(maxsize=1024)
-def _checked(text: str, ranks: tuple[int, ...], sizes: int) -> AttentionSpec:
+def _checked(text: str, ranks: tuple[int, ...], dtypes: tuple[torch.dtype, ...], sizes: int) -> AttentionSpec:
     spec = parse(text)
-    loads_fit = all(ranks[x.value :][:1] == (len(x.args),) for x in find("load", *spec.all_formulas))
+    loads = find("load", *spec.all_formulas)
+    loads_fit = all(ranks[x.value :][:1] == (len(x.args),) for x in loads)
     if not loads_fit or any(x.value >= sizes for x in find("size", *spec.all_formulas)):
         raise ValueError(f"the attention spec does not fit its {len(ranks)} tensors and {sizes} sizes")
+    for x in loads:
+        if (x.kind == "float") != dtypes[x.value].is_floating_point:
+            raise TypeError(f"an attention was exported with a mask or bias of {x.kind}s, and gets {dtypes[x.value]}")
     return spec
 
 
 def _run(*arguments: Any) -> Tensor:
     operands, (text, kernel, exclude, heads_last) = Operands(*arguments[:6]), arguments[6:]
-    spec = _checked(text, tuple(x.ndim for x in operands.tensors), len(operands.sizes))
+    ranks, dtypes = tuple(x.ndim for x in operands.tensors), tuple(x.dtype for x in operands.tensors)
+    spec = _checked(text, ranks, dtypes, len(operands.sizes))
+    if others := [x.dtype for x in operands[:3] if x.dtype not in DTYPES]:
+        raise TypeError(f"a rewritten attention takes float32, float16 and bfloat16, and not {others[0]}")
     if len({x.dtype for x in operands[:3]}) > 1 and torch.is_autocast_enabled(operands.q.device.type):
         dtype = torch.get_autocast_dtype(operands.q.device.type)  # the caller's, which the program does not know of
         operands = operands._replace(q=operands.q.to(dtype), k=operands.k.to(dtype), v=operands.v.to(dtype))

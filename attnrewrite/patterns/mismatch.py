@@ -16,6 +16,10 @@ class Mismatch(Exception):
         self.advice = advice or None
 
 
+class Unfusable(Mismatch):
+    """Raised for a mask, bias or gate that would give wrong results even if the kernel loaded it as data."""
+
+
 class Unproven(Mismatch):
     """A stored program cannot be compiled anew for other shapes, so nothing may be assumed of its dynamic sizes."""
 

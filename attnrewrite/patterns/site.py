@@ -85,7 +85,7 @@ def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Ro
 
 def _wire(program: Program, reading: Reading) -> Match:
     roles, spec, sink, sizes = reading.roles, reading.spec, reading.sink, reading.sizes
-    head_size(extent(roles.value_feature))
+    head_size(extent(roles.value_feature), reading.second)
     axes = leaves(sum(roles.positions.values(), ()) + roles.feature + roles.value_feature)
     formulas, tensor_slots, size_slots = compact(*spec.all_formulas, sink or ZERO, *(sizes(x.size) for x in axes))
     own = len(spec.all_formulas)

@@ -23,7 +23,8 @@ from ..planning.options import Options
 from ..runtime.snapshots import SNAPSHOT
 from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import Block, evaluate_size
-from ..spec.expr import find
+from ..spec.expr import QUERY, find, is_pairwise
+from .empty_rows import empty_rows, may_have_nan_rows
 from .exposure import Exposure, kept_by
 
 aten = torch.ops.aten
@@ -108,8 +109,9 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _on_device(x: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         return x if x.device == device else x.to(device)
-    dtype = torch.int64 if isinstance(x, int | torch.SymInt) else torch.float32
-    return torch.scalar_tensor(x, dtype=dtype, device=device)
+    if isinstance(x, int | torch.SymInt):
+        return torch.scalar_tensor(x, dtype=torch.int64, device=device)
+    return torch.ones((), dtype=torch.float32, device=device) * x  # PyTorch would guard on the float of `scalar_tensor`
 
 
 @dataclass(frozen=True)
@@ -118,10 +120,13 @@ class _Recipe:
     provider: Implementation
     target: Target
     order: tuple[int, ...]  # of the result's dimensions in memory
+    restores_nan: bool  # in the rows that have no key
 
     def __call__(self, match: Match, values: Sequence[Any]) -> Tensor:
         wiring, operands = self.wiring, make_operands(match, values, self.provider.reads_half_sinks)
         out = self.provider.call(wiring.spec, operands, self.target, self._heads_last())
+        if self.restores_nan:
+            out = out.masked_fill(empty_rows(wiring.spec, operands), math.nan)
         out = _cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype)
         # Later views rely on the strides. This copies only if the kernel could not follow the wish.
         back = [self.order.index(dim) for dim in range(out.ndim)]
@@ -138,10 +143,13 @@ class _Recipe:
 class Replacer:
     """Remembers what it computed from masks alone, so that layers with the same mask share that work."""
 
-    def __init__(self, program: Program, for_a_file: bool) -> None:
-        self.program, self.for_a_file = program, for_a_file
+    def __init__(self, program: Program, for_a_file: bool, looks_for_nan: bool) -> None:
+        self.program, self.for_a_file, self.looks_for_nan = program, for_a_file, looks_for_nan
         self._exposure = Exposure(program)
         self._shared: dict[Hashable, fx.Node] = {}
+
+    def restores_nan(self, match: Match) -> bool:
+        return self.looks_for_nan and may_have_nan_rows(match.wiring.spec, match.wiring.original)
 
     def build(self, match: Match, operands: Operands, provider: Implementation, target: Target) -> fx.Node:
         """Inserts the replacement ahead of the second product, and returns its result."""
@@ -151,10 +159,12 @@ class Replacer:
         escapes = keeps_output and self._exposure.escapes(match.end)
         if escapes and provider.writes_a_spare_output:  # which costs less than a copy
             target, keeps_output = replace(target, output_may_change=True), False
-        recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end))
+        recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end), self.restores_nan(match))
         inputs = sources = inputs_of(program, match)
         if match.shard:
             inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]
+        if self.for_a_file:
+            self._assert_dtypes(match, inputs[3:])
         if needs_copies:
             inputs = self._with_safe_inputs(match, inputs)
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
@@ -172,6 +182,19 @@ class Replacer:
             args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want
             result = dtensors.mark(program.insert(dtensors.assembled, args, {}, wanted, site), dtensors.of(match.end))
         return result
+
+    def _assert_dtypes(self, match: Match, tensors: list[fx.Node]) -> None:
+        """An export runs on other dtypes than its example's, but formulas hold the arithmetic of just those.
+
+        Floats may change, as under `half()`, unless those of a query meet those of a key, as timestamps do.
+        """
+        loads = [x for x in find("load", *match.wiring.spec.all_formulas) if not is_pairwise(x)]
+        of_queries = any(x.kind == "float" and x.uses(QUERY) for x in loads)
+        fixed = {x.value for x in loads if of_queries}
+        for slot, node in enumerate(tensors):
+            if isinstance(value := example(node), Tensor) and (slot in fixed or not value.is_floating_point()):
+                check = aten._assert_tensor_metadata.default, (node,), {"dtype": value.dtype}
+                self._share(self.program.insert(*check, None, match.second), set())
 
     def _take(self, site: fx.Node, node: fx.Node, take: dtensors.Take) -> fx.Node:
         if dtensors.of(node) is None and not take.slices:

@@ -24,6 +24,7 @@ from ..planning.planner import Plan, plan, plan_for_all_ranks
 from ..report import Site
 from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
+from .empty_rows import looks_for_nan
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .sites import planned, unmatched
 
@@ -49,7 +50,7 @@ def rewrite_graphs(
 
     A graph `for_a_file` may be trained whatever its examples say, and must not hold our internal operators.
     """
-    rewriter = _Rewriter(options, commit, planner, for_a_file)
+    rewriter = _Rewriter(options, commit, planner, for_a_file, looks_for_nan(module))
     sites = rewriter.rewrite(module, Mode.current(module))
     if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
         add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
@@ -57,8 +58,9 @@ def rewrite_graphs(
 
 
 class _Rewriter:
-    def __init__(self, options: Options, commit: Commit, planner: Planner, for_a_file: bool) -> None:
+    def __init__(self, options: Options, commit: Commit, planner: Planner, for_a_file: bool, seeks_nan: bool) -> None:
         self.options, self.commit, self.planner, self.for_a_file = options, commit, planner, for_a_file
+        self.seeks_nan = seeks_nan
         self.templates: dict[Hashable, Any] = {}
         self.plans: dict[Hashable, tuple[Plan[Implementation], Operands]] = {}
         self.sites: dict[Candidate, Site] = {}
@@ -82,7 +84,7 @@ class _Rewriter:
             with self._reporting([candidate]):
                 found = match(program, candidate)
                 groups[found.first][candidate] = found
-        replacer = Replacer(program, self.for_a_file)
+        replacer = Replacer(program, self.for_a_file, self.seeks_nan)
         for group in groups.values():
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)
@@ -129,7 +131,7 @@ class _Rewriter:
     def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
         """The products that share one score matrix are rewritten together or not at all."""
         program = replacer.program
-        matches = [x.padded if x.padded and not self._plan(program, x)[0].provider else x for x in group.values()]
+        matches = [x.padded if x.padded and self._needs_padding(replacer, x) else x for x in group.values()]
         redundant = _redundant_nodes(program, matches)
         for found in matches:
             if found.shard and not self.options.force:
@@ -153,6 +155,9 @@ class _Rewriter:
         elif self.options.pinned_by == PIN:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
         self.sites |= sites
+
+    def _needs_padding(self, replacer: Replacer, jagged: Match) -> bool:
+        return replacer.restores_nan(jagged) or not self._plan(replacer.program, jagged)[0].provider
 
     def _plan(self, program: Program, found: Match) -> tuple[Plan[Implementation], Operands]:
         if not found.shard:

@@ -29,7 +29,7 @@ def fits_in(x: Expr, dtype: torch.dtype) -> bool:
 
 
 def _add(a: Expr, b: Expr, alpha: Expr) -> Expr:
-    return al.or_(a, b) if a.kind == "bool" else al.add(a, al.mul(b, alpha))
+    return al.or_(a, al.and_(b, alpha)) if a.kind == "bool" else al.add(a, al.mul(b, alpha))
 
 
 def _mul(a: Expr, b: Expr) -> Expr:
@@ -51,8 +51,8 @@ def _div(a: Expr, b: Expr, rounding: str | None) -> Expr | None:
 
 
 def _extreme(op: str) -> Rule:
-    def rule(a: Expr, b: Expr | None) -> Expr | None:
-        if b is None or a.kind == "bool":
+    def rule(a: Expr, b: Expr) -> Expr | None:
+        if a.kind == "bool":
             return None
         return al.apply(op, b, a) if a.is_const else al.apply(op, a, b)
 

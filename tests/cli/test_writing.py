@@ -52,10 +52,15 @@ def test_a_glob_after_the_output_option(folder, refused, run):
     refused("rewrite", "-o", "a.pt2", "b.pt2", because="holds another model")
     assert contents() == folder
     run("rewrite", "b.pt2", "-o", "a.pt2", "--force")
-    run("rewrite", "-o", "a.pt2", "b.pt2")
+    refused("rewrite", "-o", "a.pt2", "b.pt2", because="holds another model")  # it may be the only copy
     run("rewrite", "-o", "b.pt2", "b.pt2")
     torch.save({"weight": torch.ones(3)}, "a.pt2")
     refused("rewrite", "-o", "a.pt2", "b.pt2", because="holds another model")
+
+
+def test_a_program_never_replaces_source_code(folder, refused):
+    refused("rewrite", "b.pt2", "-o", "model.py", because="may be a model's source")
+    assert contents() == folder
 
 
 @pytest.mark.parametrize("name", WRITES)

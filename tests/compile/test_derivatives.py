@@ -174,3 +174,28 @@ def test_a_nested_region_that_returns_the_attention_passes_its_gradient_on(name,
     region = torch.compiler.nested_compile_region(REGIONS[name])
     sites = check(model, *qkv(), padding([20, 9], 24), compiler="aot_eager", force=force)
     assert sites and all(site.rewritten == force for site in sites)
+
+
+def attention_loss(q, k, v):
+    return ((q @ k.mT).softmax(-1) @ v).square().sum()
+
+
+def gradient_of_scaled_queries(q, k, v):
+    q = q * 0.25
+    return torch.autograd.grad(attention_loss(q, k, v) + q.sum(), q)
+
+
+def penalty_on_the_queries(q, k, v):
+    return torch.autograd.grad(attention_loss(q * 0.25, k, v), q, create_graph=True)[0].square().sum()
+
+
+def gradients_of_the_inputs(q, k, v):
+    return torch.autograd.grad(attention_loss(q * 0.25, k, v), (q, k, v))
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="this torch cannot trace it")
+@pytest.mark.parametrize("fn", [gradient_of_scaled_queries, penalty_on_the_queries, gradients_of_the_inputs])
+def test_a_call_of_autograd_inside_the_graph(fn):
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        sites = check(fn, *qkv(), compiler="aot_eager")
+    assert [site.rewritten for site in sites] == [fn is gradients_of_the_inputs]

@@ -250,7 +250,7 @@ def test_an_sdpa_call_without_a_mask_is_replaced_only_where_we_measured_faster(s
 
 
 def test_long_rows_stay_on_cudnn_in_training_if_one_pass_would_leave_the_gpu_idle(monkeypatch):
-    monkeypatch.setattr("attnrewrite.kernels.triton.sm90.scheme.multiprocessors", lambda device: 132)
+    monkeypatch.setattr("attnrewrite.kernels.triton.sm90.one_pass.multiprocessors", lambda device: 132)
     sites = [of_fixed_lengths(DENSE, operands(length=3072, batch=batch, train=True)) for batch in (1, 2)]
     assert [plan(*site, HOPPER, Options()).kernel for site in sites] == ["sdpa", "triton"]
 

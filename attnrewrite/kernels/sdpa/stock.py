@@ -98,7 +98,7 @@ class Stock(Provider):
         (q, k, v), dense = operands[:3], dense_bias.build_dense_bias(spec, form, operands)
         blind = dense_bias.rows_that_ignore_their_query(spec, form, dense.peak, dense.filled, q, k)
         broken = _not_finite(k)
-        bias = dense.bias.masked_fill(dense.hidden, -math.inf).to(q.dtype)
+        bias = dense.bias.masked_fill(dense.hidden, -math.inf).type_as(q)
         seen = bias != -math.inf
         broken_by_head = broken[..., 0].repeat_interleave(q.size(1) // k.size(1), 1).to(q.dtype)
         spoilt = (torch.einsum("bhij,bhj->bhi", seen.to(q.dtype), broken_by_head)[..., None] > 0) & ~blind

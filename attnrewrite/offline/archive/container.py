@@ -42,17 +42,6 @@ def check_head(path: Path) -> None:
         raise BadFile(f"is {_kind_by_head(head, path)}")
 
 
-def is_rewritten_program(path: Path) -> bool:
-    """Whether the file is a sound export that holds an operator of ours."""
-    try:
-        sizes = check_container(path)
-        with zipfile.ZipFile(path) as archive:
-            graphs = [x for x in archive.namelist() if x.partition("/")[2] in sizes and "/models/" in x]
-            return any(b"torch.ops.attnrewrite." in archive.read(x) for x in graphs)
-    except BadFile:
-        return False
-
-
 def check_container(path: Path) -> dict[str, int]:
     """The size of each entry, by its name within the archive's one folder."""
     check_head(path)

@@ -10,6 +10,7 @@ from torch import fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
+from ...compat.floats import keeps_changing
 from ..lifting import pointwise, views
 from ..lifting.digits import Axis, Index, flat, same
 from ..lifting.lift import can_look_through, check_readable, fixed_number
@@ -91,7 +92,7 @@ def _factor(node: fx.Node, dtype: torch.dtype, scales: bool) -> float | None:
         widens = source.dtype in (torch.float16, torch.bfloat16) and result.dtype == torch.float32
         return 1.0 if widens or source.dtype == result.dtype else None
     if scales and name in ("mul", "div") and not named.get("rounding_mode") and source.dtype.itemsize <= dtype.itemsize:
-        number = fixed_number(example(named["other"]))
+        number = None if keeps_changing(other := example(named["other"])) else fixed_number(other)
         if number and math.isfinite(number):
             return number if name == "mul" else 1 / number
     return None

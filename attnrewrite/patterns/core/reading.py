@@ -40,3 +40,5 @@ def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> 
         raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", "use a batch dimension instead")
     if program.modes[node].forward_ad:
         raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")
+    if program.modes[node].inner_gradients and program.needs_grad(node):
+        raise Mismatch(node, "is in a graph that calls `autograd.grad` on its own tensors, or with `create_graph`")

@@ -82,7 +82,9 @@ def assign_roles(path: ScorePath, first: Product, second: Product, side: int) ->
         raise Mismatch(site, "has a single key, which leaves nothing to fuse")
     scores = path.follow(second.operands[side], second.reader, weights)
 
-    features = {label: (Axis(head_size(size)),) for label, size in first.sizes().items() if label not in first.result}
+    features = {
+        label: (Axis(head_size(size, site)),) for label, size in first.sizes().items() if label not in first.result
+    }
     digits = features | dict(zip(first.result, scores, strict=True))
     pair = [Operand(x, first.operand_index(n, digits), example(first.node).dtype) for n, x in enumerate(first.operands)]
     q, k = sorted(pair, key=lambda x: len(set(leaves(keys)) & set(x.axes)))

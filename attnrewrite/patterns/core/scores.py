@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import fx
 
@@ -9,7 +11,7 @@ from ...capture import calls
 from ...capture.calls import example
 from ...spec import algebra as al
 from ...spec.expr import KEY, MAX_DEPTH, SCORE, Expr, const
-from ..lifting import pointwise
+from ..lifting import pointwise, rounding
 from ..lifting.coords import Coord, Sizes, join
 from ..lifting.digits import Index, extent, flat, put, same
 from ..lifting.lift import MAX_ELEMENTS, Lifter, can_look_through, fixed_number
@@ -93,7 +95,14 @@ class ScoreLifter(Lifter):
         formula = self.step(node, index, exact=False)
         if formula is None:
             raise not_elementwise(node)
+        self._check_rounding(node, formula, partial(self.operand, reader=node, index=index))
         return formula
+
+    def _check_rounding(self, node: fx.Node, formula: Expr, read: rounding.Read) -> None:
+        if rounding.needs_subnormals(formula):
+            raise Mismatch(node, "relies on a subnormal number, which kernels take for zero", "use a larger epsilon")
+        if self.program.needs_grad(node) and rounding.whole_scores_may_miss_a_kink(node, read):
+            raise Mismatch(node, "has a kink that whole scores can hit, where rounding would change the gradient")
 
     def _check_dtype(self, node: fx.Node) -> None:
         value = example(node)
@@ -108,6 +117,8 @@ class ScoreLifter(Lifter):
             raise Mismatch(node, "is read at two different positions for one weight")
         score = al.mul(SCORE, al.mul(const(self.roles.scale), al.to_kind(self.number(first.alpha), "float")))
         beta = al.to_kind(self.number(first.beta), "float")
+        if first.bias is not None and beta is al.ZERO and self.program.needs_grad(first.bias):
+            raise Mismatch(node, "ignores a tensor that must get a gradient of zeros", "use a plain product")
         if first.bias is None or beta is al.ZERO:
             return score
         return al.add(score, al.mul(self.operand(first.bias, node, index), beta))

@@ -64,7 +64,7 @@ def _roles(program: Program, node: fx.Node, named: dict[str, Any]) -> Roles:
         return () if is_one(size) else (Axis(size),)
 
     (*outer, query, value_feature), key_shape = map(axis, example(node).shape), example(named["key"]).shape
-    key, feature = axis(key_shape[-2]), axis(head_size(key_shape[-1]))
+    key, feature = axis(key_shape[-2]), axis(head_size(key_shape[-1], node))
     if not key:
         raise Mismatch(node, "has a single key, which leaves nothing to skip")
 

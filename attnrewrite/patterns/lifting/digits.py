@@ -11,8 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
-from ...compat.symbols import hint
-from ..mismatch import Unproven
+from torch import fx
+
+from ...compat.dynamo import is_compiling_a_frame, is_near_recompile_limit
+from ...compat.symbols import hint, is_static, must_stay_dynamic
+from ..mismatch import Mismatch, Unproven
 
 
 class Digit(Protocol):
@@ -64,8 +67,10 @@ def same(a: Any, b: Any) -> bool:
         return False
 
 
-def head_size(size: Any) -> Any:
+def head_size(size: Any, site: fx.Node) -> Any:
     """Makes a dynamic head size static, as kernels are built for one. An exported program's may stay dynamic."""
+    if not is_static(size) and is_compiling_a_frame() and (must_stay_dynamic(size) or is_near_recompile_limit()):
+        raise Mismatch(site, "has a head size that must stay dynamic, and kernels are built for one")
     try:
         return int(size)
     except Unproven:

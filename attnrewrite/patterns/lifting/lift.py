@@ -13,13 +13,14 @@ from ...capture import Program, calls
 from ...capture.calls import example
 from ...capture.sizes import fold_size
 from ...compat.fakes import is_plain
+from ...compat.floats import guard_float, keeps_changing
 from ...compat.symbols import hint, is_static, stays_within, symbolic
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
 from ...spec.expr import Expr, const, find, is_pairwise, load, walk
-from ..mismatch import Mismatch, Unproven
-from . import frozen, indexing, pointwise, views
+from ..mismatch import Mismatch, Unfusable, Unproven
+from . import frozen, indexing, pointwise, rounding, views
 from .coords import Coord, Sizes, join
 from .digits import Index, broadcast, flat
 
@@ -66,6 +67,8 @@ class Lifter:
             self._depth += 1
             try:
                 formula = None if opaque else self.step(node, index, exact=True)
+            except Unfusable:
+                raise
             except Mismatch:  # something further up cannot be loaded; perhaps this tensor can
                 formula = None
             finally:
@@ -81,8 +84,15 @@ class Lifter:
             return rule(self, node, calls.arguments(node), index)
         read = partial(self.operand, reader=node, index=index)
         formula = pointwise.formula(node, read, exact)
-        learned = exact and self.program.needs_grad(node)
-        return None if formula and learned and pointwise.may_miss_a_kink(node, read) else formula
+        return formula if formula and (not exact or self._survives_rounding(node, formula, read)) else None
+
+    def _survives_rounding(self, node: fx.Node, formula: Expr, read: rounding.Read) -> bool:
+        """If not, the tensor is computed outside the kernel."""
+        learned = self.program.needs_grad(node)
+        if learned and rounding.gradient_needs_subnormals(node):
+            raise Unfusable(node, "has a gradient that needs subnormal numbers", "use an epsilon of 1e-30 or more")
+        misses_a_kink = learned and rounding.may_miss_a_kink(node, read)
+        return not (misses_a_kink or rounding.needs_subnormals(formula) or rounding.may_miss_a_pole(formula))
 
     def operand(self, argument: Any, reader: fx.Node, index: Index[Coord]) -> Expr:
         """A number, or the element of a tensor that is broadcast to this index."""
@@ -121,7 +131,7 @@ class Lifter:
         value = example(argument)
         if isinstance(value, torch.SymInt):
             return self.size(value) or load(self._slot(argument), "int", ())
-        fixed = fixed_number(value)
+        fixed = None if keeps_changing(value) else fixed_number(value)
         if fixed is not None:
             return const(fixed)
         if isinstance(value, torch.SymFloat):
@@ -150,7 +160,7 @@ def fixed_number(value: Any) -> bool | int | float | None:
     """The number, unless it changes with a dynamic length. A float that Dynamo left open is guarded."""
     if isinstance(value, torch.SymFloat):
         follows_length = any(x.is_integer for x in symbolic(value).free_symbols)
-        return None if follows_length or hint(value) is None else float(value)
+        return None if follows_length or hint(value) is None else guard_float(value)
     if isinstance(value, torch.SymInt):
         return int(value) if is_static(value) else None
     return value if isinstance(value, bool | int | float) else None

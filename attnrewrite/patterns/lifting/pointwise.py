@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -14,7 +13,7 @@ from ...capture import calls
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import ARITHMETIC, BITWISE, CONSTANTS, OPERATORS, SYNONYMS, fits_in, kind_of
-from ...spec.expr import MAX_NODES, Expr, const, walk
+from ...spec.expr import MAX_NODES, Expr, const
 
 
 def is_cast(node: fx.Node) -> bool:
@@ -33,7 +32,7 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
     None if the operator is unknown, or if a float32 kernel could not reproduce its result.
     """
     name, named, dtype = functional_name(node), calls.arguments(node), calls.example(node).dtype
-    if "out" in named:
+    if "out" in named or (name in ("maximum", "minimum") and "other" not in named):  # the latter are reductions
         return None
     if name in CONSTANTS:
         return al.to_kind(const(CONSTANTS[name]), kind_of(dtype))
@@ -66,21 +65,6 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
     if result and exact and name in ARITHMETIC:
         return convert(result, None, dtype) if dtype.is_floating_point or dtype == torch.int32 else result
     return result and al.to_kind(result, kind_of(dtype))
-
-
-def may_miss_a_kink(node: fx.Node, read: Callable[[Any], Expr]) -> bool:
-    """Whether a kernel's rounding could put an operand beside a kink that eager hits, which changes the gradient.
-
-    `(1 - 41 / 41).clamp(min=0)` is at its bound, but `1 - 41 * (1 / 41)` is not zero in float32.
-    """
-    name = functional_name(node)
-    if name not in ("abs", "relu", "clamp", "maximum", "minimum"):
-        return False
-    operands = list(map(read, node.all_input_nodes))
-    if name in ("abs", "relu") and "add" not in operands[0].operators:  # a product is zero however it is rounded
-        return False
-    factors = (x.args[1] for x in walk(*operands) if x.kind == "float" and x.op in ("mul", "div"))
-    return any(x.is_const and abs(math.frexp(x.value)[0]) not in (0, 0.5) for x in factors)
 
 
 def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> Expr | None:
