@@ -19,7 +19,7 @@ from benchmarks.rivals import Attention
 from benchmarks.workloads import WORKLOADS, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # against eager in the same dtype
-OURS, LOOP_ROUNDS = "attnrewrite", 15
+OURS, ROUNDS = "attnrewrite", 15
 Row = dict[str, Any]
 
 
@@ -64,6 +64,13 @@ class Heat:
         del self.steps[who]
         self.out_of_the_race[who] = why
 
+    def _times_in_a_loop(self, on_the_device: dict[str, float]) -> dict[str, float]:
+        """A rival cannot win if the device alone takes twice as long for it as a loop does for the fastest rival."""
+        fastest = min(on_the_device.keys() - {OURS}, key=on_the_device.__getitem__)
+        limit = 2 * loop_milliseconds(self.steps[fastest])
+        close = {who: run for who, run in self.steps.items() if who in (OURS, fastest) or on_the_device[who] <= limit}
+        return race(close, loop_milliseconds, ROUNDS)
+
     def run(self) -> Row:
         want = self.steps["eager"]()
         with attnrewrite.record() as report:
@@ -71,8 +78,8 @@ class Heat:
         for who, error in errors.items():
             if not error <= TOLERANCES[want[0].dtype]:
                 self._drop(who, f"WRONG by {error:.1e}")
-        times = median_times(self.steps, self.device)
-        in_a_loop = times if self.device == "cpu" else race(self.steps, loop_milliseconds, LOOP_ROUNDS)
+        times = median_times(self.steps, self.device, rounds=ROUNDS if self.device == "cuda" else 0)
+        in_a_loop = times if self.device == "cpu" else self._times_in_a_loop(times)
         torch.cuda.empty_cache()
         figures = {"speedup": speedup(times), "loop_speedup": speedup(in_a_loop), "ms": times, "loop_ms": in_a_loop}
         return self.title | {"kernel": report.sites[0].kernel, **figures, "out": self.out_of_the_race}

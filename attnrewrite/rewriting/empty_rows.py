@@ -19,9 +19,8 @@ FIND_NAN = {"isnan", "isfinite", "nan_to_num", "nansum", "nanmean", "nanmedian",
 
 
 def looks_for_nan(module: fx.GraphModule) -> bool:
-    return any(
-        map(_finds_nan, (x for graph in calls.graphs_of(module) for x in graph.nodes if x.op.startswith("call")))
-    )
+    steps = (x for graph in calls.graphs_of(module) for x in graph.nodes if x.op.startswith("call"))
+    return any(map(_finds_nan, steps))
 
 
 def _finds_nan(node: fx.Node) -> bool:
