@@ -13,11 +13,12 @@ from ..skipping.listings import LIVE_COUNT
 
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
 LEEWAY = 1.25  # where no tile of a single warpgroup fits, and the other choice is a slower scheme
+LEEWAY_WITH_A_MAP = 0.95  # in the forward pass, where larger tiles also mask more pairs
 
 
 def sharing_pays(problem: Problem) -> bool:
     """Whether tiles of twice a cell's side cover few more pairs than the live cells do. The first call decides."""
-    leeway = LEEWAY if max(problem.widths) > (128 if problem.which == "forward" else 64) else 1
+    leeway = _leeway(problem)
     if (key := ("sharing pays", problem.side, leeway)) not in problem.verdicts:
         if not _can_count(problem):
             return not problem.draft.has_data  # for a build ahead, the likelier guess
@@ -35,6 +36,12 @@ def keys_for_a_query(problem: Problem) -> float | None:
         return None
     side, (queries, keys) = 2 * CELL, map(example_of, problem.extents[2:])
     return _live_tiles(problem, side, queries, keys) * side / cdiv(queries, side)
+
+
+def _leeway(problem: Problem) -> float:
+    if max(problem.widths) > (128 if problem.which == "forward" else 64):
+        return LEEWAY
+    return LEEWAY_WITH_A_MAP if problem.which == "forward" and problem.tile_map else 1
 
 
 def _can_count(problem: Problem) -> bool:

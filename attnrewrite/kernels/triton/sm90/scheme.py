@@ -110,10 +110,12 @@ class WarpSpecialised(Scheme):
 
 
 def _small_is_faster(problem: Problem) -> bool:
-    """Narrow heads gain by larger tiles only in the forward pass, over many keys in a row."""
+    """Narrow heads gain by larger tiles only in the forward pass over many keys in a row, and backward with a bias."""
     if max(problem.widths) > 64:
         return bool(problem.spec.jagged)
-    return problem.which != "forward" or bool(problem.extents[3] < MIN_KEYS_FOR_LONG_STEPS)
+    if problem.which == "forward":
+        return bool(problem.extents[3] < MIN_KEYS_FOR_LONG_STEPS)
+    return not matrix_loads(masks.fills(problem.spec).plain_score)
 
 
 def launch_programs(
