@@ -55,9 +55,16 @@ def prune(program: Program, nodes: list[fx.Node]) -> None:
         node = nodes.pop()
         if program.is_erased(node) or node.users or not _is_known(node) or calls.is_random(node):
             continue
-        if isinstance(example(node), torch.Tensor) and not program.written_by(node):
+        written = program.written_by(node) or ()
+        if isinstance(example(node), torch.Tensor) and all(_dies_at(program, x, node) for x in written):
             nodes += node.all_input_nodes
             program.erase(node)
+
+
+def _dies_at(program: Program, tensor: fx.Node, writer: fx.Node) -> bool:
+    """Whether the graph made the tensor's memory, and nothing reads that after the writer."""
+    aliases = program.storage(tensor).nodes
+    return all(calls.is_aten(x) and not any(writer < user for user in x.users) for x in aliases)
 
 
 def _is_known(node: fx.Node) -> bool:

@@ -62,6 +62,7 @@ class Program:
         self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
         self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
+        self.by_products: dict[Hashable, fx.Node] = {}  # nodes that matching has added, in case a site needs them
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)

@@ -12,6 +12,7 @@ from functools import lru_cache, reduce
 
 from . import algebra as al
 from . import linear
+from .cells import is_constant_in_cells
 from .expr import FALSE, HEAD, KEY, QUERY, TRUE, Expr, const, is_pairwise, load, var
 
 Interval = tuple[Expr, Expr]
@@ -46,6 +47,14 @@ def bounds_by_corners(live: Expr, full: Expr) -> tuple[Expr, Expr]:
     """`somewhere` and `everywhere` as formulas of `b` and of `CORNERS`. They hold in every head, and read no token."""
     analysis = _CornerAnalysis()
     return analysis.condition(live)[1], analysis.condition(full)[0]
+
+
+@lru_cache(maxsize=1024)
+def bounds_by_cell(live: Expr, full: Expr, side: int) -> tuple[Expr, Expr] | None:
+    """The same for one head and one square cell, where loads from a mask of blocks are exact. None if undecided."""
+    analysis = _CellAnalysis(side)
+    somewhere, everywhere = analysis.condition(live)[1], analysis.condition(full)[0]
+    return (somewhere, everywhere) if analysis.decides else None
 
 
 class _Unbounded(Exception):
@@ -219,3 +228,16 @@ class _CornerAnalysis(_Analysis):
         """A multiple of a term is a term of its own, so that it is checked for overflow."""
         whole = {x for x, weight in parts.items() if self.is_term(x) and x not in CORNERS and abs(weight) != 1}
         return [(linear.total({x: weight}), 1) if x in whole else (x, weight) for x, weight in parts.items()]
+
+
+class _CellAnalysis(_CornerAnalysis):
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def is_term(self, x: Expr) -> bool:
+        return x in CORNERS or is_constant_in_cells(x, self.side)
+
+    def extremes(self, x: Expr) -> Interval:
+        at_first_pair = al.substitute(x, {axis: first for axis, (first, _) in CORNERS.items()})
+        return CORNERS.get(x, (at_first_pair, at_first_pair))

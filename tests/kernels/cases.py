@@ -136,6 +136,24 @@ def blocks_per_head():
 
 
 @case
+def small_mask_of_blocks():
+    def keep(i, j, layout):
+        return layout.repeat_interleave(64, 1).repeat_interleave(64, 2)[:, :LONG, :LONG] & (j <= i + 20)
+
+    return masked_by(keep), (*small(), (torch.rand(2, 4, 4) < 0.4) | torch.eye(4, dtype=torch.bool))
+
+
+@case
+def learned_buckets():
+    def f(q, k, v, table):
+        i, j = grid(q, k)
+        bucket = ((j - i).abs() + 1.0).log2().long() + 8 * (j > i)
+        return added(q, k, v, torch.nn.functional.embedding(bucket, table).permute(2, 0, 1))
+
+    return f, (*small(130, 90, batch=2), torch.randn(16, 2))
+
+
+@case
 def documents():
     return masked_by(lambda i, j, ids: (ids[:, None] == ids) & (j <= i)), (*small(), torch.arange(LONG) // 90)
 

@@ -17,6 +17,7 @@ from ...runtime.plans import Buffer
 from .arguments import Strided
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision
+MAX_DIM = 256  # features of a head
 FOLDED_HEADS = 2**30  # see `Descriptor.in_boxes`
 PITCH = 16  # vectors over the queries are padded with zeros to a multiple of this, so that they load in wide pieces
 

@@ -24,6 +24,7 @@ from .codegen.printer import Slots
 from .device import cdiv, next_power_of_two, uses_tf32
 from .launch import KernelDraft
 from .layout import PITCH, Unspecialised
+from .loads import block_loads
 from .shapes import CELL, Pass
 from .skipping.listings import TileMap
 from .skipping.tiling import Tiling, tiling_of
@@ -116,8 +117,9 @@ class Problem:
 
     @property
     def takes_double_cells(self) -> bool:
-        """Whether a tile may have twice a cell's side. A tile map must then list such cells."""
-        return not self.tile_map or bool(self.tile_map.double_cells)
+        """Whether a tile may have twice a cell's side. A tile map must list such cells, and no block be smaller."""
+        listed = not self.tile_map or bool(self.tile_map.double_cells)
+        return listed and block_loads(self.spec) == block_loads(self.spec, 2 * CELL)
 
     @property
     def side(self) -> int:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...compat.symbols import hint, is_static
@@ -18,23 +17,22 @@ from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long, trains
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import offsets_of
-from ...spec.expr import KEY, QUERY, TRUE, Expr
+from ...spec.expr import TRUE
 from ...spec.jagged import MAX_TOKENS
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
 from .architectures import architecture_of, architecture_with, wants_double_cells
+from .biases import restated
 from .choosing import Chooser, PlanMaker
 from .codegen.build import is_interpreted
 from .device import uses_tf32
-from .layout import PITCH, Statistic
+from .layout import MAX_DIM, PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp
 from .problem import is_one_tile
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
 
-MAX_DIM = 256
 MAX_FAST_SINGLE_DIM = 128
-MAX_COPY_BYTES = 2**30  # a larger mask or bias is read where it lies
 
 
 class Triton(PlannedProvider):
@@ -67,10 +65,7 @@ class Triton(PlannedProvider):
         return dtype.itemsize == 2 and architecture_of(device).rivals_cudnn
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        tensors = list(operands.tensors)
-        for load in _stored_matrices(spec):
-            tensors[load.value] = _with_aligned_rows(tensors[load.value], load)
-        return super().call(spec, operands._replace(tensors=tensors), target, heads_last)
+        return super().call(*restated(spec, operands), target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """The listings of the tile map, then the longest key's norm, each only where it is needed."""
@@ -171,25 +166,3 @@ def _skipping(tiling: Tiling) -> str:
         return "; skips tiles by the band" * tiling.has_band
     boxes = f", in boxes of {' x '.join(map(str, tiling.walks[0].box))} tokens" if tiling.walks else ""
     return f"; skips tiles by a tile map{' that is made once' * tiling.has_fixed_map}{boxes}"
-
-
-@lru_cache(maxsize=1024)
-def _stored_matrices(spec: AttentionSpec) -> list[Expr]:
-    """Those with an axis for the queries and one for the keys, unlike `table[i - j]`."""
-    return [x for x in masks.matrix_loads(*spec.formulas) if QUERY in x.args and KEY in x.args]
-
-
-def _with_aligned_rows(tensor: Tensor, load: Expr) -> Tensor:
-    """Copies a matrix-sized tensor whose rows of keys cannot be loaded in wide pieces: that takes twice as long.
-
-    The copy is part of the graph, where layers share it and Inductor fuses it with what computes the tensor.
-    """
-    dim = load.args.index(KEY)
-    strides = {n: tensor.stride(n) for n in range(tensor.ndim) if hint(tensor.size(n)) > 1}
-    broadcast = any(hint(stride) == 0 for stride in strides.values())
-    if broadcast or hint(tensor.numel()) * tensor.itemsize > MAX_COPY_BYTES or dim not in strides:
-        return tensor
-    if hint(strides.pop(dim)) == 1 and all(is_static(n) and n % 16 == 0 for n in strides.values()):
-        return tensor
-    rows = tensor.movedim(dim, -1)
-    return F.pad(rows, (0, 16 - rows.size(-1) % 16)).contiguous().movedim(-1, dim)

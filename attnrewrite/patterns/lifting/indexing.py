@@ -32,6 +32,7 @@ class Inputs(Protocol):
     def lift(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr: ...
     def number(self, argument: Any) -> Expr: ...
     def size(self, value: Any) -> Expr | None: ...
+    def position(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> Expr | None: ...
 
 
 def _arange(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
@@ -124,9 +125,8 @@ def gather(lifter: Inputs, node: fx.Node, source: fx.Node, pickers: list[Any], i
     end = dims[0] + max(example(pickers[dim]).ndim for dim in dims)
     picked = []
     for dim in dims:
-        position = lifter.lift(pickers[dim], node, broadcast(index[dims[0] : end], example(pickers[dim]).shape))
-        size = example(source).shape[dim]
-        if not in_range(position, lifter.sizes(size), lifter.extents):
+        size, at = example(source).shape[dim], broadcast(index[dims[0] : end], example(pickers[dim]).shape)
+        if not (position := lifter.position(pickers[dim], node, at, size)):
             return None
         picked.append(lifter.sizes.digits(position, size))
     return lifter.lift(source, node, (*index[: dims[0]], *picked, *index[end:]))
@@ -161,14 +161,14 @@ def _index_select(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) 
 
 
 def _gather_along(lifter: Inputs, node: fx.Node, a: Named, index: Index[Coord]) -> Expr | None:
-    shape, dim, position = example(a["input"]).shape, a["dim"] % len(index), lifter.lift(a["index"], node, index)
+    shape, dim = example(a["input"]).shape, a["dim"] % len(index)
     others_whole = all(n == dim or same(size, example(node).size(n)) for n, size in enumerate(shape))
-    if not others_whole or not in_range(position, lifter.sizes(shape[dim]), lifter.extents):
+    if not others_whole or not (position := lifter.position(a["index"], node, index, shape[dim])):
         return None
     return lifter.lift(a["input"], node, put(index, dim, lifter.sizes.digits(position, shape[dim])))
 
 
-# Not among `RULES`: a mask or a bias that these build is loaded as it is.
+# Not among `RULES`: a mask or a bias that these build is loaded as it is, unless it follows from the distance.
 GATHER_RULES = {"index_select": _index_select, "gather": _gather_along}
 RULES: dict[str, Callable[[Inputs, fx.Node, Named, Index[Coord]], Expr | None]] = {
     "arange": _arange,

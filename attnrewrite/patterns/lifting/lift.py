@@ -19,8 +19,9 @@ from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
 from ...spec.expr import Expr, const, find, is_pairwise, load, walk
+from ...spec.masks import matrix_loads
 from ..mismatch import Mismatch, Unfusable, Unproven
-from . import frozen, indexing, pointwise, rounding, views
+from . import distances, frozen, indexing, pointwise, rounding, views
 from .coords import Coord, Sizes, join
 from .digits import Index, broadcast, flat
 
@@ -58,15 +59,12 @@ class Lifter:
 
     def _lift_source(self, node: fx.Node, index: Index[Coord]) -> Expr | None:
         if (node, index) not in self._known:
-            opaque = (
-                not calls.is_aten(node)
-                or self._depth > MAX_DEPTH
-                or len(self._known) > MAX_ELEMENTS
-                or not can_look_through(self.program, node, self.site)
-            )
+            opaque = self._depth > MAX_DEPTH or len(self._known) > MAX_ELEMENTS or not self.looks_through(node)
             self._depth += 1
             try:
                 formula = None if opaque else self.step(node, index, exact=True)
+                if not (opaque or formula) and _spans_scores(index) and example(node).dtype in LOADABLE:
+                    formula = distances.by_distance(self, node, index)
             except Unfusable:
                 raise
             except Mismatch:  # something further up cannot be loaded; perhaps this tensor can
@@ -75,6 +73,14 @@ class Lifter:
                 self._depth -= 1
             self._known[node, index] = formula if formula and formula.depth <= MAX_FORMULA_DEPTH else None
         return self._known[node, index]
+
+    def looks_through(self, node: fx.Node) -> bool:
+        return calls.is_aten(node) and can_look_through(self.program, node, self.site)
+
+    def position(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> Expr | None:
+        """An element of a tensor of indices, if it provably lies within an axis of this size."""
+        position = self.lift(node, reader, index)
+        return position if indexing.in_range(position, self.sizes(size), self.extents) else None
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
         """One element of an ATen node, in terms of its inputs."""
@@ -104,14 +110,27 @@ class Lifter:
     def _is_worth_inlining(self, node: fx.Node, index: Index[Coord], formula: Expr) -> bool:
         if al.choices(formula) and not find("load", formula):
             return True
+        if self._is_better_gathered(node, formula):
+            return False
         if views.is_view(node):  # a copy was made for its layout, which suits a kernel better than the original's
-            return formula.op != "load" or calls.name_of(node) not in views.COPIES or not _spans_scores(index)
+            is_copy = calls.name_of(node) in views.COPIES and _spans_scores(index)
+            return not (is_copy and formula.op == "load" and self._reads_as_much(formula, node))
         if _involves_float64(node):
             return False
         if _spans_scores(index):
             return sum(1 for _ in walk(formula)) <= MAX_FORMULA
         # A row, a column or less is computed once outside the kernel, unless it shows the structure of a mask.
         return formula.op in ("load", "to_float") or bool(al.choices(formula)) or formula.kind != "float"
+
+    def _is_better_gathered(self, node: fx.Node, formula: Expr) -> bool:
+        """Whether a bias reads tensors of its own size in a skewed order, or several. The compiler does that faster."""
+        loads = matrix_loads(formula) if formula.kind == "float" else []
+        whole = [x for x in loads if x.variables == formula.variables and self._reads_as_much(x, node)]
+        return len(whole) > 1 or any(is_pairwise(position) for x in whole for position in x.args)
+
+    def _reads_as_much(self, element: Expr, node: fx.Node) -> bool:
+        """Whether a load is from a tensor that is at least as large as the node's."""
+        return hint(example(self.captured[element.value]).numel()) >= hint(example(node).numel())
 
     def _load(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> Expr:
         check_readable(self.program, node, reader, self.site)
@@ -120,6 +139,12 @@ class Lifter:
             raise Mismatch(node, f"has dtype {dtype}, which kernels cannot load")
         element = load(self._slot(node), kind_of(dtype), tuple(map(join, index)))
         return frozen.simplified(self.program, node, element)
+
+    def slot_of(self, node: fx.Node, reader: fx.Node) -> int:
+        """Captures a tensor or a number as `reader` saw it."""
+        if isinstance(example(node := self.program.current(node)), torch.Tensor):
+            check_readable(self.program, node, reader, self.site)
+        return self._slot(node)
 
     def _slot(self, node: fx.Node) -> int:
         if node not in self.captured:

@@ -11,7 +11,7 @@ from torch import fx
 
 from ...capture import calls
 from ...spec import algebra as al
-from ...spec import linear
+from ...spec import linear, masks
 from ...spec.elementwise import ARITHMETIC, BITWISE, CONSTANTS, OPERATORS, SYNONYMS, fits_in, kind_of
 from ...spec.expr import MAX_NODES, Expr, const
 
@@ -62,16 +62,23 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
             return None
         operands.append(converted)
     result = entry[1](*operands)
-    if result and exact and name in ARITHMETIC:
+    if result and exact and name in ARITHMETIC and not (name == "add" and _adds_a_mask(node, operands)):
         return convert(result, None, dtype) if dtype.is_floating_point or dtype == torch.int32 else result
     return result and al.to_kind(result, kind_of(dtype))
+
+
+def _adds_a_mask(node: fx.Node, operands: list[Expr]) -> bool:
+    """Whether one side is zero or swallows the other. Such a sum needs no rounding, which would hide the mask."""
+    same_dtype = all(getattr(calls.example(x), "dtype", None) == calls.example(node).dtype for x in node.args[:2])
+    is_mask = (all(n == 0 or n <= masks.VOID for n in al.choices(x) or [1]) for x in operands[:2])
+    return same_dtype and operands[2] is al.ONE and any(is_mask)
 
 
 def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> Expr | None:
     values = [calls.example(x) for x in (left, right)]
     common = torch.result_type(*map(_plain, values))
     a, b = (convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
-    return al.COMPARISONS[name](a, b) if a and b and _is_reproducible(a) and _is_reproducible(b) else None
+    return al.COMPARISONS[name](a, b) if a and b and is_reproducible(a) and is_reproducible(b) else None
 
 
 def _plain(number: Any) -> Any:
@@ -79,12 +86,12 @@ def _plain(number: Any) -> Any:
 
 
 @lru_cache(maxsize=MAX_NODES)
-def _is_reproducible(x: Expr) -> bool:
+def is_reproducible(x: Expr) -> bool:
     """Whether a kernel gets eager's very bits, which a comparison or a cast to an integer needs."""
     if x.op == "round":
-        return _is_reproducible(x.args[0])
+        return is_reproducible(x.args[0])
     if x.op == "where":
-        return all(map(_is_reproducible, x.args[1:]))
+        return all(map(is_reproducible, x.args[1:]))
     return x.kind != "float" or x.op in ("const", "load", "to_float")
 
 
@@ -100,7 +107,7 @@ def convert(x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr | 
         name = str(target).removeprefix("torch.")
         return al.round_to(al.to_kind(x, "float"), name) if name in ("float32", "float16", "bfloat16") else None
     if target == torch.bool:
-        return al.to_kind(x, "bool") if _is_reproducible(x) else None
+        return al.to_kind(x, "bool") if is_reproducible(x) else None
     fits = values and all(linear.INT64[0] <= value <= linear.INT64[1] for value in values)
     if not fits and (values or x.kind == "float"):
         return None

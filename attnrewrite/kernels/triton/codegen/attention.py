@@ -10,9 +10,11 @@ from ....spec import AttentionSpec, masks
 from ....spec import algebra as al
 from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
 from ....spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, find
+from ....spec.intervals import CORNERS
 from ....spec.masks import matrix_loads
 from ..arguments import Entry
 from ..layout import ALIGNMENT, FOLDED_HEADS, PITCH, Statistic, widths
+from ..loads import block_loads
 from ..shapes import CELL, HEADER
 from ..skipping.tiling import tiling_of
 from ..skipping.walk import in_digits
@@ -108,6 +110,7 @@ def attention_source(variant: Variant) -> Source:
 
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
     early = _token_conditions(spec.mask) if variant.gluon and not tiling.walks else []
+    by_block = block_loads(spec) if variant.gluon and not tiling.walks else []
     loaded = [*digits, *early, *matrix_loads(*formulas)]
     brought = {x: f"columns.conditions[{n}]" for n, x in enumerate(early)}
     constants["SHARED_TILES"] = not any(x.uses(BATCH) for x in loaded)
@@ -140,7 +143,7 @@ def attention_source(variant: Variant) -> Source:
     constants["GRAD_GAIN"] = grad_gain
     score_grads = [_divided(x, grad_gain) for x in score_grads]
     functions = [
-        _load_tiles(loaded, printer(digits | brought)),
+        _load_tiles(loaded, by_block, printer(digits | brought)),
         function("keep(pairs)", spec.mask),
         function("gate(pairs)", spec.gate),
         function("logit(score, pairs, FULL: tl.constexpr)", *logits),
@@ -198,10 +201,15 @@ def _divided(x: Expr, divisor: float) -> Expr:
     return al.mul(rest, const(gain / divisor))
 
 
-def _load_tiles(loads: Sequence[Expr], emit: Printer) -> str:
-    names = "".join(f"{emit(x)}, " for x in loads)
-    lines = ["i, j = rows.token, columns.token", *emit.lines, f"return {names or 0}"]
-    return define("load_tiles(b, h, rows, columns, inputs)", lines)
+def _load_tiles(loads: Sequence[Expr], by_block: Sequence[Expr], emit: Printer) -> str:
+    """Those `by_block` are scalars, read at the tile's first pair. A tile past the end reads the last block."""
+    firsts = {axis: CORNERS[axis][0] for axis in (QUERY, KEY)}
+    names = "".join(f"{emit(al.substitute(x, firsts) if x in by_block else x)}, " for x in loads)
+    lines = ["i, j = rows.token, columns.token"]
+    if by_block:
+        lines.append("first_i = tl.minimum(rows.digits[0], inputs.lengths.queries - 1)")
+        lines.append("first_j = tl.minimum(columns.digits[0], inputs.lengths.keys - 1)")
+    return define("load_tiles(b, h, rows, columns, inputs)", [*lines, *emit.lines, f"return {names or 0}"])
 
 
 def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{}") -> str:

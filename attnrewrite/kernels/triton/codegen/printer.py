@@ -10,6 +10,7 @@ from ....spec import algebra as al
 from ....spec import linear
 from ....spec.expr import KEY, QUERY, SCORE, Expr, const
 from ...common.printer import ARITHMETIC, Statements, needs_int64
+from ..loads import is_aligned_key
 
 TEMPLATES = {
     **ARITHMETIC,
@@ -40,7 +41,8 @@ class Slots:
     def run_of_keys(self, load: Expr) -> int:
         """How many keys a load may take at once, even past the last one. Kernels ignore what it finds there."""
         dim, elements = self.chunks[load.value] or (None, 1)
-        return elements if [(n, x) for n, x in enumerate(load.args) if x.uses(KEY)] == [(dim, KEY)] else 1
+        by_key = [(n, is_aligned_key(x)) for n, x in enumerate(load.args) if x.uses(KEY)]
+        return elements if by_key == [(dim, True)] else 1
 
 
 class Printer(Statements):

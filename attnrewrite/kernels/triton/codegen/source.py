@@ -51,7 +51,7 @@ def module(
         places = branch("SIDE == QUERY_SIDE", *map(_place, walks))
         cells = "{} if SIDE == QUERY_SIDE else {}".format(*(cdiv(walk.cells * CELL, cell) for walk in walks))
     else:
-        places, cells = ["result = Place(start + offsets, ())"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
+        places, cells = ["result = Place(start + offsets, (start,))"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
     parts = [
         define("place(start, offsets, SIDE: tl.constexpr)", [*places, "return result"]),
         define("cells_of(inputs, SIDE: tl.constexpr)", [f"return tl.cast({cells}, tl.int32)"]),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ....spec import algebra as al
 from ....spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
-from ....spec.intervals import Bounds, bounds_of, extreme
-from ..shapes import GROUP, HEADER, ROOM_STEP, SHORT_LINE
+from ....spec.intervals import Bounds, bounds_by_cell, bounds_of, extreme
+from ..shapes import CELL, GROUP, HEADER, ROOM_STEP, SHORT_LINE
 from ..skipping.walk import Walks, in_digits
 from .build import Source
 from .printer import Printer, Slots
@@ -19,8 +19,9 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     def printer() -> Printer:
         return Printer(slots, wide, digit_names(walks), streaming=not bounds.decides)
 
-    matrix = None if walks else _boolean_matrix(live, full, slots)
+    matrix, by_cell = (None, None) if walks else (_boolean_matrix(live, full, slots), bounds_by_cell(live, full, CELL))
     constants = {"BOUNDED": bounds.decides, "BY_WORDS": bool(matrix), "TERMS": len(bounds.terms), "EARLY": early}
+    constants["BY_CORNERS"] = bool(by_cell)
     for name, value in (("TRUE", TRUE), ("FALSE", FALSE)):
         constants[f"LIVE_IF_{name}"] = int(al.substitute(live, {matrix: value}).value) if matrix else 0
         constants[f"MASKED_IF_{name}"] = int(not al.substitute(full, {matrix: value}).value) if matrix else 0
@@ -28,6 +29,11 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
         notes = branch("SIDE == QUERY_SIDE", *(_notes(bounds, printer(), side) for side in (0, 1)))
         functions = [define("note_terms(Table, real, where, b, h, tokens, inputs, SIDE: tl.constexpr)", notes)]
         functions.append(_judge(bounds))
+    elif by_cell:
+        emit = printer()
+        verdicts = ", ".join(f"{emit(x)} & (first_i + first_j >= 0)" for x in by_cell)
+        signature = "judge_cells(b, h, first_i, last_i, first_j, last_j, inputs)"
+        functions = [define(signature, [*emit.lines, f"return {verdicts}"])]
     elif matrix:
         emit = printer()
         row = emit.address(al.substitute(matrix, {KEY: const(0)}))
@@ -35,7 +41,8 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     else:
         functions = [_test("is_live", live, printer()), _test("is_full", full, printer())]
     constants |= {"GROUP": GROUP, "HEADER": HEADER, "ROOM_STEP": ROOM_STEP, "SHORT_LINE": SHORT_LINE}
-    return module(constants, walks, ["note_terms = judge = row_of_booleans = is_live = is_full = None", *functions])
+    absent = "note_terms = judge = judge_cells = row_of_booleans = is_live = is_full = None"
+    return module(constants, walks, [absent, *functions])
 
 
 def _boolean_matrix(live: Expr, full: Expr, slots: Slots) -> Expr | None:

@@ -41,6 +41,9 @@ def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: Place
 def judge(Table: _T, pitch: _T, row: _T, column: _T) -> tl.tuple:
     """Whether the blocks with these entries in the table may be live, and whether they must be full."""
 
+def judge_cells(b: _T, h: _T, first_i: _T, last_i: _T, first_j: _T, last_j: _T, inputs: Inputs) -> tl.tuple:
+    """The same for the cells with these corners."""
+
 def row_of_booleans(b: _T, h: _T, i: _T, inputs: Inputs) -> _T: ...
 def is_live(b: _T, h: _T, rows: Place, columns: Place, inputs: Inputs) -> _T: ...
 def is_full(b: _T, h: _T, rows: Place, columns: Place, inputs: Inputs) -> _T: ...

@@ -26,7 +26,7 @@ from ....spec import AttentionSpec, Operands, text
 from ....spec.algebra import compact
 from ....spec.evaluate import band_limits
 from ....spec.expr import BATCH, HEAD, Expr
-from ....spec.intervals import bounds_of
+from ....spec.intervals import bounds_by_cell, bounds_of
 from ....spec.masks import matrix_loads
 from ..architectures import new_draft
 from ..arguments import Inputs, Lengths
@@ -36,7 +36,7 @@ from ..codegen.tile_map import map_source
 from ..device import cdiv
 from ..launch import KernelDraft
 from ..layout import Unspecialised, captured, needs_wide_offsets
-from ..shapes import GROUP, HEADER, SHORT_LINE, room_for
+from ..shapes import CELL, GROUP, HEADER, SHORT_LINE, room_for
 from .listings import FULL_COUNT, LIVE_COUNT
 from .tiling import tiling_of
 from .walk import Walks, cell_counts, choose_walks, in_digits
@@ -88,7 +88,7 @@ class Mapper:
         *,
         new: Callable[..., Buffer],
     ) -> list[Buffer]:
-        """Two launches. The first finds the bounds of the mask's terms or, if those do not decide, reads every pair."""
+        """Two launches. The first finds the bounds of the mask's terms or, if they do not decide, judges each cell."""
         walks, vary = self.walks, self.lengths is None
         pairs, (down, across) = extents[0] * extents[1], cell_counts(walks, *extents[2:])
         matrices = [x.value for x in matrix_loads(self.live, self.full)]
@@ -105,7 +105,8 @@ class Mapper:
             findings = draft.new_scratch([pairs * groups * max(1, 2 * len(bounds.terms) * (GROUP + 1))], torch.int64)
             draft.launch(survey, "bound_kernel", pairs * groups, given | {"Table": findings}, num_warps=8)
         else:
-            width, findings = 1 if walks else CLASSIFIED_CELLS, draft.new_scratch([pairs * down * across], torch.int8)
+            width = 1 if walks else SHORT_LINE if bounds_by_cell(self.live, self.full, CELL) else CLASSIFIED_CELLS
+            findings = draft.new_scratch([pairs * down * across], torch.int8)
             low, high = band_limits(self.live, sizes, *extents[2:])
             given |= {"Cells": findings, "low": low, "high": high, "WIDTH": width}
             draft.launch(survey, "classify_kernel", pairs * down * cdiv(across, width), given, num_warps=4)

@@ -20,6 +20,7 @@ from ..codegen.build import is_interpreted
 from ..device import multiprocessors
 from ..launch import Launch
 from ..layout import Descriptor, can_fold_heads, has_aligned_rows, is_describable, widths
+from ..loads import block_loads
 from ..problem import OVER_KEYS, Problem, fits_its_lengths, lengths_vary
 from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Kernels, Tile
@@ -79,9 +80,9 @@ class WarpSpecialised(Scheme):
             return None, None
         if problem.which == "query_grad" and max(problem.widths) > 128 and staged_load(problem):  # it would spill
             return None, None
-        two = fitted(problem, TWO_WARPGROUPS) if problem.takes_double_cells else None
         long_steps = None if problem.tiling.mapped or problem.lengths_vary else fitted(problem, LONG_STEPS)
-        return two or long_steps, fitted(problem, ONE_WARPGROUP)
+        large = (fitted(problem, TWO_WARPGROUPS) or long_steps) if problem.takes_double_cells else None
+        return large, fitted(problem, ONE_WARPGROUP)
 
     def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
         return max(int(hint(x.size(3))) for x in (operands.q, operands.v)) > 64 and may_run(spec, operands)
@@ -164,7 +165,8 @@ def can_run(problem: Problem) -> bool:
     described = all(has_aligned_rows(x) and is_describable(x) for x in problem.matrices.values())
     if described and problem.tiling.walks and not all(map(can_fold_heads, problem.matrices.values())):
         return False
-    return described and len(matrix_loads(*problem.spec.formulas)) <= bool(staged_load(problem))
+    by_block = [] if problem.tiling.walks else block_loads(problem.spec)
+    return described and len(matrix_loads(*problem.spec.formulas)) <= len(by_block) + bool(staged_load(problem))
 
 
 def may_run(spec: AttentionSpec, operands: Operands) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ....spec import masks
-from ....spec.expr import KEY, QUERY, Expr
+from ....spec.expr import Expr
 from ....spec.masks import matrix_loads
 from ..device import next_power_of_two
 from ..layout import is_describable
+from ..loads import reads_rectangles
 from ..problem import Problem
 from ..shapes import CELL, Pass, Table, Tile
 
@@ -54,9 +55,7 @@ def staged_load(problem: Problem) -> Expr | None:
     """A mask or bias whose tiles TMA can bring."""
     for load in matrix_loads(*problem.spec.formulas):
         tensor: Any = problem.operands.tensors[load.value]
-        outer = load.args[:-2]
-        plain = load.args[-2:] == (QUERY, KEY) and len(outer) <= 3 and not any(x.uses(QUERY, KEY) for x in outer)
-        if plain and tensor.itemsize <= 4 and is_describable(tensor) and not problem.tiling.walks:
+        if reads_rectangles(load) and tensor.itemsize <= 4 and is_describable(tensor) and not problem.tiling.walks:
             return load
     return None
 

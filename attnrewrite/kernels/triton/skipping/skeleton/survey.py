@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ...arguments import Inputs
 from ...skeleton.constants import (
+    BY_CORNERS,
     BY_WORDS,
     CELL,
     GROUP,
@@ -18,7 +19,7 @@ from ...skeleton.constants import (
     TERMS,
 )
 from ...skeleton.early import admit_next_kernel
-from ...skeleton.formulas import cells_of, is_full, is_live, note_terms, place, row_of_booleans
+from ...skeleton.formulas import cells_of, is_full, is_live, judge_cells, note_terms, place, row_of_booleans
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Place
 
 LIVE, MASKED = tl.constexpr(1), tl.constexpr(2)  # the bits of a classified cell
@@ -84,6 +85,17 @@ def classify_words(
     return bits | tl.where(trues < pairs, LIVE * LIVE_IF_FALSE + MASKED * MASKED_IF_FALSE, 0)
 
 
+@triton.jit
+def classify_corners(
+    b: tl.tensor, h: tl.tensor, top: tl.tensor, first: tl.tensor, inputs: Inputs, WIDTH: tl.constexpr
+) -> tl.tensor:
+    last_query, last_key = inputs.lengths.queries - 1, inputs.lengths.keys - 1
+    left = tl.minimum(first + tl.arange(0, WIDTH), last_key // CELL) * CELL
+    bottom, right = tl.minimum(top + CELL - 1, last_query), tl.minimum(left + CELL - 1, last_key)
+    live, full = judge_cells(b, h, top, bottom, left, right, inputs)
+    return tl.where(tl.ravel(live), LIVE, 0) | tl.where(tl.ravel(full), 0, MASKED)
+
+
 @triton.jit(do_not_specialize=["low", "high"])
 def classify_kernel(
     Cells: tl.tensor, inputs: Inputs, heads: tl.tensor, low: tl.tensor, high: tl.tensor,
@@ -97,7 +109,9 @@ def classify_kernel(
     codes = tl.zeros([WIDTH], tl.int32)
     if SPATIAL | ((left + WIDTH * CELL - 1 - top >= low) & (left - top - CELL + 1 <= high)):
         rows = place(top, tl.arange(0, CELL)[:, None], QUERY_SIDE)
-        if BY_WORDS:
+        if BY_CORNERS:
+            codes = classify_corners(b, h, top, first, inputs, WIDTH)
+        elif BY_WORDS:
             codes = classify_words(b, h, rows.token, top, first, inputs, WIDTH)
         else:
             columns = place(left, tl.arange(0, WIDTH * CELL)[None, :], KEY_SIDE)

@@ -1,0 +1,19 @@
+"""Restates biases and masks in forms that the kernels read fast.
+
+That is ordinary code ahead of the kernel. So autograd carries its gradients, Inductor fuses it with what computes the
+bias, and layers with the same bias share it.
+"""
+
+from __future__ import annotations
+
+from ....spec import AttentionSpec, Operands
+from .as_features import with_bias_as_features
+from .diagonals import with_strips_of_diagonals
+from .matrices import with_aligned_matrices
+
+
+def restated(spec: AttentionSpec, operands: Operands) -> tuple[AttentionSpec, Operands]:
+    """The same attention."""
+    for restate in (with_bias_as_features, with_aligned_matrices, with_strips_of_diagonals):
+        spec, operands = restate(spec, operands)
+    return spec, operands
