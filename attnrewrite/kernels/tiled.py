@@ -15,6 +15,7 @@ from ..compat.symbols import hint
 from ..runtime.calls import Call, Gradients
 from ..runtime.fused import FusedProvider
 from ..runtime.provider import Offer, Rank, Target
+from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE, ZERO, where
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
@@ -47,6 +48,9 @@ class Tiled(FusedProvider):
         if target.device == "cpu" and (share := narrow_band(spec, operands)) is not None:
             return Offer(Rank.TAILORED, f"visits only a band of {share:.0%} of the keys", skips=True)
         return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
+
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
+        return Speed(Pace(45, more_picoseconds=15), Pace(45, more_picoseconds=35))
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from ..compat.symbols import hint, is_static
@@ -13,11 +14,15 @@ from ..runtime import faults
 from ..runtime.provider import TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
+from . import costs
 from .options import Options
 
 # Below these, an SDPA call is over before a kernel of ours is launched.
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
+# Ratios of the estimates in `costs.py`
+OUTRUN = 1.5  # a kernel that is this much slower than another loses its rank
+LEAST_GAIN, LEAST_GAIN_OVER_SDPA = 0.9, 1.15  # plain code is estimated at its best, so a tie goes to the kernel
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
@@ -43,11 +48,13 @@ class _Request:
     options: Options
     original: Original
     with_lse: bool
+    work: costs.Work | None  # only where times are estimated
 
 
 class _Bid(NamedTuple):
     provider: Provider
     offer: Offer
+    seconds: float | None = None
 
 
 def plan(
@@ -59,17 +66,19 @@ def plan(
     with_lse: bool = False,
 ) -> Plan[Provider]:
     """Kernels named in `options.kernel` are tried in that order; without it, the best rank wins."""
-    request, others = _Request(spec, operands, target, options, original, with_lse), dict[str, str]()
+    has_estimates = target.is_hopper and not (spec.jagged or target.lengths_vary)
+    work = costs.Work.of(spec, operands, original) if has_estimates else None
+    request, others = _Request(spec, operands, target, options, original, with_lse, work), dict[str, str]()
     asked = options.kernel or KERNELS
     bids = {name: bid for name in asked if (bid := _best_variant(name, request, others))}
     if not options.kernel:
-        bids = dict(sorted(bids.items(), key=lambda item: (spreads_nan(item[1].provider, spec), item[1].offer.rank)))
+        bids = _in_order(bids, spec)
     ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in asked}
     if not bids:
         advice = "name other kernels, or none" if options.kernel or options.exclude else None
         subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
         return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out, advice)
-    best, (provider, offer) = next(iter(bids.items()))
+    best, (provider, offer, seconds) = next(iter(bids.items()))
     if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
         others = {name: bid.offer.reason for name, bid in bids.items()} | others
         here = {name for x in PROVIDERS if x.runs_on(target.device) for name in (x.name, x.variant)}
@@ -79,8 +88,26 @@ def plan(
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"
     reason = f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason
+    if offer.rank is not Rank.NO_GAIN and (gain := _gain(request, seconds)):
+        reason += f"; estimated to be {gain:.1f} times as fast as the code as written"
     worthwhile = [bid.provider for bid in bids.values() if options.kernel or bid.offer.rank is not Rank.NO_GAIN]
     return Plan(provider, best, reason, others | ruled_out, fallbacks=stand_ins(provider, worthwhile, options))
+
+
+def _in_order(bids: dict[str, _Bid], spec: AttentionSpec) -> dict[str, _Bid]:
+    """By rank, which settles close races. A kernel that is clearly slower than another comes after all that gain."""
+    gaining = [x.seconds for x in bids.values() if x.seconds and x.offer.rank is not Rank.NO_GAIN]
+    limit = OUTRUN * min(gaining, default=math.inf)
+
+    def place(name: str) -> tuple[bool, bool, float, Rank]:
+        provider, offer, seconds = bids[name]
+        return spreads_nan(provider, spec), offer.rank is Rank.NO_GAIN, max(seconds or 0, limit), offer.rank
+
+    return {name: bids[name] for name in sorted(bids, key=place)}
+
+
+def _gain(request: _Request, seconds: float | None) -> float | None:
+    return costs.gain(request.work, request.original, seconds) if request.work and seconds else None
 
 
 def plan_for_all_ranks(
@@ -112,8 +139,8 @@ def _best_variant(name: str, request: _Request, others: dict[str, str]) -> _Bid 
         if isinstance(verdict := _assess(provider, request), Refusal):
             refusals[provider] = verdict
         else:
-            bids.append(_Bid(provider, verdict))
-            if verdict.rank is Rank.VENDOR:
+            bids.append(verdict)
+            if verdict.offer.rank is Rank.VENDOR:
                 break
     if not bids:
         others[name] = _in_one_line(name, refusals) or f"it has no kernel for {request.target.device}"
@@ -133,7 +160,7 @@ def _in_one_line(name: str, refusals: dict[Provider, Refusal]) -> str:
     return "; ".join(f"for {' and '.join(names)}, {refusal.reason}" for refusal, names in variants.items())
 
 
-def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
+def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
     if {provider.name, provider.variant} & set(request.options.exclude):
         return Refusal("ruled out by the option `exclude`")
     if request.spec.jagged and not provider.takes_jagged:
@@ -142,7 +169,9 @@ def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)
     if isinstance(verdict, Offer):
-        return _beside_the_original(verdict, request)
+        speed = request.work and provider.speed(request.spec, request.operands)
+        seconds = costs.on_a_kernel(request.work, speed, verdict.skips) if request.work and speed else None
+        return _Bid(provider, _beside_the_original(verdict, request, _gain(request, seconds)), seconds)
     if verdict.fault and request.options.strict:
         raise RuntimeError(f"attnrewrite: the kernel `{provider.name}` fails ({verdict.reason})")
     if verdict.fault:
@@ -150,13 +179,18 @@ def _assess(provider: Provider, request: _Request) -> Offer | Refusal:
     return verdict
 
 
-def _beside_the_original(offer: Offer, request: _Request) -> Offer:
-    """An SDPA call or copied windows hold no score matrix, so they gain only from a kernel that skips masked pairs.
-
-    Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences.
+def _beside_the_original(offer: Offer, request: _Request, gain: float | None) -> Offer:
+    """An SDPA call or copied windows hold no score matrix. Unless the `gain` is estimated, they need a kernel that
+    skips masked pairs. Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences.
     """
     original = "sdpa" if request.original == "unmasked sdpa" and request.spec.jagged else request.original
-    if original == "matrix" or offer.rank is Rank.NO_GAIN:
+    if offer.rank is Rank.NO_GAIN:
+        return offer
+    if gain and gain < (LEAST_GAIN_OVER_SDPA if original == "sdpa" else LEAST_GAIN):
+        if original == "sdpa" or costs.fits_in_memory(request.operands):
+            return Offer(Rank.NO_GAIN, f"it is estimated to be {gain:.2f} times as fast as the code as written")
+        return replace(offer, reason=f"{offer.reason}, and the scores may be too many to keep")
+    if original == "matrix" or gain:
         return offer
     if original == "unmasked sdpa":
         return offer if offer.rank is Rank.MEASURED and request.spec.hints.lengths else NOT_FASTER

@@ -9,12 +9,15 @@ from torch import fx
 
 from ..capture import calls
 from ..compat.symbols import hint
+from ..planning.costs import stored_like_scores
 from ..planning.planner import Plan
 from ..report import Site
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.evaluate import padded_extents
 from ..spec.names import describe, formula
 from ..spec.pictures import picture_of
+
+STILL_QUADRATIC = "a mask or bias as large as the scores remains in memory"
 
 
 def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool = False) -> Site:
@@ -28,8 +31,10 @@ def planned(
 ) -> Site:
     """`score_bytes` is the size of one score in the original, and 0 if that is fused."""
     shape, rewritten = tuple(map(hint, padded_extents(spec, operands))), plan.provider is not None
+    stored = rewritten and not spec.jagged and stored_like_scores(spec, operands)
+    reason = "; ".join(filter(None, (plan.reason, remark, STILL_QUADRATIC if stored else "")))
     site = replace(
-        unmatched(node, "; ".join(filter(None, (plan.reason, remark))), plan.advice, rewritten or not score_bytes),
+        unmatched(node, reason, plan.advice, rewritten or not score_bytes),
         rewritten=rewritten,
         kernel=plan.kernel,
         mask=describe(spec),

@@ -15,6 +15,7 @@ from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
 from .calls import Inputs, Results, Route, allocate_output
 from .plans import LaunchPlan
+from .speeds import Speed
 
 TYPICAL_LENGTH = 4096  # on a GPU, it stands for a length that varies
 
@@ -112,6 +113,10 @@ class Provider(ABC):
 
         `heads_last` is a wish that the memory order be batch, queries, heads.
         """
+
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed | None:
+        """On an H100, for a site that it has made an offer for. Without one, its rank alone counts."""
+        return None
 
     def confines_nan(self, spec: AttentionSpec) -> bool:
         """Whether it honours `spec.confines_nan`, in the output and in every gradient."""

@@ -16,7 +16,7 @@ from attnrewrite.planning.options import Options
 from attnrewrite.planning.planner import plan
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
-from attnrewrite.spec.expr import KEY, QUERY, SCORE, const, load
+from attnrewrite.spec.expr import BATCH, KEY, QUERY, SCORE, const, load
 from tests.doubles import pretend
 
 HOPPER, AMPERE, ROCM = Target("cuda", (9, 0)), Target("cuda", (8, 0)), Target("cuda")
@@ -84,7 +84,11 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"length": 49}, HOPPER, "sdpa", "cuDNN"),
         (DENSE, {"length": 49, "batch": 1024}, HOPPER, "triton", "generated"),
         (DENSE, {"dtype": torch.float32}, HOPPER, "triton", "generated"),
-        (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, "sdpa", "efficient"),
+        (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, None, "0.6"),
+        (DENSE, {"dtype": torch.float32, "dim": 256}, AMPERE, "sdpa", "efficient"),
+        (DENSE, {"dim": 512, "length": 4096}, HOPPER, None, "as fast as the code as written"),
+        (DENSE, {"dim": 512, "length": 4096, "train": True}, HOPPER, None, "as fast as the code as written"),
+        (DENSE, {"dim": 512, "length": 8192}, HOPPER, "sdpa", "too many to keep"),
         (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "less precise"),
         (CAUSAL, {}, Target("cuda", (9, 0), checkpointed=True), "triton", "the band"),
         (WINDOW, {}, HOPPER, "triton", "the band"),
@@ -267,4 +271,31 @@ def test_a_short_first_call_does_not_decide_for_lengths_that_vary(dynamic, queri
     q, k, v = (mode.from_tensor(torch.empty(2, 8, n, 64, dtype=torch.bfloat16)) for n in (queries, 40, 40))
     chosen = plan(WINDOW, Operands(q, k, v, None, [], []), HOPPER, Options(), "sdpa")
     assert chosen.kernel == ("triton" if rewritten else None)
-    assert rewritten or "too small" in chosen.reason
+    assert rewritten or "as fast as the code as written" in chosen.reason
+
+
+def decoding(batch, queries, keys, kv_heads=8):
+    q, k = (
+        torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta")
+        for shape in ((8, queries), (kv_heads, keys))
+    )
+    return Operands(q, k, k, None, [torch.empty(batch, keys, dtype=torch.bool, device="meta")], [])
+
+
+@pytest.mark.parametrize(("batch", "keys", "kernel"), [(1, 32768, "triton"), (4, 4096, "triton"), (64, 1024, "sdpa")])
+def test_few_queries_without_a_mask_get_a_kernel_that_fills_the_gpu(batch, keys, kernel):
+    assert plan(*of_fixed_lengths(DENSE, decoding(batch, 4, keys)), HOPPER, Options()).kernel == kernel
+
+
+@pytest.mark.parametrize(("batch", "keys", "kernel"), [(1, 8192, "triton"), (16, 2048, "triton"), (1, 64, None)])
+def test_an_sdpa_call_on_a_static_cache_is_replaced_unless_it_is_tiny(batch, keys, kernel):
+    spec = AttentionSpec(SCALED, load(0, "bool", (BATCH, KEY)))
+    chosen = plan(*of_fixed_lengths(spec, decoding(batch, 1, keys, kv_heads=2)), HOPPER, Options(), "sdpa")
+    assert chosen.kernel == kernel and "as fast as the code as written" in chosen.reason
+
+
+def test_a_site_that_is_faster_as_written_is_planned_again_before_its_scores_outgrow_the_memory():
+    mode = FakeTensorMode(shape_env=(env := ShapeEnv()), static_shapes=False)
+    q = mode.from_tensor(torch.empty(1, 1, 5000, 512, dtype=torch.bfloat16))
+    assert plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()).provider is None
+    assert any(str(2**30) in str(x.expr) for x in env.guards)

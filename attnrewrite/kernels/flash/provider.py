@@ -16,6 +16,7 @@ from ...compat.tensors import assert_async
 from ...runtime.calls import Call, Gradients
 from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, trains
 from ...runtime.seeds import seeded
+from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands
 from ...spec import algebra as al
 from ...spec.evaluate import Block, evaluate_size, offsets_of, padded_extents
@@ -100,6 +101,9 @@ class FlashAttention(KernelPairProvider):
         if self.version == 2 and not spec.jagged and splits_keys(operands):
             return replace(SPLITS, skips=spec.mask is not TRUE)
         return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
+
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
+        return Speed(Pace(330, 0.8), Pace(270, 2.4)) if self.version == 2 else Speed(Pace(600, 0.5), Pace(450, 1.5))
 
     def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:
         """`simple` is dense or causal. On Hopper, the ranks are measured with version 4."""

@@ -12,6 +12,7 @@ from torch.backends import cuda, cudnn
 from ...compat.fakes import is_traced
 from ...compat.symbols import guard, hint, is_static
 from ...runtime.provider import Offer, Rank, Refusal, Target, trains
+from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
@@ -122,6 +123,9 @@ class Cudnn(_OnGpu):
             return MOSTLY_EMPTY
         return Offer(Rank.VENDOR, "cuDNN is tuned for dense and causal attention on this GPU")
 
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
+        return Speed(Pace(600, 0.45), Pace(450, 1.5), splits_keys=hint(operands.q.size(2)) == 1)
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
     ) -> tuple[Tensor, ...]:
@@ -155,6 +159,9 @@ class Flash(_OnGpu):
             return SPLITS
         return Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention")
 
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
+        return Speed(Pace(330, 0.8), Pace(270, 2.4), splits_keys=splits_keys(operands))
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
     ) -> tuple[Tensor, ...]:
@@ -174,6 +181,12 @@ class Efficient(_OnGpu):
         wide_single = operands.q.dtype == torch.float32 and hint(operands.q.size(3)) > 128
         rank = Rank.VENDOR if wide_single else Rank.GENERAL
         return Offer(rank, "PyTorch's memory-efficient kernel takes this dtype and head size")
+
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
+        if operands.q.dtype == torch.float32:
+            return Speed(Pace(26), Pace(26))
+        is_wide = max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128
+        return Speed(Pace(90), Pace(23)) if is_wide else Speed(Pace(140, 1.5), Pace(110, 5.0))
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float

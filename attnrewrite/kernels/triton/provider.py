@@ -15,6 +15,7 @@ from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
 from ...runtime.fused import PlannedProvider
 from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long, trains
+from ...runtime.speeds import Speed
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import offsets_of
 from ...spec.expr import TRUE
@@ -31,6 +32,7 @@ from .passes import Passes, empty_gradients, write_logsumexp
 from .problem import is_one_tile
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
+from .speed import speed_of
 
 MAX_FAST_SINGLE_DIM = 128
 
@@ -59,6 +61,9 @@ class Triton(PlannedProvider):
         schemes = () if target.assumed or _takes_a_mask(spec) else architecture_with(target.capability).schemes
         rank = Rank.MEASURED if any(x.beats_cudnn(spec, operands) for x in schemes) else Rank.TAILORED
         return Offer(rank, f"generated for these formulas{skipping}", skips=bool(skipping))
+
+    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
+        return speed_of(spec, operands)
 
     def may_beat_sdpa(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether a call of SDPA without a mask is worth looking at."""

@@ -1,0 +1,20 @@
+"""How fast a kernel runs a site on an H100, as a provider tells the planner. `planning/costs.py` makes times of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Pace(NamedTuple):
+    """Of one pass, on a GPU that is full."""
+
+    teraflops: float  # counting two products forward and five backward
+    picoseconds: float = 0.0  # the least for each pair, which binds where heads are narrow
+    more_picoseconds: float = 0.0  # for each pair, on top of either
+
+
+class Speed(NamedTuple):
+    forward: Pace
+    backward: Pace
+    splits_keys: bool = False  # whether few queries still fill the GPU in the forward pass
+    more_features: int = 0  # that it adds to queries and keys
