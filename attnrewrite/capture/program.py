@@ -62,7 +62,7 @@ class Program:
         self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
         self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
-        self.by_products: dict[Hashable, fx.Node] = {}  # nodes that matching has added, in case a site needs them
+        self.by_products: dict[Hashable, fx.Node] = {}  # that matching has added; those that stay unused are pruned
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)
@@ -236,6 +236,12 @@ class Program:
             storage = storages.setdefault(storage_id(value), Storage()) if is_plain(value) else None
             copies[step] = share(self.insert(step.target, args, kwargs, value, before, storage))
         return copies
+
+    def add_by_product(self, template: Template, inputs: Sequence[fx.Node], before: fx.Node) -> fx.Node:
+        """Splices code that a site may come to need, and gives its result."""
+        copies = self.splice(template, inputs, before)
+        self.by_products[copies[template.result]] = copies[template.result]
+        return copies[template.result]
 
     def insert(
         self, target: Any, args: Any, kwargs: Any, value: Any, before: fx.Node, storage: Storage | None = None

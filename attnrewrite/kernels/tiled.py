@@ -19,7 +19,7 @@ from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE, ZERO, where
 from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
-from ..spec.evaluate import Block, Span, padded_extents
+from ..spec.evaluate import Block, Span, padded_extents, without_pages
 from ..spec.expr import BATCH, HEAD, SCORE, TRUE
 from .common import buckets
 from .common.reach import key_ranges, reached_share
@@ -37,8 +37,11 @@ class Tiled(FusedProvider):
     statistics = 0
     gives_logsumexp = True
     takes_jagged = True
+    takes_pages = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
+        if spec.pages:
+            return Offer(Rank.NO_GAIN, "it gathers the pages first")
         extents = [hint(n) for n in padded_extents(spec, operands)]
         if spec.jagged and (target.device == "cpu" or math.prod(extents) >= WORTHWHILE_SCORES_ELSEWHERE):
             return Offer(Rank.FALLBACK, "pads only sequences of similar length to each other", skips=True)
@@ -62,6 +65,8 @@ class Tiled(FusedProvider):
         return True
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
+        spec, operands = without_pages(call.spec, call.operands)
+        call = call._replace(spec=spec, operands=operands)
         forward(call, out, confined=call.spec.confines_nan and not _is_free_to_read(out))
         confine_output(call, out)
 

@@ -38,6 +38,8 @@ _outline_only = ContextVar("outline_only", default=False)
 @lru_cache(maxsize=1024)
 def _checked(text: str, ranks: tuple[int, ...], dtypes: tuple[torch.dtype, ...], sizes: int) -> AttentionSpec:
     spec = parse(text)
+    if spec.pages:
+        raise ValueError("a stored attention cannot read pages")
     loads = find("load", *spec.all_formulas)
     loads_fit = all(ranks[x.value :][:1] == (len(x.args),) for x in loads)
     if not loads_fit or any(x.value >= sizes for x in find("size", *spec.all_formulas)):

@@ -37,7 +37,7 @@ class Match:
     tensors: tuple[fx.Node, ...]  # by the slots of the wiring's formulas
     sizes: tuple[Any, ...]  # sympy expressions, likewise
     tail: tuple[fx.Node, ...] = ()  # see `Reading`
-    padded: Match | None = None  # the same attention with its padding, for a kernel that takes no jagged tokens
+    with_copies: Match | None = None  # the same attention on padded or gathered tokens, for kernels that need that
     remark: str = ""
     shard: Shard | None = None  # on DTensors, where the wiring describes this rank's part
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import fx
 
 from ..capture import Program, dtensors
 from ..capture.calls import example
@@ -21,6 +22,7 @@ from .core.roles import Roles, assign_roles
 from .core.scores import ScoreLifter
 from .core.weights import read_spec
 from .forms.jagged import without_padding
+from .forms.pages import with_pages
 from .forms.sdpa_call import read_sdpa
 from .forms.shards import on_this_rank
 from .forms.windows import without_windows
@@ -35,7 +37,7 @@ def match(program: Program, candidate: Candidate) -> Match:
     """Raises `Mismatch` unless the candidate is provably an attention."""
     if candidate.is_sdpa:
         reading, read = read_sdpa(program, candidate.second)
-        return _unpadded(program, reading, read)
+        return _without_copies(program, reading, read)
     second = read_product(program, candidate.second)
     check_site(program, second.node, second.operands)
     if second.bias is not None or program.written_by(second.node):
@@ -59,10 +61,10 @@ def _match(program: Program, first: Product, second: Product) -> Match:
     reading = read(assign_roles(path, first, second, sides[0]), Sizes())
     if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
-    return _unpadded(program, reading, read)
+    return _without_copies(program, reading, read)
 
 
-def _unpadded(program: Program, reading: Reading, read: Callable[[Roles, Sizes], Reading]) -> Match:
+def _without_copies(program: Program, reading: Reading, read: Callable[[Roles, Sizes], Reading]) -> Match:
     padded = _wire(program, reading)
     if dtensors.of(padded.end) is not None:
         return on_this_rank(program, padded)
@@ -70,9 +72,17 @@ def _unpadded(program: Program, reading: Reading, read: Callable[[Roles, Sizes],
         jagged = without_padding(program, reading, read)
     except Mismatch as mismatch:
         return replace(padded, remark=f"the padding stays, as {mismatch}")
-    if jagged is None:
-        return padded
-    return replace(_wire(program, jagged), padded=padded)
+    if jagged:
+        return replace(_wire(program, jagged), with_copies=padded)
+    if paged := with_pages(program, reading):
+        return replace(_on_pools(_wire(program, paged[0]), paged[1]), with_copies=padded)
+    return padded
+
+
+def _on_pools(found: Match, pools: tuple[fx.Node, fx.Node]) -> Match:
+    as_it_is = Rearrangement((), ())
+    wiring = replace(found.wiring, inputs=(found.wiring.inputs[0], as_it_is, as_it_is))
+    return replace(found, wiring=wiring, qkv=(found.qkv[0], *pools))
 
 
 def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Roles, sizes: Sizes) -> Reading:

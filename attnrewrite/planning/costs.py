@@ -16,6 +16,7 @@ from ..kernels.common.reach import reached_share
 from ..runtime.provider import TYPICAL_LENGTH, has_backward
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
+from ..spec.evaluate import padded_extents
 from ..spec.expr import BATCH, HEAD
 
 BYTES_PER_SECOND = 2.7e12
@@ -51,10 +52,10 @@ class Work:
     def of(spec: AttentionSpec, operands: Operands, original: Original) -> Work:
         """A length that varies counts as long, but for SDPA with few queries, where the host's time would tell."""
         q, k, v = operands[:3]
-        batch, heads, *lengths = map(hint, operands.extents)
+        batch, heads, *lengths = map(hint, extents := operands.extents)
         sizes = tuple(map(hint, operands.sizes))
         live = 1.0 if None in sizes else reached_share(masks.live(spec), *lengths, ROWS_OF_A_BLOCK, sizes)
-        queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in operands.extents[2:])
+        queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in extents[2:])
         keys = lengths[1] if original == "sdpa" and queries < ROWS_OF_A_BLOCK else keys
         loaded = sum(x.itemsize for x in stored_like_scores(spec, operands)) * batch * heads * queries * keys
         shape = batch * heads, queries, keys, hint(q.size(3)), hint(v.size(3)), heads // hint(k.size(1))
@@ -74,7 +75,7 @@ def _precision(q: Tensor) -> str:
 
 def stored_like_scores(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
     """The masks and biases that have an element for each score."""
-    extents = [hint(n) for n in operands.extents]
+    extents = [hint(n) for n in padded_extents(spec, operands)]
     axes = [axis for axis, n in zip((BATCH, HEAD), extents, strict=False) if n > 1]
     tensors = (operands.tensors[x.value] for x in masks.matrix_loads(*spec.formulas) if all(map(x.uses, axes)))
     return [x for x in tensors if hint(x.numel()) >= math.prod(extents)]

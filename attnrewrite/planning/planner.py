@@ -66,7 +66,7 @@ def plan(
     with_lse: bool = False,
 ) -> Plan[Provider]:
     """Kernels named in `options.kernel` are tried in that order; without it, the best rank wins."""
-    has_estimates = target.is_hopper and not (spec.jagged or target.lengths_vary)
+    has_estimates = target.is_hopper and not (spec.jagged or spec.pages or target.lengths_vary)
     work = costs.Work.of(spec, operands, original) if has_estimates else None
     request, others = _Request(spec, operands, target, options, original, with_lse, work), dict[str, str]()
     asked = options.kernel or KERNELS
@@ -165,6 +165,8 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("ruled out by the option `exclude`")
     if request.spec.jagged and not provider.takes_jagged:
         return Refusal("it would need the sequences padded")
+    if request.spec.pages and not provider.takes_pages:
+        return Refusal("it would need the pages gathered")
     if request.with_lse and not provider.gives_logsumexp:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)
@@ -183,6 +185,8 @@ def _beside_the_original(offer: Offer, request: _Request, gain: float | None) ->
     """An SDPA call or copied windows hold no score matrix. Unless the `gain` is estimated, they need a kernel that
     skips masked pairs. Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences.
     """
+    if request.spec.pages:  # the original copies them all
+        return offer
     original = "sdpa" if request.original == "unmasked sdpa" and request.spec.jagged else request.original
     if offer.rank is Rank.NO_GAIN:
         return offer

@@ -132,7 +132,7 @@ class _Rewriter:
     def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
         """The products that share one score matrix are rewritten together or not at all."""
         program = replacer.program
-        matches = [x.padded if x.padded and self._needs_padding(replacer, x) else x for x in group.values()]
+        matches = [x.with_copies if x.with_copies and self._needs_copies(replacer, x) else x for x in group.values()]
         redundant = _redundant_nodes(program, matches)
         for found in matches:
             if found.shard and not self.options.force:
@@ -157,8 +157,10 @@ class _Rewriter:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
         self.sites |= sites
 
-    def _needs_padding(self, replacer: Replacer, jagged: Match) -> bool:
-        return replacer.restores_nan(jagged) or not self._plan(replacer.program, jagged)[0].provider
+    def _needs_copies(self, replacer: Replacer, found: Match) -> bool:
+        if replacer.restores_nan(found) or (self.for_a_file and found.wiring.spec.pages):
+            return True
+        return not self._plan(replacer.program, found)[0].provider
 
     def _plan(self, program: Program, found: Match) -> tuple[Plan[Implementation], Operands]:
         if not found.shard:

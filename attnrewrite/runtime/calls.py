@@ -129,9 +129,9 @@ class Gradients(NamedTuple):
         return [x for x in (self.q, self.k, self.v, self.sink, *self.tensors.values()) if x is not None]
 
 
-def allocate_output(q: Any, k: Any, v: Any, heads_last: bool) -> Any:
+def allocate_output(q: Any, k: Any, v: Any, heads_last: bool, paged: bool = False) -> Any:
     fits = q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3]
-    if not fits or q.size(0) != k.size(0) or q.size(1) % k.size(1) or q.size(3) != k.size(3):
+    if not fits or not (paged or q.size(0) == k.size(0)) or q.size(1) % k.size(1) or q.size(3) != k.size(3):
         found = [(tuple(map(example_of, x.shape)), x.dtype) for x in (q, k, v)]
         raise ValueError(f"q, k and v do not fit together: {found}")
     (batch, heads, queries, _), dim = q.shape, v.size(3)

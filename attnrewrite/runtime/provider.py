@@ -84,6 +84,7 @@ class Provider(ABC):
     variant: str | None = None  # a narrower name, which options accept too
     only_by_name = False  # whether it takes that narrower name to choose it
     takes_jagged = False  # if not, it is never asked about a jagged spec
+    takes_pages = False  # likewise
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse`
     writes_a_spare_output = False  # whether it has `PlannedPasses` that heed `Route.spare`
@@ -152,7 +153,7 @@ class PlannedPasses(Provider):
         return q.new_empty((*q.shape[:2], self.statistics, rows), dtype=torch.float32)
 
     def allocate(self, route: Route, inputs: Inputs) -> Results:
-        q, new_output = inputs.q, partial(allocate_output, inputs.q, inputs.k, inputs.v, route.heads_last)
+        q, new_output = inputs.q, partial(allocate_output, *inputs[:3], route.heads_last, bool(route.spec.pages))
         out, stats = new_output(), self.new_statistics(q)
         lse = q.new_empty(q.shape[:3], dtype=torch.float32) if route.with_lse else None
         return Results(out, stats, lse, new_output() if route.spare else None)

@@ -34,6 +34,17 @@ class Hints(NamedTuple):
 NO_HINTS = Hints()
 
 
+class Pages(NamedTuple):
+    """Keys and values are pools `[pages, kv_heads, places, dim]`. These formulas of `b` and `j` find a token there.
+
+    Only for inference, and never in a stored program.
+    """
+
+    page: Expr
+    place: Expr
+    keys: Expr  # how many a query has, as a formula of sizes
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     """For query `i` of head `h` in batch `b`, over the keys `j` where `mask` holds:
@@ -56,6 +67,7 @@ class AttentionSpec:
     jagged: Jagged | None = None  # positions then count from the start of each sequence
     confines_nan: bool = False  # eager never multiplies a masked pair, so a NaN in its tokens must not reach it
     hints: Hints = NO_HINTS
+    pages: Pages | None = None  # never together with `jagged`
 
     @property
     def formulas(self) -> tuple[Expr, Expr, Expr]:
@@ -63,11 +75,12 @@ class AttentionSpec:
 
     @property
     def all_formulas(self) -> tuple[Expr, ...]:
-        return self.formulas + (self.jagged.formulas if self.jagged else ())
+        return self.formulas + (self.jagged.formulas if self.jagged else self.pages or ())
 
     def with_formulas(self, score: Expr, mask: Expr, gate: Expr, *rest: Expr) -> AttentionSpec:
         """Takes them in the order of `all_formulas`."""
-        return replace(self, score=score, mask=mask, gate=gate, jagged=self.jagged and self.jagged.with_formulas(*rest))
+        jagged, pages = self.jagged and self.jagged.with_formulas(*rest), self.pages and Pages(*rest)
+        return replace(self, score=score, mask=mask, gate=gate, jagged=jagged, pages=pages)
 
     def with_hints(self, **hints: Any) -> AttentionSpec:
         return replace(self, hints=self.hints._replace(**hints))
@@ -77,6 +90,8 @@ class AttentionSpec:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
         plain |= {"coarse": plain.pop("bfloat16_scores"), **plain.pop("hints")._asdict()}  # as format 1 names them
+        if plain.pop("pages"):
+            plain["paged"] = True
         if self.jagged:
             plain["jagged"] = {name: [getattr(x, name) for x in self.jagged.sides] for name in ("tight", "uncut")}
             plain["jagged"]["padding"] = self.jagged.padding
@@ -104,7 +119,7 @@ def parse(source: str) -> AttentionSpec:
         plain["bfloat16_scores"], lengths = plain.pop("coarse"), plain.pop("lengths")
         plain["hints"] = Hints(lengths and tuple(lengths), plain.pop("frozen"), plain.pop("occupancy"))
         plain["jagged"] = None if data["jagged"] is None else _parse_jagged(rest, **data["jagged"])
-        return AttentionSpec(score, mask, gate, **plain)
+        return AttentionSpec(score, mask, gate, **plain, pages=Pages(*rest) if "paged" in data else None)
     except (KeyError, IndexError, RecursionError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"not a valid attention spec: {problem!s:.200}") from error

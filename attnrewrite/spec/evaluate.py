@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,7 +45,9 @@ def evaluate_size(x: Expr, sizes: Sequence[int]) -> Any:
 
 
 def padded_extents(spec: AttentionSpec, operands: Operands) -> tuple[int, int, int, int]:
-    """The lengths of the axes b, h, i and j, also where the operands hold jagged sequences."""
+    """The lengths of the axes b, h, i and j, also where the operands hold jagged sequences or pages."""
+    if spec.pages:
+        return *operands.extents[:3], evaluate_size(spec.pages.keys, operands.sizes)
     if spec.jagged is None:
         return operands.extents
     batch = next(operands.tensors[x.offsets].size(0) - 1 for x in spec.jagged.sides if x.offsets is not None)
@@ -62,6 +65,17 @@ def offsets_of(spec: AttentionSpec, operands: Operands) -> list[torch.Tensor]:
         else operands.tensors[side.offsets].long()
         for side, limit in zip(spec.jagged.sides, limits, strict=True)
     ]
+
+
+def without_pages(spec: AttentionSpec, operands: Operands) -> tuple[AttentionSpec, Operands]:
+    """Gathers the keys and values."""
+    if not spec.pages:
+        return spec, operands
+    batch, _, _, keys = padded_extents(spec, operands)
+    tokens = Block.whole((batch, 1, 1, keys), operands.tensors, operands.sizes, operands.q.device)
+    page, place = (tokens(x)[:, 0, 0].expand(batch, keys) for x in spec.pages[:2])
+    k, v = (pool[page, :, place].transpose(1, 2) for pool in (operands.k, operands.v))
+    return replace(spec, pages=None), operands._replace(k=k, v=v)
 
 
 def band_limits(mask: Expr, sizes: Sequence[int], queries: int, keys: int) -> tuple[int, int]:

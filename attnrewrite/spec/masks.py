@@ -108,6 +108,12 @@ def fills(spec: AttentionSpec) -> Fills:
     return found
 
 
+@lru_cache(maxsize=1024)
+def plainest_fills(spec: AttentionSpec) -> Fills:
+    """Of the fills in added data, only those that are out of reach. They show without a look at any bias or score."""
+    return _fills(spec.score, only_voids=True) if spec.softmax else fills(spec)
+
+
 def live(spec: AttentionSpec) -> Expr:
     """The pairs that are neither masked nor filled."""
     return and_(spec.mask, fills(spec).unfilled)
@@ -166,18 +172,18 @@ def is_fill(x: Expr) -> bool:
     return x.is_const and x.value <= HIGHEST_FILL
 
 
-def _fills(x: Expr) -> Fills:
+def _fills(x: Expr, only_voids: bool = False) -> Fills:
     if x.op == "where" and is_fill(x.args[2]) and not x.args[0].uses(SCORE):
-        cond, inner = x.args[0], _fills(x.args[1])
+        cond, inner = x.args[0], _fills(x.args[1], only_voids)
         ceiling = _higher(inner.ceiling, x.args[2])
         return Fills(and_(cond, inner.unfilled), and_(cond, inner.untouched), inner.plain_score, ceiling)
     if x.op in ("maximum", "clamp_min") and is_fill(x.args[1]):
-        inner = _fills(x.args[0])
+        inner = _fills(x.args[0], only_voids)
         idle = is_void(x.args[1]) and not find("load", inner.plain_score)
         plain_score = inner.plain_score if idle else apply(x.op, inner.plain_score, x.args[1])
         return replace(inner, plain_score=plain_score, ceiling=_higher(inner.ceiling, x.args[1]))
     core, bias = split_bias(x)
-    inner = Fills(plain_score=core) if bias is ZERO else _fills(core)
+    inner = Fills(plain_score=core) if bias is ZERO else _fills(core, only_voids)
     if not is_scale_or_cap(inner.plain_score) or not is_void(inner.ceiling):
         return Fills(plain_score=x)
     terms = operands("add", bias)
@@ -188,6 +194,8 @@ def _fills(x: Expr) -> Fills:
     if voids:  # out of reach whatever else is added, so the other terms need no look
         unfilled = and_(*(lt(_level(term), term) for term in voids))
         ceiling = reduce(_higher, map(_level, voids))
+    elif only_voids:
+        unfilled, ceiling = and_(*(lt(const(VOID), term) for term in masks)), const(VOID)
     else:
         unfilled, ceiling = lt(_level(bias), bias), add(inner.plain_score, _level(bias))
     untouched = and_(*(eq(term, ZERO) for term in masks))

@@ -36,7 +36,11 @@ def hardware(monkeypatch):
     for name in ("cudnn", "flash", "efficient"):
         half_only = name != "efficient"
         check = f"can_use_{name}_attention"
-        monkeypatch.setattr(gpu.cuda, check, lambda p, half=half_only: not half or p.query.dtype != torch.float32)
+        monkeypatch.setattr(gpu.cuda, check, lambda p, half=half_only: not half or is_narrow_half(p.query))
+
+
+def is_narrow_half(q):
+    return q.dtype != torch.float32 and q.size(3) <= 256
 
 
 def operands(dim=64, length=1024, dtype=torch.bfloat16, train=False, batch=2, learned=False):
@@ -275,10 +279,7 @@ def test_a_short_first_call_does_not_decide_for_lengths_that_vary(dynamic, queri
 
 
 def decoding(batch, queries, keys, kv_heads=8):
-    q, k = (
-        torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta")
-        for shape in ((8, queries), (kv_heads, keys))
-    )
+    q, k = operands(128, queries, batch=batch).q, operands(128, keys, batch=batch).k[:, :kv_heads]
     return Operands(q, k, k, None, [torch.empty(batch, keys, dtype=torch.bool, device="meta")], [])
 
 

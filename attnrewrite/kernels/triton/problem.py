@@ -51,7 +51,9 @@ def fits_its_lengths(spec: AttentionSpec, extents: Sequence[Size]) -> bool:
 def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
     """Whether one program can do both passes of a whole head, as for a window of an image."""
     q, k, v = operands[:3]
-    if spec.jagged or spec.confines_nan or q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
+    if spec.jagged or spec.pages or spec.confines_nan:
+        return False
+    if q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
         return False
     short = q.size(2) <= CELL and k.size(2) <= CELL
     return bool(short and (spec.hints.lengths or q.size(0) * q.size(1) >= MIN_POOLED_HEADS))

@@ -43,6 +43,7 @@ class Triton(PlannedProvider):
     row_multiple = PITCH
     gives_logsumexp = True
     takes_jagged = True
+    takes_pages = True
     takes_any_lengths = True
     writes_a_spare_output = True
     reads_half_sinks = True
@@ -54,6 +55,7 @@ class Triton(PlannedProvider):
         if target.deterministic and learned_slots(operands):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
         skipping = "; skips the padding, longest sequences first" if spec.jagged else _skipping(tiling_of(spec))
+        skipping += "; reads the pages where they lie" * bool(spec.pages)
         if not target.assumed and is_interpreted():
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not uses_tf32():
@@ -163,7 +165,8 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
 
 def _takes_a_mask(spec: AttentionSpec) -> bool:
     """Whether it is more than dense or causal attention."""
-    return bool(spec.jagged or not masks.plain_scale(spec)) or not (spec.mask is TRUE or is_top_left_causal(spec.mask))
+    plain = masks.plain_scale(spec) and (spec.mask is TRUE or is_top_left_causal(spec.mask))
+    return bool(spec.jagged or spec.pages or not plain)
 
 
 def _skipping(tiling: Tiling) -> str:

@@ -99,11 +99,9 @@ class _Recipe:
         sizes = [cast(fx.Node, size_node(program, symbol, site)) for symbol in self.sizes.symbols]
         inputs = [*map(program.current, self.lifter.captured), *sizes]
         template = program.template((key, *inputs), compute, inputs, site)
-        copies = program.splice(template, inputs, site)
-        program.by_products |= {copies[x]: copies[x] for x in template.steps}
         if example(template.result).dtype != example(node).dtype:  # as the site may be under another autocast
             raise _OtherPairs
-        return copies[template.result]
+        return program.add_by_product(template, inputs, site)
 
     def position(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> Expr:
         """For the rules of `indexing.py`: a variable for indices that are wrapped and checked as in eager."""

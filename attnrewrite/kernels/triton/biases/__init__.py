@@ -14,6 +14,6 @@ from .matrices import with_aligned_matrices
 
 def restated(spec: AttentionSpec, operands: Operands) -> tuple[AttentionSpec, Operands]:
     """The same attention."""
-    for restate in (with_bias_as_features, with_aligned_matrices, with_strips_of_diagonals):
+    for restate in () if spec.pages else (with_bias_as_features, with_aligned_matrices, with_strips_of_diagonals):
         spec, operands = restate(spec, operands)
     return spec, operands

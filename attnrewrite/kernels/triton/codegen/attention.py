@@ -62,6 +62,7 @@ def attention_source(variant: Variant) -> Source:
     padding_peak = (padding or 0.0) / (math.log(2) if in_bits else 1.0)
     constants = {
         "JAGGED": bool(spec.jagged),
+        "PAGED": bool(spec.pages),
         "PADDING_COUNTS": padding is not None,
         "PADDING": min(max(padding_peak, -FLOAT32_MAX), FLOAT32_MAX),
         **ENTRY_FIELDS,
@@ -151,6 +152,10 @@ def attention_source(variant: Variant) -> Source:
         function("ceiling(score)", tiling.fills.ceiling),
         _learned_grads(variant, printer()),
     ]
+    if spec.pages:
+        emit = printer({})
+        found = ", ".join(f"{emit(x)} + 0 * j" for x in spec.pages[:2])
+        functions.append(define("find_in_pages(b, j, inputs)", [*emit.lines, f"return {found}"]))
     if variant.gluon:
         functions.append(_tuple_of("token_conditions", early, printer({})))
         functions.append(

@@ -44,7 +44,7 @@ def module(
     constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str], cell: int = CELL, gluon: bool = False
 ) -> Source:
     """Adds what every kernel needs, and the imports."""
-    defaults = {"JAGGED": False, "APPROXIMATE_TANH": False, "INTERPRETED": is_interpreted()}
+    defaults = {"JAGGED": False, "PAGED": False, "APPROXIMATE_TANH": False, "INTERPRETED": is_interpreted()}
     constants = {**defaults, **constants, "CELL": cell, "GLUON": gluon, "SPATIAL": walks is not None}
     constants["RAGGED"] = walks is None or not all(walk.fills_double_cells for walk in walks)
     if walks:
@@ -53,6 +53,7 @@ def module(
     else:
         places, cells = ["result = Place(start + offsets, (start,))"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
     parts = [
+        "find_in_pages = None",
         define("place(start, offsets, SIDE: tl.constexpr)", [*places, "return result"]),
         define("cells_of(inputs, SIDE: tl.constexpr)", [f"return tl.cast({cells}, tl.int32)"]),
         *functions,

@@ -67,7 +67,7 @@ class Portable(Scheme):
         return tile._replace(stages=tile.stages - 1) if tile.stages > 1 else None
 
     def uses_tma(self, problem: Problem) -> bool:
-        if not (self.has_tma and problem.half) or problem.tiling.walks or problem.only_if:
+        if not (self.has_tma and problem.half) or problem.tiling.walks or problem.only_if or problem.spec.pages:
             return False
         weight = 8 if problem.which == "backward" else 1  # its pointers would take too many registers
         return problem.lengths_vary or problem.scores * weight >= scheme.MIN_SCORES_FOR_TMA
@@ -154,7 +154,8 @@ class Split(Portable):
         if queries > self._most_rows(problem) or not (problem.fits_its_lengths or queries == 1):
             return None
         rows = max(MIN_ROWS, next_power_of_two(queries * self._heads_in_a_block(problem)))
-        return Tile(rows, 64 if problem.half else 32, 4, 2, wave=8)
+        stages = 3 if problem.spec.pages else 2  # a page's number must arrive ahead of its keys
+        return Tile(rows, 64 if problem.half else 32, 4, stages, stages, wave=8)
 
     def _most_rows(self, problem: Problem) -> int:
         """The most rows of a block whose accumulator fits in the registers."""

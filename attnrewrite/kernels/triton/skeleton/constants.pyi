@@ -55,6 +55,7 @@ STAGED: bool  # the copy engine brings the tiles of a mask or bias
 STAGED_IF_FULL: bool  # full tiles need them too
 
 # For jagged sequences
+PAGED: bool
 JAGGED: bool
 PADDING_COUNTS: bool
 PADDING: float  # `Jagged.padding`, in the unit of the maximum

@@ -8,8 +8,9 @@ import triton.language as tl
 from triton.tools.ragged_tma import to_ragged_indices
 
 from ..arguments import Inputs, Strides
-from .constants import ALIGNMENT, JAGGED, RAGGED, WIDE
-from .formulas import place
+from .constants import ALIGNMENT, JAGGED, PAGED, RAGGED, WIDE
+from .formulas import find_in_pages, place
+from .structures import KEY_SIDE
 
 
 @triton.jit
@@ -65,7 +66,11 @@ def load_rows(
     else:
         rows, columns = place(start, tl.arange(0, ROWS)[:, None], SIDE).token, tl.arange(0, WIDTH)[None, :]
         steps = aligned_strides(strides)
-        pointers = row_pointers(X, steps, origin(b, inputs, SIDE), h, rows, columns)
+        if PAGED and SIDE == KEY_SIDE:
+            page, in_page = find_in_pages(b, tl.minimum(rows, inputs.lengths.keys - 1), inputs)
+            pointers = row_pointers(X, steps, page, h, in_page, columns)
+        else:
+            pointers = row_pointers(X, steps, origin(b, inputs, SIDE), h, rows, columns)
         if (INSIDE or not RAGGED) and DIM == WIDTH:
             tile = tl.load(pointers)
         elif DIM == WIDTH:

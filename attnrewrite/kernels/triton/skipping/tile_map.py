@@ -24,7 +24,7 @@ from ....runtime.numbers import Size, greatest
 from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans, examples_of
 from ....spec import AttentionSpec, Operands, text
 from ....spec.algebra import compact
-from ....spec.evaluate import band_limits
+from ....spec.evaluate import band_limits, padded_extents
 from ....spec.expr import BATCH, HEAD, Expr
 from ....spec.intervals import bounds_by_cell, bounds_of
 from ....spec.masks import matrix_loads
@@ -163,7 +163,7 @@ def _sorted(listing: Tensor, by_query: bool) -> Tensor:
 
 def _request(spec: AttentionSpec, operands: Operands, double_cells: bool) -> _Request:
     mask, tensors, sizes, varies = _encode(spec, double_cells)
-    extents = [n if used else 1 for n, used in zip(operands.extents, (*varies, True, True), strict=True)]
+    extents = [n if used else 1 for n, used in zip(padded_extents(spec, operands), (*varies, True, True), strict=True)]
     used = [operands.tensors[n] for n in tensors], [operands.sizes[n] for n in sizes]
     return _Request(mask, operands.q.device, *used, extents)
 

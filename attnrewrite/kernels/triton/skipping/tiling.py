@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ....spec import AttentionSpec, masks
+from ....spec.algebra import and_
 from ....spec.expr import SCORE, TRUE, Expr
+from ..shapes import CELL
 from .walk import Walks, choose_walks
 
 MIN_MAPPED_KEYS = 129  # with fewer, a row has at most two tiles, and the map costs more launches than it saves
@@ -35,8 +37,8 @@ class Tiling:
 
 @lru_cache(maxsize=1024)
 def tiling_of(spec: AttentionSpec) -> Tiling:
-    fills = masks.fills(spec)
-    live, full = masks.live(spec), masks.full(spec)
+    fills = masks.plainest_fills(spec) if _is_costly_to_bound(spec) else masks.fills(spec)
+    live, full = and_(spec.mask, fills.unfilled), masks.full(spec)
     band, rest = masks.split_band(live)
     banded = rest is TRUE and live is full
     mapped = bool(spec.jagged) or (
@@ -44,3 +46,14 @@ def tiling_of(spec: AttentionSpec) -> Tiling:
     )
     walks = choose_walks(live, spec.hints.lengths) if mapped else None
     return Tiling(live, full, banded, band != masks.Band(), mapped, mapped and masks.is_fixed(spec), walks, fills)
+
+
+def _is_costly_to_bound(spec: AttentionSpec) -> bool:
+    """To skip a fill that scores could overcome, one must read the bias of each pair, and the norm of each key.
+
+    The first costs about as much as the attention, and so does the second in decoding. float16 has no lower fills.
+    """
+    fills, lengths = masks.fills(spec), spec.hints.lengths
+    reads_a_bias = set(masks.matrix_loads(fills.unfilled)) > set(masks.matrix_loads(fills.untouched))
+    decodes = lengths and lengths[0] <= CELL and spec.fill_dtype != "float16"
+    return fills.ceiling.uses(SCORE) and bool(reads_a_bias or decodes or spec.pages)

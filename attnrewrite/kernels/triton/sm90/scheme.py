@@ -158,7 +158,7 @@ def was_raced(spec: AttentionSpec, operands: Operands) -> bool:
 
 
 def can_run(problem: Problem) -> bool:
-    if problem.sums or problem.only_if or not (problem.half and has_gluon()):
+    if problem.sums or problem.only_if or problem.spec.pages or not (problem.half and has_gluon()):
         return False
     if not _suits(problem.spec, problem.extents, problem.widths):
         return False
