@@ -111,8 +111,8 @@ def _gather_behind(program: Program, node: fx.Node, site: fx.Node) -> fx.Node | 
 
 
 def _added(program: Program, site: fx.Node, step: Callable[..., Tensor], dims: Dims, *inputs: fx.Node) -> fx.Node:
-    template = program.template((step, dims), partial(step, dims), inputs, site)
-    return program.add_by_product(template, inputs, site)
+    nodes = list(map(program.current, inputs))
+    return program.add_by_product(program.template((step, dims), partial(step, dims), nodes, site), nodes, site)
 
 
 def _arranged(dims: Dims, pool: Tensor) -> Tensor:
