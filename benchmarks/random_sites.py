@@ -113,22 +113,25 @@ def compiled_steps(site: Site, device: str) -> tuple[dict[str, Step], Row]:
 
 def job(device: str, all_compiled: Any, turn: Any, seeds: Sequence[int]) -> list[Row]:
     """Nothing is timed while anything compiles."""
-    try:
-        ready = [(seed, site := Site.draw(seed, device), *compiled_steps(site, device)) for seed in seeds]
-    finally:
-        all_compiled.wait()
-    rows = []
+    ready, rows = [], []
+    for seed in seeds:
+        title = {"seed": seed, "site": str(site := Site.draw(seed, device))}
+        try:
+            ready.append((title, *compiled_steps(site, device)))
+        except Exception as error:
+            rows.append(title | {"speedup": 1.0, "ms": {}, "kernel": None, "right": False, "reason": repr(error)})
+    all_compiled.wait()
     with turn:
-        for seed, site, steps, verdict in ready:
+        for title, steps, verdict in ready:
             times = median_times(steps, device, lead_ms=2, rounds=7 if device == "cuda" else 15)
-            rows.append({"seed": seed, "site": str(site), "speedup": speedup(times), "ms": times, **verdict})
+            rows.append(title | {"speedup": speedup(times), "ms": times, **verdict})
             print(describe(rows[-1]), flush=True)
-    torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
     return rows
 
 
 def describe(row: Row) -> str:
-    times = "  ".join(f"{who} {ms:.3f}" for who, ms in row["ms"].items())
+    times = "  ".join(f"{who} {ms:.3f}" for who, ms in row["ms"].items()) or row["reason"][:200]
     outcome = f"{row['speedup']:5.2f}x" if row["right"] else "WRONG "
     return f"{row['seed']:4} {row['site']} {outcome} {row['kernel'] or 'none':7} {times}"
 

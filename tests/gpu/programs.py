@@ -221,6 +221,78 @@ def sequences(draw, device, scores=LARGE, dynamic=False, dims=(64, 128, 32), sch
     return Program(description, jagged.around(weigh, limit), calls, {scheme})
 
 
+def with_tokens(draw, device, shape, dim, dtype=None):
+    batch, heads, queries, keys = shape
+    dtype = dtype or draw.choice(HALVES)
+    return [torch.randn(batch, heads, n, dim, device=device, dtype=dtype) for n in (queries, keys, keys)]
+
+
+def buckets(draw, device, scores=LARGE, dynamic=False):
+    """A learned table of the distance, beside a mask of padding that is added as data."""
+    (batch, heads, queries, keys), dim = large_shape(draw, scores), draw.in_turn([64, 32, 128])
+    fill = draw.in_turn([-1e4, -3e38])
+
+    def attention(q, k, v, table, padding):
+        i, j = grid(q, k)
+        bias = table.float()[((j - i).abs() + 0.5).log2().long() + 16 * (j > i)].permute(2, 0, 1).to(q.dtype)
+        return (q @ k.mT * q.size(3) ** -0.5 + bias + padding.detach()).softmax(-1) @ v
+
+    def arguments(more):
+        tokens = with_tokens(draw, device, (batch, heads, queries + more, keys + more), dim, torch.bfloat16)
+        padded = torch.arange(keys + more, device=device) > torch.randint(keys, (batch, 1, 1, 1), device=device)
+        return *tokens, *(x.bfloat16() for x in (torch.randn(32, heads, device=device), padded * fill))
+
+    calls = list(map(arguments, [0, 77, 128] if dynamic else [0]))
+    return Program(f"{batch} x {heads} x {queries} x {keys} dim {dim} fill {fill}", attention, calls, {"hopper"})
+
+
+def rows_and_columns(draw, device, scores=LARGE):
+    """Biases that become features. One row of the grid is masked."""
+    (rows, columns), dim = draw.in_turn([(14, 14), (31, 50), (64, 20)]), draw.in_turn([64, 80])
+    shape = 2, scores // (rows * columns) ** 2 // 2 + 1, rows * columns, rows * columns
+
+    def attention(q, k, v, by_row, by_column):
+        bias = (by_row[..., None] + by_column[..., None, :]).flatten(-2)
+        return (q @ k.mT * dim**-0.5 + bias).softmax(-1) @ v
+
+    biases = [torch.randn(*shape[:3], n, device=device, dtype=torch.bfloat16) for n in (rows, columns)]
+    biases[0][:, :, ::3, 2] = -INF
+    calls = [(*with_tokens(draw, device, shape, dim, torch.bfloat16), *biases)]
+    return Program(f"{shape} {rows} x {columns} dim {dim}", attention, calls, {"hopper", "relay"})
+
+
+def chosen_blocks(draw, device, scores=LARGE, dynamic=False):
+    """A small mask of blocks that is never expanded. One head has none."""
+    (batch, heads, queries, keys), dim = large_shape(draw, scores), draw.in_turn([128, 64])
+    side, causal = draw.in_turn([128, 64, 192]), draw.random() < 0.5
+
+    def attention(q, k, v, blocks):
+        i, j = grid(q, k)
+        repeats = 128 if dynamic else side  # which would be dynamic too
+        keep = blocks.repeat_interleave(repeats, 2).repeat_interleave(repeats, 3)[:, :, : q.size(2), : k.size(2)]
+        return WEIGHTS["filled softmax"](q @ k.mT * q.size(3) ** -0.5, keep & (j <= i) if causal else keep) @ v
+
+    def arguments(more):
+        blocks = torch.rand(batch, heads, (queries + more) // side + 2, (keys + more) // side + 2, device=device) < 0.4
+        blocks[0, 0] = False
+        return *with_tokens(draw, device, (batch, heads, queries + more, keys + more), dim, torch.bfloat16), blocks
+
+    calls = list(map(arguments, [0, 77, 128] if dynamic else [0]))
+    return Program(f"{batch} x {heads} x {queries} x {keys} side {side} causal {causal}", attention, calls, {"hopper"})
+
+
+def bias_for_each_score(draw, device, scores=LARGE):
+    """Its gradient is stored, not added."""
+    shape, causal = large_shape(draw, scores), draw.in_turn([False, True])
+
+    def attention(q, k, v, bias):
+        i, j = grid(q, k)
+        return WEIGHTS["softmax"](q @ k.mT / 8 + bias, j <= (i if causal else k.size(2))) @ v
+
+    tokens = with_tokens(draw, device, shape, 64)
+    return Program(f"{shape} causal {causal}", attention, [(*tokens, tokens[0].new_empty(shape).normal_())], {"plain"})
+
+
 def varied(family, **more):
     return lambda *arguments: family(*arguments, **more)
 
@@ -243,6 +315,12 @@ FAMILIES = {  # each with its number of programs
     "one_pass_dropout": (varied(one_pass, dropout=0.2), 2),
     "one_pass_empty_key_blocks": (varied(empty_key_blocks, scheme="one_pass"), 2),
     "staged_bias": (staged_bias, 4),
+    "buckets_dynamic": (varied(buckets, dynamic=True), 1),
+    "buckets": (buckets, 4),
+    "rows_and_columns": (rows_and_columns, 3),
+    "chosen_blocks_dynamic": (varied(chosen_blocks, dynamic=True), 1),
+    "chosen_blocks": (chosen_blocks, 5),
+    "bias_for_each_score": (bias_for_each_score, 2),
     "jagged_dynamic": (varied(sequences, dynamic=True), 3),
     "jagged": (sequences, 6),
     "plain_dynamic": (varied(plain, dynamic=True), 2),

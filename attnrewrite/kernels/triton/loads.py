@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from ...runtime.numbers import Size
 from ...spec import AttentionSpec, linear
 from ...spec import algebra as al
 from ...spec.cells import is_constant_in_cells
-from ...spec.expr import KEY, QUERY, Expr, const, find
+from ...spec.expr import BATCH, HEAD, KEY, QUERY, Expr, const, find
 from ...spec.masks import matrix_loads
 from .shapes import CELL
 
@@ -32,3 +33,12 @@ def reads_rectangles(load: Expr) -> bool:
 def block_loads(spec: AttentionSpec, side: int = CELL) -> list[Expr]:
     """Those that read one element for each cell of this side, as a mask of blocks does."""
     return [x for x in matrix_loads(*spec.formulas) if is_constant_in_cells(x, side)]
+
+
+def is_read_once(spec: AttentionSpec, slot: int, batch: Size, heads: Size) -> bool:
+    """Whether no two scores read the same element of a captured tensor."""
+    load, *others = (x for x in find("load", *spec.formulas) if x.value == slot)
+    if others or spec.jagged or QUERY not in load.args or KEY not in load.args:
+        return False
+    folded = al.add(al.mul(BATCH, const(int(heads))), HEAD) in load.args
+    return folded or all(axis in load.args or n == 1 for axis, n in ((BATCH, batch), (HEAD, heads)))

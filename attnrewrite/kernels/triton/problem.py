@@ -24,7 +24,7 @@ from .codegen.printer import Slots
 from .device import cdiv, next_power_of_two, uses_tf32
 from .launch import KernelDraft
 from .layout import PITCH, Unspecialised
-from .loads import block_loads
+from .loads import block_loads, is_read_once
 from .shapes import CELL, Pass
 from .skipping.listings import TileMap
 from .skipping.tiling import Tiling, tiling_of
@@ -165,6 +165,7 @@ class Problem:
             wide=layout.needs_wide_offsets([*self.matrices.values(), *self.operands.tensors, *self.sums.values()]),  # type: ignore[list-item]
             interpreted=is_interpreted(),
             learned=tuple(self.sums),
+            owned=tuple(n for n in self.sums if is_read_once(self.spec, n, *self.extents[:2])),
             early=self.draft.launches_early,
         )
 

@@ -41,6 +41,7 @@ class Variant:
     wide: bool = False
     interpreted: bool = False
     learned: tuple[int, ...] = ()
+    owned: tuple[int, ...] = ()  # those of the learned slots whose elements each belong to one pair
     early: bool = False
     cell: int = CELL
     gluon: bool = False
@@ -223,7 +224,7 @@ def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{
 
 
 def _learned_grads(variant: Variant, emit: Printer) -> str:
-    """Each tile sums over the axes that a load does not use, and adds the rest atomically."""
+    """Each tile sums over the axes that a load does not use, and adds the rest atomically unless it owns them."""
     for leaf, formula in _learned_shares(variant).items():
         leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
         share = f"tl.where(allowed, {emit(formula)}, 0.0)"
@@ -233,5 +234,6 @@ def _learned_grads(variant: Variant, emit: Printer) -> str:
             share = f"tl.sum({share})"
         pointer = emit.address(leaf, f"sums[{variant.learned.index(leaf.value)}]")
         inside = "allowed" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
-        emit.lines.append(f'tl.atomic_add({pointer}, {share}, {inside}, sem="relaxed")')
+        write = "tl.store({}, {}, {})" if leaf.value in variant.owned else 'tl.atomic_add({}, {}, {}, sem="relaxed")'
+        emit.lines.append(write.format(pointer, share, inside))
     return define("add_learned_grads(score, dlogit, dgate, allowed, pairs, sums)", [UNPACK, *emit.lines])

@@ -19,7 +19,6 @@ PLACES = ("rows", "columns")  # the names of what `place` gives for the queries 
 HELPERS = {  # what generated functions may call, and its module
     **dict.fromkeys(("truth", "floor_div", "floor_mod", "compare"), ".scalars"),
     **dict.fromkeys(("tanh", "sigmoid_of_bits", "rounded_to_bfloat16"), ".scalars"),
-    "note": "..skipping.skeleton.bounds",
 }
 PREAMBLE = """import triton
 import triton.language as tl
@@ -29,14 +28,14 @@ from .structures import QUERY_SIDE, Place"""
 
 
 def define(signature: str, lines: Sequence[str]) -> str:
-    return "\n".join(["@triton.jit", f"def {signature}:", *_indent(lines)])
+    return "\n".join(["@triton.jit", f"def {signature}:", *indented(lines)])
 
 
 def branch(condition: str, yes: Sequence[str], no: Sequence[str]) -> list[str]:
-    return list(yes) if yes == no else [f"if {condition}:", *_indent(yes), "else:", *_indent(no)]
+    return list(yes) if yes == no else [f"if {condition}:", *indented(yes), "else:", *indented(no)]
 
 
-def _indent(lines: Sequence[str]) -> list[str]:
+def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 

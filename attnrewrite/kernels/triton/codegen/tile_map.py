@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ....spec import algebra as al
 from ....spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
 from ....spec.intervals import Bounds, bounds_by_cell, bounds_of, extreme
@@ -9,7 +11,7 @@ from ..shapes import CELL, GROUP, HEADER, ROOM_STEP, SHORT_LINE
 from ..skipping.walk import Walks, in_digits
 from .build import Source
 from .printer import Printer, Slots
-from .source import branch, define, digit_names, module
+from .source import define, digit_names, indented, module
 
 
 def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: bool, early: bool) -> Source:
@@ -20,15 +22,14 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
         return Printer(slots, wide, digit_names(walks), streaming=not bounds.decides)
 
     matrix, by_cell = (None, None) if walks else (_boolean_matrix(live, full, slots), bounds_by_cell(live, full, CELL))
-    constants = {"BOUNDED": bounds.decides, "BY_WORDS": bool(matrix), "TERMS": len(bounds.terms), "EARLY": early}
-    constants["BY_CORNERS"] = bool(by_cell)
+    constants: dict[str, object] = {"BOUNDED": bounds.decides, "BY_WORDS": bool(matrix), "TERMS": len(bounds.terms)}
+    constants["EARLY"] = early
+    constants |= {"BY_CORNERS": bool(by_cell), "SIDES_OF_TERMS": tuple(int(x.uses(KEY)) for x in bounds.terms)}
     for name, value in (("TRUE", TRUE), ("FALSE", FALSE)):
         constants[f"LIVE_IF_{name}"] = int(al.substitute(live, {matrix: value}).value) if matrix else 0
         constants[f"MASKED_IF_{name}"] = int(not al.substitute(full, {matrix: value}).value) if matrix else 0
     if bounds.decides:
-        notes = branch("SIDE == QUERY_SIDE", *(_notes(bounds, printer(), side) for side in (0, 1)))
-        functions = [define("note_terms(Table, real, where, b, h, tokens, inputs, SIDE: tl.constexpr)", notes)]
-        functions.append(_judge(bounds))
+        functions = [_terms(bounds, printer), _judge(bounds)]
     elif by_cell:
         emit = printer()
         verdicts = ", ".join(f"{emit(x)} & (first_i + first_j >= 0)" for x in by_cell)
@@ -41,7 +42,7 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     else:
         functions = [_test("is_live", live, printer()), _test("is_full", full, printer())]
     constants |= {"GROUP": GROUP, "HEADER": HEADER, "ROOM_STEP": ROOM_STEP, "SHORT_LINE": SHORT_LINE}
-    absent = "note_terms = judge = judge_cells = row_of_booleans = is_live = is_full = None"
+    absent = "term = judge = judge_cells = row_of_booleans = is_live = is_full = None"
     return module(constants, walks, [absent, *functions])
 
 
@@ -61,12 +62,12 @@ def _test(name: str, formula: Expr, emit: Printer) -> str:
     )
 
 
-def _notes(bounds: Bounds, emit: Printer, side: int) -> list[str]:
+def _terms(bounds: Bounds, printer: Callable[[], Printer]) -> str:
+    lines = ["rows, columns, i, j = tokens, tokens, tokens.token, tokens.token"]
     for n, term in enumerate(bounds.terms):
-        if term.uses(KEY) == side:
-            value = emit(term)
-            emit.lines.append(f"note(Table, {n}, {value}, real, where)")
-    return ["columns, j = tokens, tokens.token" if side else "rows, i = tokens, tokens.token", *emit.lines]
+        value = (emit := printer())(term)
+        lines += [f"if N == {n}:", *indented([*emit.lines, f"result = {value}"])]
+    return define("term(b, h, tokens, inputs, N: tl.constexpr)", [*lines, "return result"])
 
 
 def _judge(bounds: Bounds) -> str:

@@ -176,8 +176,10 @@ class Split(Portable):
         wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
         chunk = greatest(cdiv(tiles, wanted), MIN_CHUNK)
         merges = (chunks := cdiv(tiles, chunk)) > 1
-        floats = count * chunks * (tile.own * (problem.widths[1] + 2)) if merges else 1
+        rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
+        floats = count * chunks * (rows * problem.widths[1] + max(2 * rows, 4)) if merges else 1
         arguments = {
+            "ROWS": rows,
             "pack": pack,
             "chunk": chunk,
             "chunks": chunks,

@@ -74,6 +74,7 @@ ENTRY_KEYS: int
 # For the tile map
 BOUNDED: bool  # the bounds of the mask's terms decide, so no pair is read
 TERMS: int
+SIDES_OF_TERMS: tuple[int, ...]
 BY_CORNERS: bool  # the corners of a cell decide, as with a mask of blocks
 BY_WORDS: bool  # the mask depends on nothing but a boolean matrix with aligned rows
 LIVE_IF_TRUE: int

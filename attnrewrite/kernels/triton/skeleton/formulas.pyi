@@ -38,8 +38,8 @@ def judge_block(b: _T, first_i: _T, last_i: _T, first_j: _T, last_j: _T, inputs:
     """Whether a block with these corners may be live, and whether it must be full."""
 
 # For the tile map
-def note_terms(Table: _T, real: _T, where: tl.tuple, b: _T, h: _T, tokens: Place, inputs: Inputs, SIDE: int) -> None:
-    """Calls `note` for each term of that side."""
+def term(b: _T, h: _T, tokens: Place, inputs: Inputs, N: int) -> _T:
+    """One of the mask's terms, for tokens of its side."""
 
 def judge(Table: _T, pitch: _T, row: _T, column: _T) -> tl.tuple:
     """Whether the blocks with these entries in the table may be live, and whether they must be full."""

@@ -64,8 +64,8 @@ class WarpSpecialised(Scheme):
     is_experimental = True  # as Gluon is
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which == "forward" and max(problem.widths) < STRIP:  # the plain scheme is 4% faster
-            return None
+        if problem.which == "forward" and max(problem.widths) < STRIP and not _adds_a_matrix(problem):
+            return None  # the plain scheme is 4% faster
         large, small = self._tiles(problem)
         if problem.side and not has_registers_for_two(problem):
             return small
@@ -116,7 +116,11 @@ def _small_is_faster(problem: Problem) -> bool:
         return bool(problem.spec.jagged)
     if problem.which == "forward":
         return bool(problem.extents[3] < MIN_KEYS_FOR_LONG_STEPS)
-    return not matrix_loads(masks.fills(problem.spec).plain_score)
+    return not _adds_a_matrix(problem)
+
+
+def _adds_a_matrix(problem: Problem) -> bool:
+    return bool(matrix_loads(masks.fills(problem.spec).plain_score))
 
 
 def launch_programs(

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
-from ...skeleton.constants import DIM, DIM_BLOCK, PITCH, REVISIT, SOFTMAX, STATISTICS, VALUE_BLOCK, VALUE_DIM
+from ...skeleton.constants import DIM, DIM_BLOCK, MAPPED, PITCH, REVISIT, SOFTMAX, STATISTICS, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.rows import row_pointers
@@ -17,31 +17,51 @@ from ...skeleton.structures import QUERY_SIDE, Place
 from ...skeleton.tiles import INF, pair_of, pitch_of, schedule, tile_at
 from .forward import KeysAndValues, attend, revisit
 
-
-@triton.jit
-def part_pointers(Parts: tl.tensor, part: tl.tensor, OWN: tl.constexpr) -> tl.tuple:
-    rows = tl.arange(0, OWN)
-    Part = Parts + tl.cast(part, tl.int64) * (OWN * (VALUE_BLOCK + 2))
-    Peak = Part + OWN * VALUE_BLOCK + rows
-    return Part + rows[:, None] * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :], Peak, Peak + OWN
+MERGED_FLOATS = tl.constexpr(2048 if MAPPED else 4096)  # uneven work needs a fourth program on a multiprocessor
 
 
 @triton.jit
-def merge_parts(Parts: tl.tensor, first: tl.tensor, count: tl.tensor, real: tl.tensor, OWN: tl.constexpr) -> Running:
-    acc, total = tl.zeros([OWN, VALUE_BLOCK], tl.float32), tl.zeros([OWN], tl.float32)
+def part_pointers(Parts: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """`part` and `rows` broadcast together. The sums of the values have one more axis."""
+    Part = Parts + tl.cast(part, tl.int64) * (ROWS * VALUE_BLOCK + max(2 * ROWS, 4))  # which keeps each aligned
+    Peak = Part + ROWS * VALUE_BLOCK + rows
+    return tl.expand_dims(Part + rows * VALUE_BLOCK, -1) + tl.arange(0, VALUE_BLOCK), Peak, Peak + ROWS
+
+
+@triton.jit
+def share_of(peak: tl.tensor, higher: tl.tensor) -> tl.tensor:
+    return tl.exp2((peak - tl.where(higher == -INF, 0.0, higher)) * TO_BITS)
+
+
+@triton.jit
+def repeated(x: tl.tensor, OWN: tl.constexpr) -> tl.tensor:
+    return tl.broadcast_to(x[None, :, :], OWN // x.shape[0], x.shape[0], x.shape[1]).reshape(OWN, x.shape[1])
+
+
+@triton.jit
+def merge_parts(Parts: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, OWN: tl.constexpr) -> Running:
+    """Each step waits for the memory once, so it takes as many parts as the registers hold."""
+    AT_ONCE: tl.constexpr = min(max(MERGED_FLOATS // (ROWS * VALUE_BLOCK), 1), 32)
+    acc, total = tl.zeros([AT_ONCE, ROWS, VALUE_BLOCK], tl.float32), tl.zeros([AT_ONCE, ROWS], tl.float32)
     peak = total - INF
-    for part in tl.range(first, first + count, loop_unroll_factor=4 if OWN * VALUE_BLOCK <= 2048 else 1):
-        Acc, Peak, Total = part_pointers(Parts, part, OWN)
-        more = tl.load(Acc, real[:, None], 0.0, cache_modifier=".cg")
+    for start in tl.range(0, count, AT_ONCE, num_stages=1):
+        parts = start + tl.arange(0, AT_ONCE)[:, None]
+        Acc, Peak, Total = part_pointers(Parts, first + parts, tl.arange(0, ROWS)[None, :], ROWS)
+        more = tl.load(Acc, (parts < count)[:, :, None], 0.0, cache_modifier=".cg")
         if SOFTMAX:
-            its_peak, its_total = tl.load(Peak, cache_modifier=".cg"), tl.load(Total, cache_modifier=".cg")
+            its_peak = tl.load(Peak, parts < count, -INF, cache_modifier=".cg")
+            its_total = tl.load(Total, parts < count, 0.0, cache_modifier=".cg")
             new_peak = tl.maximum(peak, its_peak)
-            shift = tl.where(new_peak == -INF, 0.0, new_peak)
-            old, new = tl.exp2((peak - shift) * TO_BITS), tl.exp2((its_peak - shift) * TO_BITS)
-            acc, peak, total = acc * old[:, None] + more * new[:, None], new_peak, total * old + its_total * new
+            old, new = share_of(peak, new_peak), share_of(its_peak, new_peak)
+            acc, peak, total = acc * old[:, :, None] + more * new[:, :, None], new_peak, total * old + its_total * new
         else:
             acc += more
-    return Running(acc, peak, total)
+    highest = tl.max(peak, 0)
+    if SOFTMAX:
+        shares = share_of(peak, highest[None, :])
+        acc, total = acc * shares[:, :, None], total * shares
+    highest, total = repeated(highest[:, None], OWN), repeated(tl.sum(total, 0)[:, None], OWN)
+    return Running(repeated(tl.sum(acc, 0), OWN), highest.reshape(OWN), total.reshape(OWN))
 
 
 @triton.jit
@@ -61,9 +81,9 @@ def split_forward_kernel(
     q_strides: Strides, k_strides: Strides, v_strides: Strides, out_strides: Strides, listing_strides: ListingStrides,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor,
     pack: tl.tensor, chunk: tl.tensor, chunks: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
+    ROWS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A block holds `pack` heads, and has `chunks` programs that take `chunk` tiles each."""
+    """A block holds `pack` heads in its first `ROWS` rows, and has `chunks` programs that take `chunk` tiles each."""
     blocks = tl.num_programs(0) // chunks
     block, part = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     b, leader = block * pack // heads, block * pack % heads
@@ -96,14 +116,15 @@ def split_forward_kernel(
                 OTHER, PARTIAL_STAGES, phase == 0,
             )  # fmt: skip
     if parts > 1:
-        Acc, Peak, Total = part_pointers(Parts, block * chunks + part, OWN)
-        tl.store(Acc, state.acc, real[:, None])
-        tl.store(Peak, state.peak)
-        tl.store(Total, state.total)
+        Acc, Peak, Total = part_pointers(Parts, block * chunks + part, tl.arange(0, OWN), ROWS)
+        kept = tl.arange(0, OWN) < ROWS
+        tl.store(Acc, state.acc, kept[:, None])
+        tl.store(Peak, state.peak, kept)
+        tl.store(Total, state.total, kept)
         tl.debug_barrier()
         if tl.atomic_add(Counters + block, 1, sem="acq_rel") < parts - 1:
             return
-        state = merge_parts(Parts, block * chunks, parts, real, OWN)
+        state = merge_parts(Parts, block * chunks, parts, ROWS, OWN)
 
     revisited = None
     if REVISIT:

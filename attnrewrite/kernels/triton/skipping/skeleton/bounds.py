@@ -7,19 +7,31 @@ then the groups of both.
 import triton
 import triton.language as tl
 
-from ...skeleton.constants import GROUP
+from ...arguments import Inputs
+from ...skeleton.constants import CELL, GROUP, SIDES_OF_TERMS, TERMS
+from ...skeleton.formulas import place, term
 
 BEYOND = tl.constexpr(2**62)
+STEP = tl.constexpr(8)  # tokens of a cell at once. Reducing over all of them would take thousands of shuffles
 
 
 @triton.jit
-def note(Table: tl.tensor, term: tl.constexpr, values: tl.tensor, real: tl.tensor, where: tl.tuple) -> None:
-    group, groups = where
-    values, beyond = tl.cast(values, tl.int64), tl.full([1, 1], BEYOND, tl.int64)
-    least, greatest = tl.min(tl.where(real, values, beyond), 1), tl.max(tl.where(real, values, -beyond), 1)
-    pitch = groups * (GROUP + 1)
-    Table += 2 * term * pitch
-    tl.store(Table + group * GROUP + tl.arange(0, GROUP), least)
-    tl.store(Table + groups * GROUP + group, tl.min(least, 0))
-    tl.store(Table + pitch + group * GROUP + tl.arange(0, GROUP), greatest)
-    tl.store(Table + pitch + groups * GROUP + group, tl.max(greatest, 0))
+def note_terms(
+    Table: tl.tensor, first_cell: tl.tensor, group: tl.tensor, groups: tl.tensor, b: tl.tensor, h: tl.tensor,
+    inputs: Inputs, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Those of one side, for the group of cells from `first_cell` on."""
+    starts, pitch = (first_cell + tl.arange(0, GROUP)[:, None]) * CELL, groups * (GROUP + 1)
+    for n in tl.static_range(TERMS):
+        if SIDES_OF_TERMS[n] == SIDE:
+            least, greatest = tl.full([GROUP, STEP], BEYOND, tl.int64), tl.full([GROUP, STEP], -BEYOND, tl.int64)
+            for offset in tl.static_range(0, CELL, STEP):
+                tokens = place(starts, offset + tl.arange(0, STEP)[None, :], SIDE)
+                values, real = tl.cast(term(b, h, tokens, inputs, n), tl.int64), tokens.token < inputs.lengths[SIDE]
+                least = tl.where(real, tl.minimum(least, values), least)
+                greatest = tl.where(real, tl.maximum(greatest, values), greatest)
+            least, greatest, Line = tl.min(least, 1), tl.max(greatest, 1), Table + 2 * n * pitch
+            tl.store(Line + group * GROUP + tl.arange(0, GROUP), least)
+            tl.store(Line + groups * GROUP + group, tl.min(least, 0))
+            tl.store(Line + pitch + group * GROUP + tl.arange(0, GROUP), greatest)
+            tl.store(Line + pitch + groups * GROUP + group, tl.max(greatest, 0))

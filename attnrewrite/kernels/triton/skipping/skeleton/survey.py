@@ -19,8 +19,9 @@ from ...skeleton.constants import (
     TERMS,
 )
 from ...skeleton.early import admit_next_kernel
-from ...skeleton.formulas import cells_of, is_full, is_live, judge_cells, note_terms, place, row_of_booleans
+from ...skeleton.formulas import cells_of, is_full, is_live, judge_cells, place, row_of_booleans
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Place
+from .bounds import note_terms
 
 LIVE, MASKED = tl.constexpr(1), tl.constexpr(2)  # the bits of a classified cell
 
@@ -45,14 +46,11 @@ def bound_kernel(Table: tl.tensor, inputs: Inputs, heads: tl.tensor, DIGEST: tl.
     query_groups, groups = groups_of(inputs)
     pair, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     Table += pair.to(tl.int64) * 2 * TERMS * groups * (GROUP + 1)
-    cells, offsets = tl.arange(0, GROUP)[:, None], tl.arange(0, CELL)[None, :]
     b, h = pair // heads, pair % heads
     if group < query_groups:
-        rows = place((group * GROUP + cells) * CELL, offsets, QUERY_SIDE)
-        note_terms(Table, rows.token < inputs.lengths.queries, (group, groups), b, h, rows, inputs, QUERY_SIDE)
+        note_terms(Table, group * GROUP, group, groups, b, h, inputs, QUERY_SIDE)
     else:
-        columns = place(((group - query_groups) * GROUP + cells) * CELL, offsets, 1)
-        note_terms(Table, columns.token < inputs.lengths.keys, (group, groups), b, h, columns, inputs, KEY_SIDE)
+        note_terms(Table, (group - query_groups) * GROUP, group, groups, b, h, inputs, KEY_SIDE)
 
 
 @triton.jit
