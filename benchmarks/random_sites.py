@@ -24,7 +24,7 @@ from benchmarks.measure import Step, median_times, relative_error
 
 MOST_SCORES = {"cuda": 2**27, "cpu": 2**23}
 MOST_FEATURES = {"cuda": 2**26, "cpu": 2**22}  # of the queries, or of the keys with their heads repeated
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 0.1}  # against eager in the same dtype
+FLOORS = {torch.float32: 1e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # of the error, beside twice eager's
 MASKS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor | None]] = {
     "none": lambda i, j, lengths: None,
     "causal": lambda i, j, lengths: j <= i,
@@ -107,12 +107,15 @@ def compiled_steps(site: Site, device: str) -> tuple[dict[str, Step], Row]:
     with attnrewrite.record() as report:
         eager, _, ours = (run() for run in steps.values())
     verdict = {"kernel": report.sites[0].kernel, "reason": report.sites[0].reason} if report.sites else {"kernel": None}
+    widened = [x.detach().float().requires_grad_(site.trains) for x in inputs]
+    exact = step(plain, widened, upstream if upstream is None else upstream.float())
+    errors = [relative_error(x, exact) for x in (ours, eager)]
     torch.cuda.empty_cache()
-    return steps, verdict | {"right": relative_error(ours, eager) <= TOLERANCES[site.dtype]}
+    return steps, verdict | {"right": errors[0] <= 2 * errors[1] + FLOORS[site.dtype], "errors": errors}
 
 
-def job(device: str, all_compiled: Any, turn: Any, seeds: Sequence[int]) -> list[Row]:
-    """Nothing is timed while anything compiles."""
+def job(device: str, barrier: Any, turn: Any, seeds: Sequence[int]) -> list[Row]:
+    """Nothing is timed while another job compiles or cleans up."""
     ready, rows = [], []
     for seed in seeds:
         title = {"seed": seed, "site": str(site := Site.draw(seed, device))}
@@ -120,13 +123,14 @@ def job(device: str, all_compiled: Any, turn: Any, seeds: Sequence[int]) -> list
             ready.append((title, *compiled_steps(site, device)))
         except Exception as error:
             rows.append(title | {"speedup": 1.0, "ms": {}, "kernel": None, "right": False, "reason": repr(error)})
-    all_compiled.wait()
+    barrier.wait()
     with turn:
         for title, steps, verdict in ready:
-            times = median_times(steps, device, lead_ms=2, rounds=7 if device == "cuda" else 15)
+            times = median_times(steps, device, rounds=7 if device == "cuda" else 15)
             rows.append(title | {"speedup": speedup(times), "ms": times, **verdict})
             print(describe(rows[-1]), flush=True)
         torch.cuda.empty_cache()
+    barrier.wait()
     return rows
 
 

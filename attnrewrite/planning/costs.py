@@ -1,6 +1,7 @@
 """Estimates a site's time on an H100, as written and on each kernel, from its operations and bytes.
 
-The estimates only have to tell a clear loss from a gain. `python -m benchmarks.random_sites` checks the decisions.
+The estimates only have to tell a clear loss from a gain. Their rates are fitted to the times that
+`python -m benchmarks.random_sites` gives for the seeds below 160, so other seeds check the decisions.
 """
 
 from __future__ import annotations
@@ -13,23 +14,34 @@ from torch import Tensor
 
 from ..compat.symbols import guard, hint, is_static
 from ..kernels.common.reach import reached_share
-from ..runtime.provider import TYPICAL_LENGTH, has_backward
+from ..runtime.provider import TYPICAL_LENGTH, has_backward, learned_slots
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
 from ..spec.evaluate import padded_extents
-from ..spec.expr import BATCH, HEAD
+from ..spec.expr import BATCH, HEAD, POSITION, Expr, find, is_pairwise
 
-BYTES_PER_SECOND = 2.7e12
-MULTIPROCESSORS, ROWS_OF_A_BLOCK = 132, 64
-LAUNCH = 3e-6  # seconds, for each kernel of the plain code
-CALL = 8e-6  # for each pass of a fused kernel
-UPGRADE = 8e-6  # that a pass must save beside SDPA, for its tile map and its time on the host
-PRODUCT_TERAFLOPS = {"half": 650, "tf32": 300, "float32": 48}  # of cuBLAS
-MASKED_SDPA = {
-    "half": Speed(Pace(330, 1.0), Pace(250, 3.0)),
-    **dict.fromkeys(("tf32", "float32"), Speed(Pace(28), Pace(26))),
-}
+BYTES_PER_SECOND = 2e12  # from a cold cache, as short kernels reach it
+MULTIPROCESSORS, SIDE = 132, 64  # the latter of a tile
 TOO_MANY_SCORES = 2**30  # to keep in memory, even where that would be faster
+
+# A fused kernel
+STEPS_AROUND_A_BLOCK = 1.0  # what its start and end cost, in tiles
+ALONE = 1.5  # how much longer a tile takes if no other block fills its waits
+LIVE_BY_DATA = 0.75  # a guess at the share that a mask which is read as data leaves
+UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the host
+
+# The code as written
+LAUNCH = 4e-6  # seconds for each kernel
+PRODUCT_TERAFLOPS = {"half": 450, "tf32": 250, "float32": 38}
+SECONDS_FOR_A_KEY = 3e-9  # in a product with too few rows to fill the GPU
+FEW_QUERIES = 1.3  # how much longer the products take to read the keys and values for them
+SECONDS_FOR_A_LOOKUP = 2e-10
+PASSES_OVER_SCORES, PASSES_OVER_A_MASK = 2, 2  # between the products, and ahead of SDPA
+TRAINING = 2.6  # times the forward pass
+MASKED_SDPA = {
+    "half": Speed(Pace(190, 0.9), Pace(160, 2.5, microseconds=2)),
+    **dict.fromkeys(("tf32", "float32"), Speed(Pace(36), Pace(28))),
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,8 @@ class Work:
     live: float  # the share of the pairs that a kernel which skips tiles visits, as far as formulas show
     loaded_bytes: int  # of masks and biases that vary with both the batch and the head, and so miss the cache
     trains: bool
+    looked_up: int  # elements of biases that come from learned tables, whose gradients PyTorch adds one by one
+    as_a_bias: int  # elements of all masks and biases as the one tensor that SDPA takes, and of its gradient
 
     @staticmethod
     def of(spec: AttentionSpec, operands: Operands, original: Original) -> Work:
@@ -54,19 +68,25 @@ class Work:
         q, k, v = operands[:3]
         batch, heads, *lengths = map(hint, extents := operands.extents)
         sizes = tuple(map(hint, operands.sizes))
-        live = 1.0 if None in sizes else reached_share(masks.live(spec), *lengths, ROWS_OF_A_BLOCK, sizes)
+        live = 1.0 if None in sizes else reached_share(masks.live(spec), *lengths, SIDE, sizes)
+        live *= LIVE_BY_DATA if find("load", masks.split_band(masks.live(spec))[1]) else 1
         queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in extents[2:])
-        keys = lengths[1] if original == "sdpa" and queries < ROWS_OF_A_BLOCK else keys
+        keys = lengths[1] if original == "sdpa" and queries < SIDE else keys
         loaded = sum(x.itemsize for x in stored_like_scores(spec, operands)) * batch * heads * queries * keys
         shape = batch * heads, queries, keys, hint(q.size(3)), hint(v.size(3)), heads // hint(k.size(1))
-        return Work(*shape, q.itemsize, _precision(q), live, loaded, has_backward(operands))
+
+        def elements(*formulas: Expr) -> int:
+            axes = zip(POSITION, (batch, heads, queries, keys), strict=True)
+            return math.prod(n for axis, n in axes if any(x.uses(axis) for x in formulas))
+
+        learned = [x for x in masks.matrix_loads(*spec.formulas) if x.value in learned_slots(operands)]
+        looked_up = sum(elements(x) for x in learned if any(map(is_pairwise, x.args)))
+        as_a_bias = elements(*spec.formulas) + bool(learned) * elements(*POSITION)
+        return Work(*shape, q.itemsize, _precision(q), live, loaded, has_backward(operands), looked_up, as_a_bias)
 
     @property
     def pairs(self) -> int:
         return self.heads * self.queries * self.keys
-
-    def token_bytes(self, width: int, share_of_keys: float = 1.0) -> float:
-        return self.heads * (self.queries + self.keys * share_of_keys / self.group) * width * self.itemsize
 
 
 def _precision(q: Tensor) -> str:
@@ -88,33 +108,53 @@ def fits_in_memory(operands: Operands) -> bool:
 
 def gain(work: Work, original: Original, seconds: float) -> float | None:
     """The time of the code as written, over that of a kernel. None if it is not known."""
-    if original == "sdpa":
-        return on_a_kernel(work, MASKED_SDPA[work.precision], False) / (seconds + UPGRADE * (1 + work.trains))
-    return _as_a_matrix(work) / seconds if original == "matrix" else None
+    if original not in ("matrix", "sdpa"):
+        return None
+    before = (_as_a_matrix if original == "matrix" else _as_an_sdpa_call)(work) + work.looked_up * SECONDS_FOR_A_LOOKUP
+    return before / (seconds + UPGRADE * (1 + work.trains) * (original == "sdpa"))
+
+
+def _as_an_sdpa_call(work: Work) -> float:
+    """PyTorch first makes an aligned bias of the mask."""
+    making = LAUNCH + PASSES_OVER_A_MASK * work.as_a_bias * work.itemsize / BYTES_PER_SECOND
+    return on_a_kernel(work, MASKED_SDPA[work.precision], skips=False) + making
 
 
 def _as_a_matrix(work: Work) -> float:
-    """With the steps between the products in one kernel, as under Inductor."""
+    """With the steps between the products in one kernel, as under Inductor. Shared heads are copied out."""
     scores, rate = work.pairs * work.itemsize, PRODUCT_TERAFLOPS[work.precision] * 1e12
-    products = sum(
-        max(2 * work.pairs * n / rate, (scores + work.token_bytes(n)) / BYTES_PER_SECOND) + LAUNCH
-        for n in (work.dim, work.value_dim)
-    )
-    forward = products + (2 * scores + work.loaded_bytes) / BYTES_PER_SECOND + LAUNCH
-    return forward + work.trains * (2 * products + 3 * scores / BYTES_PER_SECOND + LAUNCH)
+    tokens = work.heads * (work.queries + work.keys) * (work.dim + work.value_dim) * work.itemsize
+    copies = (work.group > 1) * work.heads * work.keys * (work.dim + work.value_dim) * work.itemsize
+    products = max(2 * work.pairs * (work.dim + work.value_dim) / rate, (2 * scores + tokens) / BYTES_PER_SECOND)
+    products *= FEW_QUERIES if work.queries < SIDE else 1
+    blocks = work.heads * math.ceil(work.queries / SIDE)
+    products = max(products, work.keys * SECONDS_FOR_A_KEY * (blocks < MULTIPROCESSORS))
+    between = (PASSES_OVER_SCORES * scores + work.loaded_bytes + copies) / BYTES_PER_SECOND
+    return (products + between + (3 + bool(copies)) * LAUNCH) * (TRAINING if work.trains else 1)
 
 
 def on_a_kernel(work: Work, speed: Speed, skips: bool) -> float:
-    dim, live = work.dim + speed.more_features, work.live if skips else 1.0
-    moved = work.token_bytes(dim + work.value_dim, min(1.0, live * work.queries)) + work.loaded_bytes * live
+    """In seconds. A block of rows goes through the tiles of the other side one by one."""
+    dim, value_dim = (_padded(n) for n in (work.dim + speed.more_features, work.value_dim))
+    live, packed = work.live if skips else 1.0, work.group if speed.splits_keys else 1
+    tokens = work.heads * (work.queries + work.keys * min(1.0, live * work.queries) / work.group)
+    moving = (tokens * (work.dim + work.value_dim) * work.itemsize + work.loaded_bytes * live) / BYTES_PER_SECOND
 
-    def one_pass(pace: Pace, features: int, passes_over_memory: int, splits_keys: bool) -> float:
-        packed = work.group if splits_keys else 1
-        blocks = work.heads / packed * math.ceil(work.queries * packed / ROWS_OF_A_BLOCK)
+    def kernel(pace: Pace, features: int, blocks: float, tiles: int, spreads: bool = False) -> float:
         for_a_pair = max(2 * features / pace.teraflops, pace.picoseconds) + pace.more_picoseconds
-        computing = blocks * ROWS_OF_A_BLOCK * work.keys * live * for_a_pair * 1e-12
-        busy = 1.0 if splits_keys else min(1.0, blocks / MULTIPROCESSORS)
-        return max(computing, passes_over_memory * moved / BYTES_PER_SECOND) / busy + CALL
+        for_a_tile, steps = for_a_pair * SIDE**2 * 1e-12, tiles * live + STEPS_AROUND_A_BLOCK
+        longest = min(tiles, 2 * tiles * live) + STEPS_AROUND_A_BLOCK
+        alone = 0.0 if spreads else longest * for_a_tile * MULTIPROCESSORS * ALONE
+        return max(blocks * steps * for_a_tile, alone, moving)
 
-    forward = one_pass(speed.forward, dim + work.value_dim, 1, speed.splits_keys)
-    return forward + work.trains * one_pass(speed.backward, 3 * dim + 2 * work.value_dim, 3, False)
+    down, across = (math.ceil(n / SIDE) for n in (work.queries, work.keys))
+    blocks = work.heads / packed * math.ceil(work.queries * packed / SIDE)
+    seconds = kernel(speed.forward, dim + value_dim, blocks, across, speed.splits_keys)
+    if work.trains:  # half of its work goes by blocks of queries, and half by blocks of keys
+        sides = (work.heads * down, across), (work.heads / work.group * across, down * work.group)
+        seconds += sum(kernel(speed.backward, 3 * dim + 2 * value_dim, *x) + moving for x in sides) / 2
+    return seconds + 1e-6 * (speed.forward.microseconds + work.trains * speed.backward.microseconds)
+
+
+def _padded(dim: int) -> int:
+    return math.ceil(dim / 32) * 32

@@ -21,8 +21,8 @@ from .options import Options
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
 # Ratios of the estimates in `costs.py`
-OUTRUN = 1.5  # a kernel that is this much slower than another loses its rank
-LEAST_GAIN, LEAST_GAIN_OVER_SDPA = 0.9, 1.15  # plain code is estimated at its best, so a tie goes to the kernel
+OUTRUN = 1.4  # a kernel that is this much slower than another loses its rank
+LEAST_GAIN, LEAST_GAIN_OVER_SDPA = 1.0, 1.15
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")

@@ -11,6 +11,7 @@ class Pace(NamedTuple):
     teraflops: float  # counting two products forward and five backward
     picoseconds: float = 0.0  # the least for each pair, which binds where heads are narrow
     more_picoseconds: float = 0.0  # for each pair, on top of either
+    microseconds: float = 8.0  # for each call
 
 
 class Speed(NamedTuple):

@@ -20,6 +20,7 @@ from attnrewrite.spec.expr import BATCH, KEY, QUERY, SCORE, const, load
 from tests.doubles import pretend
 
 HOPPER, AMPERE, ROCM = Target("cuda", (9, 0)), Target("cuda", (8, 0)), Target("cuda")
+BLACKWELL = Target("cuda", (10, 0))
 SCALED = al.mul(SCORE, const(0.125))
 DENSE, CAUSAL = AttentionSpec(SCALED), AttentionSpec(SCALED, al.le(KEY, QUERY))
 WINDOW = AttentionSpec(SCALED, al.and_(al.le(KEY, QUERY), al.le(QUERY, al.add(KEY, const(63)))))
@@ -56,13 +57,16 @@ def of_fixed_lengths(spec, values):
     ("spec", "shape", "target", "kernel", "reason"),
     [
         (DENSE, {}, HOPPER, "sdpa", "cuDNN"),
-        (CAUSAL, {"train": True}, HOPPER, "sdpa", "cuDNN"),
-        (CAUSAL, {"train": True, "length": 192}, HOPPER, "sdpa", "flash"),
+        (CAUSAL, {"train": True}, HOPPER, "triton", "the band"),
+        (CAUSAL, {"train": True, "length": 2048, "dim": 112}, HOPPER, "sdpa", "cuDNN"),
+        (CAUSAL, {"train": True}, BLACKWELL, "sdpa", "cuDNN"),
+        (CAUSAL, {"train": True, "length": 192}, BLACKWELL, "sdpa", "flash"),
         (CAUSAL, {"length": 2048}, HOPPER, "triton", "the band"),
         (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(10, 0)), "sdpa", "cuDNN"),
         (CAUSAL, {"length": 2048}, replace(HOPPER, capability=(12, 0)), "sdpa", "flash"),
-        (DENSE, {"length": 4, "batch": 65_535}, HOPPER, "sdpa", "cuDNN"),
-        (DENSE, {"length": 4, "batch": 65_536}, HOPPER, "triton", "generated"),
+        (DENSE, {"length": 4, "batch": 65_535}, BLACKWELL, "sdpa", "cuDNN"),
+        (DENSE, {"length": 4, "batch": 65_535}, HOPPER, "triton", "generated"),
+        (DENSE, {"length": 4, "batch": 65_536}, BLACKWELL, "triton", "generated"),
         (DENSE, {"length": 4, "batch": 65_536}, AMPERE, "triton", "generated"),
         (DENSE, {"length": 4, "batch": 2**15}, AMPERE, "sdpa", "flash"),
         (DENSE, {"length": 4, "batch": 2**14, "train": True}, AMPERE, "sdpa", "flash"),
@@ -88,7 +92,7 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"length": 49}, HOPPER, "sdpa", "cuDNN"),
         (DENSE, {"length": 49, "batch": 1024}, HOPPER, "triton", "generated"),
         (DENSE, {"dtype": torch.float32}, HOPPER, "triton", "generated"),
-        (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, None, "0.6"),
+        (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, None, "as fast as the code as written"),
         (DENSE, {"dtype": torch.float32, "dim": 256}, AMPERE, "sdpa", "efficient"),
         (DENSE, {"dim": 512, "length": 4096}, HOPPER, None, "as fast as the code as written"),
         (DENSE, {"dim": 512, "length": 4096, "train": True}, HOPPER, None, "as fast as the code as written"),
@@ -96,6 +100,8 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "less precise"),
         (CAUSAL, {}, Target("cuda", (9, 0), checkpointed=True), "triton", "the band"),
         (WINDOW, {}, HOPPER, "triton", "the band"),
+        (BIASED, {"learned": True, "train": True, "length": 49, "batch": 2048, "dim": 32}, HOPPER, "triton", "times"),
+        (BIASED, {"learned": True, "train": True, "length": 176, "batch": 32, "dim": 256}, HOPPER, None, "as written"),
         (BIASED, {}, AMPERE, "triton", "tile map"),
         (
             BIASED,

@@ -23,6 +23,7 @@ from ..triton.redo import redo_gradients
 
 PRECISE_UP_TO = {torch.bfloat16: 2.0**15, torch.float16: 2.0**12}  # its rounding is below that of the gradients
 ENOUGH_BLOCKS = 256  # 1.6 for each multiprocessor, on GPUs with up to 160
+CHECKED_BACKWARD = 45.0  # microseconds for the launches of a backward pass, with those that may redo it
 SPLITS = Offer(Rank.GENERAL, "it would split the keys among blocks, and merge them imprecisely at huge scores")
 UNREPEATABLE = Offer(Rank.NO_GAIN, "its gradients are wrong at huge scores, and no other kernel can repeat its dropout")
 

@@ -24,7 +24,7 @@ from ...spec.expr import TRUE
 from ..adapters import kernel_pair
 from ..adapters.bands import Window, is_band, packed_window, trim_to_window
 from ..adapters.kernel_pair import ALL_TOKENS, KernelPairProvider
-from ..adapters.large_scores import SPLITS, UNREPEATABLE, Redo, can_redo_on_the_device, splits_keys
+from ..adapters.large_scores import CHECKED_BACKWARD, SPLITS, UNREPEATABLE, Redo, can_redo_on_the_device, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from ..adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm, accepted_score_form, read_softmax_form
 from ..tiled import TILED
@@ -103,7 +103,8 @@ class FlashAttention(KernelPairProvider):
         return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        return Speed(Pace(330, 0.8), Pace(270, 2.4)) if self.version == 2 else Speed(Pace(600, 0.5), Pace(450, 1.5))
+        forward, backward = (Pace(330, 0.8), Pace(270, 2.4)) if self.version == 2 else (Pace(600, 0.5), Pace(450, 1.5))
+        return Speed(forward, backward._replace(microseconds=CHECKED_BACKWARD))
 
     def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:
         """`simple` is dense or causal. On Hopper, the ranks are measured with version 4."""

@@ -16,7 +16,7 @@ from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
-from ..adapters.large_scores import SPLITS, UNREPEATABLE, splits_keys
+from ..adapters.large_scores import CHECKED_BACKWARD, SPLITS, UNREPEATABLE, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from .stock import SdpaCall, Stock
 from .training import Trainings, Vendor
@@ -124,7 +124,8 @@ class Cudnn(_OnGpu):
         return Offer(Rank.VENDOR, "cuDNN is tuned for dense and causal attention on this GPU")
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        return Speed(Pace(600, 0.45), Pace(450, 1.5), splits_keys=hint(operands.q.size(2)) == 1)
+        backward = Pace(450, 1.5, microseconds=CHECKED_BACKWARD)
+        return Speed(Pace(600, 0.45), backward, splits_keys=hint(operands.q.size(2)) == 1)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
@@ -160,7 +161,7 @@ class Flash(_OnGpu):
         return Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention")
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        return Speed(Pace(330, 0.8), Pace(270, 2.4), splits_keys=splits_keys(operands))
+        return Speed(Pace(330, 0.8), Pace(270, 2.4, microseconds=CHECKED_BACKWARD), splits_keys=splits_keys(operands))
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
@@ -185,8 +186,9 @@ class Efficient(_OnGpu):
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
         if operands.q.dtype == torch.float32:
             return Speed(Pace(26), Pace(26))
-        is_wide = max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128
-        return Speed(Pace(90), Pace(23)) if is_wide else Speed(Pace(140, 1.5), Pace(110, 5.0))
+        if max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
+            return Speed(Pace(90), Pace(23))
+        return Speed(Pace(140, 1.5), Pace(110, 5.0, microseconds=CHECKED_BACKWARD))
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float

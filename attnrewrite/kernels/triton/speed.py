@@ -2,31 +2,62 @@
 
 from __future__ import annotations
 
+import math
+
 from ...compat.symbols import hint
 from ...runtime.provider import learned_slots
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands, masks
 from .biases.as_features import further_features
 from .biases.diagonals import tables_by_distance
-from .device import uses_tf32
+from .device import next_power_of_two, uses_tf32
 from .loads import block_loads, reads_rectangles
+from .portable.schemes import MIN_ROWS
+from .problem import is_one_tile
 from .shapes import CELL
+from .skipping.tiling import tiling_of
 
-HALF = Pace(550, 0.45), Pace(400, 1.5)
-TF32 = Pace(150, 1.0), Pace(90, 3.0)
-FLOAT32 = Pace(47), Pace(33)
+HALF = Pace(550, 0.42), Pace(320, 1.7, microseconds=3)
+WIDE_HALF_WITH_A_MATRIX = Pace(220), Pace(100, microseconds=3)
+TF32 = Pace(150, 1.0), Pace(90, 3.0, microseconds=3)
+FLOAT32 = Pace(55, microseconds=10), Pace(40, microseconds=3)
 # Picoseconds for each pair: to load a number in one pass, and to add up its gradient
-IN_RECTANGLES, ONE_BY_ONE = (0.3, 1.0), (3.0, 4.0)
+IN_RECTANGLES, ONE_BY_ONE = (0.5, 1.5), (2.5, 4.0)
+HELPER = 3.5  # microseconds for each further launch, such as those that make a tile map
 
 
 def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
-    forward, backward = HALF if operands.q.itemsize == 2 else TF32 if uses_tf32() else FLOAT32
+    half, learned, tiling = operands.q.itemsize == 2, learned_slots(operands), tiling_of(spec)
+    forward, backward = HALF if half else TF32 if uses_tf32() else FLOAT32
     if features := further_features(spec, operands):
-        return Speed(forward, backward, more_features=features)
+        return Speed(_slowed(forward, 0.0, 2), _slowed(backward, 0.0, 3), more_features=features)
+    loads = set(masks.matrix_loads(*spec.formulas)) - set(block_loads(spec))
+    if spec.hints.lengths and is_one_tile(spec, operands):
+        return _pooled(forward, backward, spec.hints.lengths, len(learned))
+    few_queries = hint(operands.q.size(2)) <= CELL
+    strips = [] if few_queries else tables_by_distance(spec)
+    if half and loads and max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
+        forward, backward = WIDE_HALF_WITH_A_MATRIX
     loading = summing = 0.0
-    for load in set(masks.matrix_loads(*spec.formulas)) - set(block_loads(spec)):
-        to_load, to_sum = IN_RECTANGLES if reads_rectangles(load) or load in tables_by_distance(spec) else ONE_BY_ONE
-        loading, summing = loading + to_load, summing + to_sum * (load.value in learned_slots(operands))
-    forward = forward._replace(more_picoseconds=loading)
-    backward = backward._replace(more_picoseconds=2 * loading + summing)
-    return Speed(forward, backward, splits_keys=hint(operands.q.size(2)) <= CELL and not spec.dropout)
+    for load in loads:
+        to_load, to_sum = IN_RECTANGLES if reads_rectangles(load) or load in strips else ONE_BY_ONE
+        loading, summing = loading + to_load, summing + to_sum * (load.value in learned)
+    splits = few_queries and not spec.dropout
+    if splits:  # its blocks have only as many rows as they need
+        loading *= max(hint(operands.q.size(2)) / CELL, 0.25)
+        forward = forward._replace(teraflops=2 * forward.teraflops)
+    helpers = len(strips) + 2 * (tiling.mapped and not tiling.has_fixed_map)
+    backward = _slowed(backward, 2 * loading + summing, 1 + len(strips) + 2 * len(learned))
+    return Speed(_slowed(forward, loading, helpers), backward, splits_keys=splits)
+
+
+def _pooled(forward: Pace, backward: Pace, lengths: tuple[int, int], learned: int) -> Speed:
+    """Its one tile is only as large as it must be, has no start or end to pay for, and keeps what the batch shares."""
+    share = math.prod(max(MIN_ROWS, next_power_of_two(n)) for n in lengths) / CELL**2 / 2
+    paces = (Pace(x.teraflops / share, x.picoseconds * share, 0, x.microseconds) for x in (forward, backward))
+    forward, backward = paces
+    return Speed(forward, _slowed(backward, 0.0, 2 * learned))
+
+
+def _slowed(pace: Pace, picoseconds: float, launches: int) -> Pace:
+    return pace._replace(more_picoseconds=picoseconds, microseconds=pace.microseconds + launches * HELPER)
