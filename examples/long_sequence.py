@@ -62,6 +62,7 @@ def main() -> None:
     error = max(float((ours.grad - theirs.grad).norm() / theirs.grad.norm()) for ours, theirs in pairs)
     if dist.get_rank() == mesh.size() - 1:
         print(f"{report}\n\nLargest relative error of a gradient, against one process: {error:.1e}")
+    dist.barrier()  # or a rank could exit while its backend still holds tensors
     dist.destroy_process_group()
 
 

@@ -135,7 +135,7 @@ def _as_a_matrix(work: Work) -> float:
 
 def on_a_kernel(work: Work, speed: Speed, skips: bool) -> float:
     """In seconds. A block of rows goes through the tiles of the other side one by one."""
-    dim, value_dim = (_padded(n) for n in (work.dim + speed.more_features, work.value_dim))
+    dim, value_dim = work.dim + speed.more_features, work.value_dim
     live, packed = work.live if skips else 1.0, work.group if speed.splits_keys else 1
     tokens = work.heads * (work.queries + work.keys * min(1.0, live * work.queries) / work.group)
     moving = (tokens * (work.dim + work.value_dim) * work.itemsize + work.loaded_bytes * live) / BYTES_PER_SECOND
@@ -154,7 +154,3 @@ def on_a_kernel(work: Work, speed: Speed, skips: bool) -> float:
         sides = (work.heads * down, across), (work.heads / work.group * across, down * work.group)
         seconds += sum(kernel(speed.backward, 3 * dim + 2 * value_dim, *x) + moving for x in sides) / 2
     return seconds + 1e-6 * (speed.forward.microseconds + work.trains * speed.backward.microseconds)
-
-
-def _padded(dim: int) -> int:
-    return math.ceil(dim / 32) * 32

@@ -21,9 +21,10 @@ from .options import Options
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
 # Ratios of the estimates in `costs.py`
-OUTRUN = 1.4  # a kernel that is this much slower than another loses its rank
-LEAST_GAIN, LEAST_GAIN_OVER_SDPA = 1.0, 1.15
+OUTRUN = 1.25  # a kernel that is this much slower than another loses its rank
+LEAST_GAIN_OVER_SDPA = 1.15
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
+SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
 USE_FORCE = "the option `force` rewrites it anyway"
@@ -101,7 +102,8 @@ def _in_order(bids: dict[str, _Bid], spec: AttentionSpec) -> dict[str, _Bid]:
 
     def place(name: str) -> tuple[bool, bool, float, Rank]:
         provider, offer, seconds = bids[name]
-        return spreads_nan(provider, spec), offer.rank is Rank.NO_GAIN, max(seconds or 0, limit), offer.rank
+        lateness = max(seconds, limit) if seconds and offer.rank is not Rank.MEASURED else limit
+        return spreads_nan(provider, spec), offer.rank is Rank.NO_GAIN, lateness, offer.rank
 
     return {name: bids[name] for name in sorted(bids, key=place)}
 
@@ -173,7 +175,8 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
     if isinstance(verdict, Offer):
         speed = request.work and provider.speed(request.spec, request.operands)
         seconds = costs.on_a_kernel(request.work, speed, verdict.skips) if request.work and speed else None
-        return _Bid(provider, _beside_the_original(verdict, request, _gain(request, seconds)), seconds)
+        gain = _gain(request, seconds)
+        return _Bid(provider, _by_estimate(verdict, request, gain) if gain else _by_rules(verdict, request), seconds)
     if verdict.fault and request.options.strict:
         raise RuntimeError(f"attnrewrite: the kernel `{provider.name}` fails ({verdict.reason})")
     if verdict.fault:
@@ -181,25 +184,34 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
     return verdict
 
 
-def _beside_the_original(offer: Offer, request: _Request, gain: float | None) -> Offer:
-    """An SDPA call or copied windows hold no score matrix. Unless the `gain` is estimated, they need a kernel that
-    skips masked pairs. Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences.
+def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:
+    """Under `force` or a pin, the code as written is no choice."""
+    if offer.rank is Rank.NO_GAIN or request.options.force or request.options.kernel:
+        return offer
+    too_slow = Offer(Rank.NO_GAIN, f"it is estimated to be {gain:.2f} times as fast as the code as written")
+    if request.original == "sdpa":
+        if offer.rank not in (Rank.MEASURED, Rank.TAILORED) and not offer.skips:
+            return SKIPS_TOO_LITTLE
+        return offer if gain >= LEAST_GAIN_OVER_SDPA else too_slow
+    if gain >= 1:
+        return offer
+    if costs.fits_in_memory(request.operands):
+        return too_slow
+    return replace(offer, reason=f"{offer.reason}, and the scores may be too many to keep")
+
+
+def _by_rules(offer: Offer, request: _Request) -> Offer:
+    """An SDPA call or copied windows hold no score matrix, so they gain only from a kernel that skips masked pairs.
+
+    Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences and the copies of pages.
     """
-    if request.spec.pages:  # the original copies them all
-        return offer
     original = "sdpa" if request.original == "unmasked sdpa" and request.spec.jagged else request.original
-    if offer.rank is Rank.NO_GAIN:
-        return offer
-    if gain and gain < (LEAST_GAIN_OVER_SDPA if original == "sdpa" else LEAST_GAIN):
-        if original == "sdpa" or costs.fits_in_memory(request.operands):
-            return Offer(Rank.NO_GAIN, f"it is estimated to be {gain:.2f} times as fast as the code as written")
-        return replace(offer, reason=f"{offer.reason}, and the scores may be too many to keep")
-    if original == "matrix" or gain:
+    if original == "matrix" or request.spec.pages or offer.rank is Rank.NO_GAIN:
         return offer
     if original == "unmasked sdpa":
         return offer if offer.rank is Rank.MEASURED and request.spec.hints.lengths else NOT_FASTER
     if not offer.skips:
-        return Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
+        return SKIPS_TOO_LITTLE
     if original == "tiny windows" and request.target.device == "cpu":
         return Offer(Rank.NO_GAIN, "copying so few keys is cheaper than its blocks")
     if original == "sdpa" and _is_small_call(request.spec, request.operands, request.target):

@@ -32,7 +32,7 @@ def planned(
     """`score_bytes` is the size of one score in the original, and 0 if that is fused."""
     shape, rewritten = tuple(map(hint, padded_extents(spec, operands))), plan.provider is not None
     stored = rewritten and not spec.jagged and stored_like_scores(spec, operands)
-    reason = "; ".join(filter(None, (plan.reason, remark, STILL_QUADRATIC if stored else "")))
+    reason = "; ".join(filter(None, (plan.reason, STILL_QUADRATIC if stored else "", remark)))
     site = replace(
         unmatched(node, reason, plan.advice, rewritten or not score_bytes),
         rewritten=rewritten,

@@ -18,4 +18,4 @@ class Speed(NamedTuple):
     forward: Pace
     backward: Pace
     splits_keys: bool = False  # whether few queries still fill the GPU in the forward pass
-    more_features: int = 0  # that it adds to queries and keys
+    more_features: int = 0  # that it multiplies for each pair, beyond those of the keys and values

@@ -306,3 +306,9 @@ def test_a_site_that_is_faster_as_written_is_planned_again_before_its_scores_out
     q = mode.from_tensor(torch.empty(1, 1, 5000, 512, dtype=torch.bfloat16))
     assert plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()).provider is None
     assert any(str(2**30) in str(x.expr) for x in env.guards)
+
+
+@pytest.mark.parametrize("original", ["matrix", "sdpa"])
+def test_force_takes_the_best_kernel_also_where_none_gains(original):
+    site = of_fixed_lengths(BIASED, operands(256, 176, batch=32, train=True, learned=True))
+    assert [plan(*site, HOPPER, Options(force=x), original).kernel for x in (False, True)] == [None, "triton"]

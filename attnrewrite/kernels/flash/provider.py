@@ -103,7 +103,7 @@ class FlashAttention(KernelPairProvider):
         return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        forward, backward = (Pace(330, 0.8), Pace(270, 2.4)) if self.version == 2 else (Pace(600, 0.5), Pace(450, 1.5))
+        forward, backward = (Pace(330, 0.8), Pace(200, 2.7)) if self.version == 2 else (Pace(550, 0.5), Pace(320, 1.7))
         return Speed(forward, backward._replace(microseconds=CHECKED_BACKWARD))
 
     def _offer(self, spec: AttentionSpec, target: Target, simple: bool, queries: int, keys: int) -> Offer:

@@ -124,8 +124,8 @@ class Cudnn(_OnGpu):
         return Offer(Rank.VENDOR, "cuDNN is tuned for dense and causal attention on this GPU")
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        backward = Pace(450, 1.5, microseconds=CHECKED_BACKWARD)
-        return Speed(Pace(600, 0.45), backward, splits_keys=hint(operands.q.size(2)) == 1)
+        backward = Pace(320, 1.7, microseconds=CHECKED_BACKWARD)
+        return Speed(Pace(550, 0.42), backward, splits_keys=hint(operands.q.size(2)) == 1)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float
@@ -161,7 +161,7 @@ class Flash(_OnGpu):
         return Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention")
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        return Speed(Pace(330, 0.8), Pace(270, 2.4, microseconds=CHECKED_BACKWARD), splits_keys=splits_keys(operands))
+        return Speed(Pace(330, 0.8), Pace(200, 2.7, microseconds=CHECKED_BACKWARD), splits_keys=splits_keys(operands))
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float

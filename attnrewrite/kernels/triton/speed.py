@@ -11,11 +11,13 @@ from ...spec import AttentionSpec, Operands, masks
 from .biases.as_features import further_features
 from .biases.diagonals import tables_by_distance
 from .device import next_power_of_two, uses_tf32
+from .layout import widths
 from .loads import block_loads, reads_rectangles
 from .portable.schemes import MIN_ROWS
 from .problem import is_one_tile
 from .shapes import CELL
 from .skipping.tiling import tiling_of
+from .sm90.scheme import may_run
 
 HALF = Pace(550, 0.42), Pace(320, 1.7, microseconds=3)
 WIDE_HALF_WITH_A_MATRIX = Pace(220), Pace(100, microseconds=3)
@@ -48,7 +50,13 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
         forward = forward._replace(teraflops=2 * forward.teraflops)
     helpers = len(strips) + 2 * (tiling.mapped and not tiling.has_fixed_map)
     backward = _slowed(backward, 2 * loading + summing, 1 + len(strips) + 2 * len(learned))
-    return Speed(_slowed(forward, loading, helpers), backward, splits_keys=splits)
+    return Speed(_slowed(forward, loading, helpers), backward, splits, _padding(spec, operands))
+
+
+def _padding(spec: AttentionSpec, operands: Operands) -> int:
+    """The features that the portable kernels add to keys and values, on a site too small for Hopper's."""
+    dims = [int(hint(x.size(3))) for x in (operands.q, operands.v)]
+    return 0 if may_run(spec, operands) or hint(operands.q.size(2)) <= CELL else sum(widths(*dims)) - sum(dims)
 
 
 def _pooled(forward: Pace, backward: Pace, lengths: tuple[int, int], learned: int) -> Speed:
