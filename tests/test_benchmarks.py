@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import attention, chart, hstu, rivals, workloads
+from benchmarks import attention, chart, hstu, random_sites, rivals, workloads
 
 
 def test_the_benchmark_runs_and_checks_answers(tmp_path):
@@ -68,3 +68,9 @@ def test_the_chart(tmp_path):
 def test_the_hstu_benchmark_runs_and_checks_answers(capsys):
     hstu.compare(256, heavy_tailed=True, train=True, device="cpu")
     assert "train  ours" in capsys.readouterr().out
+
+
+def test_random_sites_are_raced_and_checked(tmp_path):
+    assert random_sites.main(["--first", "2", "--sites", "2", "--floor", "0", "--json", str(tmp_path / "rows")]) == 0
+    rows = json.loads((tmp_path / "rows").read_text())
+    assert [(row["seed"], row["right"], len(row["ms"])) for row in rows] == [(2, True, 3), (3, True, 3)]

@@ -62,7 +62,8 @@ class Program:
         self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
         self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
-        self.by_products: dict[Hashable, fx.Node] = {}  # that matching has added; those that stay unused are pruned
+        self.by_products: list[fx.Node] = []  # that matching has added; those that stay unused are pruned
+        self.distance_vectors: dict[Hashable, fx.Node] = {}  # see `distances.py` in `patterns/lifting/`
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)
@@ -239,9 +240,8 @@ class Program:
 
     def add_by_product(self, template: Template, inputs: Sequence[fx.Node], before: fx.Node) -> fx.Node:
         """Splices code that a site may come to need, and gives its result."""
-        copies = self.splice(template, inputs, before)
-        self.by_products[copies[template.result]] = copies[template.result]
-        return copies[template.result]
+        self.by_products.append(self.splice(template, inputs, before)[template.result])
+        return self.by_products[-1]
 
     def insert(
         self, target: Any, args: Any, kwargs: Any, value: Any, before: fx.Node, storage: Storage | None = None

@@ -37,6 +37,11 @@ def guard(condition: Any) -> bool:
     return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
 
 
+def always(condition: Any) -> bool:
+    """Whether it holds for all sizes in their ranges. It adds no guard."""
+    return statically_known_true(condition)
+
+
 def settle(size: Any, known: Any) -> None:
     """Makes a size that depended on data equal another from now on."""
     if hint(size) is None:

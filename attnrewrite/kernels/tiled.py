@@ -14,7 +14,7 @@ from torch import Tensor
 from ..compat.symbols import hint
 from ..runtime.calls import Call, Gradients
 from ..runtime.fused import FusedProvider
-from ..runtime.provider import Offer, Rank, Target
+from ..runtime.provider import TOO_MANY_SCORES, Offer, Rank, Target
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, masks
 from ..spec.algebra import ONE, ZERO, where
@@ -28,7 +28,6 @@ BLOCK_ELEMENTS = {"cpu": 2**19}  # scores per block: what stays in cache
 BLOCK_ELEMENTS_ELSEWHERE = 2**25
 MIN_ROWS, BAND_ROWS = 32, 128
 WORTHWHILE_SCORES = {"cpu": 2**24}  # below this, the whole matrix is cheap enough to leave to the compiler
-WORTHWHILE_SCORES_ELSEWHERE = 2**30
 NARROW_BAND = 0.25  # of the keys
 
 
@@ -43,10 +42,10 @@ class Tiled(FusedProvider):
         if spec.pages:
             return Offer(Rank.NO_GAIN, "it gathers the pages first")
         extents = [hint(n) for n in padded_extents(spec, operands)]
-        if spec.jagged and (target.device == "cpu" or math.prod(extents) >= WORTHWHILE_SCORES_ELSEWHERE):
+        if spec.jagged and (target.device == "cpu" or math.prod(extents) >= TOO_MANY_SCORES):
             return Offer(Rank.FALLBACK, "pads only sequences of similar length to each other", skips=True)
         scores = math.prod(extents)
-        if scores < WORTHWHILE_SCORES.get(target.device, WORTHWHILE_SCORES_ELSEWHERE):
+        if scores < WORTHWHILE_SCORES.get(target.device, TOO_MANY_SCORES):
             return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
         if target.device == "cpu" and (share := narrow_band(spec, operands)) is not None:
             return Offer(Rank.TAILORED, f"visits only a band of {share:.0%} of the keys", skips=True)

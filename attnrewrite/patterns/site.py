@@ -90,6 +90,7 @@ def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Ro
     weight = lifter.weight(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, bfloat16_scores=example(first.node).dtype == torch.bfloat16)
+    spec = spec.with_hints(rounds_sums=bool(lifter.sum_dtype) and not lifter.adds_in_float32)
     return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
 
 

@@ -12,17 +12,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..compat.symbols import guard, hint, is_static
+from ..compat.dynamo import is_compiling_a_frame
+from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
-from ..runtime.provider import TYPICAL_LENGTH, has_backward, learned_slots
+from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, learned_slots
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
-from ..spec.evaluate import padded_extents
-from ..spec.expr import BATCH, HEAD, POSITION, Expr, find, is_pairwise
+from ..spec.evaluate import stored_like_scores
+from ..spec.expr import POSITION, Expr, find, is_pairwise
 
 BYTES_PER_SECOND = 2e12  # from a cold cache, as short kernels reach it
 MULTIPROCESSORS, SIDE = 132, 64  # the latter of a tile
-TOO_MANY_SCORES = 2**30  # to keep in memory, even where that would be faster
 
 # A fused kernel
 STEPS_AROUND_A_BLOCK = 1.0  # what its start and end cost, in tiles
@@ -93,17 +93,11 @@ def _precision(q: Tensor) -> str:
     return "half" if q.itemsize == 2 else "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
 
 
-def stored_like_scores(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
-    """The masks and biases that have an element for each score."""
-    extents = [hint(n) for n in padded_extents(spec, operands)]
-    axes = [axis for axis, n in zip((BATCH, HEAD), extents, strict=False) if n > 1]
-    tensors = (operands.tensors[x.value] for x in masks.matrix_loads(*spec.formulas) if all(map(x.uses, axes)))
-    return [x for x in tensors if hint(x.numel()) >= math.prod(extents)]
-
-
 def fits_in_memory(operands: Operands) -> bool:
-    """Whether the scores do. Dynamic sizes get a guard, so that a longer call is planned again."""
-    return guard(math.prod(operands.extents) < TOO_MANY_SCORES)
+    """Whether the scores do in every call. Where a longer call can be compiled again, a guard sees to that."""
+    fits = math.prod(operands.extents) < TOO_MANY_SCORES
+    may_guard = is_compiling_a_frame() and not any(must_stay_dynamic(n) for n in operands.extents if not is_static(n))
+    return guard(fits) if may_guard else always(fits)
 
 
 def gain(work: Work, original: Original, seconds: float) -> float | None:

@@ -91,6 +91,7 @@ def plan(
     reason = f"{requested}, though {offer.reason}" if offer.rank is Rank.NO_GAIN else offer.reason
     if offer.rank is not Rank.NO_GAIN and (gain := _gain(request, seconds)):
         reason += f"; estimated to be {gain:.1f} times as fast as the code as written"
+        reason += "" if spec.hints.lengths or not work else f", at {work.queries:,} queries and {work.keys:,} keys"
     worthwhile = [bid.provider for bid in bids.values() if options.kernel or bid.offer.rank is not Rank.NO_GAIN]
     return Plan(provider, best, reason, others | ruled_out, fallbacks=stand_ins(provider, worthwhile, options))
 
@@ -175,6 +176,8 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
     if isinstance(verdict, Offer):
         speed = request.work and provider.speed(request.spec, request.operands)
         seconds = costs.on_a_kernel(request.work, speed, verdict.skips) if request.work and speed else None
+        if seconds and verdict.imprecise:
+            return _Bid(provider, replace(verdict, rank=Rank.NO_GAIN))
         gain = _gain(request, seconds)
         return _Bid(provider, _by_estimate(verdict, request, gain) if gain else _by_rules(verdict, request), seconds)
     if verdict.fault and request.options.strict:

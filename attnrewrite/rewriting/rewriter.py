@@ -89,7 +89,7 @@ class _Rewriter:
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)
         if candidates:
-            liveness.prune(program, list(program.by_products.values()))
+            liveness.prune(program, program.by_products)
             _restore_gradient_marks(_output_nodes(module), outputs)
             module.graph.lint()
             module.recompile()

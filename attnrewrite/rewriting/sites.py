@@ -9,11 +9,10 @@ from torch import fx
 
 from ..capture import calls
 from ..compat.symbols import hint
-from ..planning.costs import stored_like_scores
 from ..planning.planner import Plan
 from ..report import Site
 from ..spec import AttentionSpec, Operands, masks
-from ..spec.evaluate import padded_extents
+from ..spec.evaluate import padded_extents, stored_like_scores
 from ..spec.names import describe, formula
 from ..spec.pictures import picture_of
 

@@ -18,6 +18,7 @@ from .plans import LaunchPlan
 from .speeds import Speed
 
 TYPICAL_LENGTH = 4096  # on a GPU, it stands for a length that varies
+TOO_MANY_SCORES = 2**30  # to keep in the memory of a GPU, even where that would be faster
 
 
 def nvidia_capability(device: torch.device) -> tuple[int, int] | None:
@@ -68,6 +69,7 @@ class Offer:
     rank: Rank
     reason: str
     skips: bool = False  # whether masked pairs save it work
+    imprecise: bool = False  # at huge scores, so that no estimate of its speed may speak for it
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Hints(NamedTuple):
     lengths: tuple[int, int] | None = None  # of queries and keys, if every call has the same
     frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
     occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
+    rounds_sums: bool = False  # whether eager rounds each sum of scores and a bias to half precision
 
 
 NO_HINTS = Hints()
@@ -90,6 +91,8 @@ class AttentionSpec:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
         plain |= {"coarse": plain.pop("bfloat16_scores"), **plain.pop("hints")._asdict()}  # as format 1 names them
+        if not plain["rounds_sums"]:
+            del plain["rounds_sums"]
         if plain.pop("pages"):
             plain["paged"] = True
         if self.jagged:
@@ -104,7 +107,7 @@ def parse(source: str) -> AttentionSpec:
     try:
         if len(source) > MAX_TEXT:
             raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
-        data = {"confines_nan": False} | json.loads(source)  # which is optional
+        data = {"confines_nan": False, "rounds_sums": False} | json.loads(source)  # which are optional
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise ValueError(
                 f"it has format {data['format']!s:.9}, and this release reads {FORMAT}; upgrade attnrewrite"
@@ -117,7 +120,7 @@ def parse(source: str) -> AttentionSpec:
             raise ValueError("its formulas are not a score, a mask and a gate")
         plain = {name: data[name] for name in _FIELDS if name != "format"}
         plain["bfloat16_scores"], lengths = plain.pop("coarse"), plain.pop("lengths")
-        plain["hints"] = Hints(lengths and tuple(lengths), plain.pop("frozen"), plain.pop("occupancy"))
+        plain["hints"] = Hints(lengths and tuple(lengths), *map(plain.pop, Hints._fields[1:]))
         plain["jagged"] = None if data["jagged"] is None else _parse_jagged(rest, **data["jagged"])
         return AttentionSpec(score, mask, gate, **plain, pages=Pages(*rest) if "paged" in data else None)
     except (KeyError, IndexError, RecursionError, TypeError, ValueError) as error:
@@ -127,7 +130,7 @@ def parse(source: str) -> AttentionSpec:
 
 _FIELDS: dict[str, Callable[[Any], bool]] = {
     "format": lambda x: type(x) is int and x == FORMAT,
-    **dict.fromkeys(("softmax", "zero_nan_rows", "coarse", "confines_nan"), lambda x: type(x) is bool),
+    **dict.fromkeys(("softmax", "zero_nan_rows", "coarse", "confines_nan", "rounds_sums"), lambda x: type(x) is bool),
     "dropout": lambda x: type(x) in (int, float) and 0 <= x < 1,
     "fill_dtype": lambda x: x in (None, "float16", "bfloat16"),
     "lengths": lambda x: x is None or [type(n) is int and 0 < n < 2**63 for n in x] == [True, True],

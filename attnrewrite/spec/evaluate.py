@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..compat.symbols import hint
 from . import algebra as al
 from .attention import AttentionSpec, Operands
 from .expr import KEY, POSITION, QUERY, SHALLOW, Expr, const, walk
 from .linear import by_side, may_overflow
-from .masks import split_band
+from .masks import matrix_loads, split_band
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 SIZE_OPERATORS: dict[str, Callable[..., Any]] = {**al.FOLDS, "to_int": lambda x: x, "maximum": max, "minimum": min}
@@ -53,6 +55,14 @@ def padded_extents(spec: AttentionSpec, operands: Operands) -> tuple[int, int, i
     batch = next(operands.tensors[x.offsets].size(0) - 1 for x in spec.jagged.sides if x.offsets is not None)
     queries, keys = (evaluate_size(x.limit, operands.sizes) for x in spec.jagged.sides)
     return batch, operands.q.size(1), queries, keys
+
+
+def stored_like_scores(spec: AttentionSpec, operands: Operands) -> list[torch.Tensor]:
+    """The masks and biases that have an element for each score of the example."""
+    extents = [hint(n) for n in padded_extents(spec, operands)]
+    axes = [axis for axis, n in zip(POSITION, extents, strict=True) if n > 1]
+    tensors = (operands.tensors[x.value] for x in matrix_loads(*spec.formulas) if all(map(x.uses, axes)))
+    return [x for x in tensors if hint(x.numel()) >= math.prod(extents)]
 
 
 def offsets_of(spec: AttentionSpec, operands: Operands) -> list[torch.Tensor]:

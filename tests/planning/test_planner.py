@@ -301,11 +301,33 @@ def test_an_sdpa_call_on_a_static_cache_is_replaced_unless_it_is_tiny(batch, key
     assert chosen.kernel == kernel and "as fast as the code as written" in chosen.reason
 
 
-def test_a_site_that_is_faster_as_written_is_planned_again_before_its_scores_outgrow_the_memory():
+@pytest.mark.parametrize("may_recompile", [True, False])
+def test_a_site_that_is_faster_as_written_never_outgrows_the_memory(may_recompile, monkeypatch):
+    monkeypatch.setattr("attnrewrite.planning.costs.is_compiling_a_frame", lambda: may_recompile)
     mode = FakeTensorMode(shape_env=(env := ShapeEnv()), static_shapes=False)
     q = mode.from_tensor(torch.empty(1, 1, 5000, 512, dtype=torch.bfloat16))
-    assert plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()).provider is None
-    assert any(str(2**30) in str(x.expr) for x in env.guards)
+    assert (plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()).provider is None) == may_recompile
+    assert any(str(2**30) in str(x.expr) for x in env.guards) == may_recompile
+
+
+def test_a_marked_range_is_not_narrowed():
+    def backend(module, examples):
+        q = next(iter(module.graph.find_nodes(op="placeholder")[::-1])).meta["example_value"]
+        plans.append(plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()))
+        return module
+
+    plans, q = [], torch.empty(2, 1, 4096, 512, dtype=torch.bfloat16)
+    torch._dynamo.mark_dynamic(q, 0, min=2, max=128)
+    torch.compile(lambda q: q + 1, backend=backend)(q)
+    assert "too many to keep" in plans[0].reason
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(4, 100, 4096), (1, 256, 50176), (8, 256, 8192)])
+def test_no_estimate_speaks_for_a_kernel_that_splits_the_keys_imprecisely(heads, queries, keys, force):
+    q, k = (operands(length=n, batch=1).q[:, :heads] for n in (queries, keys))
+    chosen = plan(*of_fixed_lengths(DENSE, Operands(q, k, k, None, [], [])), HOPPER, Options(force=force))
+    assert chosen.provider is None or chosen.provider.variant != "flash"
 
 
 @pytest.mark.parametrize("original", ["matrix", "sdpa"])

@@ -7,6 +7,8 @@ grows with the scores: at 1e6 the gradients are off by 2%, where eager's are exa
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,18 +26,19 @@ from ..triton.redo import redo_gradients
 PRECISE_UP_TO = {torch.bfloat16: 2.0**15, torch.float16: 2.0**12}  # its rounding is below that of the gradients
 ENOUGH_BLOCKS = 256  # 1.6 for each multiprocessor, on GPUs with up to 160
 CHECKED_BACKWARD = 45.0  # microseconds for the launches of a backward pass, with those that may redo it
-SPLITS = Offer(Rank.GENERAL, "it would split the keys among blocks, and merge them imprecisely at huge scores")
+SPLITS = Offer(Rank.GENERAL, "it would split the keys, and merge the parts imprecisely at huge scores", imprecise=True)
 UNREPEATABLE = Offer(Rank.NO_GAIN, "its gradients are wrong at huge scores, and no other kernel can repeat its dropout")
 
 
-def splits_keys(operands: Operands) -> bool:
+def splits_keys(operands: Operands, holds: Callable[[Any], bool] = guard) -> bool:
     """Whether FlashAttention 2 may deal the keys out to several blocks, which it does if there are few blocks of rows.
 
-    It merges their outputs by a rounded logsumexp, so at huge scores the output itself is wrong.
+    It merges their outputs by a rounded logsumexp, so at huge scores the output itself is wrong. `holds` decides a
+    condition on dynamic sizes.
     """
     (batch, heads, queries, keys), dim = operands.extents, hint(operands.q.size(3))
     blocks, keys_in_a_block = batch * heads * ((queries + 63) // 64), 256 if dim <= 64 else 128 if dim <= 128 else 64
-    return not guard((blocks >= ENOUGH_BLOCKS) | (keys <= keys_in_a_block))
+    return not holds((blocks >= ENOUGH_BLOCKS) | (keys <= keys_in_a_block))
 
 
 def can_redo_on_the_device(spec: AttentionSpec, operands: Operands) -> bool:

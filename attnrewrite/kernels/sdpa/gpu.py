@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.backends import cuda, cudnn
 
 from ...compat.fakes import is_traced
-from ...compat.symbols import guard, hint, is_static
+from ...compat.symbols import always, guard, hint, is_static
 from ...runtime.provider import Offer, Rank, Refusal, Target, trains
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands
@@ -155,13 +155,14 @@ class Flash(_OnGpu):
         if _has_tiny_tiles(operands, target):
             return MOSTLY_EMPTY
         if _is_large_on_hopper(operands, target):
-            return Offer(Rank.GENERAL, "PyTorch's flash kernel does not use Hopper's matrix instructions")
+            reason = "PyTorch's flash kernel does not use Hopper's matrix instructions"
+            return Offer(Rank.GENERAL, reason, imprecise=splits_keys(operands, always))
         if target.capability and splits_keys(operands):
             return SPLITS
         return Offer(Rank.VENDOR, "PyTorch's flash kernel is tuned for dense and causal attention")
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        return Speed(Pace(330, 0.8), Pace(200, 2.7, microseconds=CHECKED_BACKWARD), splits_keys=splits_keys(operands))
+        return Speed(Pace(330, 0.8), Pace(200, 2.7, microseconds=CHECKED_BACKWARD))
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float

@@ -27,7 +27,7 @@ from .biases import restated
 from .choosing import Chooser, PlanMaker
 from .codegen.build import is_interpreted
 from .device import uses_tf32
-from .layout import MAX_DIM, PITCH, Statistic
+from .layout import ALIGNMENT, MAX_DIM, PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp
 from .problem import is_one_tile
 from .skipping.tile_map import tile_map
@@ -156,11 +156,19 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
         return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
     if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
         return Refusal(f"it takes head sizes of up to {MAX_DIM}")
+    if spec.pages and not all(map(_has_aligned_rows, (operands.k, operands.v))):
+        return Refusal(f"it would copy the whole pool, whose features are not adjacent and aligned to {ALIGNMENT}")
     if refusal := too_long(spec, operands):
         return refusal
     if max(hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:
         return Refusal(f"it takes up to {MAX_TOKENS:,} tokens")
     return None
+
+
+def _has_aligned_rows(pool: Tensor) -> bool:
+    steps = (stride for n, stride in zip(pool.shape[:3], pool.stride(), strict=False) if hint(n) > 1)
+    aligned = all(hint(n) % ALIGNMENT == 0 for n in (*steps, pool.size(3), pool.storage_offset()))
+    return aligned and hint(pool.stride(3)) == 1
 
 
 def _takes_a_mask(spec: AttentionSpec) -> bool:

@@ -9,7 +9,7 @@ from ...runtime.provider import learned_slots
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands, masks
 from .biases.as_features import further_features
-from .biases.diagonals import tables_by_distance
+from .biases.diagonals import tables_for_strips
 from .device import next_power_of_two, uses_tf32
 from .layout import widths
 from .loads import block_loads, reads_rectangles
@@ -37,7 +37,7 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     if spec.hints.lengths and is_one_tile(spec, operands):
         return _pooled(forward, backward, spec.hints.lengths, len(learned))
     few_queries = hint(operands.q.size(2)) <= CELL
-    strips = [] if few_queries else tables_by_distance(spec)
+    strips = tables_for_strips(spec, operands)
     if half and loads and max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
         forward, backward = WIDE_HALF_WITH_A_MATRIX
     loading = summing = 0.0

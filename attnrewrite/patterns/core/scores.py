@@ -39,6 +39,7 @@ class ScoreLifter(Lifter):
         self.coords = roles.coords(sizes)
         self.keys = tuple(self.coords[axis] for axis in roles.key)
         self.sum_dtype: str | None = None  # the half precision in which something is added to the scores
+        self.adds_in_float32 = False
         self._dtypes = {torch.float32, example(first.node).dtype, example(site).dtype}
         self._weights: dict[tuple[fx.Node, Index[Coord]], Expr] = {}
         self._dropouts: list[fx.Node] = []
@@ -79,8 +80,11 @@ class ScoreLifter(Lifter):
 
     def _lift_scores(self, node: fx.Node, index: Index[Coord]) -> Expr:
         self._check_dtype(node)
-        if pointwise.functional_name(node) in ("add", "sub", "baddbmm") and example(node).dtype != torch.float32:
-            self.sum_dtype = str(example(node).dtype).removeprefix("torch.")
+        if pointwise.functional_name(node) in ("add", "sub", "baddbmm"):
+            if example(node).dtype == torch.float32:
+                self.adds_in_float32 = True
+            else:
+                self.sum_dtype = str(example(node).dtype).removeprefix("torch.")
         if node is self.first.node:
             return self._lift_product(index)
         if row := read_row_operation(self.program, node):

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...compat.symbols import is_static
+from ...compat.symbols import hint
 from ...spec.attention import Pages
 from ...spec.expr import BATCH, HEAD, KEY, Expr, const, load, var
 from ..core.operands import Operand
@@ -43,7 +43,7 @@ class Pool(NamedTuple):
 def with_pages(program: Program, reading: Reading) -> tuple[Reading, tuple[fx.Node, fx.Node]] | None:
     """The same attention, with its pools as `[pages, kv_heads, places, features]`. Only for decoding."""
     roles, site = reading.roles, reading.second
-    if not is_static(queries := extent(roles.query)) or queries > MAX_ROWS or program.needs_grad(site):
+    if hint(extent(roles.query)) > MAX_ROWS or program.needs_grad(site):
         return None
     lifter = Lifter(program, site, reading.sizes, {})
     try:

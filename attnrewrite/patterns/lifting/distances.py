@@ -62,10 +62,10 @@ def by_distance(lifter: Lifting, node: fx.Node, index: Index[Coord]) -> Expr | N
     if dtype == torch.bool or set(lifter.extents) != set(POSITION) or dtensors.of(site) is not None:
         return None
     key = node, index, *lifter.extents.values(), *lifter.sizes.symbols, program.modes[site]
-    vector = program.by_products.get(key)
+    vector = program.distance_vectors.get(key)
     if vector is None or program.is_erased(vector) or not vector < site:
         try:
-            vector = program.by_products[key] = _Recipe(lifter).insert(key, node, index)
+            vector = program.distance_vectors[key] = _Recipe(lifter).insert(key, node, index)
         except _OtherPairs:
             return None
     outer = (const(0) if is_one(n) else axis for axis, n in zip((BATCH, HEAD), example(vector).shape, strict=False))

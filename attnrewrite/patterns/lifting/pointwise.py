@@ -70,7 +70,7 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
 def _adds_a_mask(node: fx.Node, operands: list[Expr]) -> bool:
     """Whether one side is zero or swallows the other. Such a sum needs no rounding, which would hide the mask."""
     same_dtype = all(getattr(calls.example(x), "dtype", None) == calls.example(node).dtype for x in node.args[:2])
-    is_mask = (all(n == 0 or n <= masks.VOID for n in al.choices(x) or [1]) for x in operands[:2])
+    is_mask = (all(n == 0 or n <= masks.VOID for n in values) for values in map(al.choices, operands[:2]) if values)
     return same_dtype and operands[2] is al.ONE and any(is_mask)
 
 

@@ -59,7 +59,7 @@ def by_row_and_column(q, k, v, by_row, by_column):
 
 def as_a_mask(q, k, v, by_row, by_column):
     bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)
-    return F.scaled_dot_product_attention(q, k, v, bias, scale=0.3, enable_gqa=True)
+    return F.scaled_dot_product_attention(q, k, v, bias, scale=0.2, enable_gqa=True)
 
 
 def on_a_grid(dtype, device="cpu"):
@@ -107,6 +107,36 @@ def test_they_stay_loads_where_features_could_be_wrong(fn, dtype, calls):
         args[3][:, :, 0, 1:] = torch.nan
     check_fused(fn, *args, kernel="tiled")
     assert calls[0][1].q.size(3) == 16
+
+
+def one_bias(scale):
+    def attention(q, k, v, by_row, by_column):
+        bias = by_row.repeat_interleave(COLUMNS, -1)
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
+
+    return attention
+
+
+def summed_in_float32(q, k, v, by_row, by_column):
+    logits = (q @ k.repeat_interleave(2, 1).mT * 0.2).float().unflatten(-1, (ROWS, COLUMNS))
+    logits = logits + by_row[..., :, None] + by_column[..., None, :]
+    return logits.flatten(-2).softmax(-1).to(v.dtype) @ v.repeat_interleave(2, 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "features"),
+    [
+        (one_bias(0.25), torch.bfloat16, 32),
+        (one_bias(0.2), torch.bfloat16, 16),
+        (one_bias(16.0), torch.float16, 16),
+        (summed_in_float32, torch.bfloat16, 16),
+        (as_a_mask, torch.bfloat16, 40),
+    ],
+)
+def test_large_biases_are_rounded_no_more_than_in_eager(fn, dtype, features, calls):
+    q, k, v, by_row, by_column = on_a_grid(dtype)
+    check_fused(fn, q, k, v, by_row + 60, by_column - 60, kernel="tiled", train=False)
+    assert calls[0][1].q.size(3) == features
 
 
 @needs_triton

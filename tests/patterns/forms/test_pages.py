@@ -100,6 +100,17 @@ def test_a_write_to_the_pool_counts_only_if_it_comes_before_the_gather():
     assert is_paged(before, *arguments(pool), kernel="tiled") and not is_paged(after, *arguments(pool), kernel="tiled")
 
 
+@needs_triton
+def test_a_pool_that_triton_would_have_to_copy_is_gathered():
+    fn = decode(lambda x, t: x[t].permute(0, 2, 1, 4, 3).flatten(2, 3))
+    assert not is_paged(fn, *arguments((PAGES, KV_HEADS, DIM, PAGE), device=TRITON_DEVICE), kernel="triton")
+
+
+def test_all_sizes_may_be_dynamic():
+    pool, gather = LAYOUTS["tokens first"]
+    assert is_paged(decode(gather), *arguments(pool), kernel="tiled", dynamic=True)
+
+
 def test_the_table_may_grow():
     pool, gather = LAYOUTS["tokens first"]
     fn = decode(gather)

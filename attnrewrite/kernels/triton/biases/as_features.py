@@ -4,6 +4,7 @@ Each query gets its biases as further features, and each key a one-hot vector th
 add the bias and sum its gradient, several times faster than loads and atomic sums for each pair would.
 
 Zero times infinity is NaN, so a bias of -inf becomes a huge finite feature, which the score's formula turns back.
+A feature is the bias over the scale. Unless that is exact, it is taken only where eager rounds the bias as much.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from ..shapes import CELL
 from .slots import with_score
 
 MIN_SCORES = 2**22  # with fewer, the launches that join the features cost more than they save
+MAX_OFFSET = 1024.0  # of a row of biases; more is a fill
 
 
 class Encoding(NamedTuple):
@@ -49,6 +51,10 @@ class Term(NamedTuple):
     dim: int  # the one that the key indexes
     gain: float  # in the unit of `q . k`
 
+    @property
+    def is_exact(self) -> bool:
+        return math.frexp(self.gain)[0] == 0.5
+
 
 def with_bias_as_features(spec: AttentionSpec, operands: Operands) -> tuple[AttentionSpec, Operands]:
     if not (features := further_features(spec, operands)):
@@ -61,6 +67,8 @@ def with_bias_as_features(spec: AttentionSpec, operands: Operands) -> tuple[Atte
         choice, index[term.dim] = index[term.dim], KEY
         every_choice = Block.whole((*q.shape[:3], count), tensors, operands.sizes, q.device)
         bias = every_choice(load(term.load.value, "float", tuple(index)))
+        if not term.is_exact:  # a softmax ignores what a whole row shares, and so may the rounding
+            bias = bias - bias.detach().amax(3, keepdim=True).clamp(-MAX_OFFSET, MAX_OFFSET)
         of_queries.append(_encoded(bias, term.gain, encoding).to(q.dtype).expand(*q.shape[:3], -1))
         chosen = Block.whole(operands.extents, tensors, operands.sizes, q.device)(choice).mT
         hot = (chosen == torch.arange(count, device=q.device)).to(k.dtype) * encoding.hot
@@ -73,13 +81,15 @@ def with_bias_as_features(spec: AttentionSpec, operands: Operands) -> tuple[Atte
 
 def further_features(spec: AttentionSpec, operands: Operands) -> int:
     """Zero if the bias stays as it is."""
-    q, terms = operands.q, _terms(spec)[1]
+    q, (scale, terms) = operands.q, _terms(spec)
     tensors = [operands.tensors[x.load.value] for x in terms]
     counts = [x.size(term.dim) for x, term in zip(tensors, terms, strict=True)]
     if not terms or q.dtype not in ENCODINGS or any(x.dtype != q.dtype for x in tensors):
         return 0
-    if q.dtype == torch.float16 and (learned_slots(operands) or max(x.gain for x in terms) > 2**9):
-        return 0  # the features, or their gradients, could overflow
+    if operands.sink is not None and not all(x.is_exact for x in terms):
+        return 0
+    if q.dtype == torch.float16 and (learned_slots(operands) or scale > 1 / 4 or max(x.gain for x in terms) > 2**9):
+        return 0  # the features could be subnormal or overflow, and so could their gradients
     large = hint(q.size(2)) > CELL and math.prod(map(hint, operands.extents)) >= MIN_SCORES
     if not large or not all(map(is_static, (*counts, q.size(3)))):
         return 0
@@ -94,15 +104,15 @@ def _terms(spec: AttentionSpec) -> tuple[float, list[Term]]:
     scale, rest = masks.factor(core)
     if rest is not SCORE or not spec.softmax or spec.jagged or spec.mask is not TRUE:
         return scale, []
-    terms, pending = [], [(bias, 1 / scale)]
+    terms, pending = [], [(bias, 1 / scale, spec.hints.rounds_sums)]
     while pending:
-        x, gain = pending.pop()
-        if x.op in ("add", "round"):  # without the rounding, the sum is only more precise
-            pending += [(arg, gain) for arg in x.args]
+        x, gain, rounded = pending.pop()
+        if x.op in ("add", "round"):
+            pending += [(arg, gain, rounded or x.op == "round") for arg in x.args]
         elif (scaled := masks.factor(x))[1] is not x:
-            pending.append((scaled[1], gain * scaled[0]))
-        elif (dim := _dim_of_keys(x)) is not None:
-            terms.append(Term(x, dim, gain))
+            pending.append((scaled[1], gain * scaled[0], rounded))
+        elif (dim := _dim_of_keys(x)) is not None and ((term := Term(x, dim, gain)).is_exact or rounded):
+            terms.append(term)
         else:
             return scale, []
     return scale, terms

@@ -24,9 +24,9 @@ from .slots import with_score
 
 
 def with_strips_of_diagonals(spec: AttentionSpec, operands: Operands) -> tuple[AttentionSpec, Operands]:
-    queries, keys = operands.extents[2:]
-    if not (tables := tables_by_distance(spec)) or (is_static(queries) and queries <= CELL):
+    if not (tables := tables_for_strips(spec, operands)):
         return spec, operands
+    queries, keys = operands.extents[2:]
     earlier_cells, tensors, sizes = (queries - 1) // CELL, list(operands.tensors), list(operands.sizes)
     if spec.hints.lengths:
         last_cell = const(int(hint(earlier_cells)))
@@ -41,8 +41,12 @@ def with_strips_of_diagonals(spec: AttentionSpec, operands: Operands) -> tuple[A
     return with_score(spec, al.substitute(spec.score, strips), operands._replace(tensors=tensors, sizes=sizes))
 
 
+def tables_for_strips(spec: AttentionSpec, operands: Operands) -> list[Expr]:
+    return [] if is_static(queries := operands.q.size(2)) and queries <= CELL else _tables_by_distance(spec)
+
+
 @lru_cache(maxsize=1024)
-def tables_by_distance(spec: AttentionSpec) -> list[Expr]:
+def _tables_by_distance(spec: AttentionSpec) -> list[Expr]:
     """Those that decide no mask. Boxes and jagged sequences have no rows of cells."""
     if spec.jagged or tiling_of(spec).walks:
         return []

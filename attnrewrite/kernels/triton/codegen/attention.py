@@ -213,8 +213,8 @@ def _load_tiles(loads: Sequence[Expr], by_block: Sequence[Expr], emit: Printer) 
     names = "".join(f"{emit(al.substitute(x, firsts) if x in by_block else x)}, " for x in loads)
     lines = ["i, j = rows.token, columns.token"]
     if by_block:
-        lines.append("first_i = tl.minimum(rows.digits[0], inputs.lengths.queries - 1)")
-        lines.append("first_j = tl.minimum(columns.digits[0], inputs.lengths.keys - 1)")
+        lines.append("first_i = tl.minimum(rows.first, inputs.lengths.queries - 1)")
+        lines.append("first_j = tl.minimum(columns.first, inputs.lengths.keys - 1)")
     return define("load_tiles(b, h, rows, columns, inputs)", [*lines, *emit.lines, f"return {names or 0}"])
 
 

@@ -50,7 +50,7 @@ def module(
         places = branch("SIDE == QUERY_SIDE", *map(_place, walks))
         cells = "{} if SIDE == QUERY_SIDE else {}".format(*(cdiv(walk.cells * CELL, cell) for walk in walks))
     else:
-        places, cells = ["result = Place(start + offsets, (start,))"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
+        places, cells = ["result = Place(start + offsets, (), start)"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
     parts = [
         "find_in_pages = None",
         define("place(start, offsets, SIDE: tl.constexpr)", [*places, "return result"]),
@@ -95,4 +95,4 @@ def _place(walk: Walk) -> list[str]:
         inside = [f"({total(x)} < {size})" for x, size in zip(walk.coordinates, walk.grid.shape, strict=True)]
         inside += ["(token >= 0)", f"(token < {walk.length})", f"(start < {walk.cells * CELL})"]
         lines.append(f"token = tl.where({' & '.join(inside)}, token, {walk.length + PITCH})")
-    return [*lines, f"result = Place(token, ({', '.join(names.values())},))"]
+    return [*lines, f"result = Place(token, ({', '.join(names.values())},), 0)"]

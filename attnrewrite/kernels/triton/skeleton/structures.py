@@ -11,13 +11,11 @@ FULL_COUNT, LIVE_COUNT = tl.constexpr(0), tl.constexpr(1)  # the header of a lis
 
 
 class Place(NamedTuple):
-    """Queries or keys. If they are visited in boxes, `digits` has their coordinates on the grid; see `walk.py`.
-
-    Otherwise `place` gives it the first token alone.
-    """
+    """Queries or keys. If they are visited in boxes, `digits` has their coordinates on the grid; see `walk.py`."""
 
     token: tl.tensor
     digits: tl.tuple
+    first: tl.tensor  # the least token, if they are a run from `place`
 
 
 class Pairs(NamedTuple):

@@ -38,12 +38,12 @@ def pooled_forward_kernel(
 ) -> None:  # fmt: skip
     h, i, j = tl.program_id(0) % heads, tl.arange(0, OWN)[:, None], tl.arange(0, OTHER)[None, :]
     await_inputs()
-    shared = load_tiles(0, h, Place(i, ()), Place(j, ()), inputs)
+    shared = load_tiles(0, h, Place(i, (), 0), Place(j, (), 0), inputs)
     for b in range(tl.program_id(0) // heads, batch, tl.num_programs(0) // heads):
         q = load_rows(Q, q_strides, b, h, 0, inputs, QUERY_SIDE, OWN, DIM, DIM_BLOCK, False)
         k = load_rows(K, k_strides, b, h, 0, inputs, KEY_SIDE, OTHER, DIM, DIM_BLOCK, False)
         v = load_rows(V, v_strides, b, h, 0, inputs, KEY_SIDE, OTHER, VALUE_DIM, VALUE_BLOCK, False)
-        loaded = shared if SHARED_TILES else load_tiles(b, h, Place(i, ()), Place(j, ()), inputs)
+        loaded = shared if SHARED_TILES else load_tiles(b, h, Place(i, (), 0), Place(j, (), 0), inputs)
         pairs = Pairs(b, h, i, j, inputs, loaded)
         peak, total = empty_rows(Sink, b, h, tl.arange(0, OWN), inputs)
         score, random = tl.dot(q, tl.trans(k), input_precision=PRECISION), dropout_keys(Seed, b * heads + h)
@@ -72,14 +72,14 @@ def pooled_backward_kernel(
         tl.zeros([OWN, OTHER], tl.float32),
     )
     await_inputs()
-    shared = load_tiles(0, h, Place(i, ()), Place(j, ()), inputs)
+    shared = load_tiles(0, h, Place(i, (), 0), Place(j, (), 0), inputs)
     for b in range(tl.program_id(0) // heads, batch, tl.num_programs(0) // heads):
         pair, random = pair_of(b, h, heads), dropout_keys(Seed, b * heads + h)
         q = load_rows(Q, q_strides, b, h, 0, inputs, QUERY_SIDE, OWN, DIM, DIM_BLOCK, False)
         k = load_rows(K, k_strides, b, h, 0, inputs, KEY_SIDE, OTHER, DIM, DIM_BLOCK, False)
         v = load_rows(V, v_strides, b, h, 0, inputs, KEY_SIDE, OTHER, VALUE_DIM, VALUE_BLOCK, False)
         dout = load_rows(DOut, dout_strides, b, h, 0, inputs, QUERY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
-        loaded = shared if SHARED_TILES else load_tiles(b, h, Place(i, ()), Place(j, ()), inputs)
+        loaded = shared if SHARED_TILES else load_tiles(b, h, Place(i, (), 0), Place(j, (), 0), inputs)
         pairs = Pairs(b, h, i, j, inputs, loaded)
         Rows, tokens = Stats + pair * STATISTICS * pitch, tl.arange(0, OWN)
         shift, bits = load_normaliser(Rows, tokens, inputs, False, False)

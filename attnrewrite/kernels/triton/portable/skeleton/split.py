@@ -97,7 +97,7 @@ def split_forward_kernel(
     i = tl.where(
         real, tl.arange(0, OWN) % inputs.lengths.queries, 2 * OWN
     )  # the other rows lie past the statistics too
-    rows, heads_down, random = Place(i[:, None], ()), h[:, None], dropout_keys(None, b)
+    rows, heads_down, random = Place(i[:, None], (), 0), h[:, None], dropout_keys(None, b)
     kv = KeysAndValues(K, k_strides, V, v_strides, leader // group)
     features = tl.arange(0, DIM_BLOCK)[None, :]
     q = tl.load(row_pointers(Q, q_strides, b, heads_down, rows.token, features), real[:, None] & (features < DIM), 0.0)

@@ -159,7 +159,7 @@ def take_tiles(
     if STAGED and (STAGED_IF_FULL or not FULL):
         buffer = take(ring, use)
         tile = (buffer.permute((1, 0)) if SIDE == KEY_SIDE else buffer).load(keys.token.type.layout)
-    loaded = load_tiles(b, h, queries, StagedColumns(keys.token, keys.digits, tile, conditions), inputs)
+    loaded = load_tiles(b, h, queries, StagedColumns(keys.token, keys.digits, keys.first, tile, conditions), inputs)
     return Pairs(b, h, queries.token, keys.token, inputs, loaded)
 
 

@@ -124,5 +124,6 @@ class StagedColumns(NamedTuple):
 
     token: gl.tensor
     digits: gl.tuple
+    first: gl.tensor
     staged: gl.tensor
     conditions: gl.tuple
