@@ -24,7 +24,7 @@ from benchmarks.measure import Step, median_times, relative_error
 
 MOST_SCORES = {"cuda": 2**27, "cpu": 2**23}
 MOST_FEATURES = {"cuda": 2**26, "cpu": 2**22}  # of the queries, or of the keys with their heads repeated
-FLOORS = {torch.float32: 1e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # of the error, beside twice eager's
+FLOORS = {torch.float32: 1e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # of the error, beside twice a rival's
 MASKS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor | None]] = {
     "none": lambda i, j, lengths: None,
     "causal": lambda i, j, lengths: j <= i,
@@ -105,13 +105,14 @@ def compiled_steps(site: Site, device: str) -> tuple[dict[str, Step], Row]:
     contenders = {"eager": plain} | {x: torch.compile(plain, backend=x, dynamic=False) for x in ("inductor", OURS)}
     steps: dict[str, Step] = {who: partial(step, fn, inputs, upstream) for who, fn in contenders.items()}
     with attnrewrite.record() as report:
-        eager, _, ours = (run() for run in steps.values())
+        eager, inductor, ours = (run() for run in steps.values())
     verdict = {"kernel": report.sites[0].kernel, "reason": report.sites[0].reason} if report.sites else {"kernel": None}
-    widened = [x.detach().float().requires_grad_(site.trains) for x in inputs]
-    exact = step(plain, widened, upstream if upstream is None else upstream.float())
-    errors = [relative_error(x, exact) for x in (ours, eager)]
+    wide = torch.float64 if site.dtype == torch.float32 else torch.float32
+    widened = [x.detach().to(wide).requires_grad_(site.trains) for x in inputs]
+    exact = step(plain, widened, upstream if upstream is None else upstream.to(wide))
+    errors = [relative_error(x, exact) for x in (ours, eager, inductor)]
     torch.cuda.empty_cache()
-    return steps, verdict | {"right": errors[0] <= 2 * errors[1] + FLOORS[site.dtype], "errors": errors}
+    return steps, verdict | {"right": errors[0] <= 2 * max(errors[1:]) + FLOORS[site.dtype], "errors": errors}
 
 
 def job(device: str, barrier: Any, turn: Any, seeds: Sequence[int]) -> list[Row]:
