@@ -48,7 +48,7 @@ def test_an_axis_that_outgrows_the_grid(axis, dynamic):
 def test_inputs_and_gradients_at_odd_offsets(compiler, monkeypatch):
     if not compiler:
         monkeypatch.setenv("ATTNREWRITE_KERNEL", "sdpa triton")
-    rewritten = compiled(dense, compiler=compiler) if compiler else direct
+    rewritten = compiled(dense, compiler=compiler, kernel=("sdpa", "triton")) if compiler else direct
     with attnrewrite.record() as report:
         for inputs, gradient in [(0, 0), (0, 0), (1, 0), (0, 3), (5, 1)]:
             assert_right_in_place(rewritten, dense, [at_offset(inputs) for _ in range(3)], at_offset(gradient))
