@@ -13,7 +13,7 @@ from ..skipping.listings import LIVE_COUNT
 
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
 LEEWAY = 1.25  # where no tile of a single warpgroup fits, and the other choice is a slower scheme
-LEEWAY_WITH_A_MAP = 0.95  # in the forward pass, where larger tiles also mask more pairs
+LEEWAY_WITH_A_MAP = 0.95  # in the forward pass without boxes, where larger tiles also mask more pairs
 
 
 def sharing_pays(problem: Problem) -> bool:
@@ -41,7 +41,7 @@ def keys_for_a_query(problem: Problem) -> float | None:
 def _leeway(problem: Problem) -> float:
     if max(problem.widths) > (128 if problem.which == "forward" else 64):
         return LEEWAY
-    return LEEWAY_WITH_A_MAP if problem.which == "forward" and problem.tile_map else 1
+    return LEEWAY_WITH_A_MAP if problem.which == "forward" and problem.tile_map and not problem.tiling.walks else 1
 
 
 def _can_count(problem: Problem) -> bool:
