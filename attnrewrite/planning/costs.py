@@ -1,7 +1,7 @@
 """Estimates a site's time on an H100, as written and on each kernel, from its operations and bytes.
 
 The estimates only have to tell a clear loss from a gain. Their rates are fitted to the times that
-`python -m benchmarks.random_sites` gives for the seeds below 160, so other seeds check the decisions.
+`python -m benchmarks.random_sites` gives for the seeds below 320, so other seeds check the decisions.
 """
 
 from __future__ import annotations

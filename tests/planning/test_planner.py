@@ -102,6 +102,7 @@ def of_fixed_lengths(spec, values):
         (WINDOW, {}, HOPPER, "triton", "the band"),
         (BIASED, {"learned": True, "train": True, "length": 49, "batch": 2048, "dim": 32}, HOPPER, "triton", "times"),
         (BIASED, {"learned": True, "train": True, "length": 176, "batch": 32, "dim": 256}, HOPPER, None, "as written"),
+        (DENSE, {"dtype": torch.float32, "dim": 128, "train": True, "batch": 8}, HOPPER, None, "as written"),
         (BIASED, {}, AMPERE, "triton", "tile map"),
         (
             BIASED,

@@ -18,13 +18,15 @@ from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
 from ..adapters.large_scores import CHECKED_BACKWARD, SPLITS, UNREPEATABLE, splits_keys
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
-from .stock import SdpaCall, Stock
+from ..adapters.score_form import accepted_score_form
+from .stock import SdpaCall, Stock, needs_bias
 from .training import Trainings, Vendor
 
 aten = torch.ops.aten
 LAST_FAULTY_CUDNN = 9_15_00  # PyTorch avoids it too; see its issue 169849
 TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
+SAFE_BIAS = 40.0  # microseconds for a call with the launches that build its bias and look for NaN
 MOSTLY_EMPTY = Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty at these lengths")
 
 
@@ -186,10 +188,14 @@ class Efficient(_OnGpu):
 
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
         if operands.q.dtype == torch.float32:
-            return Speed(Pace(26), Pace(26))
-        if max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
-            return Speed(Pace(90), Pace(23))
-        return Speed(Pace(140, 1.5), Pace(110, 5.0, microseconds=CHECKED_BACKWARD))
+            forward, backward = Pace(26), Pace(26)
+        elif max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
+            forward, backward = Pace(90), Pace(23)
+        else:
+            forward, backward = Pace(140, 1.5), Pace(110, 5.0, microseconds=CHECKED_BACKWARD)
+        if needs_bias(spec, accepted_score_form(spec)):
+            forward = forward._replace(microseconds=SAFE_BIAS)
+        return Speed(forward, backward)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float

@@ -23,6 +23,7 @@ HALF = Pace(550, 0.42), Pace(320, 1.7, microseconds=3)
 WIDE_HALF_WITH_A_MATRIX = Pace(220), Pace(100, microseconds=3)
 TF32 = Pace(150, 1.0), Pace(90, 3.0, microseconds=3)
 FLOAT32 = Pace(55, microseconds=10), Pace(40, microseconds=3)
+WIDE_FLOAT32 = Pace(45, microseconds=10), Pace(28, microseconds=3)  # over 64 features, with smaller tiles
 # Picoseconds for each pair: to load a number in one pass, and to add up its gradient
 IN_RECTANGLES, ONE_BY_ONE = (0.5, 1.5), (2.5, 4.0)
 HELPER = 3.5  # microseconds for each further launch, such as those that make a tile map
@@ -30,7 +31,8 @@ HELPER = 3.5  # microseconds for each further launch, such as those that make a 
 
 def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     half, learned, tiling = operands.q.itemsize == 2, learned_slots(operands), tiling_of(spec)
-    forward, backward = HALF if half else TF32 if uses_tf32() else FLOAT32
+    dim = max(hint(x.size(3)) for x in (operands.q, operands.v))
+    forward, backward = HALF if half else TF32 if uses_tf32() else FLOAT32 if dim <= 64 else WIDE_FLOAT32
     if features := further_features(spec, operands):
         return Speed(_slowed(forward, 0.0, 2), _slowed(backward, 0.0, 3), more_features=features)
     loads = set(masks.matrix_loads(*spec.formulas)) - set(block_loads(spec))
@@ -38,7 +40,7 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
         return _pooled(forward, backward, spec.hints.lengths, len(learned))
     few_queries = hint(operands.q.size(2)) <= CELL
     strips = tables_for_strips(spec, operands)
-    if half and loads and max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
+    if half and loads and dim > 128:
         forward, backward = WIDE_HALF_WITH_A_MATRIX
     loading = summing = 0.0
     for load in loads:
