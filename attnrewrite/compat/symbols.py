@@ -34,7 +34,7 @@ def hint(value: Any) -> Any:
 
 def guard(condition: Any) -> bool:
     """Whether it holds for every call of this graph. Dynamo gets a guard for that, but an export can take none."""
-    return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
+    return always(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
 
 
 def always(condition: Any) -> bool:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..compat.dynamo import is_compiling_a_frame
 from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
+from ..kernels.triton.device import uses_tf32
 from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, learned_slots
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
@@ -90,7 +90,7 @@ class Work:
 
 
 def _precision(q: Tensor) -> str:
-    return "half" if q.itemsize == 2 else "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
+    return "half" if q.itemsize == 2 else "tf32" if uses_tf32() else "float32"
 
 
 def fits_in_memory(operands: Operands) -> bool:

@@ -54,8 +54,10 @@ FOLDED_HEADS: int  # see `Descriptor.in_boxes`
 STAGED: bool  # the copy engine brings the tiles of a mask or bias
 STAGED_IF_FULL: bool  # full tiles need them too
 
-# For jagged sequences
+# For keys and values in pages
 PAGED: bool
+
+# For jagged sequences
 JAGGED: bool
 PADDING_COUNTS: bool
 PADDING: float  # `Jagged.padding`, in the unit of the maximum
