@@ -20,6 +20,7 @@ from ...runtime.constant_cache import is_capturing
 from ...runtime.provider import Offer, Rank, Target
 from ...spec import AttentionSpec, Operands
 from ..tiled import TILED
+from ..triton.problem import has_wide_heads
 from ..triton.provider import missing_support
 from ..triton.redo import redo_gradients
 
@@ -42,7 +43,8 @@ def splits_keys(operands: Operands, holds: Callable[[Any], bool] = guard) -> boo
 
 
 def can_redo_on_the_device(spec: AttentionSpec, operands: Operands) -> bool:
-    return operands.q.is_cuda and not missing_support(spec, operands, Target.of(operands.q.device))
+    narrow_on_a_gpu = operands.q.is_cuda and not has_wide_heads(operands)
+    return narrow_on_a_gpu and not missing_support(spec, operands, Target.of(operands.q.device))
 
 
 class Redo:

@@ -11,12 +11,15 @@ from ...runtime.provider import nvidia_capability
 from ...spec import AttentionSpec, Operands
 from .launch import KernelDraft
 from .portable.schemes import Plain, Pooled, Split
+from .portable.wide import Chunks, Slabs
+from .problem import has_wide_heads
 from .scheme import Scheme
 from .sm90 import audit
 from .sm90.one_pass import OnePass
 from .sm90.relay import Relay
 from .sm90.scheme import WarpSpecialised
 from .sm90.tiles import plain_tiles
+from .sm90.wide import Wide
 
 
 class Architecture(NamedTuple):
@@ -24,6 +27,10 @@ class Architecture(NamedTuple):
     launches_early: bool = False  # whether it has programmatic dependent launch
     check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
     rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
+    wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
+
+    def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
+        return self.wide_schemes if has_wide_heads(operands) else self.schemes
 
 
 PORTABLE = Architecture((Pooled(), Split(), Plain()))
@@ -34,6 +41,7 @@ HOPPER = Architecture(
     launches_early=True,
     check=audit.check,
     rivals_cudnn=True,
+    wide_schemes=(Wide(), Slabs(), Chunks()),
 )
 BY_MAJOR_VERSION = {9: HOPPER, 10: WITH_TENSOR_MEMORY, 11: WITH_TENSOR_MEMORY}
 
@@ -47,7 +55,8 @@ def architecture_of(device: torch.device) -> Architecture:
 
 
 def wants_double_cells(spec: AttentionSpec, operands: Operands, training: bool) -> bool:
-    return any(x.wants_double_cells(spec, operands, training) for x in architecture_of(operands.q.device).schemes)
+    schemes = architecture_of(operands.q.device).schemes_for(operands)
+    return any(x.wants_double_cells(spec, operands, training) for x in schemes)
 
 
 def new_draft(arguments: Sequence[Any], device: torch.device, exact: bool) -> KernelDraft:

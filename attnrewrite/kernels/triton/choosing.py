@@ -77,7 +77,7 @@ class PlanMaker:
 
     def choices(self, problem: Problem) -> Iterator[Choice]:
         """From the best on, without those that have failed."""
-        for scheme in architecture_of(problem.draft.device).schemes:
+        for scheme in architecture_of(problem.draft.device).schemes_for(problem.operands):
             tile = None if _key(problem, scheme) in self._rejected else scheme.tile(problem)
             while tile:
                 if _key(problem, choice := Choice(scheme, tile)) not in self._rejected:

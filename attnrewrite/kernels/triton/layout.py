@@ -17,7 +17,8 @@ from ...runtime.plans import Buffer
 from .arguments import Strided
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision
-MAX_DIM = 256  # features of a head
+MAX_TILE_WIDTH = 256  # features. A head with more is *wide*, and has schemes of its own
+MAX_DIM = 1024
 FOLDED_HEADS = 2**30  # see `Descriptor.in_boxes`
 PITCH = 16  # vectors over the queries are padded with zeros to a multiple of this, so that they load in wide pieces
 

@@ -48,6 +48,10 @@ def fits_its_lengths(spec: AttentionSpec, extents: Sequence[Size]) -> bool:
     return not lengths_vary(spec) or (extents[2] <= CELL and extents[3] > MANY_KEYS)
 
 
+def has_wide_heads(operands: Operands) -> bool:
+    return bool(max(operands.q.size(3), operands.v.size(3)) > layout.MAX_TILE_WIDTH)
+
+
 def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
     """Whether one program can do both passes of a whole head, as for a window of an image."""
     q, k, v = operands[:3]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -14,9 +15,10 @@ from ...compat.symbols import hint, is_static
 from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
 from ...runtime.fused import PlannedProvider
 from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
-from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, too_long, trains
+from ...runtime.provider import TOO_MANY_SCORES, Offer, Rank, Refusal, Target, learned_slots, too_long, trains
 from ...runtime.speeds import Speed
 from ...spec import AttentionSpec, Operands, masks
+from ...spec.derivative import feels_delta
 from ...spec.evaluate import offsets_of
 from ...spec.expr import TRUE
 from ...spec.jagged import MAX_TOKENS
@@ -27,9 +29,9 @@ from .biases import restated
 from .choosing import Chooser, PlanMaker
 from .codegen.build import is_interpreted
 from .device import uses_tf32
-from .layout import ALIGNMENT, MAX_DIM, PITCH, Statistic
+from .layout import ALIGNMENT, MAX_DIM, MAX_TILE_WIDTH, PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp
-from .problem import is_one_tile
+from .problem import has_wide_heads, is_one_tile
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
 from .speed import speed_of
@@ -60,7 +62,10 @@ class Triton(PlannedProvider):
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not uses_tf32():
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
-        schemes = () if target.assumed or _takes_a_mask(spec) else architecture_with(target.capability).schemes
+        if has_wide_heads(operands) and not target.is_hopper:
+            return _untimed_offer(operands)
+        plain = not (target.assumed or _takes_a_mask(spec))
+        schemes = architecture_with(target.capability).schemes_for(operands) if plain else ()
         rank = Rank.MEASURED if any(x.beats_cudnn(spec, operands) for x in schemes) else Rank.TAILORED
         return Offer(rank, f"generated for these formulas{skipping}", skips=bool(skipping))
 
@@ -156,6 +161,8 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
         return Refusal("Triton's interpreter multiplies bfloat16 wrongly")
     if max(operands.q.size(3), operands.v.size(3)) > MAX_DIM:
         return Refusal(f"it takes head sizes of up to {MAX_DIM}")
+    if has_wide_heads(operands) and (lacking := _lacking_for_wide_heads(spec, operands)):
+        return Refusal(f"with head sizes over {MAX_TILE_WIDTH}, it takes no {lacking}")
     if spec.pages and not all(map(_has_aligned_rows, (operands.k, operands.v))):
         return Refusal(f"it would copy the whole pool, whose features are not adjacent and aligned to {ALIGNMENT}")
     if refusal := too_long(spec, operands):
@@ -163,6 +170,23 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
     if max(hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:
         return Refusal(f"it takes up to {MAX_TOKENS:,} tokens")
     return None
+
+
+def _lacking_for_wide_heads(spec: AttentionSpec, operands: Operands) -> str | None:
+    kinds = {
+        "jagged sequences": spec.jagged,
+        "pages": spec.pages,
+        "neighbourhoods or copied windows": tiling_of(spec).walks or spec.confines_nan,
+        "learned scale": feels_delta(spec.score, tuple(learned_slots(operands))),
+    }
+    return next((name for name, found in kinds.items() if found), None)
+
+
+def _untimed_offer(operands: Operands) -> Offer:
+    """With wide heads, plain products are hard to beat."""
+    if math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
+        return Offer(Rank.TAILORED, "generated for these formulas, as the scores are too many to keep")
+    return Offer(Rank.NO_GAIN, f"on this GPU it is not known to be faster with head sizes over {MAX_TILE_WIDTH}")
 
 
 def _has_aligned_rows(pool: Tensor) -> bool:

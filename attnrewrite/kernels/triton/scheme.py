@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from ...runtime.numbers import Size, greatest, least
 from ...runtime.plans import Buffer
 from ...spec import AttentionSpec, Operands
-from .arguments import ListingStrides, Strided
+from .arguments import ListingStrides, Strided, Strides
 from .codegen.attention import Variant, attention_source
 from .codegen.build import Source, build
 from .device import cdiv, multiprocessors
@@ -39,9 +40,9 @@ class Scheme(ABC):
     def tile(self, problem: Problem) -> Tile | None:
         """None if the problem is not for this scheme."""
 
-    @abstractmethod
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         """What `max-autotune` times beside its own choice."""
+        return []
 
     def smaller(self, tile: Tile) -> Tile | None:
         """The tile to try next if this one does not fit the GPU."""
@@ -97,6 +98,11 @@ def common_arguments(problem: Problem, tile: Tile, listings: Listings | None) ->
         "OWN": tile.own,
         "OTHER": tile.other,
     }
+
+
+def with_strides(matrices: Mapping[str, Buffer]) -> dict[str, Any]:
+    """For a kernel that takes them all as pointers."""
+    return {**matrices, **{f"{name.lower()}_strides": Strides(*x.strides) for name, x in matrices.items()}}
 
 
 def _listing_strides(listing: Buffer) -> ListingStrides:

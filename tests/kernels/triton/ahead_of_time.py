@@ -80,6 +80,10 @@ MODEL_SIZED = {
     "causal_256": lambda: model_sized(CAUSAL, 256),
     "padded_256": lambda: model_sized(padded_groups, 256, torch.zeros(2, 1, N, N), kv_heads=2),
     "latent_192": lambda: model_sized(lambda q, k, v: CAUSAL(q, k, v[..., :128]), 192),
+    "causal_512": lambda: model_sized(CAUSAL, 512),
+    "padded_576": lambda: model_sized(
+        lambda q, k, v, mask: cases.added(q, k, k[..., :512], mask.detach()), 576, torch.zeros(2, 1, N, N)
+    ),
     "causal_32": lambda: model_sized(CAUSAL, 32),
     "causal_72": lambda: model_sized(CAUSAL, 72),
     "silu_128": lambda: model_sized(lambda q, k, v: torch.nn.functional.silu(scores(q, k)).tril() / N @ v, 128),

@@ -24,7 +24,7 @@ from ....spec.cells import is_constant_in_cells
 from ....spec.distances import widened
 from ....spec.evaluate import Block
 from ....spec.expr import KEY, MINUS_INF, SCORE, TRUE, Expr, const, is_pairwise, load
-from ..layout import ALIGNMENT, MAX_DIM
+from ..layout import ALIGNMENT, MAX_TILE_WIDTH
 from ..shapes import CELL
 from .slots import with_score
 
@@ -94,7 +94,7 @@ def further_features(spec: AttentionSpec, operands: Operands) -> int:
     if not large or not all(map(is_static, (*counts, q.size(3)))):
         return 0
     width = math.ceil(int(q.size(3) + sum(counts)) / ALIGNMENT) * ALIGNMENT
-    return width - int(q.size(3)) if width <= MAX_DIM else 0
+    return width - int(q.size(3)) if width <= MAX_TILE_WIDTH else 0
 
 
 @lru_cache(maxsize=1024)

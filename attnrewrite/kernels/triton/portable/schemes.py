@@ -18,11 +18,11 @@ from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
 from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of, new_counters
-from ..shapes import CELL, Kernels, Table, Tile
+from ..shapes import CELL, TEAM, Kernels, Table, Tile
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
-MIN_CHUNK, MAX_CHUNKS = 4, 64
+MIN_CHUNK, MAX_CHUNKS = 4, TEAM**2
 
 # From the compiler's reports of registers and shared memory alone.
 HALF: Table = {
@@ -187,7 +187,7 @@ class Split(Portable):
         }
         if queries == 1:  # which is worth building in
             arguments["inputs"] = inputs._replace(lengths=inputs.lengths._replace(queries=1))
-        return Blocks(count * chunks, arguments | {"Counters": new_counters(draft, count, needed=merges)})
+        return Blocks(count * chunks, arguments | {"Counters": new_counters(draft, count * (TEAM + 1), needed=merges)})
 
 
 class Pooled(Portable):

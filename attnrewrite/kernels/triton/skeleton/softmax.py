@@ -158,9 +158,14 @@ def decayed(acc: tl.tensor, decay: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def score_bound(q: tl.tensor, KeyNorm: tl.tensor, kv_pair: tl.tensor) -> tl.tensor:
-    """By Cauchy-Schwarz. The margin covers rounding."""
     wide = q.to(tl.float32)
-    return tl.sqrt(tl.sum(wide * wide, 1)) * tl.load(KeyNorm + kv_pair) * 1.01
+    return bound_by_norms(tl.sum(wide * wide, 1), KeyNorm, kv_pair)
+
+
+@triton.jit
+def bound_by_norms(squares: tl.tensor, KeyNorm: tl.tensor, kv_pair: tl.tensor) -> tl.tensor:
+    """By Cauchy-Schwarz, from the sum of squares of each query. The margin covers rounding."""
+    return tl.sqrt(squares) * tl.load(KeyNorm + kv_pair) * 1.01
 
 
 @triton.jit

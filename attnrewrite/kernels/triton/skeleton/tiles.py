@@ -133,6 +133,12 @@ def schedule(
 
 
 @triton.jit
+def all_partial(tiles: Schedule) -> Schedule:
+    """The same tiles, for a kernel that masks each."""
+    return Schedule(0, tiles.live, tiles.total, tiles.first_full, tiles.first_live, tiles.Cells)
+
+
+@triton.jit
 def first_tile(step: tl.tensor, tiles: Schedule, OTHER: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
     """The schedule holds the first full one, read with the counts so that no loop waits for it."""
     return tiles.first_full if FULL else tile_at(step, tiles, OTHER, FULL)

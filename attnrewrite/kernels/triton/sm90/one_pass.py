@@ -46,9 +46,6 @@ class OnePass(Scheme):
             return None
         return tile
 
-    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
-        return []
-
     def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
         width = max(widths(*(int(hint(x.size(3))) for x in (operands.q, operands.v))))
         enough_keys = example_of(hint(operands.k.size(2))) >= MIN_KEYS_FOR_A_QUERY.get(width, 0)

@@ -33,9 +33,6 @@ class Relay(Scheme):
             return None
         return fitting(problem, with_fewer_stages(RELAY[problem.which]), relay_bytes) if sm90.can_run(problem) else None
 
-    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
-        return []
-
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         own = {"Counters": new_counters(problem.draft, 1)}
         return sm90.launch_programs(problem, tile, KERNELS[problem.which], own, warpgroups=2)

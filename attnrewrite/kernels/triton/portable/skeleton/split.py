@@ -1,22 +1,25 @@
 """The forward pass for few queries, as in decoding, where reading the keys and values is all the work.
 
 A block of rows holds the queries of several heads that share their keys. Its live tiles are dealt out to programs in
-chunks, and the last program to finish merges their results in a fixed order.
+chunks. The last program of a *team* to finish merges its results in a fixed order, and the last team those of all.
 """
 
 import triton
 import triton.language as tl
 
+from ... import shapes
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
-from ...skeleton.constants import DIM, DIM_BLOCK, MAPPED, PITCH, REVISIT, SOFTMAX, STATISTICS, VALUE_BLOCK, VALUE_DIM
+from ...skeleton.constants import DIM, DIM_BLOCK, MAPPED, PITCH, REVISIT, STATISTICS, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.rows import row_pointers
-from ...skeleton.softmax import TO_BITS, Running, empty_rows, finish, needs_revisit, score_bound
+from ...skeleton.softmax import Running, empty_rows, finish, needs_revisit, score_bound
 from ...skeleton.structures import QUERY_SIDE, Place
 from ...skeleton.tiles import INF, pair_of, pitch_of, schedule, tile_at
 from .forward import KeysAndValues, attend, revisit
+from .merging import as_one, merged, no_parts
 
+TEAM = tl.constexpr(shapes.TEAM)
 MERGED_FLOATS = tl.constexpr(2048 if MAPPED else 4096)  # uneven work needs a fourth program on a multiprocessor
 
 
@@ -29,39 +32,26 @@ def part_pointers(Parts: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.c
 
 
 @triton.jit
-def share_of(peak: tl.tensor, higher: tl.tensor) -> tl.tensor:
-    return tl.exp2((peak - tl.where(higher == -INF, 0.0, higher)) * TO_BITS)
-
-
-@triton.jit
 def repeated(x: tl.tensor, OWN: tl.constexpr) -> tl.tensor:
     return tl.broadcast_to(x[None, :, :], OWN // x.shape[0], x.shape[0], x.shape[1]).reshape(OWN, x.shape[1])
 
 
 @triton.jit
-def merge_parts(Parts: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, OWN: tl.constexpr) -> Running:
+def merge_parts(
+    Parts: tl.tensor, first: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, OWN: tl.constexpr
+) -> Running:
     """Each step waits for the memory once, so it takes as many parts as the registers hold."""
-    AT_ONCE: tl.constexpr = min(max(MERGED_FLOATS // (ROWS * VALUE_BLOCK), 1), 32)
-    acc, total = tl.zeros([AT_ONCE, ROWS, VALUE_BLOCK], tl.float32), tl.zeros([AT_ONCE, ROWS], tl.float32)
-    peak = total - INF
+    AT_ONCE: tl.constexpr = min(max(MERGED_FLOATS // (ROWS * VALUE_BLOCK), 1), TEAM)
+    state = no_parts(AT_ONCE, ROWS)
     for start in tl.range(0, count, AT_ONCE, num_stages=1):
         parts = start + tl.arange(0, AT_ONCE)[:, None]
-        Acc, Peak, Total = part_pointers(Parts, first + parts, tl.arange(0, ROWS)[None, :], ROWS)
-        more = tl.load(Acc, (parts < count)[:, :, None], 0.0, cache_modifier=".cg")
-        if SOFTMAX:
-            its_peak = tl.load(Peak, parts < count, -INF, cache_modifier=".cg")
-            its_total = tl.load(Total, parts < count, 0.0, cache_modifier=".cg")
-            new_peak = tl.maximum(peak, its_peak)
-            old, new = share_of(peak, new_peak), share_of(its_peak, new_peak)
-            acc, peak, total = acc * old[:, :, None] + more * new[:, :, None], new_peak, total * old + its_total * new
-        else:
-            acc += more
-    highest = tl.max(peak, 0)
-    if SOFTMAX:
-        shares = share_of(peak, highest[None, :])
-        acc, total = acc * shares[:, :, None], total * shares
-    highest, total = repeated(highest[:, None], OWN), repeated(tl.sum(total, 0)[:, None], OWN)
-    return Running(repeated(tl.sum(acc, 0), OWN), highest.reshape(OWN), total.reshape(OWN))
+        Acc, Peak, Total = part_pointers(Parts, first + parts * STRIDE, tl.arange(0, ROWS)[None, :], ROWS)
+        acc = tl.load(Acc, (parts < count)[:, :, None], 0.0, cache_modifier=".cg")
+        peak = tl.load(Peak, parts < count, -INF, cache_modifier=".cg")
+        state = merged(state, Running(acc, peak, tl.load(Total, parts < count, 0.0, cache_modifier=".cg")))
+    acc, peak, total = as_one(state)
+    peak, total = repeated(peak[:, None], OWN), repeated(total[:, None], OWN)
+    return Running(repeated(acc, OWN), peak.reshape(OWN), total.reshape(OWN))
 
 
 @triton.jit
@@ -115,16 +105,20 @@ def split_forward_kernel(
                 state, tile, begin, end, tiles, q, kv, b, heads_down, rows, inputs, random,
                 OTHER, PARTIAL_STAGES, phase == 0,
             )  # fmt: skip
-    if parts > 1:
-        Acc, Peak, Total = part_pointers(Parts, block * chunks + part, tl.arange(0, OWN), ROWS)
-        kept = tl.arange(0, OWN) < ROWS
-        tl.store(Acc, state.acc, kept[:, None])
-        tl.store(Peak, state.peak, kept)
-        tl.store(Total, state.total, kept)
-        tl.debug_barrier()
-        if tl.atomic_add(Counters + block, 1, sem="acq_rel") < parts - 1:
-            return
-        state = merge_parts(Parts, block * chunks, parts, ROWS, OWN)
+    for level in tl.static_range(2):
+        stride = TEAM**level
+        if parts > stride:
+            leading = part // (stride * TEAM) * (stride * TEAM)
+            members, kept = tl.minimum(tl.cdiv(parts - leading, stride), TEAM), tl.arange(0, OWN) < ROWS
+            Acc, Peak, Total = part_pointers(Parts, block * chunks + part // stride * stride, tl.arange(0, OWN), ROWS)
+            tl.store(Acc, state.acc, kept[:, None])
+            tl.store(Peak, state.peak, kept)
+            tl.store(Total, state.total, kept)
+            tl.debug_barrier()
+            Counter = Counters + block * (TEAM + 1) + (TEAM if level else part // TEAM)
+            if tl.atomic_add(Counter, 1, sem="acq_rel") < members - 1:
+                return
+            state = merge_parts(Parts, block * chunks + leading, members, stride, ROWS, OWN)
 
     revisited = None
     if REVISIT:
