@@ -11,7 +11,6 @@ CELL = 64  # the side of a tile map's cell
 GROUP = 64  # cells in a line that the tile map can rule out at once
 SHORT_LINE = 128  # cells that it lists in one step
 HEADER = 2  # entries of a listing ahead of its cells
-TEAM = 8  # programs whose results one of them merges; see `portable/skeleton/split.py`
 MAX_SUMMED_FEATURES = 512  # of the values of a block, in the registers of one program on Hopper
 PART_WIDTH = MAX_SUMMED_FEATURES + 8  # floats in a row of a part; see `sm90/skeleton/parts.py`
 ROOM_STEP = 16  # Triton compiles a kernel anew if a stride starts or stops being a multiple of this

@@ -17,12 +17,13 @@ from ..device import cdiv, multiprocessors, next_power_of_two
 from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
-from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of, new_counters
-from ..shapes import CELL, TEAM, Kernels, Table, Tile
+from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of
+from ..shapes import CELL, Kernels, Table, Tile
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
-MIN_CHUNK, MAX_CHUNKS = 4, TEAM**2
+MERGING_WARPS = 4
+MIN_CHUNK, MAX_CHUNKS = 4, 64
 
 # From the compiler's reports of registers and shared memory alone.
 HALF: Table = {
@@ -175,9 +176,9 @@ class Split(Portable):
         count, tiles = batch * (heads // pack), cdiv(reach, CELL) * (CELL // tile.other)
         wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
         chunk = greatest(cdiv(tiles, wanted), MIN_CHUNK)
-        merges = (chunks := cdiv(tiles, chunk)) > 1
+        chunks = cdiv(tiles, chunk)
         rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
-        floats = count * chunks * (rows * problem.widths[1] + max(2 * rows, 4)) if merges else 1
+        floats = count * chunks * (rows * problem.widths[1] + max(2 * rows, 4))
         arguments = {
             "ROWS": rows,
             "pack": pack,
@@ -187,7 +188,17 @@ class Split(Portable):
         }
         if queries == 1:  # which is worth building in
             arguments["inputs"] = inputs._replace(lengths=inputs.lengths._replace(queries=1))
-        return Blocks(count * chunks, arguments | {"Counters": new_counters(draft, count * (TEAM + 1), needed=merges)})
+        return Blocks(count * chunks, arguments | {"MERGES": False})
+
+    def launch(self, problem: Problem, tile: Tile) -> Launch:
+        launch = super().launch(problem, tile)
+        chunks, kernels = launch.arguments["chunks"], kernels_of(problem.variant, self.kernels["forward"][0])
+        programs = launch.programs // chunks if problem.lengths_vary or chunks > 1 else 0
+        given = launch.arguments | {"MERGES": True}
+        problem.draft.launch(
+            kernels, self.kernels["forward"][1], programs, given, True, num_warps=MERGING_WARPS, num_stages=1
+        )
+        return launch
 
 
 class Pooled(Portable):

@@ -64,8 +64,9 @@ class Chunks(Scheme):
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         (batch, heads, queries, keys), draft, slab = problem.extents, problem.draft, BACKWARD_SLAB[problem.half]
-        kernels, (key_slabs, value_slabs) = kernels_of(problem.variant, "portable.skeleton.chunks"), (
-            cdiv(n, slab) for n in problem.dims
+        kernels, (key_slabs, value_slabs) = (
+            kernels_of(problem.variant, "portable.skeleton.chunks"),
+            (cdiv(n, slab) for n in problem.dims),
         )
         lines, across = batch * heads * cdiv(queries, tile.own), cdiv(keys, tile.own)
         chunks = int(cdiv(keys, CHUNK))

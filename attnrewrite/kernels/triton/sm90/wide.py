@@ -82,4 +82,8 @@ def _slots(problem: Problem, staged: Buffer | None) -> dict[str, int]:
 def _keys_hold_the_values(problem: Problem) -> bool:
     k, v = problem.matrices["K"], problem.matrices["V"]
     given = k is problem.operands.k and v is problem.operands.v
-    return given and k.address == v.address and all(n == 1 or a == b for n, a, b in zip(k.shape, k.strides, v.strides, strict=True))
+    return (
+        given
+        and k.address == v.address
+        and all(n == 1 or a == b for n, a, b in zip(k.shape, k.strides, v.strides, strict=True))
+    )

@@ -53,7 +53,10 @@ def delta_kernel(
     head, first = tl.program_id(0) // tl.cdiv(queries, ROWS), tl.program_id(0) % tl.cdiv(queries, ROWS) * ROWS
     b, h, pair, i = head // heads, head % heads, head.to(tl.int64), first + tl.arange(0, ROWS)
     await_inputs()
-    out, dout = rows_in(Out, out_strides, b, h, i[:, None], queries), rows_in(DOut, dout_strides, b, h, i[:, None], queries)
+    out, dout = (
+        rows_in(Out, out_strides, b, h, i[:, None], queries),
+        rows_in(DOut, dout_strides, b, h, i[:, None], queries),
+    )
     Stats += pair * STATISTICS * pitch_of(inputs)
     settle_delta(dot_of_each_row(out, dout, VALUE_DIM), Delta, DLse, Sink, DSink, Stats, b, h, pair, i, inputs)
 
@@ -77,7 +80,9 @@ def chunk_tiles_kernel(
         return
     rows, columns = place(first, offsets[:, None], QUERY_SIDE), place(start, offsets[None, :], KEY_SIDE)
     i, tokens = rows.token, start + offsets[:, None]
-    score = row_products(rows_in(Q, q_strides, b, h, i, queries), rows_in(K, k_strides, b, h // group, tokens, keys), DIM)
+    score = row_products(
+        rows_in(Q, q_strides, b, h, i, queries), rows_in(K, k_strides, b, h // group, tokens, keys), DIM
+    )
     dout, v = rows_in(DOut, dout_strides, b, h, i, queries), rows_in(V, v_strides, b, h // group, tokens, keys)
     dused = row_products(dout, v, VALUE_DIM)
     pairs = Pairs(b, h, i, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))

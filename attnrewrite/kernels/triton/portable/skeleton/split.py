@@ -1,17 +1,16 @@
 """The forward pass for few queries, as in decoding, where reading the keys and values is all the work.
 
 A block of rows holds the queries of several heads that share their keys. Its live tiles are dealt out to programs in
-chunks. The last program of a *team* to finish merges its results in a fixed order, and the last team those of all.
+chunks, and a second launch merges their results in a fixed order.
 """
 
 import triton
 import triton.language as tl
 
-from ... import shapes
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
-from ...skeleton.constants import DIM, DIM_BLOCK, MAPPED, PITCH, REVISIT, STATISTICS, VALUE_BLOCK, VALUE_DIM
+from ...skeleton.constants import DIM, DIM_BLOCK, PITCH, REVISIT, STATISTICS, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.dropout import dropout_keys
-from ...skeleton.early import await_inputs
+from ...skeleton.early import admit_next_kernel, await_inputs
 from ...skeleton.rows import row_pointers
 from ...skeleton.softmax import Running, empty_rows, finish, needs_revisit, score_bound
 from ...skeleton.structures import QUERY_SIDE, Place
@@ -19,8 +18,7 @@ from ...skeleton.tiles import INF, pair_of, pitch_of, schedule, tile_at
 from .forward import KeysAndValues, attend, revisit
 from .merging import as_one, merged, no_parts
 
-TEAM = tl.constexpr(shapes.TEAM)
-MERGED_FLOATS = tl.constexpr(2048 if MAPPED else 4096)  # uneven work needs a fourth program on a multiprocessor
+MERGED_FLOATS = tl.constexpr(8192)
 
 
 @triton.jit
@@ -37,18 +35,16 @@ def repeated(x: tl.tensor, OWN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def merge_parts(
-    Parts: tl.tensor, first: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, OWN: tl.constexpr
-) -> Running:
+def merge_parts(Parts: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, OWN: tl.constexpr) -> Running:
     """Each step waits for the memory once, so it takes as many parts as the registers hold."""
-    AT_ONCE: tl.constexpr = min(max(MERGED_FLOATS // (ROWS * VALUE_BLOCK), 1), TEAM)
+    AT_ONCE: tl.constexpr = min(max(MERGED_FLOATS // (ROWS * VALUE_BLOCK), 1), 32)
     state = no_parts(AT_ONCE, ROWS)
     for start in tl.range(0, count, AT_ONCE, num_stages=1):
         parts = start + tl.arange(0, AT_ONCE)[:, None]
-        Acc, Peak, Total = part_pointers(Parts, first + parts * STRIDE, tl.arange(0, ROWS)[None, :], ROWS)
-        acc = tl.load(Acc, (parts < count)[:, :, None], 0.0, cache_modifier=".cg")
-        peak = tl.load(Peak, parts < count, -INF, cache_modifier=".cg")
-        state = merged(state, Running(acc, peak, tl.load(Total, parts < count, 0.0, cache_modifier=".cg")))
+        Acc, Peak, Total = part_pointers(Parts, first + parts, tl.arange(0, ROWS)[None, :], ROWS)
+        acc = tl.load(Acc, (parts < count)[:, :, None], 0.0)
+        peak = tl.load(Peak, parts < count, -INF)
+        state = merged(state, Running(acc, peak, tl.load(Total, parts < count, 0.0)))
     acc, peak, total = as_one(state)
     peak, total = repeated(peak[:, None], OWN), repeated(total[:, None], OWN)
     return Running(repeated(acc, OWN), peak.reshape(OWN), total.reshape(OWN))
@@ -67,20 +63,26 @@ def clear_padding(Stats: tl.tensor, pairs: tl.tensor, inputs: Inputs) -> None:
 def split_forward_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Spare: tl.tensor,
     Stats: tl.tensor, Sink: Sinks, KeyNorm: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
-    Counters: tl.tensor, Parts: tl.tensor,
+    Parts: tl.tensor,
     q_strides: Strides, k_strides: Strides, v_strides: Strides, out_strides: Strides, listing_strides: ListingStrides,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor,
     pack: tl.tensor, chunk: tl.tensor, chunks: tl.tensor,
-    ROWS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
+    ROWS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, MERGES: tl.constexpr,
+    DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A block holds `pack` heads in its first `ROWS` rows, and has `chunks` programs that take `chunk` tiles each."""
-    blocks = tl.num_programs(0) // chunks
+    """A block holds `pack` heads in its first `ROWS` rows, and has `chunks` programs that take `chunk` tiles each.
+
+    A launch that `MERGES` has one program for each block, and ends those blocks that took more than one.
+    """
+    blocks = tl.num_programs(0) // (1 if MERGES else chunks)
     block, part = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     b, leader = block * pack // heads, block * pack % heads
     await_inputs()
+    if not MERGES:
+        admit_next_kernel()
     tiles = schedule(Listings, listing_strides, b, leader, 0, inputs, low, high, QUERY_SIDE, OWN, OTHER)
     parts = tl.maximum(tl.cdiv(tiles.live, chunk), 1)
-    if part >= parts:
+    if (parts == 1) if MERGES else (part >= parts):
         return
     member = tl.arange(0, OWN) // inputs.lengths.queries
     real, h = member < pack, leader + tl.minimum(member, pack - 1)
@@ -93,32 +95,28 @@ def split_forward_kernel(
     q = tl.load(row_pointers(Q, q_strides, b, heads_down, rows.token, features), real[:, None] & (features < DIM), 0.0)
 
     fresh = empty_rows(Sink, b, h, i, inputs)
-    peak, total = fresh
-    peak, total = tl.where(part == 0, peak, -INF), tl.where(part == 0, total, 0.0)
-    state = Running(tl.zeros([OWN, VALUE_BLOCK], tl.float32), peak, total)
-    for phase in tl.static_range(2):
-        begin = tl.maximum(part * chunk, phase * tiles.full)
-        end = tl.minimum(part * chunk + chunk, tiles.full if phase == 0 else tiles.live)
-        if begin < end:
-            tile = tile_at(begin, tiles, OTHER, phase == 0)
-            state = attend(
-                state, tile, begin, end, tiles, q, kv, b, heads_down, rows, inputs, random,
-                OTHER, PARTIAL_STAGES, phase == 0,
-            )  # fmt: skip
-    for level in tl.static_range(2):
-        stride = TEAM**level
-        if parts > stride:
-            leading = part // (stride * TEAM) * (stride * TEAM)
-            members, kept = tl.minimum(tl.cdiv(parts - leading, stride), TEAM), tl.arange(0, OWN) < ROWS
-            Acc, Peak, Total = part_pointers(Parts, block * chunks + part // stride * stride, tl.arange(0, OWN), ROWS)
+    if MERGES:
+        state = merge_parts(Parts, block * chunks, parts, ROWS, OWN)
+    else:
+        peak, total = fresh
+        peak, total = tl.where(part == 0, peak, -INF), tl.where(part == 0, total, 0.0)
+        state = Running(tl.zeros([OWN, VALUE_BLOCK], tl.float32), peak, total)
+        for phase in tl.static_range(2):
+            begin = tl.maximum(part * chunk, phase * tiles.full)
+            end = tl.minimum(part * chunk + chunk, tiles.full if phase == 0 else tiles.live)
+            if begin < end:
+                tile = tile_at(begin, tiles, OTHER, phase == 0)
+                state = attend(
+                    state, tile, begin, end, tiles, q, kv, b, heads_down, rows, inputs, random,
+                    OTHER, PARTIAL_STAGES, phase == 0,
+                )  # fmt: skip
+        if parts > 1:
+            Acc, Peak, Total = part_pointers(Parts, block * chunks + part, tl.arange(0, OWN), ROWS)
+            kept = tl.arange(0, OWN) < ROWS
             tl.store(Acc, state.acc, kept[:, None])
             tl.store(Peak, state.peak, kept)
             tl.store(Total, state.total, kept)
-            tl.debug_barrier()
-            Counter = Counters + block * (TEAM + 1) + (TEAM if level else part // TEAM)
-            if tl.atomic_add(Counter, 1, sem="acq_rel") < members - 1:
-                return
-            state = merge_parts(Parts, block * chunks + leading, members, stride, ROWS, OWN)
+            return
 
     revisited = None
     if REVISIT:
