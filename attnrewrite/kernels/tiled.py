@@ -37,6 +37,7 @@ class Tiled(FusedProvider):
     gives_logsumexp = True
     takes_jagged = True
     takes_pages = True
+    takes_products = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
         if spec.pages:
@@ -219,6 +220,8 @@ def backward(call: Call, grad: Tensor, into: Gradients, confined: bool = False) 
                     dscores = share.expand_as(dlogit).contiguous()
                     into.q[rows.queries] = rows.unstack(rows.product(dscores, k[rows.keys]))
                     dk[rows.keys] += rows.product(dscores, rows.q, transposed=True)
+                elif leaf.op == "dot":
+                    block.add_to_factors(into.tensors, leaf, share)
                 else:
                     block.scatter_add(into.tensors[leaf.value], leaf, share)
     into.k.copy_(dk)

@@ -24,7 +24,8 @@ from ..runtime.derivatives import LIBRARY
 from ..runtime.provider import has_backward
 from ..runtime.snapshots import snapshot
 from ..spec import DTYPES, AttentionSpec, Operands, parse
-from ..spec.expr import find
+from ..spec.expr import FEATURE, find
+from ..spec.products import holds_products
 
 LIBRARY.define(
     "stored_attention(Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor[] tensors, SymInt[] sizes, str spec, "
@@ -40,6 +41,8 @@ def _checked(text: str, ranks: tuple[int, ...], dtypes: tuple[torch.dtype, ...],
     spec = parse(text)
     if spec.pages:
         raise ValueError("a stored attention cannot read pages")
+    if any(holds_products(x) or x.uses(FEATURE) for x in spec.all_formulas):
+        raise ValueError("a stored attention cannot compute further products")
     loads = find("load", *spec.all_formulas)
     loads_fit = all(ranks[x.value :][:1] == (len(x.args),) for x in loads)
     if not loads_fit or any(x.value >= sizes for x in find("size", *spec.all_formulas)):

@@ -38,6 +38,8 @@ class Match:
     sizes: tuple[Any, ...]  # sympy expressions, likewise
     tail: tuple[fx.Node, ...] = ()  # see `Reading`
     with_copies: Match | None = None  # the same attention on padded or gathered tokens, for kernels that need that
+    with_products: Match | None = None  # the same attention, computing the further products that this one loads
+    products: frozenset[fx.Node] = frozenset()  # in that one, those products and the nodes that follow from them
     remark: str = ""
     shard: Shard | None = None  # on DTensors, where the wiring describes this rank's part
 

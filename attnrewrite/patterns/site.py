@@ -23,6 +23,7 @@ from .core.scores import ScoreLifter
 from .core.weights import read_spec
 from .forms.jagged import without_padding
 from .forms.pages import with_pages
+from .forms.products import with_products
 from .forms.sdpa_call import read_sdpa
 from .forms.shards import on_this_rank
 from .forms.windows import without_windows
@@ -43,12 +44,18 @@ def match(program: Program, candidate: Candidate) -> Match:
     if second.bias is not None or program.written_by(second.node):
         raise Mismatch(second.node, "adds to or writes into another tensor", "do that after a plain product")
     failures = []
-    for first in candidate.firsts:
+    for first in sorted(candidate.firsts, key=lambda x: not _reads_the_values(program, x, second)):
         try:
             return _match(program, read_product(program, first), second)
         except Mismatch as failure:
             failures.append(failure)
     raise failures[0]
+
+
+def _reads_the_values(program: Program, first: fx.Node, second: Product) -> bool:
+    """Of several products in the scores, one whose keys are also the values should be the first."""
+    storages = {program.storage(x) for x in second.operands}
+    return any(program.storage(x) in storages for x in program.current(first).all_input_nodes)
 
 
 def _match(program: Program, first: Product, second: Product) -> Match:
@@ -76,6 +83,8 @@ def _without_copies(program: Program, reading: Reading, read: Callable[[Roles, S
         return replace(_wire(program, jagged), with_copies=padded)
     if paged := with_pages(program, reading):
         return replace(_on_pools(_wire(program, paged[0]), paged[1]), with_copies=padded)
+    if further := with_products(program, reading):
+        return replace(padded, with_products=replace(_wire(program, further[0]), products=frozenset(further[1])))
     return padded
 
 

@@ -19,7 +19,8 @@ from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, le
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
 from ..spec.evaluate import stored_like_scores
-from ..spec.expr import POSITION, Expr, find, is_pairwise
+from ..spec.expr import KEY, POSITION, QUERY, Expr, find, is_pairwise
+from ..spec.products import FurtherProduct, further_products
 
 BYTES_PER_SECOND = 2e12  # from a cold cache, as short kernels reach it
 MULTIPROCESSORS, SIDE = 132, 64  # the latter of a tile
@@ -37,11 +38,28 @@ SECONDS_FOR_A_KEY = 3e-9  # in a product with too few rows to fill the GPU
 FEW_QUERIES = 1.3  # how much longer the products take to read the keys and values for them
 SECONDS_FOR_A_LOOKUP = 2e-10
 PASSES_OVER_SCORES, PASSES_OVER_A_MASK = 2, 2  # between the products, and ahead of SDPA
+PASSES_FOR_A_SHIFT = 4  # over as many numbers as the scores, to store a product by distance and put it in place
 TRAINING = 2.6  # times the forward pass
 MASKED_SDPA = {
     "half": Speed(Pace(190, 0.9), Pace(160, 2.5, microseconds=2)),
     **dict.fromkeys(("tf32", "float32"), Speed(Pace(36), Pace(28))),
 }
+
+
+@dataclass(frozen=True)
+class ProductWork:
+    """A further product in the scores."""
+
+    features: int
+    by_distance: bool
+    elements: int  # of its factors
+
+    @staticmethod
+    def of(product: FurtherProduct, operands: Operands, queries: int, keys: int) -> ProductWork:
+        shapes = [[hint(n) for n in operands.tensors[x.slot].shape] for x in product.factors]
+        rows = [{QUERY: queries, KEY: keys}.get(x.row, queries + keys) for x in product.factors]
+        elements = sum(batch * heads * n * dim for (batch, heads, _, dim), n in zip(shapes, rows, strict=True))
+        return ProductWork(shapes[0][3], bool(product.by_distance), elements)
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class Work:
     trains: bool
     looked_up: int  # elements of biases that come from learned tables, whose gradients PyTorch adds one by one
     as_a_bias: int  # elements of all masks and biases as the one tensor that SDPA takes, and of its gradient
+    products: tuple[ProductWork, ...] = ()  # the further ones
 
     @staticmethod
     def of(spec: AttentionSpec, operands: Operands, original: Original) -> Work:
@@ -82,7 +101,9 @@ class Work:
         learned = [x for x in masks.matrix_loads(*spec.formulas) if x.value in learned_slots(operands)]
         looked_up = sum(elements(x) for x in learned if any(map(is_pairwise, x.args)))
         as_a_bias = elements(*spec.formulas) + bool(learned) * elements(*POSITION)
-        return Work(*shape, q.itemsize, _precision(q), live, loaded, has_backward(operands), looked_up, as_a_bias)
+        products = tuple(ProductWork.of(x, operands, queries, keys) for x in further_products(spec.score))
+        rest = live, loaded, has_backward(operands), looked_up, as_a_bias, products
+        return Work(*shape, q.itemsize, _precision(q), *rest)
 
     @property
     def pairs(self) -> int:
@@ -105,7 +126,22 @@ def gain(work: Work, original: Original, seconds: float) -> float | None:
     if original not in ("matrix", "sdpa"):
         return None
     before = (_as_a_matrix if original == "matrix" else _as_an_sdpa_call)(work) + work.looked_up * SECONDS_FOR_A_LOOKUP
+    before += storing_products(work) + _reading_products(work)
     return before / (seconds + UPGRADE * (1 + work.trains) * (original == "sdpa"))
+
+
+def storing_products(work: Work) -> float:
+    """The seconds for which the code as written makes a bias of its further products."""
+    seconds, rate = 0.0, PRODUCT_TERAFLOPS[work.precision] * 1e12
+    for x in work.products:
+        passes = PASSES_FOR_A_SHIFT if x.by_distance else 1
+        moving = (passes * work.pairs + x.elements) * work.itemsize / BYTES_PER_SECOND
+        seconds += max(2 * work.pairs * x.features * (1 + x.by_distance) / rate, moving) + (1 + x.by_distance) * LAUNCH
+    return seconds * (TRAINING if work.trains else 1)
+
+
+def _reading_products(work: Work) -> float:
+    return bool(work.products) * work.pairs * work.itemsize / BYTES_PER_SECOND * (1 + work.trains)
 
 
 def _as_an_sdpa_call(work: Work) -> float:
@@ -132,7 +168,9 @@ def on_a_kernel(work: Work, speed: Speed, skips: bool) -> float:
     dim, value_dim = work.dim + speed.more_features, work.value_dim
     live, packed = work.live if skips else 1.0, work.group if speed.splits_keys else 1
     tokens = work.heads * (work.queries + work.keys * min(1.0, live * work.queries) / work.group)
+    factors = sum(x.elements for x in work.products) * work.itemsize * min(1.0, live * work.queries)
     moving = (tokens * (work.dim + work.value_dim) * work.itemsize + work.loaded_bytes * live) / BYTES_PER_SECOND
+    moving += factors / BYTES_PER_SECOND
 
     def kernel(pace: Pace, features: int, blocks: float, tiles: int, spreads: bool = False) -> float:
         for_a_pair = max(2 * features / pace.teraflops, pace.picoseconds) + pace.more_picoseconds

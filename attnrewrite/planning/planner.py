@@ -14,6 +14,7 @@ from ..runtime import faults
 from ..runtime.provider import TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
+from ..spec.products import holds_products
 from . import costs
 from .options import Options
 
@@ -39,6 +40,7 @@ class Plan(Generic[Chosen]):
     alternatives: dict[str, str]  # why each other kernel was not taken
     advice: str | None = None  # for a site that is left alone
     fallbacks: tuple[str, ...] = ()  # see `Target`
+    seconds: float | None = None  # the estimate for the kernel
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def plan(
         reason += f"; estimated to be {gain:.1f} times as fast as the code as written"
         reason += "" if spec.hints.lengths or not work else f", at {work.queries:,} queries and {work.keys:,} keys"
     worthwhile = [bid.provider for bid in bids.values() if options.kernel or bid.offer.rank is not Rank.NO_GAIN]
-    return Plan(provider, best, reason, others | ruled_out, fallbacks=stand_ins(provider, worthwhile, options))
+    return Plan(provider, best, reason, others | ruled_out, None, stand_ins(provider, worthwhile, options), seconds)
 
 
 def _in_order(bids: dict[str, _Bid], spec: AttentionSpec) -> dict[str, _Bid]:
@@ -170,6 +172,8 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("it would need the sequences padded")
     if request.spec.pages and not provider.takes_pages:
         return Refusal("it would need the pages gathered")
+    if holds_products(request.spec.score) and not provider.takes_products:
+        return Refusal("it would need the further products stored")
     if request.with_lse and not provider.gives_logsumexp:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)

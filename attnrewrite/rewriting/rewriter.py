@@ -21,6 +21,7 @@ from ..kernels import TRITON, Target
 from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks
+from ..planning.products import computes_products
 from ..report import Site
 from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
@@ -132,7 +133,7 @@ class _Rewriter:
     def _rewrite_group(self, replacer: Replacer, group: dict[Candidate, Match]) -> None:
         """The products that share one score matrix are rewritten together or not at all."""
         program = replacer.program
-        matches = [x.with_copies if x.with_copies and self._needs_copies(replacer, x) else x for x in group.values()]
+        matches = [self._form_of(replacer, x) for x in group.values()]
         redundant = _redundant_nodes(program, matches)
         for found in matches:
             if found.shard and not self.options.force:
@@ -156,6 +157,16 @@ class _Rewriter:
         elif self.options.pinned_by == PIN:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
         self.sites |= sites
+
+    def _form_of(self, replacer: Replacer, found: Match) -> Match:
+        if found.with_copies and self._needs_copies(replacer, found):
+            return found.with_copies
+        computing = found.with_products
+        if not computing or self.for_a_file or replacer.restores_nan(computing):
+            return found
+        (stored, _), (computed, operands) = (self._plan(replacer.program, x) for x in (found, computing))
+        spec = computing.wiring.spec
+        return computing if computes_products(computed, stored, spec, operands, self.options) else found
 
     def _needs_copies(self, replacer: Replacer, found: Match) -> bool:
         if replacer.restores_nan(found) or (self.for_a_file and found.wiring.spec.pages):
@@ -212,4 +223,4 @@ def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
     if way_out := way_out or next((x for x in inputs if x in derived), None):
         advice = "they must exist in full, so fusing would add work; drop that use, or do not return them"
         raise Mismatch(way_out, "makes the scores or weights needed outside the attention", advice)
-    return derived
+    return derived.union(*(found.products for found in matches))

@@ -15,6 +15,7 @@ from ..spec import AttentionSpec, Operands, masks
 from ..spec.evaluate import padded_extents, stored_like_scores
 from ..spec.names import describe, formula
 from ..spec.pictures import picture_of
+from ..spec.products import further_products
 
 STILL_QUADRATIC = "a mask or bias as large as the scores remains in memory"
 
@@ -31,7 +32,9 @@ def planned(
     """`score_bytes` is the size of one score in the original, and 0 if that is fused."""
     shape, rewritten = tuple(map(hint, padded_extents(spec, operands))), plan.provider is not None
     stored = rewritten and not spec.jagged and stored_like_scores(spec, operands)
-    reason = "; ".join(filter(None, (plan.reason, STILL_QUADRATIC if stored else "", remark)))
+    count = rewritten * len(further_products(spec.score))
+    computed = f"computes {count} further product{'s' * (count > 1)} in the kernel" if count else ""
+    reason = "; ".join(filter(None, (plan.reason, computed, STILL_QUADRATIC if stored else "", remark)))
     site = replace(
         unmatched(node, reason, plan.advice, rewritten or not score_bytes),
         rewritten=rewritten,

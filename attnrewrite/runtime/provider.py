@@ -87,6 +87,7 @@ class Provider(ABC):
     only_by_name = False  # whether it takes that narrower name to choose it
     takes_jagged = False  # if not, it is never asked about a jagged spec
     takes_pages = False  # likewise
+    takes_products = False  # likewise, for a score with further products
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse`
     writes_a_spare_output = False  # whether it has `PlannedPasses` that heed `Route.spare`

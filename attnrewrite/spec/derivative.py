@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from . import clamps
 from .algebra import ONE, ZERO, add, div, eq, lt, mul, neg, sub, where
-from .expr import KEY, SCORE, Expr, const, find, var, walk
+from .expr import FEATURE, KEY, SCORE, Expr, const, find, var, walk
 
 LOGIT_GRAD, GATE_GRAD = var("dlogit", "float"), var("dgate", "float")
 
@@ -56,9 +56,10 @@ def pull_back(seeds: list[tuple[Expr, Expr]], leaves: Collection[Expr]) -> dict[
 
 @lru_cache(maxsize=1024)
 def gradients(score: Expr, gate: Expr, learned: tuple[int, ...]) -> dict[Expr, Expr]:
-    """For SCORE and each load from a learned slot, its gradient as a formula of LOGIT_GRAD and GATE_GRAD."""
-    loads = [x for x in find("load", score, gate) if x.value in learned]
-    return pull_back([(score, LOGIT_GRAD), (gate, GATE_GRAD)], [SCORE, *loads])
+    """For SCORE and each load or further product that reads a learned slot, a formula of LOGIT_GRAD and GATE_GRAD."""
+    loads = [x for x in find("load", score, gate) if x.value in learned and not x.uses(FEATURE)]
+    products = [x for x in find("dot", score) if any(factor.value in learned for factor in x.args)]
+    return pull_back([(score, LOGIT_GRAD), (gate, GATE_GRAD)], [SCORE, *loads, *products])
 
 
 def feels_delta(score: Expr, learned: tuple[int, ...]) -> bool:
@@ -68,4 +69,5 @@ def feels_delta(score: Expr, learned: tuple[int, ...]) -> bool:
     of a row, accumulates whatever is left.
     """
     shares = {leaf: x for leaf, x in gradients(score, ONE, learned).items() if leaf is not SCORE and x is not ZERO}
+    shares = {leaf: x for leaf, x in shares.items() if leaf.op != "dot"}  # those are as sensitive as `q . k`
     return any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in shares.items())

@@ -12,9 +12,11 @@ import torch
 from ..compat.symbols import hint
 from . import algebra as al
 from .attention import AttentionSpec, Operands
-from .expr import KEY, POSITION, QUERY, SHALLOW, Expr, const, walk
+from .expr import KEY, POSITION, QUERY, SHALLOW, Expr, const, find, walk
 from .linear import by_side, may_overflow
 from .masks import matrix_loads, split_band
+from .products import Factor, read_dot
+from .skews import skewed_gradients, skewed_product
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 SIZE_OPERATORS: dict[str, Callable[..., Any]] = {**al.FOLDS, "to_int": lambda x: x, "maximum": max, "minimum": min}
@@ -119,6 +121,9 @@ class Block:
 
     def __call__(self, x: Expr, given: Mapping[Expr, torch.Tensor] | None = None) -> torch.Tensor:
         self.values.update(given or {})
+        for product in find("dot", x):  # whose factors are no values of their own
+            if product not in self.values:
+                self.values[product] = self._product(product)
         for deep in walk(x, known=self.values, deeper_than=SHALLOW):  # operands first, which keeps the stack short
             self.values[deep] = self._compute(deep)
         if x not in self.values:
@@ -173,3 +178,40 @@ class Block:
         else:
             index = torch.broadcast_tensors(*map(self, load.args))
             total.index_put_(index, grad.sum_to_size(index[0].shape), accumulate=True)
+
+    def _rows(self, tensor: torch.Tensor, factor: Factor) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        """The rows of a factor that the block meets, and the index of its batch and heads among those."""
+        (i, queries), (j, keys) = self.spans[2:]
+        if factor.row in (QUERY, KEY):
+            start, count = self.spans[POSITION.index(factor.row)]
+        else:
+            offset = evaluate_size(al.substitute(factor.row, {QUERY: const(0), KEY: const(0)}), self.sizes)
+            start, count = offset + j - (i + queries - 1), queries + keys - 1
+        index = torch.broadcast_tensors(*(self(x)[:, :, 0, 0] for x in (factor.batch, factor.head)))
+        return tensor.narrow(2, start, count), tuple(index)
+
+    def _factors(self, product: Expr) -> list[torch.Tensor]:
+        pairs = (self._rows(self.tensors[x.slot], x) for x in read_dot(product).factors)
+        return [rows[index].float() for rows, index in pairs]
+
+    def _product(self, product: Expr) -> torch.Tensor:
+        found, (x, y) = read_dot(product), self._factors(product)
+        if not found.by_distance:
+            return x @ y.mT
+        return skewed_product(x, y) if found.by_query else skewed_product(x, y.flip(2)).mT
+
+    def add_to_factors(self, totals: Mapping[int, torch.Tensor], product: Expr, grad: torch.Tensor) -> None:
+        """The transpose of a further product. `totals` holds the gradients of those factors that need one, by slot."""
+        found, (x, y) = read_dot(product), self._factors(product)
+        grad = grad.expand([length for _, length in self.spans])
+        if not found.by_distance:
+            grads = grad @ y, grad.mT @ x
+        elif found.by_query:
+            grads = skewed_gradients(x, y, grad)
+        else:
+            of_keys, mirrored = skewed_gradients(x, y.flip(2), grad.mT)
+            grads = of_keys, mirrored.flip(2)
+        for factor, share in zip(found.factors, grads, strict=True):
+            if factor.slot in totals:
+                rows, index = self._rows(totals[factor.slot], factor)
+                rows.index_put_(index, share.sum_to_size(*index[0].shape, *share.shape[2:]), accumulate=True)

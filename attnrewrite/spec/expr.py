@@ -97,6 +97,7 @@ TRUE, FALSE = const(True), const(False)
 MINUS_INF = const(float("-inf"))
 SCORE = var("score", "float")  # the plain product of one query and one key
 BATCH, HEAD, QUERY, KEY = POSITION = var("b"), var("h"), var("i"), var("j")
+FEATURE = var("feature")  # what a further product sums over; see `products.py`
 
 
 def is_pairwise(*formulas: Expr) -> bool:

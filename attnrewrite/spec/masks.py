@@ -10,6 +10,7 @@ from . import algebra, expr, linear
 from .algebra import ONE, ZERO, add, and_, apply, choices, div, eq, lt, mul, neg, operands, or_, round_to, sub, where
 from .attention import AttentionSpec
 from .expr import BATCH, FALSE, HEAD, KEY, MAX_NODES, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
+from .products import holds_products
 
 HIGHEST_FILL = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
@@ -139,8 +140,11 @@ def is_fixed(spec: AttentionSpec) -> bool:
 
 
 def matrix_loads(*formulas: Expr) -> list[Expr]:
-    """The loads that depend on both the query and the key, such as `bias[h, i, j]` or `table[i - j]`."""
-    return list(filter(expr.is_pairwise, find("load", *formulas)))
+    """The loads that depend on both the query and the key, such as `bias[h, i, j]` or `table[i - j]`.
+
+    The factors of further products are not among them.
+    """
+    return [x for x in find("load", *formulas) if expr.is_pairwise(x) and not x.uses(expr.FEATURE)]
 
 
 def plain_scale(spec: AttentionSpec) -> float | None:
@@ -220,7 +224,7 @@ def _higher(a: Expr, b: Expr) -> Expr:
 def _may_mask(term: Expr) -> bool:
     """Whether an added term is worth a search for fills: it holds one, or it is data that all heads share."""
     shared_data = bool(find("load", term)) and not term.uses(HEAD)
-    return term.uses(KEY) and (shared_data or any(map(is_fill, walk(term))))
+    return term.uses(KEY) and not holds_products(term) and (shared_data or any(map(is_fill, walk(term))))
 
 
 def is_scale_or_cap(x: Expr) -> bool:

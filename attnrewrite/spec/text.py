@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from . import linear
-from .expr import MAX_DEPTH, MAX_NODES, POSITION, SCORE, Expr, const, walk
+from .expr import FEATURE, MAX_DEPTH, MAX_NODES, POSITION, SCORE, Expr, const, walk
 
 INFIX = {"add": "+", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<=", "eq": "=="}
 INFIX |= {"and": "&", "or": "|"}
@@ -20,6 +20,7 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
         op: [(x, x, x)]
         for op, x in {"div": "float", "floordiv": "int", "mod": "int", "and": "bool", "or": "bool"}.items()
     },
+    "dot": [("float",) * 3],
     "clamp": [("float",) * 4],
     "abs": [(x, x) for x in NUMBERS],
     "not": [("bool", "bool")],
@@ -62,7 +63,9 @@ def _show(x: Expr, texts: dict[Expr, str]) -> str:
         case "size":
             return f"n{x.value}"
         case "load":
-            return f"t{x.value}[{', '.join(args)}]"
+            return f"t{x.value}[{', '.join(texts[arg] for arg in x.args if arg is not FEATURE)}]"
+        case "dot":
+            return f"({' . '.join(args)})"
         case "round" | "to_float":
             return args[0] if x.args[0].op not in INFIX else f"({args[0]})"
     return f"{x.op}({', '.join(args)})"
@@ -114,7 +117,7 @@ def _is_valid(op: str, kind: str, value: Any, kinds: list[str]) -> bool:
             fits = kind != "int" or (type(value) is int and abs(value) < MAX_INTEGER)
             return kind in KINDS and type(value).__name__ == kind and fits and not kinds
         case "var":
-            return any((x.value, x.kind) == (value, kind) for x in (SCORE, *POSITION)) and not kinds
+            return any((x.value, x.kind) == (value, kind) for x in (SCORE, FEATURE, *POSITION)) and not kinds
         case "size":
             return type(value) is int and value >= 0 and kind == "int" and not kinds
         case "load":

@@ -16,11 +16,13 @@ from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import band_limits, padded_extents
 from ...spec.linear import MAX_EXTENT
 from ...spec.masks import matrix_loads
+from ...spec.products import factor_slots, further_products, holds_products
 from . import layout
 from .arguments import Inputs, Lengths, Strided
 from .codegen.attention import Variant
 from .codegen.build import is_interpreted
 from .codegen.printer import Slots
+from .copies import readable
 from .device import cdiv, next_power_of_two, uses_tf32
 from .launch import KernelDraft
 from .layout import PITCH, Unspecialised
@@ -51,7 +53,7 @@ def fits_its_lengths(spec: AttentionSpec, extents: Sequence[Size]) -> bool:
 def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
     """Whether one program can do both passes of a whole head, as for a window of an image."""
     q, k, v = operands[:3]
-    if spec.jagged or spec.pages or spec.confines_nan:
+    if spec.jagged or spec.pages or spec.confines_nan or holds_products(spec.score):
         return False
     if q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
         return False
@@ -146,12 +148,20 @@ class Problem:
         matrices = [x.value for x in matrix_loads(*self.spec.formulas)]
         return layout.captured(self.operands.tensors, matrices, self.lengths_vary)  # type: ignore[arg-type]
 
+    @cached_property
+    def factors(self) -> dict[int, Buffer]:
+        """Those of the further products by slot, each `readable`. Ask only ahead of a launch, as it may add copies."""
+        return {n: readable(self.operands.tensors[n]) for n in sorted(factor_slots(self.spec.score))}  # type: ignore[arg-type]
+
     @property
     def inputs(self) -> Inputs:
         numbers = *self.extents[2:], *self.operands.sizes
         queries, keys, *sizes = map(Unspecialised, numbers) if self.lengths_vary else numbers
         pitch = cdiv(self.operands.q.size(2), PITCH) * PITCH if self.spec.jagged else ()
-        return Inputs(Lengths(queries, keys, pitch), self._captured[0], tuple(sizes))  # type: ignore[arg-type]
+        tensors = list(self._captured[0])
+        for slot, factor in self.factors.items():  # the kernel knows that these strides are aligned
+            tensors[slot] = Strided(factor, tuple(map(Unspecialised, factor.strides)))
+        return Inputs(Lengths(queries, keys, pitch), tuple(tensors), tuple(sizes))  # type: ignore[arg-type]
 
     @cached_property
     def variant(self) -> Variant:
@@ -167,6 +177,9 @@ class Problem:
             learned=tuple(self.sums),
             owned=tuple(n for n in self.sums if is_read_once(self.spec, n, *self.extents[:2])),
             early=self.draft.launches_early,
+            product_dims=tuple(
+                int(self.operands.tensors[x.factors[0].slot].size(3)) for x in further_products(self.spec.score)
+            ),
         )
 
     @property

@@ -20,6 +20,7 @@ from ...spec import AttentionSpec, Operands, masks
 from ...spec.evaluate import offsets_of
 from ...spec.expr import TRUE
 from ...spec.jagged import MAX_TOKENS
+from ...spec.products import factor_slots
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
 from .architectures import architecture_of, architecture_with, wants_double_cells
@@ -29,6 +30,7 @@ from .codegen.build import is_interpreted
 from .device import uses_tf32
 from .layout import ALIGNMENT, MAX_DIM, PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp
+from .portable.products import MAX_FEATURES
 from .problem import is_one_tile
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
@@ -44,6 +46,7 @@ class Triton(PlannedProvider):
     gives_logsumexp = True
     takes_jagged = True
     takes_pages = True
+    takes_products = True
     takes_any_lengths = True
     writes_a_spare_output = True
     reads_half_sinks = True
@@ -158,6 +161,8 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
         return Refusal(f"it takes head sizes of up to {MAX_DIM}")
     if spec.pages and not all(map(_has_aligned_rows, (operands.k, operands.v))):
         return Refusal(f"it would copy the whole pool, whose features are not adjacent and aligned to {ALIGNMENT}")
+    if any(operands.tensors[n].size(3) > MAX_FEATURES for n in factor_slots(spec.score)):
+        return Refusal(f"it takes further products of up to {MAX_FEATURES} features")
     if refusal := too_long(spec, operands):
         return refusal
     if max(hint(x.size(2)) for x in operands[:2]) > MAX_TOKENS:

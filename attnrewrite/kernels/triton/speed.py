@@ -8,11 +8,13 @@ from ...compat.symbols import hint
 from ...runtime.provider import learned_slots
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands, masks
+from ...spec.products import factor_slots, further_products
 from .biases.as_features import further_features
 from .biases.diagonals import tables_for_strips
 from .device import next_power_of_two, uses_tf32
 from .layout import widths
 from .loads import block_loads, reads_rectangles
+from .portable.products import has_tables
 from .portable.schemes import MIN_ROWS
 from .problem import is_one_tile
 from .shapes import CELL
@@ -26,6 +28,8 @@ FLOAT32 = Pace(55, microseconds=10), Pace(40, microseconds=3)
 WIDE_FLOAT32 = Pace(45, microseconds=10), Pace(28, microseconds=3)  # over 64 features, with smaller tiles
 # Picoseconds for each pair: to load a number in one pass, and to add up its gradient
 IN_RECTANGLES, ONE_BY_ONE = (0.5, 1.5), (2.5, 4.0)
+TO_ROTATE = 1.0  # likewise, for a product by distance
+FOR_A_FEATURES_GRADIENT = 0.025  # of a factor that is added up atomically
 HELPER = 3.5  # microseconds for each further launch, such as those that make a tile map
 
 
@@ -46,13 +50,29 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     for load in loads:
         to_load, to_sum = IN_RECTANGLES if reads_rectangles(load) or load in strips else ONE_BY_ONE
         loading, summing = loading + to_load, summing + to_sum * (load.value in learned)
-    splits = few_queries and not spec.dropout
+    splits = few_queries and not spec.dropout and not has_tables(spec)
     if splits:  # its blocks have only as many rows as they need
         loading *= max(hint(operands.q.size(2)) / CELL, 0.25)
         forward = forward._replace(teraflops=2 * forward.teraflops)
     helpers = len(strips) + 2 * (tiling.mapped and not tiling.has_fixed_map)
-    backward = _slowed(backward, 2 * loading + summing, 1 + len(strips) + 2 * len(learned))
-    return Speed(_slowed(forward, loading, helpers), backward, splits, _padding(spec, operands))
+    backward = _slowed(
+        backward, 2 * loading + summing, 1 + len(strips) + 2 * len(set(learned) - factor_slots(spec.score))
+    )
+    speed = Speed(_slowed(forward, loading, helpers), backward, splits, _padding(spec, operands))
+    return _with_products(speed, spec, operands)
+
+
+def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Speed:
+    """Both kernels of the backward pass compute each again. A product by distance is twice as wide as a tile."""
+    learned, (forward, backward, splits, features) = learned_slots(operands), speed
+    for product in further_products(spec.score):
+        dim, is_table = int(hint(operands.tensors[product.factors[0].slot].size(3))), bool(product.by_distance)
+        features += dim * (1 + is_table)
+        sums = sum(n for x, n in ((product.by_key, 1), (product.by_distance, 2)) if x and x.slot in learned)
+        summing = FOR_A_FEATURES_GRADIENT * dim * sums
+        forward = _slowed(forward, forward.more_picoseconds + is_table * TO_ROTATE, is_table)
+        backward = _slowed(backward, backward.more_picoseconds + is_table * 3 * TO_ROTATE + summing, 4 + 2 * is_table)
+    return Speed(forward, backward, splits, features)
 
 
 def _padding(spec: AttentionSpec, operands: Operands) -> int:

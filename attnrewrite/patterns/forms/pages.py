@@ -14,7 +14,7 @@ from ...capture import Program, calls
 from ...capture.calls import example
 from ...compat.symbols import hint
 from ...spec.attention import Pages
-from ...spec.expr import BATCH, HEAD, KEY, Expr, const, load, var
+from ...spec.expr import BATCH, FEATURE, HEAD, KEY, Expr, const, load
 from ..core.operands import Operand
 from ..core.reading import Reading
 from ..core.roles import Axes
@@ -25,7 +25,6 @@ from ..mismatch import Mismatch
 
 MAX_ROWS = 64  # queries of a head. With more, the copy is a small part of the work
 MAX_STEPS = 16
-FEATURE = var("feature")
 Dims = tuple[int | None, ...]
 
 

@@ -58,14 +58,30 @@ class _OtherPairs(Exception):
 
 def by_distance(lifter: Lifting, node: fx.Node, index: Index[Coord]) -> Expr | None:
     """The element of an ATen node as a load from a new vector. Sites share that, and it is pruned if none uses it."""
-    program, site, dtype = lifter.program, lifter.site, example(node).dtype
-    if dtype == torch.bool or set(lifter.extents) != set(POSITION) or dtensors.of(site) is not None:
+    dtype = example(node).dtype
+    return None if dtype == torch.bool else _loaded(lifter, (node, index), dtype, lambda x: x.operator(node, index))
+
+
+def position_by_distance(
+    lifter: Lifting, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any
+) -> Expr | None:
+    """The same for an element of a tensor of indices into an axis of this size, wrapped and checked as in eager."""
+    key = node, reader, index, lifter.sizes(size)
+    return _loaded(lifter, key, torch.int64, lambda x: x.checked(node, reader, index, size))
+
+
+def _loaded(
+    lifter: Lifting, what: tuple[Any, ...], dtype: torch.dtype, last_step: Callable[[_Recipe], _Result]
+) -> Expr | None:
+    program, site = lifter.program, lifter.site
+    if set(lifter.extents) != set(POSITION) or dtensors.of(site) is not None:
         return None
-    key = node, index, *lifter.extents.values(), *lifter.sizes.symbols, program.modes[site]
+    key = *what, *lifter.extents.values(), *lifter.sizes.symbols, program.modes[site]
     vector = program.distance_vectors.get(key)
     if vector is None or program.is_erased(vector) or not vector < site:
         try:
-            vector = program.distance_vectors[key] = _Recipe(lifter).insert(key, node, index)
+            recipe = _Recipe(lifter)
+            vector = program.distance_vectors[key] = recipe.insert(key, last_step(recipe), dtype)
         except _OtherPairs:
             return None
     outer = (const(0) if is_one(n) else axis for axis, n in zip((BATCH, HEAD), example(vector).shape, strict=False))
@@ -85,8 +101,8 @@ class _Recipe:
         self._positions: dict[Expr, _Result] = {}
         self._visits = 0
 
-    def insert(self, key: Any, node: fx.Node, index: Index[Coord]) -> fx.Node:
-        program, site, last = self.lifter.program, self.lifter.site, self._operator(node, index)
+    def insert(self, key: Any, last: _Result, dtype: torch.dtype) -> fx.Node:
+        program, site = self.lifter.program, self.lifter.site
         count = len(self.lifter.captured)
 
         def compute(*given: Any) -> Tensor:
@@ -99,12 +115,17 @@ class _Recipe:
         sizes = [cast(fx.Node, size_node(program, symbol, site)) for symbol in self.sizes.symbols]
         inputs = [*map(program.current, self.lifter.captured), *sizes]
         template = program.template((key, *inputs), compute, inputs, site)
-        if example(template.result).dtype != example(node).dtype:  # as the site may be under another autocast
+        if example(template.result).dtype != dtype:  # as the site may be under another autocast
             raise _OtherPairs
         return program.add_by_product(template, inputs, site)
 
     def position(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> Expr:
         """For the rules of `indexing.py`: a variable for indices that are wrapped and checked as in eager."""
+        picked = self.checked(node, reader, index, size)
+        self._positions[leaf := var(f"picked{len(self._positions)}")] = picked
+        return leaf
+
+    def checked(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> _Result:
         if hint(size) > linear.MAX_EXTENT:
             raise _OtherPairs
         picked, length = self._element(node, reader, index), self.sizes(size)
@@ -112,8 +133,7 @@ class _Recipe:
         def in_range(values: _Values) -> Tensor:
             return torch.arange(evaluate_size(length, values.sizes), device=self.device)[values.results[picked.step]]
 
-        self._positions[leaf := var(f"picked{len(self._positions)}")] = self._add(in_range)
-        return leaf
+        return self._add(in_range)
 
     def _element(self, node: fx.Node, reader: fx.Node, index: Index[Coord]) -> _Result:
         if (node, reader, index) not in self._known:
@@ -122,11 +142,11 @@ class _Recipe:
             elif (source := self.lifter.program.as_read(node, reader)) is None:
                 raise _OtherPairs
             else:
-                result = self._operator(source, index)
+                result = self.operator(source, index)
             self._known[node, reader, index] = result
         return self._known[node, reader, index]
 
-    def _operator(self, node: fx.Node, index: Index[Coord]) -> _Result:
+    def operator(self, node: fx.Node, index: Index[Coord]) -> _Result:
         self._visits += 1
         if self._visits > MAX_STEPS or not self.lifter.looks_through(node) or calls.is_random(node):
             raise _OtherPairs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ....spec import AttentionSpec, masks
@@ -12,12 +12,14 @@ from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
 from ....spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, find
 from ....spec.intervals import CORNERS
 from ....spec.masks import matrix_loads
+from ....spec.products import further_products
 from ..arguments import Entry
 from ..layout import ALIGNMENT, FOLDED_HEADS, PITCH, Statistic, widths
 from ..loads import block_loads
 from ..shapes import CELL, HEADER
 from ..skipping.tiling import tiling_of
 from ..skipping.walk import in_digits
+from . import products
 from .build import Source
 from .gains import with_one_gain
 from .printer import LOAD_CASTS, Printer, Slots, TilePrinter, bounds_check
@@ -48,6 +50,7 @@ class Variant:
     across: Expr = KEY  # what the columns of its tiles are
     parts: tuple[tuple[int, ...], ...] = ((), ())  # of the features of keys and of values; see `products.py` of sm90
     staged: Expr | None = None  # a load whose tiles the copy engine brings
+    product_dims: tuple[int, ...] = ()  # the features of each further product
     confined: bool = False  # what is not finite reaches only the pairs that the mask keeps; for the plain scheme
 
 
@@ -99,6 +102,7 @@ def attention_source(variant: Variant) -> Source:
         "UNDERFLOW": masks.UNDERFLOW,
         "EXACT_DELTA": variant.half and spec.softmax and feels_delta(spec.score, variant.learned),
         "POOLED": _is_pooled(variant),
+        "PRODUCTS": len(variant.product_dims),
     }
     has_gaps = bool(spec.jagged) or not all(x.fills_double_cells for x in tiling.walks or ())
     for name, length in zip(("EVEN_QUERIES", "EVEN_KEYS"), spec.hints.lengths or (1, 1), strict=True):
@@ -115,6 +119,7 @@ def attention_source(variant: Variant) -> Source:
     by_block = block_loads(spec) if variant.gluon and not tiling.walks else []
     loaded = [*digits, *early, *matrix_loads(*formulas)]
     brought = {x: f"columns.conditions[{n}]" for n, x in enumerate(early)}
+    further = [x.formula for x in further_products(spec.score)]
     constants["SHARED_TILES"] = not any(x.uses(BATCH) for x in loaded)
     if staged := variant.staged:
         brought[staged] = f"(columns.staged{LOAD_CASTS[staged.kind]})"
@@ -122,7 +127,7 @@ def attention_source(variant: Variant) -> Source:
 
     def printer(given: dict[Expr, str] | None = None) -> Printer:
         """By default for the formulas on a tile. Beside `early` conditions, unpacked comparisons would spill."""
-        on_tile = {x: f"loaded[{n}]" for n, x in enumerate(loaded)}
+        on_tile = {x: f"loaded[{n}]" for n, x in enumerate([*loaded, *further])}
         if variant.gluon and given is None and not early:
             return TilePrinter(variant.slots, variant.wide, on_tile, variant.across)
         return Printer(variant.slots, variant.wide, on_tile if given is None else given)
@@ -152,6 +157,8 @@ def attention_source(variant: Variant) -> Source:
         function("score_grad(score, dlogit, pairs, FULL: tl.constexpr)", *score_grads),
         function("ceiling(score)", tiling.fills.ceiling),
         _learned_grads(variant, printer()),
+        products.with_products(len(loaded), len(further)),
+        *_product_functions(variant, printer),
     ]
     if spec.pages:
         emit = printer({})
@@ -163,6 +170,16 @@ def attention_source(variant: Variant) -> Source:
             _tuple_of("staged_corner", staged.args if staged else (), printer({}), "tl.cast({}, tl.int32)")
         )
     return module(constants, tiling.walks, functions, variant.cell, variant.gluon)
+
+
+def _product_functions(variant: Variant, printer: Callable[[], Printer]) -> list[str]:
+    """For the portable kernels. A factor's block is as wide as those of the keys, or 64 at least; see `widths`."""
+    if variant.gluon or not variant.product_dims:
+        return [f"{name} = None" for name in products.NAMES]
+    pairs = zip(further_products(variant.spec.score), variant.product_dims, strict=True)
+    sized = [products.Sized(x, dim, widths(dim, min(variant.dim, 64))[0]) for x, dim in pairs]
+    shares = gradients(variant.spec.score, variant.spec.gate, variant.learned)
+    return products.Writer(sized, variant.learned, printer).functions(shares, UNPACK)
 
 
 def _token_conditions(mask: Expr) -> list[Expr]:
@@ -185,7 +202,7 @@ def _precision(variant: Variant) -> str:
 
 def _learned_shares(variant: Variant) -> dict[Expr, Expr]:
     grads = gradients(variant.spec.score, variant.spec.gate, variant.learned)
-    return {leaf: x for leaf, x in grads.items() if leaf is not SCORE and x is not al.ZERO}
+    return {leaf: x for leaf, x in grads.items() if leaf.op == "load" and x is not al.ZERO}
 
 
 def _is_pooled(variant: Variant) -> bool:

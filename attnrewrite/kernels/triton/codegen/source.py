@@ -19,12 +19,15 @@ PLACES = ("rows", "columns")  # the names of what `place` gives for the queries 
 HELPERS = {  # what generated functions may call, and its module
     **dict.fromkeys(("truth", "floor_div", "floor_mod", "compare"), ".scalars"),
     **dict.fromkeys(("tanh", "sigmoid_of_bits", "rounded_to_bfloat16"), ".scalars"),
+    **dict.fromkeys(("factor_rows", "add_to_factor", "times", "aligned_tile"), ".factors"),
+    **dict.fromkeys(("Window", "distances_met", "distance_tile"), ".factors"),
+    "unskewed": ".skews",
 }
 PREAMBLE = """import triton
 import triton.language as tl
 
 from .constants import CELL
-from .structures import QUERY_SIDE, Place"""
+from .structures import KEY_SIDE, QUERY_SIDE, Place"""
 
 
 def define(signature: str, lines: Sequence[str]) -> str:

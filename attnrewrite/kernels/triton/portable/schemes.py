@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ....runtime.numbers import Size, greatest, least
+from ....spec.products import holds_products
 from .. import scheme
 from ..arguments import Strides
 from ..device import cdiv, multiprocessors, next_power_of_two
@@ -19,6 +20,7 @@ from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, st
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
 from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Kernels, Table, Tile
+from . import products
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
@@ -125,9 +127,11 @@ class Plain(Portable):
         rows = greatest(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
         while (mapped and tile.own > CELL) or rows <= tile.own // 2:
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
-        return tile
+        return products.fitted(problem, tile)
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        if holds_products(problem.spec.score):
+            return [tile._replace(stages=stages) for stages in (1, 2, 3)]
         limit = CELL if problem.tiling.mapped else math.inf
         return [x for x in CANDIDATES if problem.half and max(x.own, x.other) <= limit and max(problem.widths) <= 128]
 
@@ -137,6 +141,7 @@ class Plain(Portable):
         return tile._replace(own=tile.own // 2) if tile.own > tile.other else tile._replace(other=tile.other // 2)
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
+        products.check(problem, tile)
         items, arguments = blocks(problem, tile, problem.variant)
         return Blocks(items, arguments | {"OnlyIf": problem.only_if, "READS_MARKS": self.reads_marks})
 
@@ -151,6 +156,8 @@ class Split(Portable):
         queries = problem.extents[2]
         if problem.which != "forward" or problem.spec.jagged or problem.spec.dropout or problem.only_if:
             return None
+        if products.has_tables(problem.spec):
+            return None
         if queries > self._most_rows(problem) or not (problem.fits_its_lengths or queries == 1):
             return None
         rows = max(MIN_ROWS, next_power_of_two(queries * self._heads_in_a_block(problem)))
@@ -162,8 +169,9 @@ class Split(Portable):
         return min(CELL, 2**14 // (max(problem.widths) * problem.operands.q.itemsize))
 
     def _heads_in_a_block(self, problem: Problem) -> int:
-        """They must share their keys and their tile map."""
+        """They must share their keys, their tile map and the keys' factors of further products."""
         group = 1 if problem.tile_map and problem.tile_map.cells.by_query.size(1) > 1 else problem.group
+        group = products.heads_that_share(problem.spec, group)
         divisors = (n for n in range(group, 0, -1) if group % n == 0)
         return next(n for n in divisors if n * problem.extents[2] <= self._most_rows(problem))
 

@@ -43,6 +43,7 @@ MARKS_HUGE_ROWS: bool  # with `PEAK_IN_BITS` and a score that is only scaled; se
 EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
 POOLED: bool  # the learned gradients follow from the logits' gradients summed over the batch
 SHARED_TILES: bool  # `loaded` is the same for the whole batch
+PRODUCTS: int  # how many further products the score has
 GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
 # For the Hopper kernels

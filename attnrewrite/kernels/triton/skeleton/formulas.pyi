@@ -27,6 +27,37 @@ def score_grad(score: _T, dlogit: _T, pairs: Pairs, FULL: bool) -> _T: ...
 def add_learned_grads(score: _T, dlogit: _T, dgate: _T, allowed: _T, pairs: Pairs, sums: tl.tuple) -> None:
     """`sums` has a `Strided` for each learned tensor."""
 
+# For further products. Tuples have an entry for each, in the order of `further_products`.
+def with_products(loaded: tl.tuple, tiles: tl.tuple) -> tl.tuple:
+    """`Pairs.loaded`, from what `load_tiles` gave and a float32 tile of each product."""
+
+def load_factors(b: _T, h: _T, tokens: _T, inputs: Inputs, SIDE: int) -> tl.tuple:
+    """The rows of the factors for a column of queries or of keys."""
+
+def product_tiles(
+    of_queries: tl.tuple, of_keys: tl.tuple, b: _T, h: _T, rows: Place, columns: Place, inputs: Inputs, DOWN: int
+) -> tl.tuple:
+    """`DOWN` is the side that runs down a tile."""
+
+def zero_factor_grads(ROWS: int) -> tl.tuple:
+    """The `totals` of the next two: the gradients of a block of queries' learned factors."""
+
+def add_factor_grads(
+    totals: tl.tuple,
+    score: _T,
+    dlogit: _T,
+    allowed: _T,
+    pairs: Pairs,
+    of_queries: tl.tuple,
+    of_keys: tl.tuple,
+    rows: Place,
+    columns: Place,
+    sums: tl.tuple,
+) -> tl.tuple:
+    """Gives the new `totals`, and adds the gradients of the other learned factors to their `sums`."""
+
+def finish_factor_grads(totals: tl.tuple, b: _T, h: _T, i: _T, inputs: Inputs, sums: tl.tuple) -> None: ...
+
 # For the Hopper kernels
 def staged_corner(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple: ...
 def token_conditions(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple:

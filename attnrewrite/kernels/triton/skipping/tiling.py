@@ -8,6 +8,7 @@ from functools import lru_cache
 from ....spec import AttentionSpec, masks
 from ....spec.algebra import and_
 from ....spec.expr import SCORE, TRUE, Expr
+from ....spec.products import holds_products
 from ..shapes import CELL
 from .walk import Walks, choose_walks
 
@@ -44,7 +45,7 @@ def tiling_of(spec: AttentionSpec) -> Tiling:
     mapped = bool(spec.jagged) or (
         not banded and (spec.hints.lengths is None or spec.hints.lengths[1] >= MIN_MAPPED_KEYS)
     )
-    walks = choose_walks(live, spec.hints.lengths) if mapped else None
+    walks = choose_walks(live, spec.hints.lengths) if mapped and not holds_products(spec.score) else None
     return Tiling(live, full, banded, band != masks.Band(), mapped, mapped and masks.is_fixed(spec), walks, fills)
 
 
@@ -56,4 +57,4 @@ def _is_costly_to_bound(spec: AttentionSpec) -> bool:
     fills, lengths = masks.fills(spec), spec.hints.lengths
     reads_a_bias = set(masks.matrix_loads(fills.unfilled)) > set(masks.matrix_loads(fills.untouched))
     decodes = lengths and lengths[0] <= CELL and spec.fill_dtype != "float16"
-    return fills.ceiling.uses(SCORE) and bool(reads_a_bias or decodes or spec.pages)
+    return fills.ceiling.uses(SCORE) and bool(reads_a_bias or decodes or spec.pages or holds_products(spec.score))

@@ -182,6 +182,8 @@ def may_run(spec: AttentionSpec, operands: Operands) -> bool:
 
 
 def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int, int]) -> bool:
+    if "dot" in spec.score.operators:  # further products
+        return False
     if min(tile_widths) < MIN_WIDTH or not all(x.is_describable for x in tiling_of(spec).walks or ()):
         return False
     return not fits_its_lengths(spec, extents) or (

@@ -24,6 +24,7 @@ from ...skeleton.constants import (
     PARTIAL_FAST_EXP,
     PEAK_IN_BITS,
     PRECISION,
+    PRODUCTS,
     ROW_LOG2_SUM,
     ROW_LOG2_TOTAL,
     ROW_MARK,
@@ -36,7 +37,20 @@ from ...skeleton.constants import (
 )
 from ...skeleton.dropout import DropoutKeys, dropout_factors, dropout_keys
 from ...skeleton.early import await_inputs
-from ...skeleton.formulas import add_learned_grads, keep, load_tiles, logit, place, score_grad
+from ...skeleton.formulas import (
+    add_factor_grads,
+    add_learned_grads,
+    finish_factor_grads,
+    keep,
+    load_factors,
+    load_tiles,
+    logit,
+    place,
+    product_tiles,
+    score_grad,
+    with_products,
+    zero_factor_grads,
+)
 from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.scalars import compare, opaque, unfused_difference
 from ...skeleton.softmax import TO_BITS, fast_exponent, load_sink
@@ -209,22 +223,34 @@ def sum_over_keys(
     """Adds to the gradient of the queries, or to each row's `out . dout` if `acc` is a vector."""
     normaliser = load_normaliser(Stats, rows.token, inputs, FULL, len(acc.shape) == 2 and sums is None)
     tile = first_tile(steps.begin, tiles, KEYS, FULL)
+    if PRODUCTS:
+        of_queries, totals = load_factors(b, h, rows.token, inputs, QUERY_SIDE), zero_factor_grads(q.shape[0])
     for step in tl.range(steps.begin, steps.end, num_stages=None if FULL else PARTIAL_STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, tiles, KEYS, FULL)
         columns = place(start, tl.arange(0, KEYS)[None, :], KEY_SIDE)
         k = load_rows(K, k_strides, b, kv_head, start, inputs, KEY_SIDE, KEYS, DIM, DIM_BLOCK, FULL)
         v = load_rows(V, v_strides, b, kv_head, start, inputs, KEY_SIDE, KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
-        pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
+        loaded = load_tiles(b, h, rows, columns, inputs)
+        if PRODUCTS:
+            of_keys = load_factors(b, h, tl.trans(columns.token), inputs, KEY_SIDE)
+            loaded = with_products(loaded, product_tiles(of_queries, of_keys, b, h, rows, columns, inputs, QUERY_SIDE))
+        pairs = Pairs(b, h, rows.token, columns.token, inputs, loaded)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         dused = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
         inside = real_keys(pairs.j, inputs)
         weighed = tile_weights(score, normaliser, inside, pairs, random, FULL)
-        dscore = tile_grads(score, weighed, dused, delta, pairs, sums, FULL).dscore
+        dscore, dlogit = tile_grads(score, weighed, dused, delta, pairs, sums, FULL)
+        if PRODUCTS and sums is not None:
+            counted = weighed.allowed & real_queries(pairs.i, inputs)
+            totals = add_factor_grads(totals, score, dlogit, counted, pairs, of_queries, of_keys, rows, columns, sums)
         if len(acc.shape) == 1:
             shares = weighed.used * dused
             acc += tl.sum(tl.where(inside & keep(pairs), shares, 0.0) if CONFINED and not FULL else shares, 1)
         else:
             acc = add_product(acc, dscore, k, inside, pairs, FULL)
+    if PRODUCTS and sums is not None:  # noqa: SIM102, as only the first condition is a constant
+        if steps.begin < steps.end:
+            finish_factor_grads(totals, b, h, rows.token, inputs, sums)
     return acc
 
 
@@ -312,6 +338,8 @@ def sum_over_queries(
 ) -> tl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
     tile = first_tile(steps.begin, tiles, QUERIES, FULL)
+    if PRODUCTS:
+        of_keys = load_factors(b, h, columns.token, inputs, KEY_SIDE)
     for step in tl.range(steps.begin, steps.end, num_stages=None if FULL else PARTIAL_STAGES):
         start, tile = tile * QUERIES, tile_at(step + 1, tiles, QUERIES, FULL)
         tokens = place(start, tl.arange(0, QUERIES), QUERY_SIDE).token
@@ -324,7 +352,11 @@ def sum_over_queries(
             shift, bits = load_normaliser(Stats, tokens, inputs, FULL, False)
             normaliser = Normaliser(shift[None, :], bits[None, :])
         delta = load_vector(Delta, tokens, inputs)[None, :] if SOFTMAX else 0.0
-        pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
+        loaded = load_tiles(b, h, rows, columns, inputs)
+        if PRODUCTS:
+            of_queries = load_factors(b, h, tokens[:, None], inputs, QUERY_SIDE)
+            loaded = with_products(loaded, product_tiles(of_queries, of_keys, b, h, rows, columns, inputs, KEY_SIDE))
+        pairs = Pairs(b, h, rows.token, columns.token, inputs, loaded)
         score = transposed_scores(k, q)
         dused = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
         inside = real_queries(pairs.i, inputs)

@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
-from ...skeleton.constants import DIM, DIM_BLOCK, JAGGED, MAPPED, PRECISION, REVISIT, VALUE_BLOCK, VALUE_DIM
+from ...skeleton.constants import DIM, DIM_BLOCK, JAGGED, MAPPED, PRECISION, PRODUCTS, REVISIT, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
-from ...skeleton.formulas import load_tiles, place
+from ...skeleton.formulas import load_factors, load_tiles, place, product_tiles, with_products
 from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
@@ -34,11 +34,18 @@ def attend(
 ) -> Running:  # fmt: skip
     """Takes the steps from `begin` to `end`. `tile` is that of step `begin`."""
     acc, peak, total = state
+    if PRODUCTS:
+        of_queries = load_factors(b, h, rows.token, inputs, QUERY_SIDE)
+        one_head = tl.max(h) if len(h.shape) == 2 else h  # the heads of a block share the factors of their keys
     for step in tl.range(begin, end, num_stages=None if FULL else PARTIAL_STAGES):
         start, tile = tile * KEYS, tile_at(step + 1, tiles, KEYS, FULL)
         columns = place(start, tl.arange(0, KEYS)[None, :], KEY_SIDE)
         k = load_rows(kv.K, kv.k_strides, b, kv.head, start, inputs, KEY_SIDE, KEYS, DIM, DIM_BLOCK, FULL)
-        pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
+        loaded = load_tiles(b, h, rows, columns, inputs)
+        if PRODUCTS:
+            of_keys = load_factors(b, one_head, tl.trans(columns.token), inputs, KEY_SIDE)
+            loaded = with_products(loaded, product_tiles(of_queries, of_keys, b, h, rows, columns, inputs, QUERY_SIDE))
+        pairs = Pairs(b, h, rows.token, columns.token, inputs, loaded)
         score = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         weights, decay, peak, total = weigh(score, peak, total, pairs, random, FULL)
         acc = decayed(acc, decay)
