@@ -59,6 +59,15 @@ def folded(n):
     return fn, [*tokens(n), torch.randn(BATCH, HEADS, n, 8), torch.randn(HEADS, 8, n)]
 
 
+def swapped(n):
+    """The bias has the heads first, and more of them than the scores."""
+
+    def fn(q, k, v, a, c):
+        return attend(q, k, v, (a @ c.mT)[:HEADS].transpose(0, 1))
+
+    return fn, [*tokens(n), *torch.randn(2, HEADS + 3, BATCH, n, 8)]
+
+
 def conformer(n):
     def fn(q, k, v, table, u, w, keep):
         logits = ((q + u) @ k.mT + shifted((q + w) @ table.mT)) / 8
@@ -125,8 +134,9 @@ CASES = {
     "latent": (latent, 1),
     "grouped": (grouped, 1),
     "grouped_decoding": (lambda n: grouped(5 * n, 3, 2), 1),
-    "decoding_by_head": (lambda n: grouped(5 * n, 2, 4), 1),
+    "decoding_by_head": (lambda n: grouped(5 * n, 3, 4), 1),
     "folded": (folded, 1),
+    "swapped": (swapped, 1),
     "conformer": (conformer, 1),
     "added_mask": (added_mask, 1),
     "in_sdpa": (in_sdpa, 1),

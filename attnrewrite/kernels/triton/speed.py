@@ -8,9 +8,10 @@ from ...compat.symbols import hint
 from ...runtime.provider import learned_slots
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands, masks
-from ...spec.products import factor_slots, further_products
+from ...spec.products import FurtherProduct, further_products
 from .biases.as_features import further_features
 from .biases.diagonals import tables_for_strips
+from .biases.joined_products import products_to_join, without
 from .device import next_power_of_two, uses_tf32
 from .layout import widths
 from .loads import block_loads, reads_rectangles
@@ -34,6 +35,10 @@ HELPER = 3.5  # microseconds for each further launch, such as those that make a 
 
 
 def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
+    if joined := products_to_join(spec, operands):
+        speed = speed_of(without(spec, joined), operands)
+        features = speed.more_features + sum(_features(x, operands) for x in joined)
+        return speed._replace(forward=_further(speed.forward, 0.0, 2), more_features=features)
     half, learned, tiling = operands.q.itemsize == 2, learned_slots(operands), tiling_of(spec)
     dim = max(hint(x.size(3)) for x in (operands.q, operands.v))
     forward, backward = HALF if half else TF32 if uses_tf32() else FLOAT32 if dim <= 64 else WIDE_FLOAT32
@@ -55,9 +60,7 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
         loading *= max(hint(operands.q.size(2)) / CELL, 0.25)
         forward = forward._replace(teraflops=2 * forward.teraflops)
     helpers = len(strips) + 2 * (tiling.mapped and not tiling.has_fixed_map)
-    backward = _slowed(
-        backward, 2 * loading + summing, 1 + len(strips) + 2 * len(set(learned) - factor_slots(spec.score))
-    )
+    backward = _slowed(backward, 2 * loading + summing, 1 + len(strips) + 2 * len(learned))
     speed = Speed(_slowed(forward, loading, helpers), backward, splits, _padding(spec, operands))
     return _with_products(speed, spec, operands)
 
@@ -66,13 +69,21 @@ def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Spe
     """Both kernels of the backward pass compute each again. A product by distance is twice as wide as a tile."""
     learned, (forward, backward, splits, features) = learned_slots(operands), speed
     for product in further_products(spec.score):
-        dim, is_table = int(hint(operands.tensors[product.factors[0].slot].size(3))), bool(product.by_distance)
+        dim, is_table = _features(product, operands), bool(product.by_distance)
         features += dim * (1 + is_table)
         sums = sum(n for x, n in ((product.by_key, 1), (product.by_distance, 2)) if x and x.slot in learned)
         summing = FOR_A_FEATURES_GRADIENT * dim * sums
-        forward = _slowed(forward, forward.more_picoseconds + is_table * TO_ROTATE, is_table)
-        backward = _slowed(backward, backward.more_picoseconds + is_table * 3 * TO_ROTATE + summing, 4 + 2 * is_table)
+        forward = _further(forward, is_table * TO_ROTATE, is_table)
+        backward = _further(backward, is_table * 3 * TO_ROTATE + summing, 2 * is_table)
     return Speed(forward, backward, splits, features)
+
+
+def _features(product: FurtherProduct, operands: Operands) -> int:
+    return int(hint(operands.tensors[product.factors[0].slot].size(3)))
+
+
+def _further(pace: Pace, picoseconds: float, launches: int) -> Pace:
+    return _slowed(pace, pace.more_picoseconds + picoseconds, launches)
 
 
 def _padding(spec: AttentionSpec, operands: Operands) -> int:

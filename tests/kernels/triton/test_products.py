@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from attnrewrite.kernels.triton.biases import joined_products
 from tests.helpers import TRITON_DEVICE, check_fused, needs_triton, noting_passes
-from tests.patterns.products import CASES, computed
+from tests.patterns.products import CASES, DIM, causally, computed, shifted, tokens
 
 pytestmark = needs_triton
 
@@ -26,3 +27,53 @@ def test_half_precision(name):
 @pytest.mark.parametrize("name", ["grouped", "disentangled"])
 def test_float32(name):
     run(name, 40, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["latent", "grouped_decoding", "decoding_by_head"])
+def test_few_queries_split_the_keys(name):
+    assert run(name, 70, torch.float16, train=False) == {"forward": "split"}
+
+
+def test_lengths_that_vary():
+    run("transformer_xl", 70, torch.float16, dynamic=True)
+
+
+@pytest.mark.parametrize("learned", [3, 4])
+def test_one_factor_alone_may_be_learned(learned):
+    fn, args = CASES["grouped"][0](40)
+
+    def one_learns(*args):
+        return fn(*(x if n == learned else x.detach() for n, x in enumerate(args)))
+
+    assert computed(check_fused(one_learns, *(x.to(TRITON_DEVICE) for x in args), kernel="triton")) == 1
+
+
+def test_a_nan_at_a_masked_distance_has_no_effect():
+    def fn(q, k, v, table):
+        return causally(q, k, v, shifted(q @ table.mT))
+
+    table = torch.randn(2 * 70 - 1, DIM).index_fill(0, torch.arange(70, 139), torch.nan)
+    args = [x.to(TRITON_DEVICE, torch.float16) for x in (*tokens(70), table)]
+    assert computed(check_fused(fn, *args, train=False, kernel="triton")) == 1
+
+
+@pytest.mark.parametrize(
+    ("logits", "joined"),
+    [
+        (lambda s, bias: (s + bias) / 8, True),
+        (lambda s, bias: (bias / 8 + 1 + s / 8).tanh(), True),
+        (lambda s, bias: s / 8 + bias / 4, False),
+        (lambda s, bias: (s + bias) / 8 + bias.tanh(), False),
+        (lambda s, bias: (s + bias) / 8 + s.tanh(), False),
+    ],
+)
+def test_many_queries_join_an_aligned_product(logits, joined, monkeypatch):
+    def fn(q, k, v, a, c):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return logits(q @ k.mT, a @ c.mT).softmax(-1) @ v
+
+    monkeypatch.setattr(joined_products, "MIN_QUERIES", 70)
+    args = [x.to(TRITON_DEVICE) for x in CASES["grouped"][0](70)[1]]
+    with noting_passes() as passes:
+        assert computed(check_fused(fn, *args, kernel="triton")) == 1
+    assert {x.problem.dims[0] for x in passes} == {DIM + 20 * joined}
