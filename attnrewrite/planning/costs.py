@@ -34,6 +34,7 @@ UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the
 # The code as written
 LAUNCH = 4e-6  # seconds for each kernel
 PRODUCT_TERAFLOPS = {"half": 450, "tf32": 250, "float32": 38}
+WIDE_HEAD, WIDE_PRODUCTS = 256, 1.5  # over so many features, products in half precision are so much faster
 SECONDS_FOR_A_KEY = 3e-9  # in a product with too few rows to fill the GPU
 FEW_QUERIES = 1.3  # how much longer the products take to read the keys and values for them
 SECONDS_FOR_A_LOOKUP = 2e-10
@@ -44,6 +45,7 @@ MASKED_SDPA = {
     "half": Speed(Pace(190, 0.9), Pace(160, 2.5, microseconds=2)),
     **dict.fromkeys(("tf32", "float32"), Speed(Pace(36), Pace(28))),
 }
+WIDE_SDPA = Speed(Pace(90), Pace(23))
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ class Work:
         return Work(*shape, q.itemsize, _precision(q), *rest)
 
     @property
+    def is_wide(self) -> bool:
+        return self.precision == "half" and max(self.dim, self.value_dim) > WIDE_HEAD
+
+    @property
     def pairs(self) -> int:
         return self.heads * self.queries * self.keys
 
@@ -147,12 +153,13 @@ def _reading_products(work: Work) -> float:
 def _as_an_sdpa_call(work: Work) -> float:
     """PyTorch first makes an aligned bias of the mask."""
     making = LAUNCH + PASSES_OVER_A_MASK * work.as_a_bias * work.itemsize / BYTES_PER_SECOND
-    return on_a_kernel(work, MASKED_SDPA[work.precision], skips=False) + making
+    return on_a_kernel(work, WIDE_SDPA if work.is_wide else MASKED_SDPA[work.precision], skips=False) + making
 
 
 def _as_a_matrix(work: Work) -> float:
     """With the steps between the products in one kernel, as under Inductor. Shared heads are copied out."""
     scores, rate = work.pairs * work.itemsize, PRODUCT_TERAFLOPS[work.precision] * 1e12
+    rate *= WIDE_PRODUCTS if work.is_wide else 1
     tokens = work.heads * (work.queries + work.keys) * (work.dim + work.value_dim) * work.itemsize
     copies = (work.group > 1) * work.heads * work.keys * (work.dim + work.value_dim) * work.itemsize
     products = max(2 * work.pairs * (work.dim + work.value_dim) / rate, (2 * scores + tokens) / BYTES_PER_SECOND)
@@ -166,7 +173,7 @@ def _as_a_matrix(work: Work) -> float:
 def on_a_kernel(work: Work, speed: Speed, skips: bool) -> float:
     """In seconds. A block of rows goes through the tiles of the other side one by one."""
     dim, value_dim = work.dim + speed.more_features, work.value_dim
-    live, packed = work.live if skips else 1.0, work.group if speed.splits_keys else 1
+    live, packed = work.live if skips else 1.0, work.group if speed.splits_keys and speed.packs_heads else 1
     tokens = work.heads * (work.queries + work.keys * min(1.0, live * work.queries) / work.group)
     factors = sum(x.elements for x in work.products) * work.itemsize * min(1.0, live * work.queries)
     moving = (tokens * (work.dim + work.value_dim) * work.itemsize + work.loaded_bytes * live) / BYTES_PER_SECOND

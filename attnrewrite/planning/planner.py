@@ -23,7 +23,7 @@ UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
 # Ratios of the estimates in `costs.py`
 OUTRUN = 1.25  # a kernel that is this much slower than another loses its rank
-LEAST_GAIN_OVER_SDPA = 1.15
+LEAST_GAIN = 1.2  # as an estimate is often off by a quarter
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
 SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
@@ -195,12 +195,12 @@ def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:
     """Under `force` or a pin, the code as written is no choice."""
     if offer.rank is Rank.NO_GAIN or request.options.force or request.options.kernel:
         return offer
-    too_slow = Offer(Rank.NO_GAIN, f"it is estimated to be {gain:.2f} times as fast as the code as written")
+    too_slow = Offer(Rank.NO_GAIN, f"it is estimated to be only {gain:.2f} times as fast as the code as written")
     if request.original == "sdpa":
         if offer.rank not in (Rank.MEASURED, Rank.TAILORED) and not offer.skips:
             return SKIPS_TOO_LITTLE
-        return offer if gain >= LEAST_GAIN_OVER_SDPA else too_slow
-    if gain >= 1:
+        return offer if gain >= LEAST_GAIN else too_slow
+    if gain >= LEAST_GAIN:
         return offer
     if costs.fits_in_memory(request.operands):
         return too_slow

@@ -19,3 +19,4 @@ class Speed(NamedTuple):
     backward: Pace
     splits_keys: bool = False  # whether few queries still fill the GPU in the forward pass
     more_features: int = 0  # that it multiplies for each pair, beyond those of the keys and values
+    packs_heads: bool = True  # whether, where it splits the keys, the heads of a group share a block

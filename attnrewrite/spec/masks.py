@@ -222,8 +222,12 @@ def _higher(a: Expr, b: Expr) -> Expr:
 
 
 def _may_mask(term: Expr) -> bool:
-    """Whether an added term is worth a search for fills: it holds one, or it is data that all heads share."""
-    shared_data = bool(find("load", term)) and not term.uses(HEAD)
+    """Whether an added term is worth a search for fills: it holds one, or it is data that all heads share.
+
+    One head's slope times the distance is not, as neither a load nor a condition follows the key.
+    """
+    follows_key = any(x.uses(KEY) and (x.op == "load" or x.kind == "bool") for x in walk(term))
+    shared_data = follows_key and bool(find("load", term)) and not term.uses(HEAD)
     return term.uses(KEY) and not holds_products(term) and (shared_data or any(map(is_fill, walk(term))))
 
 

@@ -162,6 +162,20 @@ def split(draw, device, scores=LARGE, **more):
     return padded(draw, device, shape, draw.choice([64, 128]), draw.choice(HALVES), {"split"}, masks=masks, **more)
 
 
+def wide(draw, device, scores=LARGE, **more):
+    dim, bias = draw.in_turn([512, (576, 512), 320]), draw.choice([None, "learned"])
+    shape = large_shape(draw, scores // 4)
+    return padded(draw, device, shape, dim, draw.choice(HALVES), {"wide", "chunks"}, bias=bias, **more)
+
+
+def teams(draw, device, scores=LARGE):
+    """An odd batch of short rows, which all add the same learned bias."""
+    shape = 135 if scores < LARGE else 301, 2, draw.randint(130, 200), draw.randint(130, 330)
+    masks, weights = [draw.in_turn(["padded keys", "window", "padded on the left"])], draw.in_turn(list(WEIGHTS)[:2])
+    dim, dtype = draw.choice([16, 32]), draw.choice(HALVES)
+    return padded(draw, device, shape, dim, dtype, {"teams"}, weights=weights, masks=masks, bias="learned")
+
+
 def pooled(draw, device, scores=LARGE):
     shape = draw.randint(3, 9) + scores // 2**17, 4, draw.choice([16, 49, 64]), draw.choice([30, 49, 64])
     bias = draw.choice([None, "learned"])
@@ -329,6 +343,9 @@ FAMILIES = {  # each with its number of programs
     "split_dynamic": (varied(split, dynamic=True), 2),
     "split": (split, 5),
     "pooled": (pooled, 4),
+    "wide_dynamic": (varied(wide, dynamic=True), 1),
+    "wide": (wide, 4),
+    "teams": (teams, 3),
     "boxes": (boxes, 4),
     "one_pass_boxes": (varied(boxes, scheme="one_pass", dims=[128, 64]), 2),
     "relay_boxes": (varied(boxes, scheme="relay", dims=[256, 128]), 2),

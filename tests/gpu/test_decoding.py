@@ -45,6 +45,15 @@ def test_an_sdpa_call_on_a_static_cache(fill):
     decoded(step, tokens(3, 8, 1, 128), *tokens(2, 3, 2, 6000, 128), mask)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_lengths_need_no_tile_map(dtype):
+    def step(q, k, v, last):
+        return attend(q, k, v, torch.arange(6000, device="cuda") <= last)
+
+    last = torch.tensor([0, 63, 700, 5999, 9999], device="cuda", dtype=dtype).view(-1, 1, 1, 1)
+    assert "past each length" in decoded(step, tokens(5, 8, 1, 128), *tokens(2, 5, 2, 6000, 128), last).reason
+
+
 @pytest.mark.parametrize(("page", "queries"), [(16, 1), (128, 1), (100, 4)])
 def test_pages_are_read_in_place(page, queries):
     def step(q, keys, values, table, lengths):

@@ -18,7 +18,7 @@ from tests.production.programs import ROOT
 pytestmark = pytest.mark.gpu
 SMALL = 2**21  # scores
 FAMILIES = ["hopper", "empty_key_blocks", "one_pass", "one_pass_empty_key_blocks", "jagged", "plain", "split", "pooled"]
-FAMILIES += ["strips", "relay", "boxes", "plain_boxes", "sparse", "buckets", "chosen_blocks"]
+FAMILIES += ["strips", "relay", "boxes", "plain_boxes", "sparse", "buckets", "chosen_blocks", "wide", "teams"]
 PATIENCE = 150  # seconds
 
 

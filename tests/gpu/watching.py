@@ -12,6 +12,8 @@ from attnrewrite.kernels.triton.sm90 import liveness, one_pass
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.helpers import noting_passes
 
+PORTABLE_FOR = dict.fromkeys(("hopper", "one_pass", "relay", "teams"), "plain") | {"wide": "slabs"}
+
 
 @contextlib.contextmanager
 def expecting(schemes):
@@ -20,7 +22,7 @@ def expecting(schemes):
         yield passes
     ran = {x.choice.scheme.name for x in passes}
     if not Target.of(torch.device("cuda", 0)).is_hopper:
-        schemes = {"plain" if x in ("hopper", "one_pass", "relay") else x for x in schemes}
+        schemes = {PORTABLE_FOR.get(x, x) for x in schemes}
     assert schemes <= ran, f"the program was meant for {schemes}, but ran on {ran}"
 
 

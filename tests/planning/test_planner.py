@@ -94,9 +94,11 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"dtype": torch.float32}, HOPPER, "triton", "generated"),
         (DENSE, {"dtype": torch.float32, "dim": 256}, HOPPER, None, "as fast as the code as written"),
         (DENSE, {"dtype": torch.float32, "dim": 256}, AMPERE, "sdpa", "efficient"),
-        (DENSE, {"dim": 512, "length": 4096}, HOPPER, None, "as fast as the code as written"),
+        (DENSE, {"dim": 512, "length": 4096}, HOPPER, "triton", "as fast as the code as written"),
         (DENSE, {"dim": 512, "length": 4096, "train": True}, HOPPER, None, "as fast as the code as written"),
-        (DENSE, {"dim": 512, "length": 8192}, HOPPER, "sdpa", "too many to keep"),
+        (DENSE, {"dim": 512, "length": 8192, "train": True}, HOPPER, "triton", "too many to keep"),
+        (DENSE, {"dim": 1032, "length": 8192}, HOPPER, "sdpa", "too many to keep"),
+        (CAUSAL, {"dim": 512, "length": 4096, "train": True}, HOPPER, "triton", "as fast as the code as written"),
         (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "less precise"),
         (CAUSAL, {}, Target("cuda", (9, 0), checkpointed=True), "triton", "the band"),
         (WINDOW, {}, HOPPER, "triton", "the band"),
@@ -112,7 +114,7 @@ def of_fixed_lengths(spec, values):
             "block of rows",
         ),
         (WINDOW, {"dtype": torch.float32, "dim": 256, "train": True}, HOPPER, None, "slower than eager"),
-        (BIASED, {"dim": 512, "learned": True}, HOPPER, None, "head sizes of up to 256"),
+        (BIASED, {"dim": 1032, "learned": True}, HOPPER, None, "head sizes of up to 1024"),
         (WINDOW, {}, Target("cuda", (7, 5)), "sdpa", "memory-efficient"),
         (WINDOW, {}, AMPERE, "flash_attn", "PyTorch's copy"),
         (CAUSAL, {}, ROCM, "sdpa", "flash"),
@@ -306,7 +308,7 @@ def test_an_sdpa_call_on_a_static_cache_is_replaced_unless_it_is_tiny(batch, key
 def test_a_site_that_is_faster_as_written_never_outgrows_the_memory(may_recompile, monkeypatch):
     monkeypatch.setattr("attnrewrite.planning.costs.is_compiling_a_frame", lambda: may_recompile)
     mode = FakeTensorMode(shape_env=(env := ShapeEnv()), static_shapes=False)
-    q = mode.from_tensor(torch.empty(1, 1, 5000, 512, dtype=torch.bfloat16))
+    q = mode.from_tensor(torch.empty(1, 1, 5000, 1024, dtype=torch.bfloat16))
     assert (plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()).provider is None) == may_recompile
     assert any(str(2**30) in str(x.expr) for x in env.guards) == may_recompile
 
@@ -317,7 +319,7 @@ def test_a_marked_range_is_not_narrowed():
         plans.append(plan(DENSE, Operands(q, q, q, None, [], []), HOPPER, Options()))
         return module
 
-    plans, q = [], torch.empty(2, 1, 4096, 512, dtype=torch.bfloat16)
+    plans, q = [], torch.empty(2, 1, 4096, 1024, dtype=torch.bfloat16)
     torch._dynamo.mark_dynamic(q, 0, min=2, max=128)
     torch.compile(lambda q: q + 1, backend=backend)(q)
     assert "too many to keep" in plans[0].reason

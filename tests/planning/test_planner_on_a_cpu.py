@@ -6,7 +6,7 @@ from attnrewrite.kernels import Target
 from attnrewrite.kernels.common import processor
 from attnrewrite.planning.options import Options
 from attnrewrite.planning.planner import plan
-from tests.helpers import check_left_alone, compiled, qkv
+from tests.helpers import check, check_left_alone, compiled, padding, qkv
 from tests.kernels.cases import masked_by
 from tests.planning.test_planner import BIASED, CAUSAL, DENSE, WINDOW, operands
 
@@ -35,6 +35,7 @@ def choose(monkeypatch):
         (AMD, CAUSAL, {"length": 128}, "cpp"),
         (AMD, DENSE, {"length": 128}, "sdpa"),
         (AMD, CAUSAL, {"length": 16}, "sdpa"),
+        (AMD, CAUSAL, {"length": 16, "train": True}, None),
         (AMD, CAUSAL, {"train": True}, "cpp"),
         (AMD, BIASED, {"length": 128}, "cpp"),
         (AMD, BIASED, {"length": 16}, None),
@@ -50,6 +51,16 @@ def choose(monkeypatch):
 )
 def test_choice(machine, spec, shape, kernel, choose):
     assert choose(machine, spec, shape).kernel == kernel
+
+
+@pytest.mark.parametrize(("kv_heads", "rewritten"), [(8, False), (2, True)])
+def test_one_query_for_each_key_head_is_left_alone(kv_heads, rewritten):
+    def step(q, k, v, keep):
+        return masked_by(lambda i, j: keep)(q, *(x.repeat_interleave(8 // kv_heads, 1) for x in (k, v)))
+
+    args = *qkv(1, 8192, heads=8, kv_heads=kv_heads), padding([8192, 99], 8192)
+    (site,) = check(step, *args, train=False, force=False)
+    assert site.rewritten == rewritten and ("one query for each key head" in site.reason) != rewritten
 
 
 def test_without_cpp(choose):

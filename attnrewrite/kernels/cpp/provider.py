@@ -34,6 +34,8 @@ class Cpp(FusedProvider):
             return Refusal(str(error), fault=not isinstance(error, Unavailable))
         if tiny := processor.too_tiny(spec, operands):
             return tiny
+        if not spec.jagged and (lone := processor.lone_queries(operands)) and narrow_band(spec, operands) is None:
+            return lone
         skips = masks.live(spec) is not TRUE or bool(spec.jagged)
         if processor.has_faster_products(operands.q.dtype) and not spec.jagged and narrow_band(spec, operands) is None:
             return Offer(Rank.FALLBACK, "generated for these formulas, though PyTorch may multiply faster on this CPU")

@@ -71,13 +71,14 @@ class CpuFlash(FusedProvider):
         if spec.dropout or learned_slots(operands):
             return Refusal("its CPU kernel has no dropout and no gradient for a bias")
         if (form := _flash_form(spec)).bias is al.ZERO:
+            if trains(operands) and (tiny := processor.too_tiny(spec, operands)):  # it then runs behind our operator
+                return tiny
             rank = Rank.VENDOR if processor.favours_sdpa(operands, form.causal) else Rank.GENERAL
             return Offer(rank, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
         if is_too_large(form.bias, operands):
             return Offer(Rank.NO_GAIN, "PyTorch's CPU flash kernel would need the mask as a bias of over 2 GiB")
-        return processor.too_tiny(spec, operands) or Offer(
-            Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias"
-        )
+        no_gain = processor.too_tiny(spec, operands) or processor.lone_queries(operands)
+        return no_gain or Offer(Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias")
 
     def confines_nan(self, spec: AttentionSpec) -> bool:
         return True

@@ -11,6 +11,7 @@ from ...runtime.provider import nvidia_capability
 from ...spec import AttentionSpec, Operands
 from .launch import KernelDraft
 from .portable.schemes import Plain, Pooled, Split
+from .portable.teams import Teams
 from .portable.wide import Chunks, Slabs
 from .problem import has_wide_heads
 from .scheme import Scheme
@@ -37,7 +38,15 @@ PORTABLE = Architecture((Pooled(), Split(), Plain()))
 # Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
 WITH_TENSOR_MEMORY = Architecture((Pooled(), Split(), Plain(reads_marks=False)))
 HOPPER = Architecture(
-    (Pooled(has_tma=True), Split(), OnePass(), WarpSpecialised(), Relay(), Plain(has_tma=True, half_tiles=plain_tiles)),
+    (
+        Pooled(has_tma=True),
+        Split(),
+        Teams(),
+        OnePass(),
+        WarpSpecialised(),
+        Relay(),
+        Plain(has_tma=True, half_tiles=plain_tiles),
+    ),
     launches_early=True,
     check=audit.check,
     rivals_cudnn=True,

@@ -11,6 +11,7 @@ from ...spec.cells import is_constant_in_cells
 from ...spec.expr import BATCH, HEAD, KEY, QUERY, Expr, const, find
 from ...spec.masks import matrix_loads
 from .shapes import CELL
+from .skipping.tiling import tiling_of
 
 ROW_IN_CELL, CELL_OF_QUERY = al.mod(QUERY, const(CELL)), al.floordiv(QUERY, const(CELL))
 
@@ -33,6 +34,11 @@ def reads_rectangles(load: Expr) -> bool:
 def block_loads(spec: AttentionSpec, side: int = CELL) -> list[Expr]:
     """Those that read one element for each cell of this side, as a mask of blocks does."""
     return [x for x in matrix_loads(*spec.formulas) if is_constant_in_cells(x, side)]
+
+
+def scalar_loads(spec: AttentionSpec) -> list[Expr]:
+    """Those that the Hopper kernels read once for a tile. Boxes do not lie in cells."""
+    return [] if tiling_of(spec).walks else block_loads(spec)
 
 
 def is_read_once(spec: AttentionSpec, slot: int, batch: Size, heads: Size) -> bool:

@@ -15,18 +15,29 @@ from ...compat.symbols import hint, is_static
 from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
 from ...runtime.fused import PlannedProvider
 from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
-from ...runtime.provider import TOO_MANY_SCORES, Offer, Rank, Refusal, Target, learned_slots, too_long, trains
+from ...runtime.provider import (
+    TOO_MANY_SCORES,
+    Offer,
+    Rank,
+    Refusal,
+    Target,
+    has_backward,
+    learned_slots,
+    too_long,
+    trains,
+)
 from ...runtime.speeds import Speed
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.derivative import feels_delta
 from ...spec.evaluate import offsets_of
 from ...spec.expr import TRUE
 from ...spec.jagged import MAX_TOKENS
-from ...spec.products import factor_slots
+from ...spec.products import factor_slots, further_products
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
 from .architectures import architecture_of, architecture_with, wants_double_cells
 from .biases import restated
+from .biases.joined_products import products_to_join, without
 from .choosing import Chooser, PlanMaker
 from .codegen.build import is_interpreted
 from .device import uses_tf32
@@ -80,6 +91,10 @@ class Triton(PlannedProvider):
         return dtype.itemsize == 2 and architecture_of(device).rivals_cudnn
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        """Wide heads often come channels first. A copy in the graph serves both passes, and can be fused."""
+        if has_wide_heads(operands):
+            q, k, v = (x if hint(x.stride(3)) == 1 else x.contiguous() for x in operands[:3])
+            operands = operands._replace(q=q, k=k, v=v)
         return super().call(*restated(spec, operands), target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
@@ -178,11 +193,14 @@ def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> 
 
 
 def _lacking_for_wide_heads(spec: AttentionSpec, operands: Operands) -> str | None:
+    joined = products_to_join(spec, operands)
     kinds = {
         "jagged sequences": spec.jagged,
         "pages": spec.pages,
         "neighbourhoods or copied windows": tiling_of(spec).walks or spec.confines_nan,
-        "learned scale": feels_delta(spec.score, tuple(learned_slots(operands))),
+        "further products to train": has_backward(operands)
+        and any(x not in joined for x in further_products(spec.score)),
+        "learned scale": feels_delta(without(spec, joined).score, tuple(learned_slots(operands))),
     }
     return next((name for name, found in kinds.items() if found), None)
 
@@ -208,6 +226,8 @@ def _takes_a_mask(spec: AttentionSpec) -> bool:
 
 def _skipping(tiling: Tiling) -> str:
     if not tiling.mapped:
-        return "; skips tiles by the band" * tiling.has_band
+        return (
+            "; skips the keys past each length" if tiling.key_limit else "; skips tiles by the band" * tiling.has_band
+        )
     boxes = f", in boxes of {' x '.join(map(str, tiling.walks[0].box))} tokens" if tiling.walks else ""
     return f"; skips tiles by a tile map{' that is made once' * tiling.has_fixed_map}{boxes}"

@@ -17,13 +17,18 @@ from .layout import widths
 from .loads import block_loads, reads_rectangles
 from .portable.products import has_tables
 from .portable.schemes import MIN_ROWS
-from .problem import is_one_tile
+from .portable.wide import CHUNK
+from .problem import has_wide_heads, is_one_tile
 from .shapes import CELL
 from .skipping.tiling import tiling_of
+from .sm90 import wide
 from .sm90.scheme import may_run
 
 HALF = Pace(550, 0.42), Pace(320, 1.7, microseconds=3)
+WIDE_HALF_IN_PLAIN_KERNELS = Pace(390), Pace(230, microseconds=3)
 WIDE_HALF_WITH_A_MATRIX = Pace(220), Pace(100, microseconds=3)
+WIDE, IN_SLABS, IN_CHUNKS = Pace(570), Pace(155), Pace(410)  # for heads over 256
+SINGLE_IN_SLABS = Pace(8), Pace(30)
 TF32 = Pace(150, 1.0), Pace(90, 3.0, microseconds=3)
 FLOAT32 = Pace(55, microseconds=10), Pace(40, microseconds=3)
 WIDE_FLOAT32 = Pace(45, microseconds=10), Pace(28, microseconds=3)  # over 64 features, with smaller tiles
@@ -39,6 +44,8 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
         speed = speed_of(without(spec, joined), operands)
         features = speed.more_features + sum(_features(x, operands) for x in joined)
         return speed._replace(forward=_further(speed.forward, 0.0, 2), more_features=features)
+    if has_wide_heads(operands):
+        return _with_products(_wide(spec, operands), spec, operands)
     half, learned, tiling = operands.q.itemsize == 2, learned_slots(operands), tiling_of(spec)
     dim = max(hint(x.size(3)) for x in (operands.q, operands.v))
     forward, backward = HALF if half else TF32 if uses_tf32() else FLOAT32 if dim <= 64 else WIDE_FLOAT32
@@ -51,6 +58,8 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     strips = tables_for_strips(spec, operands)
     if half and loads and dim > 128:
         forward, backward = WIDE_HALF_WITH_A_MATRIX
+    elif half and dim > CELL and not few_queries and not may_run(spec, operands):
+        forward, backward = WIDE_HALF_IN_PLAIN_KERNELS
     loading = summing = 0.0
     for load in loads:
         to_load, to_sum = IN_RECTANGLES if reads_rectangles(load) or load in strips else ONE_BY_ONE
@@ -67,7 +76,7 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
 
 def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Speed:
     """Both kernels of the backward pass compute each again. A product by distance is twice as wide as a tile."""
-    learned, (forward, backward, splits, features) = learned_slots(operands), speed
+    learned, forward, backward, features = learned_slots(operands), *speed[:2], speed.more_features
     for product in further_products(spec.score):
         dim, is_table = _features(product, operands), bool(product.by_distance)
         features += dim * (1 + is_table)
@@ -75,7 +84,7 @@ def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Spe
         summing = FOR_A_FEATURES_GRADIENT * dim * sums
         forward = _further(forward, is_table * TO_ROTATE, is_table)
         backward = _further(backward, is_table * 3 * TO_ROTATE + summing, 2 * is_table)
-    return Speed(forward, backward, splits, features)
+    return speed._replace(forward=forward, backward=backward, more_features=features)
 
 
 def _features(product: FurtherProduct, operands: Operands) -> int:
@@ -84,6 +93,19 @@ def _features(product: FurtherProduct, operands: Operands) -> int:
 
 def _further(pace: Pace, picoseconds: float, launches: int) -> Pace:
     return _slowed(pace, pace.more_picoseconds + picoseconds, launches)
+
+
+def _wide(spec: AttentionSpec, operands: Operands) -> Speed:
+    """The backward pass skips only by the band, and has three launches for each chunk."""
+    on_hopper, tiling = wide.suits(spec, operands), tiling_of(spec)
+    forward, backward = (WIDE if on_hopper else IN_SLABS, IN_CHUNKS) if operands.q.itemsize == 2 else SINGLE_IN_SLABS
+    backward = backward._replace(teraflops=backward.teraflops * (0.75 if tiling.mapped else 1))
+    helpers = 1 + tiling.revisits + 2 * (tiling.mapped and not tiling.has_fixed_map)
+    launches = 3 * math.ceil(hint(operands.k.size(2)) / CHUNK) + 2 * len(learned_slots(operands))
+    loading = sum((IN_RECTANGLES if reads_rectangles(x) else ONE_BY_ONE)[0] for x in masks.matrix_loads(*spec.formulas))
+    return Speed(
+        _slowed(forward, loading, helpers), _slowed(backward, 3 * loading, launches), on_hopper, packs_heads=False
+    )
 
 
 def _padding(spec: AttentionSpec, operands: Operands) -> int:

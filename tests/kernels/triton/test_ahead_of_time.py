@@ -63,3 +63,13 @@ def test_heads_of_other_sizes_take_the_hopper_kernels():
         "padded_256": ["hopper", "relay", "relay"],
     }
     assert rows["latent_192", "hopper_forward_kernel"]["tile"][:2] == [128, 128]
+
+
+@needs_triton
+@pytest.mark.parametrize(("arch", "forward"), [("sm_90", "wide_forward_kernel"), ("sm_86", "slab_forward_kernel")])
+def test_wide_heads_compile(arch, forward):
+    rows = compiled_for(arch, "causal_512")
+    for kernel in (forward, "chunk_tiles_kernel", "chunk_key_grad_kernel", "chunk_query_grad_kernel"):
+        row = rows["causal_512", kernel]
+        assert not row["fault"] and not row["unused_barriers"] and row["pipelined"]
+        assert arch != "sm_90" or (row["overlaps_products"] and not row["spilled"])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from attnrewrite.kernels.triton.portable import schemes
+from attnrewrite.kernels.triton import architectures
+from attnrewrite.kernels.triton.portable import schemes, teams
 from attnrewrite.runtime.faults import Rejected
 from attnrewrite.runtime.numbers import example_of
 from tests.helpers import (
@@ -65,6 +66,33 @@ def test_few_queries_share_a_block_and_split_their_keys(name, queries, launched,
     problem, choice, launch, _ = launched()["forward"]
     assert choice.scheme.name == "split" and example_of(launch.arguments["chunks"]) > 2
     assert launch.arguments["pack"] * example_of(problem.extents[2]) == 3 * queries
+
+
+LIMITS = {
+    "below": (lambda i, j, n: j < n, -INF),
+    "up_to": (lambda i, j, n: j <= n, -3e4),
+    "in_32_bits": (lambda i, j, n: j + 3 <= n.clamp(-9, 999).int(), -INF),
+    "in_a_window": (lambda i, j, n: (n > j) & (j > i + 70), -3e4),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_few_queries_find_their_live_keys_without_a_tile_map(name, launched):
+    lengths = torch.tensor([2**63 - 1, 128, 75, 3 if LIMITS[name][1] == -INF else -(2**63)]).view(-1, 1, 1, 1)
+    site = check_fused(masked_by(*LIMITS[name]), *on_device(*qkv(2, 200, heads=1, batch=4), lengths), kernel="triton")
+    assert "past each length" in site.reason and not any(x.problem.tile_map for x in launched().values())
+
+
+@pytest.mark.parametrize("lengths", [None, [130, 130, 130], [130, 20, 70], [70, 0, 70]])
+def test_two_samples_add_up_the_gradient_of_their_bias_together(lengths, launched, monkeypatch):
+    def f(q, k, v, bias, keep):
+        return (scores(q, k) + bias).masked_fill(~keep, -3e4).softmax(-1) @ v if lengths else added(q, k, v, bias)
+
+    monkeypatch.setattr(teams, "MIN_PROGRAMS", 0)
+    monkeypatch.setattr(architectures, "PORTABLE", architectures.Architecture((teams.Teams(), schemes.Plain())))
+    args = *qkv(70, 140, heads=2, batch=3), torch.randn(2, 70, 140), padding(lengths or [1], 140)
+    check_fused(f, *on_device(*args), kernel="triton")
+    assert launched()["query_grad"].choice.scheme.name == "teams"
 
 
 def table_and_shift(q, k, v, table, shifts):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from ....spec import AttentionSpec, masks
 from ....spec import algebra as al
 from ....spec.derivative import GATE_GRAD, LOGIT_GRAD, feels_delta, gradients
-from ....spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, find
+from ....spec.expr import BATCH, HEAD, KEY, QUERY, SCORE, TRUE, Expr, const, find
 from ....spec.intervals import CORNERS
 from ....spec.masks import matrix_loads
 from ....spec.products import further_products
 from ..arguments import Entry
 from ..layout import ALIGNMENT, FOLDED_HEADS, PITCH, Statistic, widths
-from ..loads import block_loads
+from ..loads import scalar_loads
 from ..shapes import CELL, HEADER
 from ..skipping.tiling import tiling_of
 from ..skipping.walk import in_digits
@@ -95,6 +95,7 @@ def attention_source(variant: Variant) -> Source:
         "EARLY": variant.early,
         "PRECISION": _precision(variant),
         "MAPPED": tiling.mapped,
+        "LIMITS_KEYS": bool(tiling.key_limit),
         "SORTED": tiling.has_fixed_map and not spec.jagged,
         "WIDE": variant.wide,
         "FULL_TILES": tiling.banded,
@@ -102,7 +103,9 @@ def attention_source(variant: Variant) -> Source:
         "UNDERFLOW": masks.UNDERFLOW,
         "EXACT_DELTA": variant.half and spec.softmax and feels_delta(spec.score, variant.learned),
         "POOLED": _is_pooled(variant),
+        "BATCH_SHARES_A_MATRIX": any(x.uses(HEAD) and not x.uses(BATCH) for x in matrix_loads(spec.score)),
         "PRODUCTS": len(variant.product_dims),
+        "PRODUCT_FEATURES": sum(variant.product_dims),
     }
     has_gaps = bool(spec.jagged) or not all(x.fills_double_cells for x in tiling.walks or ())
     for name, length in zip(("EVEN_QUERIES", "EVEN_KEYS"), spec.hints.lengths or (1, 1), strict=True):
@@ -116,7 +119,7 @@ def attention_source(variant: Variant) -> Source:
 
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
     early = _token_conditions(spec.mask) if variant.gluon and not tiling.walks else []
-    by_block = block_loads(spec) if variant.gluon and not tiling.walks else []
+    by_block = scalar_loads(spec) if variant.gluon else []
     loaded = [*digits, *early, *matrix_loads(*formulas)]
     brought = {x: f"columns.conditions[{n}]" for n, x in enumerate(early)}
     further = [x.formula for x in further_products(spec.score)]
@@ -156,7 +159,7 @@ def attention_source(variant: Variant) -> Source:
         function("logit(score, pairs, FULL: tl.constexpr)", *logits),
         function("score_grad(score, dlogit, pairs, FULL: tl.constexpr)", *score_grads),
         function("ceiling(score)", tiling.fills.ceiling),
-        _learned_grads(variant, printer()),
+        *_learned_grads(variant, printer),
         products.with_products(len(loaded), len(further)),
         *_product_functions(variant, printer),
     ]
@@ -164,11 +167,16 @@ def attention_source(variant: Variant) -> Source:
         emit = printer({})
         found = ", ".join(f"{emit(x)} + 0 * j" for x in spec.pages[:2])
         functions.append(define("find_in_pages(b, j, inputs)", [*emit.lines, f"return {found}"]))
+    if tiling.key_limit:
+        emit = printer({})
+        bound = f"tl.minimum(tl.maximum({emit(tiling.key_limit.bound)}, -1), inputs.lengths.keys)"
+        result = f"return tl.cast({bound}, tl.int32) + {int(tiling.key_limit.inclusive)}"
+        functions.append(define("key_limit(b, inputs)", [*emit.lines, result]))
     if variant.gluon:
         functions.append(_tuple_of("token_conditions", early, printer({})))
-        functions.append(
-            _tuple_of("staged_corner", staged.args if staged else (), printer({}), "tl.cast({}, tl.int32)")
-        )
+        heads = [index for x in further_products(spec.score) for factor in x.factors for index in factor[1:3]]
+        for name, indices in (("staged_corner", staged.args if staged else ()), ("factor_heads", heads)):
+            functions.append(_tuple_of(name, indices, printer({}), "tl.cast({}, tl.int32)"))
     return module(constants, tiling.walks, functions, variant.cell, variant.gluon)
 
 
@@ -200,14 +208,14 @@ def _precision(variant: Variant) -> str:
     return "ieee" if variant.interpreted else "bf16x6"
 
 
-def _learned_shares(variant: Variant) -> dict[Expr, Expr]:
+def learned_shares(variant: Variant) -> dict[Expr, Expr]:
     grads = gradients(variant.spec.score, variant.spec.gate, variant.learned)
     return {leaf: x for leaf, x in grads.items() if leaf.op == "load" and x is not al.ZERO}
 
 
 def _is_pooled(variant: Variant) -> bool:
     """Whether the learned gradients follow from the sum of the logits' gradients over the batch."""
-    shares = _learned_shares(variant)
+    shares = learned_shares(variant)
     return bool(shares) and not any(leaf.uses(BATCH) or x.uses(BATCH, SCORE, GATE_GRAD) for leaf, x in shares.items())
 
 
@@ -240,17 +248,23 @@ def _tuple_of(name: str, formulas: Sequence[Expr], emit: Printer, form: str = "{
     return define(f"{name}(b, h, i, j, inputs)", [*emit.lines, f"return {results or 0}"])
 
 
-def _learned_grads(variant: Variant, emit: Printer) -> str:
+def _learned_grads(variant: Variant, printer: Callable[[], Printer]) -> list[str]:
     """Each tile sums over the axes that a load does not use, and adds the rest atomically unless it owns them."""
-    for leaf, formula in _learned_shares(variant).items():
+    finding, adding, shares = printer(), printer(), ""
+    for n, (leaf, formula) in enumerate(learned_shares(variant).items()):
         leaf, formula = (in_digits(x, tiling_of(variant.spec).walks) for x in (leaf, formula))
-        share = f"tl.where(allowed, {emit(formula)}, 0.0)"
+        shares, share = f"{shares}tl.where(allowed, {finding(formula)}, 0.0), ", f"shares[{n}]"
         if leaf.uses(QUERY) != leaf.uses(KEY):
             share = f"tl.sum({share}, {int(leaf.uses(QUERY))}, keep_dims=True)"
         elif not leaf.uses(QUERY):
             share = f"tl.sum({share})"
-        pointer = emit.address(leaf, f"sums[{variant.learned.index(leaf.value)}]")
+        pointer = adding.address(leaf, f"sums[{variant.learned.index(leaf.value)}]")
         inside = "allowed" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
         write = "tl.store({}, {}, {})" if leaf.value in variant.owned else 'tl.atomic_add({}, {}, {}, sem="relaxed")'
-        emit.lines.append(write.format(pointer, share, inside))
-    return define("add_learned_grads(score, dlogit, dgate, allowed, pairs, sums)", [UNPACK, *emit.lines])
+        adding.lines.append(write.format(pointer, share, inside))
+    both = "add_shares(find_shares(score, dlogit, dgate, allowed, pairs), allowed, pairs, sums)"
+    return [
+        define("find_shares(score, dlogit, dgate, allowed, pairs)", [UNPACK, *finding.lines, f"return {shares or 0}"]),
+        define("add_shares(shares, allowed, pairs, sums)", [UNPACK, *adding.lines]),
+        define("add_learned_grads(score, dlogit, dgate, allowed, pairs, sums)", [both]),
+    ]

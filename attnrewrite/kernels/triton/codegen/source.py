@@ -55,7 +55,7 @@ def module(
     else:
         places, cells = ["result = Place(start + offsets, (), start)"], "tl.cdiv(inputs.lengths[SIDE], CELL)"
     parts = [
-        "find_in_pages = None",
+        "find_in_pages = key_limit = None",
         define("place(start, offsets, SIDE: tl.constexpr)", [*places, "return result"]),
         define("cells_of(inputs, SIDE: tl.constexpr)", [f"return tl.cast({cells}, tl.int32)"]),
         *functions,

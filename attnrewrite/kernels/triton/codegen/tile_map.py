@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ....spec import algebra as al
 from ....spec.expr import FALSE, KEY, QUERY, TRUE, Expr, const, find
@@ -31,10 +31,7 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     if bounds.decides:
         functions = [_terms(bounds, printer), _judge(bounds)]
     elif by_cell:
-        emit = printer()
-        verdicts = ", ".join(f"{emit(x)} & (first_i + first_j >= 0)" for x in by_cell)
-        signature = "judge_cells(b, h, first_i, last_i, first_j, last_j, inputs)"
-        functions = [define(signature, [*emit.lines, f"return {verdicts}"])]
+        functions = [judge_by_corners(by_cell, printer())]
     elif matrix:
         emit = printer()
         row = emit.address(al.substitute(matrix, {KEY: const(0)}))
@@ -44,6 +41,12 @@ def map_source(live: Expr, full: Expr, walks: Walks | None, slots: Slots, wide: 
     constants |= {"GROUP": GROUP, "HEADER": HEADER, "ROOM_STEP": ROOM_STEP, "SHORT_LINE": SHORT_LINE}
     absent = "term = judge = judge_cells = row_of_booleans = is_live = is_full = None"
     return module(constants, walks, [absent, *functions])
+
+
+def judge_by_corners(bounds: Sequence[Expr], emit: Printer) -> str:
+    """`bounds` say whether a rectangle of pairs may be live, and whether it must be full."""
+    verdicts = ", ".join(f"{emit(x)} & (first_i + first_j >= 0)" for x in bounds)
+    return define("judge_cells(b, h, first_i, last_i, first_j, last_j, inputs)", [*emit.lines, f"return {verdicts}"])
 
 
 def _boolean_matrix(live: Expr, full: Expr, slots: Slots) -> Expr | None:

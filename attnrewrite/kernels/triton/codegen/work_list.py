@@ -9,6 +9,7 @@ from .attention import ENTRY_FIELDS, Variant
 from .build import Source
 from .printer import Printer
 from .source import branch, define, module
+from .tile_map import judge_by_corners
 
 
 def work_list_source(variant: Variant) -> Source:
@@ -23,10 +24,8 @@ def work_list_source(variant: Variant) -> Source:
         emit = Printer(variant.slots, False, {})
         start = emit(side.start)
         starts.append([*emit.lines, f"result = tl.cast({start}, tl.int64)"])
-    emit = Printer(variant.slots, False, {})
-    verdicts = ", ".join(f"{emit(x)} & (first_i + first_j >= 0)" for x in bounds_by_corners(tiling.live, tiling.full))
     functions = [
         define("start_of(b, inputs, SIDE: tl.constexpr)", [*branch("SIDE == QUERY_SIDE", *starts), "return result"]),
-        define("judge_block(b, first_i, last_i, first_j, last_j, inputs)", [*emit.lines, f"return {verdicts}"]),
+        judge_by_corners(bounds_by_corners(tiling.live, tiling.full), Printer(variant.slots, False, {})),
     ]
     return module(constants, None, functions, variant.cell)

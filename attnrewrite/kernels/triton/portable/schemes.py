@@ -24,7 +24,6 @@ from . import products
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
-MERGING_WARPS = 4
 MIN_CHUNK, MAX_CHUNKS = 4, 64
 
 # From the compiler's reports of registers and shared memory alone.
@@ -186,13 +185,14 @@ class Split(Portable):
         chunk = greatest(cdiv(tiles, wanted), MIN_CHUNK)
         chunks = cdiv(tiles, chunk)
         rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
-        floats = count * chunks * (rows * problem.widths[1] + max(2 * rows, 4))
+        part = rows * problem.widths[1] + max(2 * rows, 4)  # floats: the sums, peaks and totals, kept aligned
         arguments = {
             "ROWS": rows,
             "pack": pack,
             "chunk": chunk,
             "chunks": chunks,
-            "Parts": draft.new_scratch([floats], torch.float32),
+            "PART": part,
+            "Parts": draft.new_scratch([count * chunks * part if chunks > 1 else 1], torch.float32),
         }
         if queries == 1:  # which is worth building in
             arguments["inputs"] = inputs._replace(lengths=inputs.lengths._replace(queries=1))
@@ -203,9 +203,7 @@ class Split(Portable):
         chunks, kernels = launch.arguments["chunks"], kernels_of(problem.variant, self.kernels["forward"][0])
         programs = launch.programs // chunks if problem.lengths_vary or chunks > 1 else 0
         given = launch.arguments | {"MERGES": True}
-        problem.draft.launch(
-            kernels, self.kernels["forward"][1], programs, given, True, num_warps=MERGING_WARPS, num_stages=1
-        )
+        problem.draft.launch(kernels, self.kernels["forward"][1], programs, given, True, num_stages=1)
         return launch
 
 

@@ -32,14 +32,14 @@ class Slabs(Scheme):
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         launch = _launch_slabs(problem, tile, again=False)
-        redo_marked_blocks(problem, tile)
+        redo_marked_blocks(problem)
         return launch
 
 
-def redo_marked_blocks(problem: Problem, tile: Tile = Tile(CELL, CELL, 4, 1)) -> None:  # noqa: B008, as it is a tuple
+def redo_marked_blocks(problem: Problem) -> None:
     """Follows a forward pass that has only marked the rows which need the skipped tiles."""
     if problem.tiling.revisits:
-        _launch_slabs(problem, tile, again=True)
+        _launch_slabs(problem, Tile(CELL, CELL, 4, 2), again=True)
 
 
 def _launch_slabs(problem: Problem, tile: Tile, again: bool) -> Launch:
@@ -64,10 +64,8 @@ class Chunks(Scheme):
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         (batch, heads, queries, keys), draft, slab = problem.extents, problem.draft, BACKWARD_SLAB[problem.half]
-        kernels, (key_slabs, value_slabs) = (
-            kernels_of(problem.variant, "portable.skeleton.chunks"),
-            (cdiv(n, slab) for n in problem.dims),
-        )
+        kernels = kernels_of(problem.variant, "portable.skeleton.chunks")
+        key_slabs, value_slabs = (cdiv(n, slab) for n in problem.dims)
         lines, across = batch * heads * cdiv(queries, tile.own), cdiv(keys, tile.own)
         chunks = int(cdiv(keys, CHUNK))
         step = cdiv(across, chunks)
@@ -78,7 +76,7 @@ class Chunks(Scheme):
         arguments |= {"Sums": sums, "SLAB": slab, "ROWS": PITCH}
         deltas = batch * heads * cdiv(queries, PITCH) * problem.spec.softmax
         draft.launch(kernels, "delta_kernel", deltas, arguments, num_warps=4)
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
         for chunk in range(chunks):
             tiles = least(step, across - chunk * step)
             given = arguments | {"first_tile": chunk * step, "tiles": tiles}

@@ -27,6 +27,7 @@ SPATIAL: bool  # tokens are visited in boxes; see `walk.py`
 RAGGED: bool  # some places in a tile may hold no token
 PRECISION: str
 MAPPED: bool  # tiles come from a tile map
+LIMITS_KEYS: bool  # see `Tiling.key_limit`
 SORTED: bool  # see `tile_map._sorted`
 EVEN_QUERIES: bool  # no tile reaches past their end
 EVEN_KEYS: bool
@@ -43,7 +44,9 @@ MARKS_HUGE_ROWS: bool  # with `PEAK_IN_BITS` and a score that is only scaled; se
 EXACT_DELTA: bool  # `out . dout` is recomputed, because the rounding of `out` would show in a learned gradient
 POOLED: bool  # the learned gradients follow from the logits' gradients summed over the batch
 SHARED_TILES: bool  # `loaded` is the same for the whole batch
+BATCH_SHARES_A_MATRIX: bool  # a bias for each head and pair
 PRODUCTS: int  # how many further products the score has
+PRODUCT_FEATURES: int  # of all those
 GRAD_GAIN: float  # the true gradient is `score_grad(...)` times this
 
 # For the Hopper kernels

@@ -25,7 +25,14 @@ def logit(score: _T, pairs: Pairs, FULL: bool) -> _T: ...
 def ceiling(score: _T) -> _T: ...
 def score_grad(score: _T, dlogit: _T, pairs: Pairs, FULL: bool) -> _T: ...
 def add_learned_grads(score: _T, dlogit: _T, dgate: _T, allowed: _T, pairs: Pairs, sums: tl.tuple) -> None:
-    """`sums` has a `Strided` for each learned tensor."""
+    """`sums` has a `Strided` for each learned tensor. It is the next two in one."""
+
+def find_shares(score: _T, dlogit: _T, dgate: _T, allowed: _T, pairs: Pairs) -> tl.tuple:
+    """What each pair adds to the gradient of each learned load."""
+
+def add_shares(shares: tl.tuple, allowed: _T, pairs: Pairs, sums: tl.tuple) -> None: ...
+def key_limit(b: _T, inputs: Inputs) -> _T:
+    """Only if `LIMITS_KEYS`: no key from here on is live."""
 
 # For further products. Tuples have an entry for each, in the order of `further_products`.
 def with_products(loaded: tl.tuple, tiles: tl.tuple) -> tl.tuple:
@@ -60,13 +67,14 @@ def finish_factor_grads(totals: tl.tuple, b: _T, h: _T, i: _T, inputs: Inputs, s
 
 # For the Hopper kernels
 def staged_corner(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple: ...
+def factor_heads(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple:
+    """The batch and the head of each factor of the further products."""
+
 def token_conditions(b: _T, h: _T, i: _T, j: _T, inputs: Inputs) -> tl.tuple:
     """The parts of the mask that compare what is loaded for each token."""
 
 # For the work list of jagged sequences
 def start_of(b: _T, inputs: Inputs, SIDE: int) -> _T: ...
-def judge_block(b: _T, first_i: _T, last_i: _T, first_j: _T, last_j: _T, inputs: Inputs) -> tl.tuple:
-    """Whether a block with these corners may be live, and whether it must be full."""
 
 # For the tile map
 def term(b: _T, h: _T, tokens: Place, inputs: Inputs, N: int) -> _T:

@@ -12,12 +12,14 @@ import triton.language as tl
 
 from ..arguments import Inputs, ListingStrides
 from .constants import (
+    BATCH_SHARES_A_MATRIX,
     CELL,
     EVEN_KEYS,
     EVEN_QUERIES,
     FULL_TILES,
     HEADER,
     JAGGED,
+    LIMITS_KEYS,
     MAPPED,
     PITCH,
     RAGGED,
@@ -25,7 +27,7 @@ from .constants import (
     SOFTMAX,
     SPATIAL,
 )
-from .formulas import cells_of, gate, keep, logit
+from .formulas import cells_of, gate, keep, key_limit, logit
 from .rows import head_of, origin
 from .scalars import compare, select
 from .structures import FULL_COUNT, LIVE_COUNT, QUERY_SIDE, Pairs
@@ -96,7 +98,12 @@ def locate(
     first = tl.where(is_last, earlier, item // (wave * blocks) * wave)
     size, place = tl.where(is_last, last_wave, tl.minimum(wave, earlier - first)), item - first * blocks
     pair, block = first + place % size, place // size
-    return pair // heads, pair % heads, (blocks - 1 - block if SIDE == QUERY_SIDE else block) * BLOCK
+    if BATCH_SHARES_A_MATRIX:  # a head's samples then run together, while its tiles are in the cache
+        batch = items // (blocks * heads)
+        b, h = pair % batch, pair // batch
+    else:
+        b, h = pair // heads, pair % heads
+    return b, h, (blocks - 1 - block if SIDE == QUERY_SIDE else block) * BLOCK
 
 
 @triton.jit
@@ -120,11 +127,15 @@ def schedule(
         total = tl.cdiv(other_length, OTHER)
         tiles = Schedule(full, live, total, tl.load(listing + HEADER) * SPLIT, 0, listing + HEADER)
     else:
-        last = tl.minimum(first + OWN, own_length) - 1
-        live_from = clip(first + low, other_length) // OTHER
-        live_to = tl.maximum(tl.cdiv(clip(last + high + 1, other_length), OTHER), live_from)
-        full_from = tl.minimum(tl.cdiv(clip(last + low, other_length), OTHER), live_to)
-        full_to = clip(first + high + 1, other_length) // OTHER
+        last, end, full_end = tl.minimum(first + OWN, own_length) - 1, other_length, other_length
+        if LIMITS_KEYS:
+            limit = clip(key_limit(b, inputs), inputs.lengths.keys)
+            end = limit if SIDE == QUERY_SIDE else tl.where(first < limit, end, 0)
+            full_end = limit if SIDE == QUERY_SIDE else tl.where(last < limit, end, 0)
+        live_from = clip(first + low, end) // OTHER
+        live_to = tl.maximum(tl.cdiv(clip(last + high + 1, end), OTHER), live_from)
+        full_from = tl.minimum(tl.cdiv(clip(last + low, end), OTHER), live_to)
+        full_to = clip(first + high + 1, full_end) // OTHER
         if not FULL_TILES:
             full_to = full_from
         full, live = tl.maximum(full_to - full_from, 0), live_to - live_from

@@ -20,7 +20,7 @@ from ..codegen.build import is_interpreted
 from ..device import multiprocessors
 from ..launch import Launch
 from ..layout import Descriptor, can_fold_heads, has_aligned_rows, is_describable, widths
-from ..loads import block_loads
+from ..loads import scalar_loads
 from ..problem import OVER_KEYS, Problem, fits_its_lengths, lengths_vary
 from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
 from ..shapes import CELL, Kernels, Tile
@@ -169,7 +169,7 @@ def can_run(problem: Problem) -> bool:
     described = all(has_aligned_rows(x) and is_describable(x) for x in problem.matrices.values())
     if described and problem.tiling.walks and not all(map(can_fold_heads, problem.matrices.values())):
         return False
-    by_block = [] if problem.tiling.walks else block_loads(problem.spec)
+    by_block = scalar_loads(problem.spec)
     return described and len(matrix_loads(*problem.spec.formulas)) <= len(by_block) + bool(staged_load(problem))
 
 

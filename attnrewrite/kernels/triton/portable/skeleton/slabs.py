@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
-from ...skeleton.constants import DIM, PRECISION, REVISIT, ROW_MARK, STATISTICS, VALUE_DIM
+from ...skeleton.constants import DIM, PRECISION, PRODUCTS, REVISIT, ROW_MARK, STATISTICS, VALUE_DIM
 from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import await_inputs
-from ...skeleton.formulas import load_tiles, place
+from ...skeleton.formulas import load_factors, load_tiles, place, product_tiles, with_products
 from ...skeleton.softmax import bound_by_norms, decayed, empty_rows, needs_revisit, settled, store_statistics, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs
 from ...skeleton.tiles import all_partial, load_vector, locate, pair_of, pitch_of, schedule, tile_at
@@ -43,7 +43,12 @@ def slab_forward_kernel(
         tokens, columns = start + tl.arange(0, OTHER)[:, None], place(start, tl.arange(0, OTHER)[None, :], KEY_SIDE)
         score = row_products(q, rows_in(K, k_strides, b, h // group, tokens, keys), DIM)
         v = load_features(rows_in(V, v_strides, b, h // group, tokens, keys), feature, SLAB, VALUE_DIM)
-        pairs = Pairs(b, h, rows.token, columns.token, inputs, load_tiles(b, h, rows, columns, inputs))
+        loaded = load_tiles(b, h, rows, columns, inputs)
+        if PRODUCTS:
+            of_queries = load_factors(b, h, rows.token, inputs, QUERY_SIDE)
+            of_keys = load_factors(b, h, tokens, inputs, KEY_SIDE)
+            loaded = with_products(loaded, product_tiles(of_queries, of_keys, b, h, rows, columns, inputs, QUERY_SIDE))
+        pairs = Pairs(b, h, rows.token, columns.token, inputs, loaded)
         weights, decay, peak, total = weigh(score, peak, total, pairs, random, False)
         acc = tl.dot(weights.to(v.dtype), v, decayed(acc, decay), input_precision=PRECISION)
     if REVISIT and not AGAIN:

@@ -22,9 +22,11 @@ MERGED_FLOATS = tl.constexpr(8192)
 
 
 @triton.jit
-def part_pointers(Parts: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def part_pointers(
+    Parts: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr, PART: tl.constexpr
+) -> tl.tuple:
     """`part` and `rows` broadcast together. The sums of the values have one more axis."""
-    Part = Parts + tl.cast(part, tl.int64) * (ROWS * VALUE_BLOCK + max(2 * ROWS, 4))  # which keeps each aligned
+    Part = Parts + tl.cast(part, tl.int64) * PART
     Peak = Part + ROWS * VALUE_BLOCK + rows
     return tl.expand_dims(Part + rows * VALUE_BLOCK, -1) + tl.arange(0, VALUE_BLOCK), Peak, Peak + ROWS
 
@@ -35,13 +37,15 @@ def repeated(x: tl.tensor, OWN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def merge_parts(Parts: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, OWN: tl.constexpr) -> Running:
+def merge_parts(
+    Parts: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, PART: tl.constexpr, OWN: tl.constexpr
+) -> Running:
     """Each step waits for the memory once, so it takes as many parts as the registers hold."""
     AT_ONCE: tl.constexpr = min(max(MERGED_FLOATS // (ROWS * VALUE_BLOCK), 1), 32)
     state = no_parts(AT_ONCE, ROWS)
     for start in tl.range(0, count, AT_ONCE, num_stages=1):
         parts = start + tl.arange(0, AT_ONCE)[:, None]
-        Acc, Peak, Total = part_pointers(Parts, first + parts, tl.arange(0, ROWS)[None, :], ROWS)
+        Acc, Peak, Total = part_pointers(Parts, first + parts, tl.arange(0, ROWS)[None, :], ROWS, PART)
         acc = tl.load(Acc, (parts < count)[:, :, None], 0.0)
         peak = tl.load(Peak, parts < count, -INF)
         state = merged(state, Running(acc, peak, tl.load(Total, parts < count, 0.0)))
@@ -68,7 +72,7 @@ def split_forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor,
     pack: tl.tensor, chunk: tl.tensor, chunks: tl.tensor,
     ROWS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, MERGES: tl.constexpr,
-    DIGEST: tl.constexpr,
+    PART: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block holds `pack` heads in its first `ROWS` rows, and has `chunks` programs that take `chunk` tiles each.
 
@@ -96,7 +100,7 @@ def split_forward_kernel(
 
     fresh = empty_rows(Sink, b, h, i, inputs)
     if MERGES:
-        state = merge_parts(Parts, block * chunks, parts, ROWS, OWN)
+        state = merge_parts(Parts, block * chunks, parts, ROWS, PART, OWN)
     else:
         peak, total = fresh
         peak, total = tl.where(part == 0, peak, -INF), tl.where(part == 0, total, 0.0)
@@ -111,7 +115,7 @@ def split_forward_kernel(
                     OTHER, PARTIAL_STAGES, phase == 0,
                 )  # fmt: skip
         if parts > 1:
-            Acc, Peak, Total = part_pointers(Parts, block * chunks + part, tl.arange(0, OWN), ROWS)
+            Acc, Peak, Total = part_pointers(Parts, block * chunks + part, tl.arange(0, OWN), ROWS, PART)
             kept = tl.arange(0, OWN) < ROWS
             tl.store(Acc, state.acc, kept[:, None])
             tl.store(Peak, state.peak, kept)

@@ -27,7 +27,7 @@ from ...skeleton.constants import (
     UNCUT_QUERIES,
 )
 from ...skeleton.early import admit_next_kernel
-from ...skeleton.formulas import judge_block, start_of
+from ...skeleton.formulas import judge_cells, start_of
 from ...skeleton.structures import FULL_COUNT, LIVE_COUNT, QUERY_SIDE
 from .append import enter
 
@@ -99,9 +99,9 @@ def scan_block(
         cells = step + tl.arange(0, SHORT_LINE)
         low, high = cells * CELL, tl.minimum(cells * CELL + CELL, length) - 1
         if SIDE == QUERY_SIDE:
-            live, full = judge_block(b, first, last, low, high, inputs)
+            live, full = judge_cells(b, 0, first, last, low, high, inputs)
         else:
-            live, full = judge_block(b, low, high, first, last, inputs)
+            live, full = judge_cells(b, 0, low, high, first, last, inputs)
         live = tl.ravel(live) & (low < length)
         full = tl.ravel(full) & live & (low + CELL <= length)
         full, partial = full.to(tl.int32), (live & ~full).to(tl.int32)

@@ -20,13 +20,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...skeleton.constants import DIM, MAPPED, REVISIT, SOFTMAX, VALUE_DIM
+from ...skeleton.constants import DIM, MAPPED, PRODUCT_FEATURES, PRODUCTS, REVISIT, SOFTMAX, VALUE_DIM
 from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import admit_next_kernel, await_inputs
-from ...skeleton.formulas import token_conditions
+from ...skeleton.formulas import factor_heads, token_conditions, with_products
 from ...skeleton.rows import corner
 from ...skeleton.softmax import decayed, empty_rows, finish, needs_revisit, score_bound, settled, weigh
-from ...skeleton.structures import KEY_SIDE, QUERY_SIDE
+from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs
 from ...skeleton.tiles import INF, locate, pair_of
 from .copying import new_buffers, store_tile, to_the_right
 from .loader import NO_PARTS, find_steps, new_stage, release_tiles, stage, start_of_step, take_tiles
@@ -38,6 +38,8 @@ from .state import Block, Steps, Uses, Work
 
 STRIP = gl.constexpr(64)
 KEY_STRIPS, VALUE_STRIPS = gl.constexpr((DIM + 63) // 64), gl.constexpr((VALUE_DIM + 63) // 64)
+FACTOR_STRIPS = gl.constexpr((PRODUCT_FEATURES + 63) // 64)  # of a further product, which follow those of the keys
+STRIPS = gl.constexpr(KEY_STRIPS + FACTOR_STRIPS)
 ADDERS = gl.constexpr(2)
 
 
@@ -52,8 +54,9 @@ class Handover(NamedTuple):
 
 class Rings(NamedTuple):
     q: Ring  # one slot of all strips, through which the output leaves in the end
+    factor: gl.tuple  # likewise for the queries' factor of a further product; or empty
     k: Ring
-    v: Ring  # one tile, so that each slot has one reader; or empty if the keys hold the values
+    v: gl.tuple  # a `Ring` of one tile, so that each slot has one reader; or empty if the keys hold the values
     staged: Ring
     handover: Handover
 
@@ -66,6 +69,12 @@ class Task(NamedTuple):
     begin: gl.tensor
     count: gl.tensor
     part: gl.tensor  # its number among all parts, or negative if it takes the whole block
+
+
+@gluon.jit
+def new_slot(X: gl.tensor, COUNT: gl.constexpr) -> Ring:
+    """Of so many strips."""
+    return Ring(new_buffers(X, COUNT, ROWS, STRIP), new_barriers(1, 1), new_barriers(1, 1))
 
 
 @gluon.jit
@@ -83,16 +92,22 @@ def find_task(work: Work, whole: gl.tensor, parts: gl.tensor) -> Task:
 
 @gluon.jit
 def load_keys(
-    Q: gl.tensor, K: gl.tensor, Staged: gl.tensor, rings: Rings, work: Work, whole: gl.tensor, parts: gl.tensor
-) -> None:
+    Q: gl.tensor, K: gl.tensor, QueryFactor: gl.tensor, KeyFactor: gl.tensor, Staged: gl.tensor, rings: Rings,
+    work: Work, whole: gl.tensor, parts: gl.tensor,
+) -> None:  # fmt: skip
     block, steps, begin, count, _ = find_task(work, whole, parts)
-    fill(rings.q, 0, Q, corner(block.b, block.h, block.first, block.inputs, QUERY_SIDE), QUERY_SIDE)
+    b, h, first, _, inputs = block
+    fill(rings.q, 0, Q, (b, h, first, 0), QUERY_SIDE)
+    if PRODUCTS:
+        query_batch, query_head, key_batch, key_head = factor_heads(b, h, 0, 0, inputs)
+        fill(rings.factor, 0, QueryFactor, (query_batch, query_head, first, 0), QUERY_SIDE)
     for step in range(count):
         start = start_of_step(begin + step, steps, ROWS)
-        at = corner(block.b, block.h // work.group, start, block.inputs, KEY_SIDE)
         for n in range(KEY_STRIPS):
-            fill(rings.k, step * KEY_STRIPS + n, K, at[:-1] + (n * STRIP,), KEY_SIDE)  # noqa: RUF005
-        stage(rings.staged, Staged, Uses(0, 0), step, steps, block, block.h, start, QUERY_SIDE, 1)
+            fill(rings.k, step * STRIPS + n, K, (b, h // work.group, start, n * STRIP), KEY_SIDE)
+        for n in gl.static_range(FACTOR_STRIPS):
+            fill(rings.k, step * STRIPS + KEY_STRIPS + n, KeyFactor, (key_batch, key_head, start, n * STRIP), KEY_SIDE)
+        stage(rings.staged, Staged, Uses(0, 0), step, steps, block, h, start, QUERY_SIDE, 1)
 
 
 @gluon.jit
@@ -101,26 +116,31 @@ def load_values(V: gl.tensor, rings: Rings, work: Work, whole: gl.tensor, parts:
         block, steps, begin, count, _ = find_task(work, whole, parts)
         for step in range(count):
             start = start_of_step(begin + step, steps, ROWS)
-            at = corner(block.b, block.h // work.group, start, block.inputs, KEY_SIDE)
             for n in range(VALUE_STRIPS):
-                fill(rings.v, step * VALUE_STRIPS + n, V, at[:-1] + (n * STRIP,), KEY_SIDE)  # noqa: RUF005
+                fill(rings.v, step * VALUE_STRIPS + n, V, (block.b, block.h // work.group, start, n * STRIP), KEY_SIDE)
 
 
 @gluon.jit
-def find_scores(rings: Rings, step: gl.tensor) -> gl.tensor:
-    """Each strip is released as soon as its product is done, unless an adder needs it too."""
+def find_products(rings: Rings, step: gl.tensor) -> gl.tuple:
+    """The scores and the further product. A strip is released once it is used, unless an adder needs it too."""
     FIRST_RELEASED: gl.constexpr = 0 if len(rings.v) > 0 else VALUE_STRIPS
-    scores, first = blank(ROWS), step * KEY_STRIPS
+    scores, further, first = blank(ROWS), blank(ROWS), step * STRIPS
     for n in gl.static_range(KEY_STRIPS):
         k = take(rings.k, first + n).permute((1, 0))
         scores = warpgroup_mma(rings.q.buffers.index(n), k, scores, use_acc=n > 0, is_async=True)
         if n > FIRST_RELEASED + 1:
             scores = warpgroup_mma_wait(2, deps=[scores])
             release(rings.k, first + n - 2)
-    score = warpgroup_mma_wait(0, deps=[scores])
-    for n in gl.static_range(max(KEY_STRIPS - 2, FIRST_RELEASED), KEY_STRIPS):
+    for n in gl.static_range(FACTOR_STRIPS):
+        k = take(rings.k, first + KEY_STRIPS + n).permute((1, 0))
+        further = warpgroup_mma(rings.factor.buffers.index(n), k, further, use_acc=n > 0, is_async=True)
+    if PRODUCTS:
+        scores, further = warpgroup_mma_wait(0, deps=[scores, further])
+    else:
+        scores = warpgroup_mma_wait(0, deps=[scores])
+    for n in gl.static_range(max(KEY_STRIPS - 2, FIRST_RELEASED), STRIPS):
         release(rings.k, first + n)
-    return score
+    return scores, further
 
 
 @gluon.jit
@@ -142,6 +162,8 @@ def find_weights(
     peak, total, bound = gl.where(has_sink, peak, -INF), gl.where(has_sink, total, 0.0), gl.zeros_like(total)
     random = dropout_keys(Seed, b * work.heads + h)
     await_slot(rings.q, 0)
+    if PRODUCTS:
+        await_slot(rings.factor, 0)
     if KeyNorm is not None:
         for n in range(KEY_STRIPS):
             strip = score_bound(rings.q.buffers.index(n).load(product_layout(ROWS)), KeyNorm, pair // work.group)
@@ -150,8 +172,10 @@ def find_weights(
     for step in range(count):
         keys = places_from(start_of_step(begin + step, steps, ROWS), KEY_SIDE, 1, ROWS)
         conditions = token_conditions(b, h, queries.token, keys.token, inputs)
-        score = find_scores(rings, step)
+        score, further = find_products(rings, step)
         pairs = take_tiles(rings.staged, step, b, h, queries, keys, inputs, conditions, QUERY_SIDE, False)
+        if PRODUCTS:
+            pairs = Pairs(b, h, pairs.i, pairs.j, inputs, with_products(pairs.loaded, (further,)))
         weights, decay, peak, total = weigh(score, peak, total, pairs, random, False)
         claim(handover, step)
         handover.buffers.index(0).store(weights.to(handover.buffers.dtype))
@@ -177,7 +201,8 @@ def find_weights(
 def add_weighted(acc: gl.tuple, weights: gl.tensor, rings: Rings, step: gl.tensor, ADDER: gl.constexpr) -> gl.tuple:
     """Strips of the keys have arrived, as the scorer has read them."""
     ring = rings.v if len(rings.v) > 0 else rings.k
-    first, started = step * (VALUE_STRIPS if len(rings.v) > 0 else KEY_STRIPS) + ADDER, ()
+    first = step * (VALUE_STRIPS if len(rings.v) > 0 else STRIPS) + ADDER
+    started: gl.tuple = ()
     for n in gl.static_range(len(acc)):
         if len(rings.v) > 0:
             await_slot(ring, first + n * ADDERS)
@@ -198,7 +223,8 @@ def add_values(
 ) -> None:  # fmt: skip
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(STRIP))
     block, _, _, count, part = find_task(work, whole, parts)
-    b, h, first, inputs, handover, acc = block.b, block.h, block.first, block.inputs, rings.handover, ()
+    b, h, first, inputs, handover = block.b, block.h, block.first, block.inputs, rings.handover
+    acc: gl.tuple = ()
     for _n in gl.static_range(ADDER, VALUE_STRIPS, ADDERS):
         acc += (blank(STRIP),)
     for step in range(count):
@@ -227,15 +253,17 @@ def add_values(
 def wide_forward_kernel(
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, Out: gl.tensor, Spare: gl.tensor,
     Stats: gl.tensor, Sink: Sinks, KeyNorm: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
-    Staged: gl.tensor, Parts: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
+    QueryFactor: gl.tensor, KeyFactor: gl.tensor, Staged: gl.tensor, Parts: gl.tensor, items: gl.tensor,
+    listing_strides: ListingStrides,
     heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
     whole: gl.tensor, parts: gl.tensor, KEY_SLOTS: gl.constexpr, KEYS_HOLD_VALUES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
-    q_ring = Ring(new_buffers(Q, KEY_STRIPS, ROWS, STRIP), new_barriers(1, 1), new_barriers(1, 1))
+    q_ring, factor_ring = new_slot(Q, KEY_STRIPS), new_slot(QueryFactor, FACTOR_STRIPS) if PRODUCTS else ()
     v_ring = () if KEYS_HOLD_VALUES else new_ring(V, VALUE_STRIPS, 1, ROWS, NO_PARTS)
     vectors = gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     handover = Handover(new_buffers(Q, 1, ROWS, ROWS), new_barriers(1, 1), new_barriers(1, ADDERS), vectors)
-    rings = Rings(q_ring, new_ring(K, KEY_SLOTS, 1, ROWS, NO_PARTS), v_ring, new_stage(Staged, 1), handover)
+    k_ring = new_ring(K, KEY_SLOTS, 1, ROWS, NO_PARTS)
+    rings = Rings(q_ring, factor_ring, k_ring, v_ring, new_stage(Staged, 1), handover)
     fence_async_shared()
     work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, None)
     await_inputs()
@@ -244,7 +272,7 @@ def wide_forward_kernel(
             (find_weights, (Stats, Sink, KeyNorm, Seed, Parts, rings, work, whole, parts)),
             (add_values, (Out, Spare, Parts, rings, work, whole, parts, 0)),
             (add_values, (Out, Spare, Parts, rings, work, whole, parts, 1)),
-            (load_keys, (Q, K, Staged, rings, work, whole, parts)),
+            (load_keys, (Q, K, QueryFactor, KeyFactor, Staged, rings, work, whole, parts)),
             (load_values, (V, rings, work, whole, parts)),
         ],
         [4, 4, 1, 1],
