@@ -161,8 +161,16 @@ class Split(Portable):
         if queries > self._most_rows(problem) or not (problem.fits_its_lengths or queries == 1):
             return None
         rows = max(MIN_ROWS, next_power_of_two(queries * self._heads_in_a_block(problem)))
+        if self._has_few_even_blocks(problem):  # fewer and longer programs leave less to merge
+            return Tile(rows, 64, 4, 3, 3, wave=2)
         stages = 3 if problem.spec.pages else 2  # a page's number must arrive ahead of its keys
         return Tile(rows, 64 if problem.half else 32, 4, stages, stages, wave=8)
+
+    def _has_few_even_blocks(self, problem: Problem) -> bool:
+        if problem.lengths_vary or problem.tiling.mapped or problem.tiling.key_limit:
+            return False
+        blocks = problem.extents[0] * (problem.extents[1] // self._heads_in_a_block(problem))
+        return problem.half and max(problem.widths) <= 128 and 4 * blocks <= multiprocessors(problem.draft.device)
 
     def _most_rows(self, problem: Problem) -> int:
         """The most rows of a block whose accumulator fits in the registers."""

@@ -13,7 +13,7 @@ from ....runtime.numbers import Size, example_of, least
 from ....runtime.provider import TYPICAL_LENGTH, trains
 from ....spec import AttentionSpec, Operands, masks
 from ....spec.algebra import ONE
-from ....spec.expr import KEY, QUERY, SCORE, TRUE
+from ....spec.expr import KEY, QUERY, SCORE, TRUE, find, is_pairwise
 from ....spec.masks import matrix_loads
 from .. import scheme
 from ..codegen.build import is_interpreted
@@ -29,6 +29,7 @@ from .audit import disassembler
 from .liveness import sharing_pays
 from .tiles import (
     LONG_STEPS,
+    NARROW,
     ONE_WARPGROUP,
     STRIP,
     TWO_WARPGROUPS,
@@ -38,6 +39,7 @@ from .tiles import (
     parts_in,
     query_stages,
     staged_load,
+    strip_of,
 )
 
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
@@ -64,7 +66,8 @@ class WarpSpecialised(Scheme):
     is_experimental = True  # as Gluon is
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which == "forward" and max(problem.widths) < STRIP and not _adds_a_matrix(problem):
+        padded = problem.which == "forward" and max(problem.widths) < strip_of(problem)
+        if padded and not _adds_a_matrix(problem):
             return None  # the plain scheme is 4% faster
         large, small = self._tiles(problem)
         if problem.side and not has_registers_for_two(problem):
@@ -80,6 +83,8 @@ class WarpSpecialised(Scheme):
             return None, None
         if problem.which == "query_grad" and max(problem.widths) > 128 and staged_load(problem):  # it would spill
             return None, None
+        if narrow := fitted(problem, NARROW):
+            return None, narrow._replace(residents=3) if _needs_many_registers(problem.spec) else narrow
         long_steps = None if problem.tiling.mapped or problem.lengths_vary else fitted(problem, LONG_STEPS)
         large = (fitted(problem, TWO_WARPGROUPS) or long_steps) if problem.takes_double_cells else None
         return large, fitted(problem, ONE_WARPGROUP)
@@ -119,6 +124,12 @@ def _small_is_faster(problem: Problem) -> bool:
     return not _adds_a_matrix(problem)
 
 
+def _needs_many_registers(spec: AttentionSpec) -> bool:
+    """With four programs on a multiprocessor, it would spill."""
+    compares_tokens = any(x.uses(QUERY) for x in find("load", spec.mask) if not is_pairwise(x))
+    return bool(spec.dropout or spec.gate is not ONE or compares_tokens)
+
+
 def _adds_a_matrix(problem: Problem) -> bool:
     return bool(matrix_loads(masks.fills(problem.spec).plain_score))
 
@@ -150,7 +161,8 @@ def _described(problem: Problem, tile: Tile, name: str) -> Descriptor:
     x, side = problem.matrices[name], int(name in OVER_KEYS)
     if walks := problem.tiling.walks:
         return Descriptor.in_boxes(x, walks[side].grid.shape, walks[side].box, STRIP)
-    return Descriptor.of(x, CELL if side == problem.side else tile.other, STRIP, True, bool(problem.spec.jagged))
+    rows = CELL if side == problem.side else tile.other
+    return Descriptor.of(x, rows, strip_of(problem), True, bool(problem.spec.jagged))
 
 
 def was_raced(spec: AttentionSpec, operands: Operands) -> bool:

@@ -15,7 +15,7 @@ from ..problem import Problem
 from ..shapes import CELL, Pass, Table, Tile
 
 SHARED_MEMORY = 228 * 1024  # of a multiprocessor
-STRIP = 64  # the features that the copy engine moves at once
+STRIP, NARROW_STRIP = 64, 32  # the features that the copy engine moves at once
 
 # Two warpgroups share each tile of the stream if that wastes little, and else one has its own.
 TWO_WARPGROUPS: Table = {
@@ -28,6 +28,7 @@ ONE_WARPGROUP: Table = {
     "query_grad": {64: Tile(64, 64, 4, 4, 2, residents=2)},
     "key_grad": {64: Tile(64, 64, 4, 4, 2, residents=2)},
 }
+NARROW: Table = {"forward": {32: Tile(64, 64, 4, 3, 2, residents=4)}}  # in narrow strips, a fourth program fits
 LONG_STEPS: Table = {"forward": {64: Tile(64, 128, 4, 2, 1, residents=2)}}  # with fixed lengths and no tile map
 ONE_PASS: Table = {"all_grads": {64: Tile(128, 64, 4, 4, 2), 128: Tile(128, 64, 4, 3, 1)}}
 RELAY: dict[Pass, Tile] = {"query_grad": Tile(64, 64, 4, 4, 2), "key_grad": Tile(64, 64, 4, 4, 2)}
@@ -49,6 +50,12 @@ def plain_tiles(problem: Problem) -> Table:
     spec = problem.spec
     lean = masks.plain_scale(spec) and not spec.dropout and all(x.kind == "bool" for x in matrix_loads(spec.mask))
     return (PLAIN_LEAN if lean else PLAIN_MAPPED) if problem.tiling.mapped else PLAIN
+
+
+def strip_of(problem: Problem) -> int:
+    """Narrow strips are measured only in the forward pass over runs of tokens."""
+    plain_order = not (problem.spec.jagged or problem.tiling.walks)
+    return NARROW_STRIP if problem.which == "forward" and max(problem.widths) == NARROW_STRIP and plain_order else STRIP
 
 
 def staged_load(problem: Problem) -> Expr | None:
@@ -74,7 +81,7 @@ def parts_in(problem: Problem) -> tuple[tuple[int, ...], ...]:
 
 def fitted(problem: Problem, table: Table) -> Tile | None:
     """The table's tile, or a smaller one that fits."""
-    if (tile := table.get(problem.which, {}).get(max(*problem.widths, STRIP))) is None:
+    if (tile := table.get(problem.which, {}).get(max(*problem.widths, strip_of(problem)))) is None:
         return None
     if problem.widths[1] > 128:  # wide values leave no registers for the scores of more keys
         trials = [tile._replace(other=CELL)]
@@ -99,13 +106,13 @@ def fitting(problem: Problem, trials: Iterable[Tile], size: Callable[[Problem, T
 def least_output_width(problem: Problem) -> int:
     """Of the buffer for the output, or for the gradient of the queries. With wide heads, that may leave in strips."""
     width = problem.widths[1 if problem.which == "forward" else 0]
-    return STRIP if max(problem.widths) > 128 else max(width, STRIP)
+    return STRIP if max(problem.widths) > 128 else max(width, strip_of(problem))
 
 
 def output_width(problem: Problem, tile: Tile) -> int:
     """The features of the buffer through which the output leaves. Only that of wide heads is narrower than a row."""
     room = _room(problem, tile) - _forward_bytes(problem, tile, 0)
-    return max(n for n in (STRIP, 128, 256) if n == STRIP or (n <= problem.widths[1] and 2 * tile.own * n <= room))
+    return max([strip_of(problem), *(n for n in (128, 256) if n <= problem.widths[1] and 2 * tile.own * n <= room)])
 
 
 def query_stages(problem: Problem, tile: Tile) -> int:
@@ -122,7 +129,7 @@ def _room(problem: Problem, tile: Tile) -> int:
 
 
 def _stored_widths(problem: Problem) -> list[int]:
-    return [len(parts) * max(parts[0], STRIP) for parts in parts_in(problem)]
+    return [len(parts) * max(parts[0], strip_of(problem)) for parts in parts_in(problem)]
 
 
 def _forward_bytes(problem: Problem, tile: Tile, output: int) -> int:
