@@ -7,7 +7,7 @@ The estimates only have to tell a clear loss from a gain. Their rates are fitted
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -38,7 +38,8 @@ SECONDS_FOR_A_KEY = 3e-9  # in a product with too few rows to fill the GPU
 FEW_QUERIES = 1.3  # how much longer the products take to read the keys and values for them
 SECONDS_FOR_A_LOOKUP = 2e-10
 PASSES_OVER_SCORES, PASSES_OVER_A_MASK = 2, 2  # between the products, and ahead of SDPA
-PASSES_FOR_A_SHIFT = 4  # over as many numbers as the scores, to store a product by distance and put it in place
+PASSES_BY_DISTANCE = 3, 15  # over as many numbers as the scores, to put such a product in place; and in training
+SECONDS_TO_SCATTER = 1e-11  # the gradient of a pair, back through a gather. It is far more if many pairs meet
 TRAINING = 2.6  # times the forward pass
 MASKED_SDPA = {
     "half": Speed(Pace(190, 0.9), Pace(160, 2.5, microseconds=2)),
@@ -80,6 +81,7 @@ class Work:
     looked_up: int  # elements of biases that come from learned tables, whose gradients PyTorch adds one by one
     as_a_bias: int  # elements of all masks and biases as the one tensor that SDPA takes, and of its gradient
     products: tuple[ProductWork, ...] = ()  # the further ones
+    gathers: int = 0  # see `Hints`
 
     @staticmethod
     def of(spec: AttentionSpec, operands: Operands, original: Original) -> Work:
@@ -102,8 +104,8 @@ class Work:
         looked_up = sum(elements(x) for x in learned if any(map(is_pairwise, x.args)))
         as_a_bias = elements(*spec.formulas) + bool(learned) * elements(*POSITION)
         products = tuple(ProductWork.of(x, operands, queries, keys) for x in further_products(spec.score))
-        rest = live, loaded, has_backward(operands), looked_up, as_a_bias, products
-        return Work(*shape, q.itemsize, _precision(q), *rest)
+        work = Work(*shape, q.itemsize, _precision(q), live, loaded, has_backward(operands), looked_up, as_a_bias)
+        return replace(work, products=products, gathers=spec.hints.gathers)
 
     @property
     def pairs(self) -> int:
@@ -132,12 +134,16 @@ def gain(work: Work, original: Original, seconds: float) -> float | None:
 
 def storing_products(work: Work) -> float:
     """The seconds for which the code as written makes a bias of its further products."""
-    seconds, rate = 0.0, PRODUCT_TERAFLOPS[work.precision] * 1e12
+    seconds, rate = (
+        work.trains * work.gathers * work.pairs * SECONDS_TO_SCATTER,
+        PRODUCT_TERAFLOPS[work.precision] * 1e12,
+    )
+    times = TRAINING if work.trains else 1
     for x in work.products:
-        passes = PASSES_FOR_A_SHIFT if x.by_distance else 1
-        moving = (passes * work.pairs + x.elements) * work.itemsize / BYTES_PER_SECOND
-        seconds += max(2 * work.pairs * x.features * (1 + x.by_distance) / rate, moving) + (1 + x.by_distance) * LAUNCH
-    return seconds * (TRAINING if work.trains else 1)
+        passes, width = (PASSES_BY_DISTANCE[work.trains], 2) if x.by_distance else (times, 1)
+        moving = (passes * work.pairs + times * x.elements) * work.itemsize / BYTES_PER_SECOND
+        seconds += max(times * 2 * work.pairs * x.features * width / rate, moving) + times * width * LAUNCH
+    return seconds
 
 
 def _reading_products(work: Work) -> float:

@@ -17,12 +17,13 @@ def computes_products(
     computed: Plan[object], stored: Plan[object], spec: AttentionSpec, operands: Operands, options: Options
 ) -> bool:
     """Given the plans for both forms, and the spec and operands of the first. Without estimates, only memory counts."""
-    if computed.provider is None or stored.provider is None:
-        return computed.provider is not None and computed.provider is not TILED
-    if computed.provider is TILED and stored.provider is not TILED:
+    if computed.provider is None or (computed.provider is TILED and stored.provider is not TILED):
         return False
     if options.force or options.kernel or math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
         return True
-    if not (computed.seconds and stored.seconds):
+    if not computed.seconds or operands.q.itemsize > 2:  # the rates are fitted to half precision
         return False
-    return computed.seconds < stored.seconds + costs.storing_products(costs.Work.of(spec, operands, "matrix"))
+    if stored.provider is None:  # so the first is expected to beat the code as written, and the second is not
+        return True
+    storing = costs.storing_products(costs.Work.of(spec, operands, "matrix"))
+    return stored.seconds is not None and computed.seconds < stored.seconds + storing

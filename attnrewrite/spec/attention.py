@@ -30,6 +30,7 @@ class Hints(NamedTuple):
     frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
     occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
     rounds_sums: bool = False  # whether eager rounds each sum of scores and a bias to half precision
+    gathers: int = 0  # how many of its further products eager puts in place by a gather
 
 
 NO_HINTS = Hints()
@@ -91,8 +92,7 @@ class AttentionSpec:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
         plain |= {"coarse": plain.pop("bfloat16_scores"), **plain.pop("hints")._asdict()}  # as format 1 names them
-        if not plain["rounds_sums"]:
-            del plain["rounds_sums"]
+        plain = {name: x for name, x in plain.items() if x or name not in ("rounds_sums", "gathers")}
         if plain.pop("pages"):
             plain["paged"] = True
         if self.jagged:
@@ -107,7 +107,7 @@ def parse(source: str) -> AttentionSpec:
     try:
         if len(source) > MAX_TEXT:
             raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
-        data = {"confines_nan": False, "rounds_sums": False} | json.loads(source)  # which are optional
+        data = {"confines_nan": False, "rounds_sums": False, "gathers": 0} | json.loads(source)  # which are optional
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise ValueError(
                 f"it has format {data['format']!s:.9}, and this release reads {FORMAT}; upgrade attnrewrite"
@@ -134,6 +134,7 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
     "dropout": lambda x: type(x) in (int, float) and 0 <= x < 1,
     "fill_dtype": lambda x: x in (None, "float16", "bfloat16"),
     "lengths": lambda x: x is None or [type(n) is int and 0 < n < 2**63 for n in x] == [True, True],
+    "gathers": lambda x: type(x) is int and x >= 0,
     "frozen": lambda x: x is None or type(x) is str,
     "occupancy": lambda x: x is None or (type(x) is float and 0 <= x <= 1),
 }

@@ -15,7 +15,7 @@ from .biases.joined_products import products_to_join, without
 from .device import next_power_of_two, uses_tf32
 from .layout import widths
 from .loads import block_loads, reads_rectangles
-from .portable.products import has_tables
+from .portable.products import FEW_FEATURES, has_tables, table_features
 from .portable.schemes import MIN_ROWS
 from .problem import is_one_tile
 from .shapes import CELL
@@ -29,8 +29,7 @@ FLOAT32 = Pace(55, microseconds=10), Pace(40, microseconds=3)
 WIDE_FLOAT32 = Pace(45, microseconds=10), Pace(28, microseconds=3)  # over 64 features, with smaller tiles
 # Picoseconds for each pair: to load a number in one pass, and to add up its gradient
 IN_RECTANGLES, ONE_BY_ONE = (0.5, 1.5), (2.5, 4.0)
-TO_ROTATE = 1.0  # likewise, for a product by distance
-FOR_A_FEATURES_GRADIENT = 0.025  # of a factor that is added up atomically
+BY_DISTANCE, BY_DISTANCE_WITH_SPILLS = (1.0, 3.7), 12.0  # likewise, for 64 features of a table: forward and backward
 HELPER = 3.5  # microseconds for each further launch, such as those that make a tile map
 
 
@@ -66,15 +65,19 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
 
 
 def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Speed:
-    """Both kernels of the backward pass compute each again. A product by distance is twice as wide as a tile."""
+    """A product by distance is twice as wide as its tile. Its table takes a launch, and its gradient two."""
     learned, (forward, backward, splits, features) = learned_slots(operands), speed
+    spills = table_features(spec, operands) > FEW_FEATURES
     for product in further_products(spec.score):
-        dim, is_table = _features(product, operands), bool(product.by_distance)
-        features += dim * (1 + is_table)
-        sums = sum(n for x, n in ((product.by_key, 1), (product.by_distance, 2)) if x and x.slot in learned)
-        summing = FOR_A_FEATURES_GRADIENT * dim * sums
-        forward = _further(forward, is_table * TO_ROTATE, is_table)
-        backward = _further(backward, is_table * 3 * TO_ROTATE + summing, 2 * is_table)
+        dim = _features(product, operands)
+        if product.by_distance:
+            wide, features = max(dim, FEW_FEATURES) / FEW_FEATURES, features + 2 * dim
+            forward = _further(forward, wide * BY_DISTANCE[0], 1)
+            backward = _further(backward, wide * (BY_DISTANCE_WITH_SPILLS if spills else BY_DISTANCE[1]), 2)
+        else:
+            features += dim
+            sums = bool(product.by_key and product.by_key.slot in learned)
+            backward = _further(backward, sums * IN_RECTANGLES[1] * dim / CELL, 0)
     return Speed(forward, backward, splits, features)
 
 

@@ -28,7 +28,7 @@ from ..core.candidates import PRODUCTS
 from ..core.operands import Operand
 from ..core.products import Product, read_product
 from ..core.reading import Reading
-from ..lifting import distances, indexing, pointwise, views
+from ..lifting import distances, pointwise, views
 from ..lifting.coords import Coord, join
 from ..lifting.digits import Index, extent, flat, head_size, is_one, put, regroup
 from ..lifting.lift import Lifter
@@ -57,7 +57,7 @@ def with_products(program: Program, reading: Reading) -> tuple[Reading, set[fx.N
         return None
     if spec.fill_dtype and _hides_a_fill(score):
         return None
-    spec = masks.normalise(replace(spec, score=score))
+    spec = masks.normalise(replace(spec, score=score)).with_hints(gathers=len(lifter.gathered.intersection(dots)))
     redundant = set().union(*(lifter.derived[x] for x in dots))
     read = (lifter.captured[x.value] for x in find("load", *spec.formulas, reading.sink or al.ZERO))
     operands = (x.node for x in (reading.roles.q, reading.roles.k, reading.roles.v))
@@ -101,6 +101,7 @@ class _ProductLifter(Lifter):
         super().__init__(program, reading.second, sizes, roles.extents(sizes))
         self.captured, self.dtype = list(reading.captured), roles.dtype
         self.derived: dict[Expr, set[fx.Node]] = {}  # for each product, the nodes that hold its data
+        self.gathered: set[Expr] = set()
         self._coords = list(roles.coords(sizes).values())
         lengths = extent(roles.query), extent(roles.key)
         value_of = cache(lambda symbol: example(size_node(program, symbol, self.site)))
@@ -127,8 +128,10 @@ class _ProductLifter(Lifter):
         name, named = pointwise.functional_name(node), calls.arguments(node)
         if name in PRODUCTS or name == "sum":
             return self._product(read_product(self.program, node), index)
-        if name in indexing.GATHER_RULES:
-            return self._only_products(indexing.GATHER_RULES[name](self, node, named, index))
+        if name in distances.LOOKUPS:
+            formula = distances.LOOKUPS[name](self, node, named, index)
+            self.gathered.update(find("dot", formula or al.ZERO))
+            return self._only_products(formula)
         if source := self._before_a_shift(node, name, index):
             return self._only_products(self.lift(source[0], node, source[1]))
         return super().step(node, index, exact)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 
+from ....compat.symbols import hint
 from ....runtime.faults import Rejected
-from ....spec import AttentionSpec
+from ....spec import AttentionSpec, Operands
 from ....spec.expr import HEAD
 from ....spec.products import further_products, holds_products
 from ..problem import Problem
-from ..shapes import CELL, Pass, Tile
+from ..shapes import CELL, Tile
 
 MAX_FEATURES = 256
-STAGES: dict[Pass, int] = {"forward": 2, "query_grad": 2, "key_grad": 2}  # each holds blocks of the factors too
+FEW_FEATURES = 64  # of all tables together. With more, registers spill and a second stage leaves room for one program
 
 
 def has_tables(spec: AttentionSpec) -> bool:
@@ -20,12 +21,28 @@ def has_tables(spec: AttentionSpec) -> bool:
     return any(x.by_distance for x in further_products(spec.score))
 
 
-def fitted(problem: Problem, tile: Tile) -> Tile:
+def table_features(spec: AttentionSpec, operands: Operands) -> int:
+    """Of all products by distance together."""
+    tables = (x.by_distance for x in further_products(spec.score))
+    return sum(int(hint(operands.tensors[x.slot].size(3))) for x in tables if x)
+
+
+def fitted(problem: Problem, tile: Tile, shared_operands: bool) -> Tile:
+    """Each stage holds blocks of the factors too. The choices are measured on an H100.
+
+    Its products take `shared_operands` straight from shared memory. Elsewhere those need registers, so tiles are smaller.
+    """
     if not holds_products(problem.spec.score):
         return tile
-    tile = tile._replace(stages=min(tile.stages, STAGES[problem.which]), registers=0)
-    side = min(tile.own, tile.other, CELL)
-    return tile._replace(own=side, other=side, warps=4) if has_tables(problem.spec) else tile
+    tile = tile._replace(stages=min(tile.stages, 2), registers=0)
+    if not (features := table_features(problem.spec, problem.operands)):
+        return tile
+    has_room = shared_operands or (problem.which == "forward" and features <= FEW_FEATURES)
+    side = min(tile.other, CELL if has_room else CELL // 2)
+    tile = tile._replace(own=side, other=side, warps=4)
+    if features <= FEW_FEATURES:
+        return tile
+    return tile._replace(warps=8) if problem.which == "query_grad" and tile.own == CELL else tile._replace(stages=1)
 
 
 def check(problem: Problem, tile: Tile) -> None:

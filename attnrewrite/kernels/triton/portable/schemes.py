@@ -127,7 +127,7 @@ class Plain(Portable):
         rows = greatest(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
         while (mapped and tile.own > CELL) or rows <= tile.own // 2:
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
-        return products.fitted(problem, tile)
+        return products.fitted(problem, tile, shared_operands=self.has_tma)
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         if holds_products(problem.spec.score):

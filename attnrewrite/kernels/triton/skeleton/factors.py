@@ -41,12 +41,16 @@ def factor_rows(
 def add_to_factor(
     X: Strided, b: tl.tensor, h: tl.tensor, rows: tl.tensor, count: tl.tensor, grad: tl.tensor, DIM: tl.constexpr
 ) -> None:
+    """`X` is dense. So if its features are adjacent, all other strides that count are multiples of `DIM`."""
     features = tl.arange(0, grad.shape[1])[None, :]
-    start = X.pointer + tl.cast(b, tl.int64) * X.strides[0] + tl.cast(h, tl.int64) * X.strides[1]
+    batch_step, head_step, row_step, feature_step = X.strides
+    if DIM % 16 != 0 and feature_step == 1:  # Triton itself sees only multiples of 16
+        batch_step, head_step, row_step = batch_step // DIM * DIM, head_step // DIM * DIM, row_step // DIM * DIM
+    start = X.pointer + tl.cast(b, tl.int64) * batch_step + tl.cast(h, tl.int64) * head_step
     inside = (rows >= 0) & (rows < count) & (features < DIM)
     if WIDE:
         rows, features = rows.to(tl.int64), features.to(tl.int64)
-    tl.atomic_add(start + rows * X.strides[2] + features * X.strides[3], grad, inside, sem="relaxed")
+    tl.atomic_add(start + rows * row_step + features * feature_step, grad, inside, sem="relaxed")
 
 
 @triton.jit

@@ -21,6 +21,23 @@ def rotated(x: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rotated_left(words: tl.tensor) -> tl.tensor:
+    """The same for up to 32 integers in a row, by swaps that settle one bit of the column each, the lowest first.
+
+    Unlike a gather, this keeps the layout of a product's result, from which the next products take it fast.
+    """
+    ROWS: tl.constexpr = words.shape[0]
+    WIDTH: tl.constexpr = words.shape[1]
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    for bit in tl.static_range(5):
+        if (1 << bit) < WIDTH:
+            pairs = words.reshape(ROWS, WIDTH // (2 << bit), 2, 1 << bit)
+            swapped = (tl.sum(pairs, 2, keep_dims=True) - pairs).reshape(ROWS, WIDTH)
+            words = tl.where((((columns & ((1 << bit) - 1)) + rows) & (1 << bit)) != 0, swapped, words)
+    return words
+
+
+@triton.jit
 def packed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds a float32. Left to itself, the compiler would take three slower instructions for each word."""
     left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
@@ -75,6 +92,6 @@ def unskewed(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
         merged = rotated(tile, -1)
         earlier, later = tl.where(is_later(N), 0.0, merged), tl.where(is_later(N), merged, 0.0)
     else:
-        both = rotated(packed(tile, DTYPE), -1).to(tl.uint64) << bits_to_skip(N)
+        both = rotated_left(packed(tile, DTYPE)).to(tl.uint64) << bits_to_skip(N)
         earlier, later = unpacked(both.to(tl.uint32), DTYPE, DTYPE), unpacked((both >> 32).to(tl.uint32), DTYPE, DTYPE)
     return earlier, later
