@@ -27,7 +27,7 @@ from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
 from .empty_rows import looks_for_nan
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
-from .sites import planned, unmatched
+from .sites import PRODUCTS_STORED, planned, unmatched
 
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
 Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
@@ -161,12 +161,17 @@ class _Rewriter:
     def _form_of(self, replacer: Replacer, found: Match) -> Match:
         if found.with_copies and self._needs_copies(replacer, found):
             return found.with_copies
-        computing = found.with_products
-        if not computing or self.for_a_file or replacer.restores_nan(computing):
+        if not found.with_products:
             return found
-        (stored, _), (computed, operands) = (self._plan(replacer.program, x) for x in (found, computing))
-        spec = computing.wiring.spec
-        return computing if computes_products(computed, stored, spec, operands, self.options) else found
+        if self._computes_products(replacer, found, found.with_products):
+            return found.with_products
+        return replace(found, remark=PRODUCTS_STORED)
+
+    def _computes_products(self, replacer: Replacer, storing: Match, computing: Match) -> bool:
+        if self.for_a_file or replacer.restores_nan(computing):
+            return False
+        (stored, _), (computed, operands) = (self._plan(replacer.program, x) for x in (storing, computing))
+        return computes_products(computed, stored, computing.wiring.spec, operands, self.options)
 
     def _needs_copies(self, replacer: Replacer, found: Match) -> bool:
         if replacer.restores_nan(found) or (self.for_a_file and found.wiring.spec.pages):

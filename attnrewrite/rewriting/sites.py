@@ -18,6 +18,7 @@ from ..spec.pictures import picture_of
 from ..spec.products import further_products
 
 STILL_QUADRATIC = "a mask or bias as large as the scores remains in memory"
+PRODUCTS_STORED = "the further products in its scores are stored, and not computed in the kernel"
 
 
 def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool = False) -> Site:

@@ -30,7 +30,7 @@ class Hints(NamedTuple):
     frozen: str | None = None  # a digest of the tensors that the mask loads from, if they never change
     occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
     rounds_sums: bool = False  # whether eager rounds each sum of scores and a bias to half precision
-    gathers: int = 0  # how many of its further products eager puts in place by a gather
+    gathers: int = 0  # how many of its further products eager puts in place by a gather or an embedding
 
 
 NO_HINTS = Hints()

@@ -47,7 +47,7 @@ def grouped(n, queries=None, factor_heads=1):
         k, v, c = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v, c))
         return causally(q, k, v, a @ c.mT * 0.7)
 
-    q, k, v = tokens(queries or n, n, heads=4, kv_heads=2)
+    q, k, v = tokens(queries or n, n, heads=6, kv_heads=3)
     return fn, [q, k, v, torch.randn(*q.shape[:3], 20), torch.randn(BATCH, factor_heads, n, 20)]
 
 
@@ -129,12 +129,33 @@ def disentangled(n):
     return fn, [*tokens(n, n - 5), *torch.randn(2, HEADS, 24, DIM)]
 
 
+def with_everything(n):
+    """A learned scale, a table of biases, a sink, a gate, and a mask that skips tiles."""
+
+    def fn(q, k, v, table, scale, biases, sink, gate):
+        i, j = grid(q, k)
+        logits = (q @ k.mT + shifted(q @ table.mT)) * scale / 8 + biases[j - i + q.size(2) - 1]
+        logits = logits.masked_fill(j // 64 > i // 64, -INF)
+        weights = torch.cat([logits, sink.expand(*q.shape[:3], 1)], -1).softmax(-1)[..., :-1]
+        return (weights * gate) @ v
+
+    more = (2 * n - 1, DIM), (HEADS, 1, 1), (2 * n - 1,), (HEADS, 1, 1), (n,)
+    return fn, [*tokens(n), *map(torch.randn, more)]
+
+
+def without_softmax(n):
+    def fn(q, k, v, table):
+        return F.silu((q @ k.mT + shifted(q @ table.mT)) / 8).tril() @ v
+
+    return fn, [*tokens(n), torch.randn(2 * n - 1, DIM)]
+
+
 # With the number of further products
 CASES = {
     "latent": (latent, 1),
     "grouped": (grouped, 1),
-    "grouped_decoding": (lambda n: grouped(5 * n, 3, 2), 1),
-    "decoding_by_head": (lambda n: grouped(5 * n, 3, 4), 1),
+    "grouped_decoding": (lambda n: grouped(5 * n, 5, 3), 1),
+    "decoding_by_head": (lambda n: grouped(5 * n, 5, 6), 1),
     "folded": (folded, 1),
     "swapped": (swapped, 1),
     "conformer": (conformer, 1),
@@ -144,6 +165,8 @@ CASES = {
     "twice_the_keys": (lambda n: transformer_xl(n, n), 1),
     "music": (lambda n: transformer_xl(n, 0), 1),
     "flattened": (flattened, 1),
+    "with_everything": (with_everything, 1),
+    "without_softmax": (without_softmax, 1),
     "shaw": (shaw, 1),
     "disentangled": (disentangled, 2),
 }

@@ -20,6 +20,9 @@ from tests.planning.test_planner import AMPERE, HOPPER, hardware  # noqa: F401, 
         ("in_sdpa", 1000, 64, torch.bfloat16, True, HOPPER, 1),
         ("conformer", 1500, 128, torch.bfloat16, True, HOPPER, 0),
         ("disentangled", 1024, 64, torch.bfloat16, False, HOPPER, 2),
+        ("disentangled", 512, 64, torch.bfloat16, True, HOPPER, 2),
+        ("shaw", 1500, 128, torch.bfloat16, True, HOPPER, 1),
+        ("conformer", 256, 64, torch.bfloat16, True, HOPPER, 1),
         ("grouped", 4096, 64, torch.bfloat16, True, HOPPER, 1),
         ("conformer", 1500, 64, torch.float32, False, HOPPER, 0),
         ("conformer", 1500, 64, torch.bfloat16, False, AMPERE, 0),
@@ -38,4 +41,4 @@ def test_the_form_follows_time_and_memory(name, length, dim, dtype, train, targe
         compiled(fn, force=False)(*args)
     (site,) = report.sites
     assert site.rewritten and computed(site) == count, site.reason
-    assert ("remains in memory" in site.reason) == (not count)
+    assert ("remains in memory" in site.reason) == ("are stored" in site.reason) == (not count)

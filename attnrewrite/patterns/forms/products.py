@@ -30,7 +30,7 @@ from ..core.products import Product, read_product
 from ..core.reading import Reading
 from ..lifting import distances, pointwise, views
 from ..lifting.coords import Coord, join
-from ..lifting.digits import Index, extent, flat, head_size, is_one, put, regroup
+from ..lifting.digits import Index, extent, flat, head_size, is_one, put, regroup, same
 from ..lifting.lift import Lifter
 from ..lifting.shifts import Shifts
 from ..mismatch import Mismatch
@@ -116,7 +116,7 @@ class _ProductLifter(Lifter):
         """Takes `b * heads + h` apart again, so that views can."""
         coords = [x for x in self._coords if x.position.variables <= position.variables]
         orders = (order for n in range(2, MAX_DIGITS + 1) for order in permutations(coords, n))
-        fitting = (x for x in orders if join(x) is position and self.sizes(extent(x)) is self.sizes(size))
+        fitting = (x for x in orders if join(x) is position and same(extent(x), size))
         return next(fitting, self.sizes.digits(position, size))
 
     def position(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> Expr | None:
@@ -199,6 +199,8 @@ class _ProductLifter(Lifter):
         if len(rows) < 2 or (rows != {QUERY, KEY} and torch.promote_types(dtype, self.dtype) != self.dtype):
             return None  # the kernels round a product by distance to their own dtype
         self.derived[formula := dot(*factors)] = derived
+        if rows != {QUERY, KEY} and not any(is_pairwise(x.position) for x in flat(index)):  # its table was looked up
+            self.gathered.add(formula)
         return formula
 
 

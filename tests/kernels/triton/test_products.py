@@ -1,10 +1,14 @@
 """Further products in the portable kernels."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 
+import attnrewrite
 from attnrewrite.kernels.triton.biases import joined_products
-from tests.helpers import TRITON_DEVICE, check_fused, needs_triton, noting_passes
+from tests.helpers import TRITON_DEVICE, check_fused, compiled, needs_triton, noting_passes, results
 from tests.patterns.products import CASES, DIM, causally, computed, shifted, tokens
 
 pytestmark = needs_triton
@@ -46,6 +50,21 @@ def test_one_factor_alone_may_be_learned(learned):
         return fn(*(x if n == learned else x.detach() for n, x in enumerate(args)))
 
     assert computed(check_fused(one_learns, *(x.to(TRITON_DEVICE) for x in args), kernel="triton")) == 1
+
+
+def test_dropout_draws_alike_in_both_passes():
+    """With the identity for values, the output shows which weights were kept."""
+
+    def fn(q, k, v, table, keep=None):
+        weights = ((q @ k.mT + shifted(q @ table.mT)) / 8).softmax(-1)
+        return (F.dropout(weights, 0.5) if keep is None else weights * keep * 2) @ v
+
+    q, k, _ = tokens(40)
+    args = [x.to(TRITON_DEVICE) for x in (q, k, torch.eye(40).repeat(*q.shape[:2], 1, 1), torch.randn(79, DIM))]
+    with attnrewrite.record() as report:
+        got = results(compiled(fn, kernel="triton"), args, train=True)
+    assert computed(report.sites[0]) == 1
+    torch.testing.assert_close(got, results(partial(fn, keep=got[0] != 0), args, train=True), atol=1e-4, rtol=1e-4)
 
 
 def test_a_nan_at_a_masked_distance_has_no_effect():

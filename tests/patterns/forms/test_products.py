@@ -1,5 +1,6 @@
 """Further products in the scores, which a kernel computes unless they must be stored."""
 
+import random
 from unittest import mock
 
 import pytest
@@ -105,6 +106,28 @@ def test_look_alikes_stay_stored(name):
     args = *tokens(N), torch.randn(HEADS, 2 * N - 1, DIM)
     site = check_fused(LOOK_ALIKES[name], *args, train=name != "edited_later", kernel="tiled")
     assert not computed(site) and "remains in memory" in site.reason
+
+
+def test_random_shifts_are_taken_only_if_they_hold():
+    """Rows are padded, read with another length and cut, with numbers that are right or off by a little."""
+
+    def program(left, right, start, length, band, of_keys):
+        def fn(q, k, v, table):
+            i, j = grid(q, k)
+            flat = F.pad(F.pad((k if of_keys else q) @ table.T, (left, right)).flatten(2), (0, 5 * N))
+            bias = flat[..., start : start + N * length].unflatten(2, (N, length))[..., :N]
+            return (q @ k.mT + (bias.mT if of_keys else bias)).masked_fill(j - i > band, -INF).softmax(-1) @ v
+
+        return fn
+
+    draw, taken = random.Random(0).choice, []
+    for _ in range(40):
+        torch._dynamo.reset()
+        left, right, width = draw([0, 1, 2]), draw([0, 1]), draw([N + 1, 2 * N - 2, 2 * N - 1, 2 * N + 1])
+        start, length = left + N - 1 + draw([-1, 0, 0, 1]), left + width + right - draw([1, 1, 1, 2, 0])
+        fn = program(left, right, start, max(length, N), draw([0, 1, 2, N]), draw([False, True]))
+        taken.append(computed(check_fused(fn, *tokens(N), torch.randn(width, DIM), kernel="tiled")))
+    assert 8 <= sum(taken) <= 32
 
 
 def test_the_product_leaves_the_graph():

@@ -30,7 +30,7 @@ def table_features(spec: AttentionSpec, operands: Operands) -> int:
 def fitted(problem: Problem, tile: Tile, shared_operands: bool) -> Tile:
     """Each stage holds blocks of the factors too. The choices are measured on an H100.
 
-    Its products take `shared_operands` straight from shared memory. Elsewhere those need registers, so tiles are smaller.
+    With `shared_operands`, products read shared memory. Elsewhere their operands need registers, so tiles are smaller.
     """
     if not holds_products(problem.spec.score):
         return tile
