@@ -143,6 +143,18 @@ def with_everything(n):
     return fn, [*tokens(n), *map(torch.randn, more)]
 
 
+def summed_in_place(n):
+    """With a table of biases, behind indices that are looked up themselves."""
+
+    def fn(q, k, v, table, biases):
+        i, j = grid(q, k)
+        bias = shifted(q @ table.mT) * 1
+        bias.add_((biases * 2)[((j - i) / 16).trunc().long().clamp(-4, 4)])
+        return attend(q, k, v, bias)
+
+    return fn, [*tokens(n), torch.randn(2 * n - 1, DIM), torch.randn(9)]
+
+
 def without_softmax(n):
     def fn(q, k, v, table):
         return F.silu((q @ k.mT + shifted(q @ table.mT)) / 8).tril() @ v
@@ -167,6 +179,7 @@ CASES = {
     "flattened": (flattened, 1),
     "with_everything": (with_everything, 1),
     "without_softmax": (without_softmax, 1),
+    "summed_in_place": (summed_in_place, 1),
     "shaw": (shaw, 1),
     "disentangled": (disentangled, 2),
 }

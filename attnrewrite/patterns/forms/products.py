@@ -24,7 +24,7 @@ from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import FEATURE, KEY, QUERY, SCORE, Expr, const, find, is_pairwise, walk
 from ...spec.products import dot, holds_products
-from ..core.candidates import PRODUCTS
+from ..core.candidates import LAYERS, PRODUCTS
 from ..core.operands import Operand
 from ..core.products import Product, read_product
 from ..core.reading import Reading
@@ -36,7 +36,9 @@ from ..lifting.shifts import Shifts
 from ..mismatch import Mismatch
 from .factors import factor_of
 
+SUMS_OF_PRODUCTS = PRODUCTS | {"sum"}
 MAX_PRODUCTS = 4
+MAX_STEPS = 200  # that are searched behind a bias
 MAX_DIGITS = 3  # of one dimension of a bias
 
 
@@ -46,7 +48,8 @@ def with_products(program: Program, reading: Reading) -> tuple[Reading, set[fx.N
     decisive = find("load", spec.mask, spec.gate, reading.sink or al.ZERO, *_conditions(spec.score))
     changes = {}
     for bias in find("load", spec.score):
-        if bias.uses(KEY) and bias not in decisive and (is_pairwise(bias) or is_one(extent(reading.roles.query))):
+        fills_rows = bias.uses(KEY) and (is_pairwise(bias) or is_one(extent(reading.roles.query)))
+        if fills_rows and bias not in decisive and _may_follow_a_product(program, reading.captured[bias.value]):
             with suppress(Mismatch):
                 if holds_products(formula := lifter.again(bias)):
                     changes[bias] = al.transform(formula, _unrounded)
@@ -64,6 +67,19 @@ def with_products(program: Program, reading: Reading) -> tuple[Reading, set[fx.N
     if redundant.intersection(map(program.current, (*read, *operands))):
         return None
     return replace(reading, spec=spec, captured=lifter.captured), redundant
+
+
+def _may_follow_a_product(program: Program, bias: fx.Node) -> bool:
+    """By the names of the steps that lead to it, which spares most biases a second lifting."""
+    seen, pending = set[fx.Node](), [program.current(bias)]
+    while pending and len(seen) < MAX_STEPS:
+        if (node := pending.pop(0)) in seen or not node.op.startswith("call") or calls.name_of(node) in LAYERS:
+            continue
+        if calls.name_of(node) in SUMS_OF_PRODUCTS:
+            return True
+        seen.add(node)
+        pending += (*calls.data_inputs(node), *program.writers(node))
+    return False
 
 
 def _conditions(score: Expr) -> list[Expr]:
@@ -126,7 +142,7 @@ class _ProductLifter(Lifter):
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
         name, named = pointwise.functional_name(node), calls.arguments(node)
-        if name in PRODUCTS or name == "sum":
+        if name in SUMS_OF_PRODUCTS:
             return self._product(read_product(self.program, node), index)
         if name in distances.LOOKUPS:
             formula = distances.LOOKUPS[name](self, node, named, index)

@@ -24,7 +24,7 @@ from ...spec.evaluate import evaluate_size
 from ...spec.expr import BATCH, HEAD, KEY, POSITION, QUERY, Expr, const, find, load, var
 from . import indexing, pointwise, views
 from .coords import Coord
-from .digits import Index, broadcast, is_one
+from .digits import Index, broadcast, flat, is_one
 
 MAX_STEPS = 64
 LOOKUPS = {name: indexing.RULES[name] for name in ("index", "embedding")} | indexing.GATHER_RULES
@@ -66,6 +66,8 @@ def position_by_distance(
     lifter: Lifting, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any
 ) -> Expr | None:
     """The same for an element of a tensor of indices into an axis of this size, wrapped and checked as in eager."""
+    if not all(x.position.variables <= {axis.value for axis in POSITION} for x in flat(index)):
+        return None  # a step of another recipe, which has variables of its own
     key = node, reader, index, lifter.sizes(size)
     return _loaded(lifter, key, torch.int64, lambda x: x.checked(node, reader, index, size))
 
