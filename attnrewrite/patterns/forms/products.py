@@ -24,19 +24,21 @@ from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import FEATURE, KEY, QUERY, SCORE, Expr, const, find, is_pairwise, walk
 from ...spec.products import dot, holds_products
-from ..core.candidates import PRODUCTS
+from ..core.candidates import LAYERS, PRODUCTS
 from ..core.operands import Operand
 from ..core.products import Product, read_product
 from ..core.reading import Reading
-from ..lifting import distances, indexing, pointwise, views
+from ..lifting import distances, pointwise, views
 from ..lifting.coords import Coord, join
-from ..lifting.digits import Index, extent, flat, head_size, is_one, put, regroup
+from ..lifting.digits import Index, extent, flat, head_size, is_one, put, regroup, same
 from ..lifting.lift import Lifter
 from ..lifting.shifts import Shifts
 from ..mismatch import Mismatch
 from .factors import factor_of
 
+SUMS_OF_PRODUCTS = PRODUCTS | {"sum"}
 MAX_PRODUCTS = 4
+MAX_STEPS = 200  # that are searched behind a bias
 MAX_DIGITS = 3  # of one dimension of a bias
 
 
@@ -46,7 +48,8 @@ def with_products(program: Program, reading: Reading) -> tuple[Reading, set[fx.N
     decisive = find("load", spec.mask, spec.gate, reading.sink or al.ZERO, *_conditions(spec.score))
     changes = {}
     for bias in find("load", spec.score):
-        if bias.uses(KEY) and bias not in decisive and (is_pairwise(bias) or is_one(extent(reading.roles.query))):
+        fills_rows = bias.uses(KEY) and (is_pairwise(bias) or is_one(extent(reading.roles.query)))
+        if fills_rows and bias not in decisive and _may_follow_a_product(program, reading.captured[bias.value]):
             with suppress(Mismatch):
                 if holds_products(formula := lifter.again(bias)):
                     changes[bias] = al.transform(formula, _unrounded)
@@ -57,13 +60,26 @@ def with_products(program: Program, reading: Reading) -> tuple[Reading, set[fx.N
         return None
     if spec.fill_dtype and _hides_a_fill(score):
         return None
-    spec = masks.normalise(replace(spec, score=score))
+    spec = masks.normalise(replace(spec, score=score)).with_hints(gathers=len(lifter.gathered.intersection(dots)))
     redundant = set().union(*(lifter.derived[x] for x in dots))
     read = (lifter.captured[x.value] for x in find("load", *spec.formulas, reading.sink or al.ZERO))
     operands = (x.node for x in (reading.roles.q, reading.roles.k, reading.roles.v))
     if redundant.intersection(map(program.current, (*read, *operands))):
         return None
     return replace(reading, spec=spec, captured=lifter.captured), redundant
+
+
+def _may_follow_a_product(program: Program, bias: fx.Node) -> bool:
+    """By the names of the steps that lead to it, which spares most biases a second lifting."""
+    seen, pending = set[fx.Node](), [program.current(bias)]
+    while pending and len(seen) < MAX_STEPS:
+        if (node := pending.pop(0)) in seen or not node.op.startswith("call") or calls.name_of(node) in LAYERS:
+            continue
+        if calls.name_of(node) in SUMS_OF_PRODUCTS:
+            return True
+        seen.add(node)
+        pending += (*calls.data_inputs(node), *program.writers(node))
+    return False
 
 
 def _conditions(score: Expr) -> list[Expr]:
@@ -101,6 +117,7 @@ class _ProductLifter(Lifter):
         super().__init__(program, reading.second, sizes, roles.extents(sizes))
         self.captured, self.dtype = list(reading.captured), roles.dtype
         self.derived: dict[Expr, set[fx.Node]] = {}  # for each product, the nodes that hold its data
+        self.gathered: set[Expr] = set()
         self._coords = list(roles.coords(sizes).values())
         lengths = extent(roles.query), extent(roles.key)
         value_of = cache(lambda symbol: example(size_node(program, symbol, self.site)))
@@ -115,7 +132,7 @@ class _ProductLifter(Lifter):
         """Takes `b * heads + h` apart again, so that views can."""
         coords = [x for x in self._coords if x.position.variables <= position.variables]
         orders = (order for n in range(2, MAX_DIGITS + 1) for order in permutations(coords, n))
-        fitting = (x for x in orders if join(x) is position and self.sizes(extent(x)) is self.sizes(size))
+        fitting = (x for x in orders if join(x) is position and same(extent(x), size))
         return next(fitting, self.sizes.digits(position, size))
 
     def position(self, node: fx.Node, reader: fx.Node, index: Index[Coord], size: Any) -> Expr | None:
@@ -125,10 +142,12 @@ class _ProductLifter(Lifter):
 
     def step(self, node: fx.Node, index: Index[Coord], exact: bool) -> Expr | None:
         name, named = pointwise.functional_name(node), calls.arguments(node)
-        if name in PRODUCTS or name == "sum":
+        if name in SUMS_OF_PRODUCTS:
             return self._product(read_product(self.program, node), index)
-        if name in indexing.GATHER_RULES:
-            return self._only_products(indexing.GATHER_RULES[name](self, node, named, index))
+        if name in distances.LOOKUPS:
+            formula = distances.LOOKUPS[name](self, node, named, index)
+            self.gathered.update(find("dot", formula or al.ZERO))
+            return self._only_products(formula)
         if source := self._before_a_shift(node, name, index):
             return self._only_products(self.lift(source[0], node, source[1]))
         return super().step(node, index, exact)
@@ -196,6 +215,8 @@ class _ProductLifter(Lifter):
         if len(rows) < 2 or (rows != {QUERY, KEY} and torch.promote_types(dtype, self.dtype) != self.dtype):
             return None  # the kernels round a product by distance to their own dtype
         self.derived[formula := dot(*factors)] = derived
+        if rows != {QUERY, KEY} and not any(is_pairwise(x.position) for x in flat(index)):  # its table was looked up
+            self.gathered.add(formula)
         return formula
 
 
