@@ -110,6 +110,10 @@ class Work:
         return replace(work, products=products, gathers=spec.hints.gathers)
 
     @property
+    def decodes(self) -> bool:
+        return self.queries < SIDE and not self.trains
+
+    @property
     def is_wide(self) -> bool:
         return self.precision == "half" and max(self.dim, self.value_dim) > WIDE_HEAD
 

@@ -200,7 +200,8 @@ def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:
         if offer.rank not in (Rank.MEASURED, Rank.TAILORED) and not offer.skips:
             return SKIPS_TOO_LITTLE
         return offer if gain >= LEAST_GAIN else too_slow
-    if gain >= LEAST_GAIN:
+    decodes = request.work and request.work.decodes  # its estimate as written leaves out any repeat of the keys
+    if gain >= (1 if decodes else LEAST_GAIN):
         return offer
     if costs.fits_in_memory(request.operands):
         return too_slow

@@ -35,7 +35,6 @@ def choose(monkeypatch):
         (AMD, CAUSAL, {"length": 128}, "cpp"),
         (AMD, DENSE, {"length": 128}, "sdpa"),
         (AMD, CAUSAL, {"length": 16}, "sdpa"),
-        (AMD, CAUSAL, {"length": 16, "train": True}, None),
         (AMD, CAUSAL, {"train": True}, "cpp"),
         (AMD, BIASED, {"length": 128}, "cpp"),
         (AMD, BIASED, {"length": 16}, None),

@@ -8,12 +8,11 @@ from functools import cache
 import torch
 
 from ...compat.symbols import hint
-from ...runtime.provider import Offer, Rank, has_backward
+from ...runtime.provider import Offer, Rank
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import padded_extents
 
 TINY = 2**17  # scores
-TINY_IN_TRAINING, STEPS_FOR_A_SCORE = 4e7, 64  # multiplications, and how many a score costs beside its products
 FEW_QUERIES = 2  # take about as long as one, since reading the keys dominates
 SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel is over before ours has gained
 
@@ -55,9 +54,7 @@ def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
     if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
         return None
     rows, group = hint(batch * heads), hint(heads // operands.k.size(1))
-    scores = rows * max(queries, FEW_QUERIES * group) * keys  # plain code also copies the keys of a group
-    steps = scores * (hint(operands.q.size(3) + operands.v.size(3)) + STEPS_FOR_A_SCORE)
-    if scores >= TINY and (steps >= TINY_IN_TRAINING or not has_backward(operands)):
+    if rows * max(queries, FEW_QUERIES * group) * keys >= TINY:  # plain code also copies the keys of a group
         return None
     return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")
 

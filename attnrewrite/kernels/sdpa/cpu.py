@@ -71,8 +71,6 @@ class CpuFlash(FusedProvider):
         if spec.dropout or learned_slots(operands):
             return Refusal("its CPU kernel has no dropout and no gradient for a bias")
         if (form := _flash_form(spec)).bias is al.ZERO:
-            if trains(operands) and (tiny := processor.too_tiny(spec, operands)):  # it then runs behind our operator
-                return tiny
             rank = Rank.VENDOR if processor.favours_sdpa(operands, form.causal) else Rank.GENERAL
             return Offer(rank, "PyTorch's CPU flash kernel covers dense and causal attention", form.causal)
         if is_too_large(form.bias, operands):
