@@ -15,6 +15,7 @@ from ..compat.dynamo import is_compiling_a_frame
 from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
 from ..kernels.triton.device import uses_tf32
+from ..kernels.triton.layout import MAX_TILE_WIDTH
 from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, learned_slots
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
@@ -34,7 +35,7 @@ UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the
 # The code as written
 LAUNCH = 4e-6  # seconds for each kernel
 PRODUCT_TERAFLOPS = {"half": 450, "tf32": 250, "float32": 38}
-WIDE_HEAD, WIDE_PRODUCTS = 256, 1.5  # over so many features, products in half precision are so much faster
+WIDE_PRODUCTS = 1.5  # how much faster they are with wide heads
 SECONDS_FOR_A_KEY = 3e-9  # in a product with too few rows to fill the GPU
 FEW_QUERIES = 1.3  # how much longer the products take to read the keys and values for them
 SECONDS_FOR_A_LOOKUP = 2e-10
@@ -115,7 +116,7 @@ class Work:
 
     @property
     def is_wide(self) -> bool:
-        return self.precision == "half" and max(self.dim, self.value_dim) > WIDE_HEAD
+        return self.precision == "half" and max(self.dim, self.value_dim) > MAX_TILE_WIDTH
 
     @property
     def pairs(self) -> int:

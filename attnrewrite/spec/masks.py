@@ -12,6 +12,7 @@ from .attention import AttentionSpec
 from .expr import BATCH, FALSE, HEAD, KEY, MAX_NODES, MINUS_INF, QUERY, SCORE, TRUE, Expr, const, find, walk
 from .products import holds_products
 
+MAX_REGROUPED_GAIN = 2.0**7  # of a score. Its product with a larger one would swallow the other terms' digits
 HIGHEST_FILL = -5e3  # a fill this low is worth skipping; the customary -1e4 is, in every dtype
 VOID = -1e30  # a fill this low is out of any score's reach
 UNDERFLOW = 110.0  # exp(-UNDERFLOW) is zero in float32
@@ -75,17 +76,26 @@ def factor(x: Expr) -> tuple[float, Expr]:
 
 @lru_cache(maxsize=MAX_NODES)
 def split_bias(x: Expr) -> tuple[Expr, Expr]:
-    """`(core, bias)` such that `x` is their sum and the bias is free of the score."""
+    """`(core, bias)` such that `x` is their sum and the bias is free of the score.
+
+    Terms stay with a magnified score, which they may cancel exactly, as in the mask `(one_hot @ one_hot.T - 1) * 1e9`.
+    """
     if not x.uses(SCORE):
         return ZERO, x
     if x.op == "add":
         (core_a, a), (core_b, b) = map(split_bias, x.args)
-        return add(core_a, core_b), add(a, b)
+        regroups = any(core is not ZERO and bias is not ZERO for core, bias in ((core_a, a), (core_b, b)))
+        return (x, ZERO) if regroups and _is_magnified(add(core_a, core_b)) else (add(core_a, core_b), add(a, b))
     gain, rest = factor(x)
     if rest.op == "add":
         core, bias = split_bias(rest)
-        return mul(core, const(gain)), mul(bias, const(gain))
+        if not _is_magnified(core := mul(core, const(gain))):
+            return core, mul(bias, const(gain))
     return x, ZERO
+
+
+def _is_magnified(x: Expr) -> bool:
+    return x.op == "mul" and x.args[1].is_const and abs(x.args[1].value) > MAX_REGROUPED_GAIN
 
 
 @dataclass(frozen=True)
@@ -203,7 +213,7 @@ def _fills(x: Expr, only_voids: bool = False) -> Fills:
     else:
         unfilled, ceiling = lt(_level(bias), bias), add(inner.plain_score, _level(bias))
     untouched = and_(*(eq(term, ZERO) for term in masks))
-    plain_score = reduce(add, [term for term in terms if term not in masks], inner.plain_score)
+    plain_score = add(inner.plain_score, algebra.substitute(bias, dict.fromkeys(masks, ZERO)))  # in the code's order
     unfilled, untouched = and_(inner.unfilled, unfilled), and_(inner.untouched, untouched)
     return Fills(unfilled, untouched, plain_score, _higher(inner.ceiling, ceiling))
 

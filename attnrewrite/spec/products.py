@@ -12,8 +12,9 @@ Only the score holds them, and never under a comparison, with jagged sequences o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .expr import FEATURE, KEY, QUERY, Expr, find, load
 
@@ -41,6 +42,10 @@ class FurtherProduct(NamedTuple):
     def factors(self) -> list[Factor]:
         """In the order of the fields."""
         return [x for x in (self.by_query, self.by_key, self.by_distance) if x]
+
+    def features(self, tensors: Sequence[Any]) -> int:
+        """Given the captured tensors. The matcher takes only a fixed number."""
+        return int(tensors[self.factors[0].slot].size(3))
 
 
 def dot(x: Factor, y: Factor) -> Expr:

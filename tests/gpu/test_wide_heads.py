@@ -70,6 +70,13 @@ def test_lengths_that_vary():
         check(f, *(x.to("cuda", torch.bfloat16) / 2 for x in qkv(n, m, dim=512, heads=2, batch=1)), rewritten=rewritten)
 
 
+def test_keys_that_are_the_first_features_of_the_values():
+    def f(q, cache):
+        return (q @ cache[..., :272].mT / 16).softmax(-1) @ cache
+
+    check_fused(f, tokens(2, 1, 40, 272), tokens(2, 1, 300, 320), train=False, kernel="triton")
+
+
 def with_a_second_product(q, q_rotary, cache, rotary_cache, lengths):
     logits = torch.einsum("bshc,btc->bsht", q, cache) + torch.einsum("bshr,btr->bsht", q_rotary, rotary_cache)
     logits = logits.masked_fill(torch.arange(cache.size(1), device="cuda") >= lengths, -INF)

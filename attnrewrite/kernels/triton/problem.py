@@ -181,9 +181,7 @@ class Problem:
             learned=tuple(self.sums),
             owned=tuple(n for n in self.sums if is_read_once(self.spec, n, *self.extents[:2])),
             early=self.draft.launches_early,
-            product_dims=tuple(
-                int(self.operands.tensors[x.factors[0].slot].size(3)) for x in further_products(self.spec.score)
-            ),
+            product_dims=tuple(x.features(self.operands.tensors) for x in further_products(self.spec.score)),
         )
 
     @property

@@ -8,7 +8,7 @@ from ...compat.symbols import hint
 from ...runtime.provider import learned_slots
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands, masks
-from ...spec.products import FurtherProduct, further_products
+from ...spec.products import further_products
 from .biases.as_features import further_features
 from .biases.diagonals import tables_for_strips
 from .biases.joined_products import products_to_join, without
@@ -41,7 +41,7 @@ HELPER = 3.5  # microseconds for each further launch, such as those that make a 
 def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     if joined := products_to_join(spec, operands):
         speed = speed_of(without(spec, joined), operands)
-        features = speed.more_features + sum(_features(x, operands) for x in joined)
+        features = speed.more_features + sum(x.features(operands.tensors) for x in joined)
         return speed._replace(forward=_further(speed.forward, 0.0, 2), more_features=features)
     if has_wide_heads(operands):
         return _with_products(_wide(spec, operands), spec, operands)
@@ -78,7 +78,7 @@ def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Spe
     learned, forward, backward, features = learned_slots(operands), speed.forward, speed.backward, speed.more_features
     spills = table_features(spec, operands) > FEW_FEATURES
     for product in further_products(spec.score):
-        dim = _features(product, operands)
+        dim = product.features(operands.tensors)
         if product.by_distance:
             wide, features = max(dim, FEW_FEATURES) / FEW_FEATURES, features + 2 * dim
             forward = _further(forward, wide * BY_DISTANCE[0], 1)
@@ -88,10 +88,6 @@ def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Spe
             sums = bool(product.by_key and product.by_key.slot in learned)
             backward = _further(backward, sums * IN_RECTANGLES[1] * dim / CELL, 0)
     return speed._replace(forward=forward, backward=backward, more_features=features)
-
-
-def _features(product: FurtherProduct, operands: Operands) -> int:
-    return int(hint(operands.tensors[product.factors[0].slot].size(3)))
 
 
 def _further(pace: Pace, picoseconds: float, launches: int) -> Pace:

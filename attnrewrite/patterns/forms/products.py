@@ -52,10 +52,10 @@ def with_products(program: Program, reading: Reading) -> tuple[Reading, set[fx.N
         if fills_rows and bias not in decisive and _may_follow_a_product(program, reading.captured[bias.value]):
             with suppress(Mismatch):
                 if holds_products(formula := lifter.again(bias)):
-                    changes[bias] = al.transform(formula, _unrounded)
-    if not changes:
+                    changes[bias] = formula
+    if not changes or _narrows_a_product(score := al.substitute(spec.score, changes), reading.roles.dtype):
         return None
-    score = al.transform(al.substitute(spec.score, changes), _unrounded)
+    score = al.transform(score, _unrounded)
     if len(dots := find("dot", score)) > MAX_PRODUCTS or holds_products(*_conditions(score)):
         return None
     if spec.fill_dtype and _hides_a_fill(score):
@@ -84,6 +84,11 @@ def _may_follow_a_product(program: Program, bias: fx.Node) -> bool:
 
 def _conditions(score: Expr) -> list[Expr]:
     return [x for x in walk(score) if x.kind != "float"]
+
+
+def _narrows_a_product(score: Expr, dtype: torch.dtype) -> bool:
+    """Whether the code casts it to another half precision than the attention has. That is no mere rounding error."""
+    return any(x.op == "round" and getattr(torch, x.value) != dtype and holds_products(x) for x in walk(score))
 
 
 def _unrounded(x: Expr) -> Expr:

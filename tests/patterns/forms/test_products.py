@@ -97,6 +97,7 @@ LOOK_ALIKES = {
     "by_the_sum": by_index(lambda i, j: i + j),
     "by_rows_of_a_grid": by_index(lambda i, j: j // 4 - i // 4 + N),
     "detached": lambda q, k, v, table: attend(q, k, v, shifted(q @ table.mT).detach()),
+    "cast_to_half": lambda q, k, v, table: attend(q, k, v, shifted(q @ table.mT).bfloat16().to(q.dtype)),
     "in_float64": lambda q, k, v, table: attend(q, k, v, (q.double() @ table[:, :N].double().mT).to(q.dtype)),
 }
 

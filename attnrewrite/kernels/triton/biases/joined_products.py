@@ -15,8 +15,7 @@ from ....spec import AttentionSpec, Operands, masks
 from ....spec import algebra as al
 from ....spec.expr import BATCH, HEAD, MAX_NODES, SCORE, Expr, const, find, var, walk
 from ....spec.products import FurtherProduct, further_products
-from ..layout import MAX_DIM
-from ..portable.products import MAX_FEATURES
+from ..layout import MAX_DIM, MAX_TILE_WIDTH
 from ..problem import has_wide_heads
 from .slots import with_score
 
@@ -45,9 +44,9 @@ def products_to_join(spec: AttentionSpec, operands: Operands) -> list[FurtherPro
     found, width = [], hint(q.size(3))
     key_heads = (zero, al.floordiv(HEAD, const(hint(q.size(1)) // hint(k.size(1)))))
     for product in further_products(spec.score) if hint(q.size(2)) >= MIN_QUERIES else ():
-        (a, c), features = product.factors, hint(operands.tensors[product.factors[0].slot].size(3))
+        (a, c), features = product.factors, product.features(operands.tensors)
         broadcast = a.head in (zero, HEAD) and c.head in key_heads and {a.batch, c.batch} <= {zero, BATCH}
-        fits = broadcast and width + features <= (MAX_DIM if has_wide_heads(operands) else MAX_FEATURES)
+        fits = broadcast and width + features <= (MAX_DIM if has_wide_heads(operands) else MAX_TILE_WIDTH)
         if fits and not product.by_distance and _counts_like_the_score(spec.score, product.formula):
             found.append(product)
             width += features

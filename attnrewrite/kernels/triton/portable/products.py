@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from ....compat.symbols import hint
 from ....runtime.faults import Rejected
 from ....spec import AttentionSpec, Operands
 from ....spec.expr import HEAD
@@ -23,8 +22,7 @@ def has_tables(spec: AttentionSpec) -> bool:
 
 def table_features(spec: AttentionSpec, operands: Operands) -> int:
     """Of all products by distance together."""
-    tables = (x.by_distance for x in further_products(spec.score))
-    return sum(int(hint(operands.tensors[x.slot].size(3))) for x in tables if x)
+    return sum(x.features(operands.tensors) for x in further_products(spec.score) if x.by_distance)
 
 
 def fitted(problem: Problem, tile: Tile, shared_operands: bool) -> Tile:

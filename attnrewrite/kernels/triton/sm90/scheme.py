@@ -15,6 +15,7 @@ from ....spec import AttentionSpec, Operands, masks
 from ....spec.algebra import ONE
 from ....spec.expr import KEY, QUERY, SCORE, TRUE, find, is_pairwise
 from ....spec.masks import matrix_loads
+from ....spec.products import holds_products
 from .. import scheme
 from ..codegen.build import is_interpreted
 from ..device import multiprocessors
@@ -194,7 +195,7 @@ def may_run(spec: AttentionSpec, operands: Operands) -> bool:
 
 
 def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int, int]) -> bool:
-    if "dot" in spec.score.operators:  # further products
+    if holds_products(spec.score):
         return False
     if min(tile_widths) < MIN_WIDTH or not all(x.is_describable for x in tiling_of(spec).walks or ()):
         return False

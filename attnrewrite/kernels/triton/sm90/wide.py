@@ -79,9 +79,8 @@ def suits(spec: AttentionSpec, operands: Operands) -> bool:
 
 def _strips(spec: AttentionSpec, operands: Operands) -> tuple[int, int, int]:
     """Of the keys, the values and the further products."""
-    factors = [operands.tensors[x.factors[0].slot] for x in further_products(spec.score)]
-    keys, values, *further = (cdiv(int(hint(x.size(3))), STRIP) for x in (operands.q, operands.v, *factors))
-    return keys, values, sum(further)
+    keys, values = (cdiv(int(hint(x.size(3))), STRIP) for x in (operands.q, operands.v))
+    return keys, values, sum(cdiv(x.features(operands.tensors), STRIP) for x in further_products(spec.score))
 
 
 def _split(problem: Problem, items: Size) -> tuple[Size, Size]:
@@ -115,4 +114,5 @@ def _keys_hold_the_values(problem: Problem) -> bool:
     k, v = problem.matrices["K"], problem.matrices["V"]
     if k.first_address is None or v.first_address is None or k.address != v.address:  # the first two are copies
         return False
-    return all(n == 1 or a == b for n, a, b in zip(k.shape, k.strides, v.strides, strict=True))
+    steps_agree = all(n == 1 or a == b for n, a, b in zip(k.shape, k.strides, v.strides, strict=True))
+    return steps_agree and v.size(3) <= k.size(3)

@@ -1,0 +1,47 @@
+"""Masks whose huge terms cancel exactly. Added in any other order, they would swallow the scores."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import TRITON_DEVICE, check_fused, needs_triton, padding, qkv, scores
+
+N = 140  # enough for full tiles
+
+
+def same_segment(q, ids):
+    hot = F.one_hot(ids, 3).to(q.dtype)
+    return hot @ hot.mT
+
+
+def mask_first(spell):
+    """The mask's product comes first in the graph, and so may be read as `q . k`."""
+
+    def logits(q, k, ids, keep, huge):
+        bias = spell(same_segment(q, ids), huge)
+        return scores(q, k) + bias
+
+    return logits
+
+
+LOGITS = {
+    "scaled_difference": mask_first(lambda same, huge: (same - 1) * huge),
+    "difference_of_scaled": mask_first(lambda same, huge: same * huge - huge),
+    "negative_gain": mask_first(lambda same, huge: same * -huge * -1 + -huge),
+    "scaled_together": lambda q, k, ids, keep, huge: (q @ k.mT + (same_segment(q, ids) - 1) * huge) / 4,
+    "mask_last": lambda q, k, ids, keep, huge: scores(q, k) + (same_segment(q, ids) * huge - huge),
+    "product_beside_padding": lambda q, k, ids, keep, huge: (
+        scores(q, k) + (same_segment(q, ids) * huge - huge) + torch.where(keep, 0.0, -1e4)
+    ),
+}
+
+
+@pytest.mark.parametrize("kernel", [None, "cpp", "tiled", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize(("name", "huge"), [*((name, 2.0**30) for name in LOGITS), ("scaled_difference", 1e4)])
+def test_the_scores_keep_their_digits(name, huge, kernel):
+    def f(q, k, v, ids, keep):
+        return LOGITS[name](q, k, ids, keep, huge).softmax(-1) @ v
+
+    args = *qkv(N, heads=2, batch=1), torch.arange(N).view(1, 1, N) % 3, padding([N - 5], N)
+    options = {"kernel": kernel} if kernel else {}
+    check_fused(f, *(x.to(TRITON_DEVICE if kernel == "triton" else "cpu") for x in args), **options)
