@@ -14,6 +14,7 @@ from ...spec.evaluate import padded_extents
 
 TINY = 2**17  # scores
 FEW_QUERIES = 2  # take about as long as one, since reading the keys dominates
+DECODED_QUERIES = 4  # with more, `cpp` is faster on AMD at any size that is not tiny
 SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel is over before ours has gained
 
 
@@ -43,7 +44,8 @@ def has_faster_products(dtype: torch.dtype) -> bool:
 def favours_sdpa(operands: Operands, causal: bool) -> bool:
     """Whether SDPA is likely to beat `cpp` on dense or causal attention. It uses MKL, which was timed only on AMD."""
     extents, dtype = [hint(n) for n in operands.extents], operands.q.dtype
-    if has_faster_products(dtype) or math.prod(extents) < (SMALL_CAUSAL if causal else SMALL_DENSE):
+    small = TINY if _is_amd() and extents[2] > DECODED_QUERIES else SMALL_CAUSAL if causal else SMALL_DENSE
+    if has_faster_products(dtype) or math.prod(extents) < small:
         return True
     return not (causal or _is_amd())
 

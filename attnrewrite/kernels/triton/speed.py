@@ -98,7 +98,9 @@ def _wide(spec: AttentionSpec, operands: Operands) -> Speed:
     """The backward pass skips only by the band, and has three launches for each chunk."""
     on_hopper, tiling = wide.suits(spec, operands), tiling_of(spec)
     forward, backward = (WIDE if on_hopper else IN_SLABS, IN_CHUNKS) if operands.q.itemsize == 2 else SINGLE_IN_SLABS
-    backward = backward._replace(teraflops=backward.teraflops * (0.75 if tiling.mapped else 1))
+    cells = (math.ceil(hint(n) / CELL) for n in operands.extents[2:])
+    filled = math.prod(n / (n + n % 2) for n in cells)  # its tiles have two cells on each side
+    backward = backward._replace(teraflops=backward.teraflops * filled * (0.75 if tiling.mapped else 1))
     helpers = 1 + tiling.revisits + 2 * (tiling.mapped and not tiling.has_fixed_map)
     launches = 3 * math.ceil(hint(operands.k.size(2)) / CHUNK) + 2 * len(learned_slots(operands))
     loading = sum((IN_RECTANGLES if reads_rectangles(x) else ONE_BY_ONE)[0] for x in masks.matrix_loads(*spec.formulas))
