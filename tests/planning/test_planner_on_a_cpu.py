@@ -35,6 +35,7 @@ def choose(monkeypatch):
         (AMD, CAUSAL, {"length": 128}, "cpp"),
         (AMD, DENSE, {"length": 128}, "cpp"),
         (AMD, DENSE, {"length": 64}, "sdpa"),
+        (AMD, DENSE, {"length": 64, "dim": 256, "train": True}, "cpp"),
         (AMD, CAUSAL, {"length": 16}, "sdpa"),
         (AMD, CAUSAL, {"train": True}, "cpp"),
         (AMD, BIASED, {"length": 128}, "cpp"),

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from ...compat.symbols import hint
-from ...runtime.provider import Offer, Rank
+from ...runtime.provider import Offer, Rank, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import padded_extents
 
@@ -45,9 +45,14 @@ def favours_sdpa(operands: Operands, causal: bool) -> bool:
     """Whether SDPA is likely to beat `cpp` on dense or causal attention. It uses MKL, which was timed only on AMD."""
     extents, dtype = [hint(n) for n in operands.extents], operands.q.dtype
     small = TINY if _is_amd() and extents[2] > DECODED_QUERIES else SMALL_CAUSAL if causal else SMALL_DENSE
-    if has_faster_products(dtype) or math.prod(extents) < small:
+    if has_faster_products(dtype) or math.prod(extents) * _weight_of_a_score(operands) < small:
         return True
     return not (causal or _is_amd())
+
+
+def _weight_of_a_score(operands: Operands) -> float:
+    """The limits are for heads of 64. In training on AMD, `cpp` pays that much sooner with wider ones."""
+    return max(hint(operands.q.size(3)) / 64, 1) if trains(operands) and _is_amd() else 1
 
 
 def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
@@ -55,8 +60,8 @@ def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
     batch, heads, queries, keys = padded_extents(spec, operands)
     if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
         return None
-    rows, group = hint(batch * heads), hint(heads // operands.k.size(1))
-    if rows * max(queries, FEW_QUERIES * group) * keys >= TINY:  # plain code also copies the keys of a group
+    rows, group = hint(batch * heads), hint(heads // operands.k.size(1))  # plain code also copies the keys of a group
+    if rows * max(queries, FEW_QUERIES * group) * keys * _weight_of_a_score(operands) >= TINY:
         return None
     return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")
 
