@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compat.dynamo import is_compiling_a_frame
 from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
+from ..kernels.sdpa.gpu import EFFICIENT_WITH_WIDE_HEADS
 from ..kernels.triton.device import uses_tf32
 from ..kernels.triton.layout import MAX_TILE_WIDTH
 from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, learned_slots
@@ -30,6 +31,7 @@ MULTIPROCESSORS, SIDE = 132, 64  # the latter of a tile
 STEPS_AROUND_A_BLOCK = 1.0  # what its start and end cost, in tiles
 ALONE = 1.5  # how much longer a tile takes if no other block fills its waits
 LIVE_BY_DATA = 0.75  # a guess at the share that a mask which is read as data leaves
+LIVE_IN_A_CACHE = 0.5  # the same for a single query: while it fills, a KV cache is on average half full
 UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the host
 
 # The code as written
@@ -47,7 +49,6 @@ MASKED_SDPA = {
     "half": Speed(Pace(190, 0.9), Pace(160, 2.5, microseconds=2)),
     **dict.fromkeys(("tf32", "float32"), Speed(Pace(36), Pace(28))),
 }
-WIDE_SDPA = Speed(Pace(90), Pace(23))
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class ProductWork:
         shapes = [[hint(n) for n in operands.tensors[x.slot].shape] for x in product.factors]
         rows = [{QUERY: queries, KEY: keys}.get(x.row, queries + keys) for x in product.factors]
         elements = sum(batch * heads * n * dim for (batch, heads, _, dim), n in zip(shapes, rows, strict=True))
-        return ProductWork(shapes[0][3], bool(product.by_distance), elements)
+        return ProductWork(product.features(operands.tensors), bool(product.by_distance), elements)
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ class Work:
         batch, heads, *lengths = map(hint, extents := operands.extents)
         sizes = tuple(map(hint, operands.sizes))
         live = 1.0 if None in sizes else reached_share(masks.live(spec), *lengths, SIDE, sizes)
-        live *= LIVE_BY_DATA if find("load", masks.split_band(masks.live(spec))[1]) else 1
+        if find("load", masks.split_band(masks.live(spec))[1]):
+            live *= LIVE_IN_A_CACHE if lengths[0] == 1 else LIVE_BY_DATA
         queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in extents[2:])
         keys = lengths[1] if original == "sdpa" and queries < SIDE else keys
         loaded = sum(x.itemsize for x in stored_like_scores(spec, operands)) * batch * heads * queries * keys
@@ -162,9 +164,11 @@ def _reading_products(work: Work) -> float:
 
 
 def _as_an_sdpa_call(work: Work) -> float:
-    """PyTorch first makes an aligned bias of the mask."""
+    """PyTorch first makes an aligned bias of the mask. cuDNN splits a single query's keys, unless they are repeated."""
     making = LAUNCH + PASSES_OVER_A_MASK * work.as_a_bias * work.itemsize / BYTES_PER_SECOND
-    return on_a_kernel(work, WIDE_SDPA if work.is_wide else MASKED_SDPA[work.precision], skips=False) + making
+    speed = EFFICIENT_WITH_WIDE_HEADS if work.is_wide else MASKED_SDPA[work.precision]
+    splits = work.queries == work.group == 1 and work.precision == "half" and not work.is_wide
+    return on_a_kernel(work, speed._replace(splits_keys=splits), skips=False) + making
 
 
 def _as_a_matrix(work: Work) -> float:

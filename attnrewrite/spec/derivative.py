@@ -68,6 +68,5 @@ def feels_delta(score: Expr, learned: tuple[int, ...]) -> bool:
     With an exact delta, a row's logit gradients sum to zero. A learned scale, or a bias that is the same for all keys
     of a row, accumulates whatever is left.
     """
-    shares = {leaf: x for leaf, x in gradients(score, ONE, learned).items() if leaf is not SCORE and x is not ZERO}
-    shares = {leaf: x for leaf, x in shares.items() if leaf.op != "dot"}  # those are as sensitive as `q . k`
-    return any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in shares.items())
+    loads = ((leaf, x) for leaf, x in gradients(score, ONE, learned).items() if leaf.op == "load" and x is not ZERO)
+    return any(x.uses(SCORE) or not leaf.uses(KEY) for leaf, x in loads)

@@ -34,11 +34,11 @@ class Cpp(FusedProvider):
             return Refusal(str(error), fault=not isinstance(error, Unavailable))
         if tiny := processor.too_tiny(spec, operands):
             return tiny
-        if not spec.jagged and (lone := processor.lone_queries(operands)) and narrow_band(spec, operands) is None:
-            return lone
+        lone, outrun = processor.lone_queries(operands), processor.has_faster_products(operands.q.dtype)
+        if (lone or outrun) and not spec.jagged and narrow_band(spec, operands) is None:
+            reason = "generated for these formulas, though PyTorch may multiply faster on this CPU"
+            return lone or Offer(Rank.FALLBACK, reason)
         skips = masks.live(spec) is not TRUE or bool(spec.jagged)
-        if processor.has_faster_products(operands.q.dtype) and not spec.jagged and narrow_band(spec, operands) is None:
-            return Offer(Rank.FALLBACK, "generated for these formulas, though PyTorch may multiply faster on this CPU")
         return Offer(Rank.TAILORED, "generated for these formulas" + "; skips masked keys" * skips, skips)
 
     def confines_nan(self, spec: AttentionSpec) -> bool:

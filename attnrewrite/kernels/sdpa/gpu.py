@@ -27,6 +27,7 @@ LAST_FAULTY_CUDNN = 9_15_00  # PyTorch avoids it too; see its issue 169849
 TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 SAFE_BIAS = 40.0  # microseconds for a call with the launches that build its bias and look for NaN
+EFFICIENT_WITH_WIDE_HEADS = Speed(Pace(90), Pace(23))
 MOSTLY_EMPTY = Offer(Rank.GENERAL, "PyTorch's kernels leave most of a tile empty at these lengths")
 
 
@@ -190,7 +191,7 @@ class Efficient(_OnGpu):
         if operands.q.dtype == torch.float32:
             forward, backward = Pace(26), Pace(26)
         elif max(hint(x.size(3)) for x in (operands.q, operands.v)) > 128:
-            forward, backward = Pace(90), Pace(23)
+            forward, backward = EFFICIENT_WITH_WIDE_HEADS[:2]
         else:
             forward, backward = Pace(140, 1.5), Pace(110, 5.0, microseconds=CHECKED_BACKWARD)
         if needs_bias(spec, accepted_score_form(spec)):
