@@ -31,8 +31,10 @@ class Hints(NamedTuple):
     occupancy: float | None = None  # of a frozen mask: the share that it keeps of those 64 x 64 blocks that it touches
     rounds_sums: bool = False  # whether eager rounds each sum of scores and a bias to half precision
     gathers: int = 0  # how many of its further products eager puts in place by a gather or an embedding
+    runs: tuple[int, ...] = ()  # the offsets of those that a frozen mask leaves; see `runs.py`
 
 
+OPTIONAL_HINTS = {"rounds_sums": False, "gathers": 0, "runs": []}  # format 1 may lack them
 NO_HINTS = Hints()
 
 
@@ -92,7 +94,7 @@ class AttentionSpec:
         """The form that operators take as an argument."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FORMULAS}
         plain |= {"coarse": plain.pop("bfloat16_scores"), **plain.pop("hints")._asdict()}  # as format 1 names them
-        plain = {name: x for name, x in plain.items() if x or name not in ("rounds_sums", "gathers")}
+        plain = {name: x for name, x in plain.items() if x or name not in OPTIONAL_HINTS}
         if plain.pop("pages"):
             plain["paged"] = True
         if self.jagged:
@@ -107,7 +109,7 @@ def parse(source: str) -> AttentionSpec:
     try:
         if len(source) > MAX_TEXT:
             raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
-        data = {"confines_nan": False, "rounds_sums": False, "gathers": 0} | json.loads(source)  # which are optional
+        data = {"confines_nan": False} | OPTIONAL_HINTS | json.loads(source)
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise ValueError(
                 f"it has format {data['format']!s:.9}, and this release reads {FORMAT}; upgrade attnrewrite"
@@ -119,8 +121,8 @@ def parse(source: str) -> AttentionSpec:
         if (score.kind, mask.kind, gate.kind) != ("float", "bool", "float") or mask.uses(SCORE) or gate.uses(SCORE):
             raise ValueError("its formulas are not a score, a mask and a gate")
         plain = {name: data[name] for name in _FIELDS if name != "format"}
-        plain["bfloat16_scores"], lengths = plain.pop("coarse"), plain.pop("lengths")
-        plain["hints"] = Hints(lengths and tuple(lengths), *map(plain.pop, Hints._fields[1:]))
+        plain["bfloat16_scores"], hints = plain.pop("coarse"), map(plain.pop, Hints._fields)
+        plain["hints"] = Hints._make(tuple(x) if isinstance(x, list) else x for x in hints)
         plain["jagged"] = None if data["jagged"] is None else _parse_jagged(rest, **data["jagged"])
         return AttentionSpec(score, mask, gate, **plain, pages=Pages(*rest) if "paged" in data else None)
     except (KeyError, IndexError, RecursionError, TypeError, ValueError) as error:
@@ -135,6 +137,7 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
     "fill_dtype": lambda x: x in (None, "float16", "bfloat16"),
     "lengths": lambda x: x is None or [type(n) is int and 0 < n < 2**63 for n in x] == [True, True],
     "gathers": lambda x: type(x) is int and x >= 0,
+    "runs": lambda x: type(x) is list and all(type(n) is int for n in x) and x == sorted(set(x)),
     "frozen": lambda x: x is None or type(x) is str,
     "occupancy": lambda x: x is None or (type(x) is float and 0 <= x <= 1),
 }

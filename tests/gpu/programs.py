@@ -12,7 +12,7 @@ from tests.helpers import INF, grid
 from tests.jagged import programs as jagged
 from tests.kernels.cases import near
 
-LARGE = 2**26  # scores; from here on a site gets the Hopper kernels
+LARGE = 2**26  # scores; from here on every scheme uses TMA
 HALVES = torch.bfloat16, torch.float16
 BLOCK = 200  # of a stored mask: whole tiles fit inside, and its edges cut others
 
@@ -25,6 +25,7 @@ class Program:
     schemes: set[str]  # that must run, on a Hopper GPU
     kernel: str = "triton"
     dropout: bool = False
+    frozen: bool = False
 
 
 class Draw(random.Random):
@@ -235,6 +236,33 @@ def sequences(draw, device, scores=LARGE, dynamic=False, dims=(64, 128, 32), sch
     return Program(description, jagged.around(weigh, limit), calls, {scheme})
 
 
+def short_sequences(draw, device, scores=LARGE, scheme="hopper"):
+    """Hundreds of them, so that many rows of the work list stay unused."""
+    limit, dim, dtype = draw.choice([70, 128]), draw.in_turn([64, 128]), draw.choice(HALVES)
+    lengths = [draw.randint(0, limit) for _ in range(scores // limit**2 // 8)]
+
+    def weigh(s, offsets):
+        return WEIGHTS["filled softmax"](s, jagged.is_real(offsets, limit)[:, None, None])
+
+    tokens = (x.to(device, dtype) for x in jagged.tokens(sum(lengths), 4, dim, dim))
+    calls = [(*tokens, jagged.offsets_of(lengths).to(device))]
+    return Program(f"{len(lengths)} x {limit} dim {dim} {dtype}", jagged.around(weigh, limit), calls, {scheme})
+
+
+def frozen_documents(draw, device, scores=LARGE):
+    """They run as jagged sequences. One has a single token."""
+    length, dim, causal = int((scores / 4) ** 0.5) + 3, draw.in_turn([128, 64]), draw.in_turn([True, False, True])
+    starts = torch.tensor(sorted([5, 6, *draw.sample(range(7, length), length // 700)]), device=device)
+    ids = torch.bucketize(torch.arange(length, device=device), starts)
+
+    def attention(q, k, v):
+        (i, j), same = grid(q, k), ids[:, None] == ids
+        return WEIGHTS["softmax"](q @ k.mT * dim**-0.5, same & (j <= i) if causal else same) @ v
+
+    calls = [tuple(with_tokens(draw, device, (1, 4, length, length), dim))]
+    return Program(f"{starts.tolist()} dim {dim} causal {causal}", attention, calls, {"hopper"}, frozen=True)
+
+
 def with_tokens(draw, device, shape, dim, dtype=None):
     batch, heads, queries, keys = shape
     dtype = dtype or draw.choice(HALVES)
@@ -337,11 +365,15 @@ FAMILIES = {  # each with its number of programs
     "bias_for_each_score": (bias_for_each_score, 2),
     "jagged_dynamic": (varied(sequences, dynamic=True), 3),
     "jagged": (sequences, 6),
+    "short_sequences": (short_sequences, 2),
+    "plain_short_sequences": (varied(short_sequences, scheme="plain"), 1),
+    "frozen_documents": (frozen_documents, 3),
     "plain_dynamic": (varied(plain, dynamic=True), 2),
     "plain": (plain, 8),
     "plain_dropout": (varied(plain, dropout=0.2), 2),
     "split_dynamic": (varied(split, dynamic=True), 2),
     "split": (split, 5),
+    "split_with_a_bias": (varied(split, bias="fixed"), 3),
     "pooled": (pooled, 4),
     "wide_dynamic": (varied(wide, dynamic=True), 1),
     "wide": (wide, 4),

@@ -47,11 +47,13 @@ def test_every_call_is_right(family, seed):
     program = programs.build(family, seed)
     print(program.description)
     compiler = "aot_eager" if seed % 3 else "inductor"
-    rewritten = compiled(program.function, len(program.calls) > 1, kernel=program.kernel, compiler=compiler)
+    options = {"kernel": program.kernel, "compiler": compiler, "frozen_masks": program.frozen}
+    rewritten = compiled(program.function, len(program.calls) > 1, **options)
     with attnrewrite.record() as report, as_meant_for(family), expecting(program.schemes) as passes:
         firsts = [seeded(rewritten, args) for args in program.calls]
     in_one_pass = any(x.choice.scheme.name == "one_pass" for x in passes)
     assert "boxes" not in family or all(x.problem.tiling.walks for x in passes)
+    assert not program.frozen or all(x.problem.spec.jagged for x in passes)
     assert report.sites and all(site.kernel == program.kernel for site in report.sites), report
     for args, first in zip(program.calls, firsts, strict=True):
         assert_right(program, first, args)

@@ -67,5 +67,6 @@ class Entry(IntEnum):
     FIRST = 1  # the block's first position in its sequence
     QUERY_START = 2
     KEY_START = 3
-    QUERIES = 4  # with `KEYS` zero too in a row that is left over
+    QUERIES = 4
     KEYS = 5
+    USED = 6  # only in the first row: how many rows hold a block. The others are never written

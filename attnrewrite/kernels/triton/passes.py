@@ -20,6 +20,7 @@ from .layout import Statistic
 from .problem import Problem, is_one_tile
 from .shapes import Pass
 from .skipping.listings import TileMap
+from .skipping.runs import runs_as_sequences, takes_runs
 from .skipping.tile_map import check_tile_map, fixed_tile_map, own_tile_map
 from .skipping.tiling import tiling_of
 
@@ -28,7 +29,10 @@ class Passes:
     """Of one call. With `only_if` they run only where that flag on the device is set."""
 
     def __init__(self, chooser: Chooser, inputs: Inputs) -> None:
-        self.chooser, self.draft, self.spec, self.inputs = chooser, chooser.draft, chooser.route.spec, inputs
+        self.chooser, self.draft, self.spec = chooser, chooser.draft, chooser.route.spec
+        if takes_runs(self.spec, inputs.operands):
+            self.spec, inputs = runs_as_sequences(self.draft, self.spec, inputs)
+        self.inputs = inputs
         self.tiling = tiling_of(self.spec)
         self.only_if: Buffer | None = None
         self.qkv = {"Q": readable(inputs.q), "K": readable(inputs.k), "V": readable(inputs.v)}

@@ -45,6 +45,7 @@ from .layout import ALIGNMENT, MAX_DIM, MAX_TILE_WIDTH, PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp
 from .portable.products import MAX_FEATURES
 from .problem import has_wide_heads, is_one_tile
+from .skipping.runs import takes_runs
 from .skipping.tile_map import tile_map
 from .skipping.tiling import Tiling, tiling_of
 from .speed import speed_of
@@ -71,6 +72,7 @@ class Triton(PlannedProvider):
         if target.deterministic and learned_slots(operands):
             return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
         skipping = "; skips the padding, longest sequences first" if spec.jagged else _skipping(tiling_of(spec))
+        skipping = "; runs the mask's documents as packed sequences" if takes_runs(spec, operands) else skipping
         skipping += "; reads the pages where they lie" * bool(spec.pages)
         if not target.assumed and is_interpreted():
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
@@ -91,10 +93,6 @@ class Triton(PlannedProvider):
         return dtype.itemsize == 2 and architecture_of(device).rivals_cudnn
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        """Wide heads often come channels first. A copy in the graph serves both passes, and can be fused."""
-        if has_wide_heads(operands):
-            q, k, v = (x if hint(x.stride(3)) == 1 else x.contiguous() for x in operands[:3])
-            operands = operands._replace(q=q, k=k, v=v)
         return super().call(*restated(spec, operands), target, heads_last)
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:

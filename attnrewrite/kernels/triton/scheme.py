@@ -29,7 +29,6 @@ WAVE_BYTES = 2**24  # what the heads that run together may stream: a third of an
 # For each multiprocessor. With fewer, the longest blocks would end alone; with more, the L2 cache would miss more.
 LAST_WAVE_ROWS = {"forward": 256, "query_grad": 256, "key_grad": 640, "all_grads": 256}
 LAST_WAVE_BYTES_WITH_SUMS = 2**26  # an atomic sum that misses the cache costs far more than a load
-COUNTERS_IN_A_PROGRAM = 128
 
 
 class Scheme(ABC):
@@ -134,10 +133,8 @@ def _last_wave(problem: Problem, streamed_bytes: Size) -> Size:
     return least(heads, LAST_WAVE_BYTES_WITH_SUMS // streamed_bytes) if problem.which == "all_grads" else heads
 
 
-def new_counters(draft: KernelDraft, count: Size, needed: bool = True) -> Buffer:
-    """Zeros, through which programs share out work. Unlike PyTorch's kernel for that, ours overlaps with the others."""
-    counters = draft.new_scratch([count], torch.int32)
-    arguments = {"Counters": counters, "count": count, "STEP": COUNTERS_IN_A_PROGRAM, "EARLY": draft.launches_early}
-    module, programs = build(Source(), "skeleton.counters"), cdiv(count, COUNTERS_IN_A_PROGRAM)
-    draft.launch(module, "clear_kernel", programs * needed, arguments, early=True, num_warps=1)
-    return counters
+def new_counter(draft: KernelDraft) -> Buffer:
+    """A zero, through which programs share out work. Unlike PyTorch's kernel for that, ours overlaps with others."""
+    counter, module = draft.new_scratch([1], torch.int32), build(Source(), "skeleton.counters")
+    draft.launch(module, "clear_kernel", 1, {"Counter": counter, "EARLY": draft.launches_early}, True, num_warps=1)
+    return counter

@@ -31,6 +31,9 @@ class Tile(NamedTuple):
     wave: int = 0  # how many programs run together; each scheme says how it counts them
     residents: int = 1  # programs on each multiprocessor, if they stay there
 
+    def with_fewer_stages(self) -> Tile | None:
+        return self._replace(stages=self.stages - 1) if self.stages > 1 else None
+
     def __str__(self) -> str:
         """Its name in stored timings."""
         return " ".join(f"{name}={x}" for name, x in self._asdict().items() if x != self._field_defaults.get(name))

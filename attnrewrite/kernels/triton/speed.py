@@ -42,10 +42,10 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     if joined := products_to_join(spec, operands):
         speed = speed_of(without(spec, joined), operands)
         features = speed.more_features + sum(x.features(operands.tensors) for x in joined)
-        return speed._replace(forward=_further(speed.forward, 0.0, 2), more_features=features)
+        return speed._replace(forward=_slowed(speed.forward, 0.0, 2), more_features=features)
     if has_wide_heads(operands):
         return _with_products(_wide(spec, operands), spec, operands)
-    half, learned, tiling = operands.q.itemsize == 2, learned_slots(operands), tiling_of(spec)
+    half, learned = operands.q.itemsize == 2, learned_slots(operands)
     dim = max(hint(x.size(3)) for x in (operands.q, operands.v))
     forward, backward = HALF if half else TF32 if uses_tf32() else FLOAT32 if dim <= 64 else WIDE_FLOAT32
     if features := further_features(spec, operands):
@@ -67,7 +67,7 @@ def speed_of(spec: AttentionSpec, operands: Operands) -> Speed:
     if splits:  # its blocks have only as many rows as they need
         loading *= max(hint(operands.q.size(2)) / CELL, 0.25)
         forward = forward._replace(teraflops=2 * forward.teraflops)
-    helpers = len(strips) + 2 * (tiling.mapped and not tiling.has_fixed_map)
+    helpers = len(strips) + _tile_map_launches(spec)
     backward = _slowed(backward, 2 * loading + summing, 1 + len(strips) + 2 * len(learned))
     speed = Speed(_slowed(forward, loading, helpers), backward, splits, _padding(spec, operands))
     return _with_products(speed, spec, operands)
@@ -81,17 +81,13 @@ def _with_products(speed: Speed, spec: AttentionSpec, operands: Operands) -> Spe
         dim = product.features(operands.tensors)
         if product.by_distance:
             wide, features = max(dim, FEW_FEATURES) / FEW_FEATURES, features + 2 * dim
-            forward = _further(forward, wide * BY_DISTANCE[0], 1)
-            backward = _further(backward, wide * (BY_DISTANCE_WITH_SPILLS if spills else BY_DISTANCE[1]), 2)
+            forward = _slowed(forward, wide * BY_DISTANCE[0], 1)
+            backward = _slowed(backward, wide * (BY_DISTANCE_WITH_SPILLS if spills else BY_DISTANCE[1]), 2)
         else:
             features += dim
             sums = bool(product.by_key and product.by_key.slot in learned)
-            backward = _further(backward, sums * IN_RECTANGLES[1] * dim / CELL, 0)
+            backward = _slowed(backward, sums * IN_RECTANGLES[1] * dim / CELL, 0)
     return speed._replace(forward=forward, backward=backward, more_features=features)
-
-
-def _further(pace: Pace, picoseconds: float, launches: int) -> Pace:
-    return _slowed(pace, pace.more_picoseconds + picoseconds, launches)
 
 
 def _wide(spec: AttentionSpec, operands: Operands) -> Speed:
@@ -101,7 +97,7 @@ def _wide(spec: AttentionSpec, operands: Operands) -> Speed:
     cells = (math.ceil(hint(n) / CELL) for n in operands.extents[2:])
     filled = math.prod(n / (n + n % 2) for n in cells)  # its tiles have two cells on each side
     backward = backward._replace(teraflops=backward.teraflops * filled * (0.75 if tiling.mapped else 1))
-    helpers = 1 + tiling.revisits + 2 * (tiling.mapped and not tiling.has_fixed_map)
+    helpers = 1 + tiling.revisits + _tile_map_launches(spec)
     launches = 3 * math.ceil(hint(operands.k.size(2)) / CHUNK) + 2 * len(learned_slots(operands))
     loading = sum((IN_RECTANGLES if reads_rectangles(x) else ONE_BY_ONE)[0] for x in masks.matrix_loads(*spec.formulas))
     return Speed(
@@ -123,5 +119,10 @@ def _pooled(forward: Pace, backward: Pace, lengths: tuple[int, int], learned: in
     return Speed(forward, _slowed(backward, 0.0, 2 * learned))
 
 
+def _tile_map_launches(spec: AttentionSpec) -> int:
+    return 2 * (tiling_of(spec).mapped and not tiling_of(spec).has_fixed_map)
+
+
 def _slowed(pace: Pace, picoseconds: float, launches: int) -> Pace:
-    return pace._replace(more_picoseconds=picoseconds, microseconds=pace.microseconds + launches * HELPER)
+    microseconds = pace.microseconds + launches * HELPER
+    return pace._replace(more_picoseconds=pace.more_picoseconds + picoseconds, microseconds=microseconds)

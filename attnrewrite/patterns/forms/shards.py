@@ -186,7 +186,8 @@ def on_this_rank(program: Program, whole: Match) -> Match:
     (score, mask, gate, sink, *axis_sizes), tensor_slots, size_slots = al.compact(*own, *axis_sizes)
     queries = math.prod(division.own_lengths[x] for x in division.roles[QUERY])
     lengths = wiring.spec.hints.lengths and (int(queries), wiring.spec.hints.lengths[1])
-    spec = wiring.spec.with_formulas(score, mask, gate).with_hints(lengths=lengths, frozen=None, occupancy=None)
+    spec = wiring.spec.with_formulas(score, mask, gate)
+    spec = spec.with_hints(lengths=lengths, frozen=None, occupancy=None, runs=())
 
     number = 0
     for cut in filter(None, division.cuts):

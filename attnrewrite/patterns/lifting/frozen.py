@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx
 
 from ...capture import Program, stored
-from ...spec import AttentionSpec, masks, pairs
+from ...spec import AttentionSpec, masks, pairs, runs
 from ...spec import algebra as al
 from ...spec.expr import MINUS_INF, Expr, const, is_pairwise
 from ...spec.isolation import isolated
@@ -53,12 +53,15 @@ def with_frozen_hints(
     if not slots or len(tensors) < len(slots) or not masks.is_fixed(spec.with_hints(frozen="yes")):
         return spec
     spec = spec.with_hints(frozen=" ".join(stored.rely_on(nodes[n], x) for n, x in tensors.items()))
-    extents = pairs.extents_of(spec.mask, extents)
-    devices = {x.device for x in tensors.values()}
-    if not masks.matrix_loads(spec.mask) or not all(isinstance(n, int) for n in extents) or len(devices) > 1:
+    if len({x.device for x in tensors.values()}) > 1:
         return spec
     by_slot = [tensors.get(n, tensors[slots[0]]) for n in range(max(slots) + 1)]
-    occupancy = _once((spec, *extents), lambda: pairs.occupancy_of_mask(spec.mask, extents, by_slot, by_slot[0].device))
+    device, mask_extents = by_slot[0].device, pairs.extents_of(spec.mask, extents)
+    if extents[0] == 1:
+        spec = _once(spec, partial(runs.with_runs, spec, by_slot, device))
+    if not masks.matrix_loads(spec.mask) or not all(isinstance(n, int) for n in mask_extents):
+        return spec
+    occupancy = _once((spec, *mask_extents), lambda: pairs.occupancy_of_mask(spec.mask, mask_extents, by_slot, device))
     return spec.with_hints(occupancy=occupancy)
 
 

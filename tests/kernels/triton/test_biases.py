@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from attnrewrite.kernels.tiled import Tiled
 from attnrewrite.kernels.triton.biases import as_features, restated
 from attnrewrite.kernels.triton.loads import reads_rectangles
+from attnrewrite.kernels.triton.skipping.tiling import tiling_of
 from attnrewrite.spec.masks import matrix_loads
 from tests.helpers import INF, TRITON_DEVICE, check_fused, compiled, grid, needs_triton, qkv, scores
 
@@ -146,3 +147,8 @@ def test_the_kernel_takes_the_features(hazard):
     spoil(*args[3:], hazard)
     with mock.patch.object(as_features, "MIN_SCORES", 0):
         check_fused(by_row_and_column, *args, kernel="triton", train=False)
+
+
+def test_one_table_of_clamped_distances_for_all_heads_is_not_searched_for_fills(calls):
+    check_fused(with_table, *qkv(200, heads=1), torch.randn(1, 100), kernel="tiled")
+    assert not tiling_of(calls[0][0]).mapped

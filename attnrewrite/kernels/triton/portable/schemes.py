@@ -24,7 +24,8 @@ from . import products
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
-MIN_CHUNK, MAX_CHUNKS = 4, 64
+MIN_CHUNK = 4  # tiles, unless multiprocessors would idle
+MAX_CHUNKS = 64
 
 # From the compiler's reports of registers and shared memory alone.
 HALF: Table = {
@@ -66,7 +67,7 @@ class Portable(Scheme):
         return [tile._replace(stages=stages, wave=wave) for stages in (2, 3) for wave in (4, 16)]
 
     def smaller(self, tile: Tile) -> Tile | None:
-        return tile._replace(stages=tile.stages - 1) if tile.stages > 1 else None
+        return tile.with_fewer_stages()
 
     def uses_tma(self, problem: Problem) -> bool:
         if not (self.has_tma and problem.half) or problem.tiling.walks or problem.only_if or problem.spec.pages:
@@ -190,7 +191,8 @@ class Split(Portable):
         reach = keys if problem.tiling.mapped else least(keys, greatest(high - low, 0) + queries + CELL)
         count, tiles = batch * (heads // pack), cdiv(reach, CELL) * (CELL // tile.other)
         wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
-        chunk = greatest(cdiv(tiles, wanted), MIN_CHUNK)
+        to_fill_the_gpu = cdiv(count * tiles, multiprocessors(draft.device)) if tiles > MIN_CHUNK else MIN_CHUNK
+        chunk = greatest(cdiv(tiles, wanted), least(to_fill_the_gpu, MIN_CHUNK))
         chunks = cdiv(tiles, chunk)
         rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
         part = rows * problem.widths[1] + max(2 * rows, 4)  # floats: the sums, peaks and totals, kept aligned

@@ -28,7 +28,7 @@ class Slabs(Scheme):
         return Tile(CELL, CELL, 4, 3) if problem.which == "forward" else None
 
     def smaller(self, tile: Tile) -> Tile | None:
-        return tile._replace(stages=tile.stages - 1) if tile.stages > 1 else None
+        return tile.with_fewer_stages()
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         launch = _launch_slabs(problem, tile, again=False)

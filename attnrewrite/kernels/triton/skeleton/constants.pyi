@@ -73,6 +73,7 @@ ENTRY: int  # the number of fields in `arguments.Entry`, which follow
 ENTRY_BATCH: int
 ENTRY_FIRST: int
 ENTRY_QUERY_START: int
+ENTRY_USED: int
 ENTRY_KEY_START: int
 ENTRY_QUERIES: int
 ENTRY_KEYS: int

@@ -34,7 +34,7 @@ def add_work_list(problem: Problem, variant: Variant, rows: int) -> Buffer:
     table = problem.draft.new_scratch((tokens // rows + batch + gaps, room), torch.int32)
     shares = greatest(1, least(cdiv(limits[side], rows), PROGRAMS // batch))
     arguments = {"Table": table, "inputs": problem.inputs, "queries": q.size(2), "keys": k.size(2), "batch": batch}
-    arguments |= {"capacity": table.size(0), "shares": shares, "room": room, "SIDE": side, "OWN": rows}
+    arguments |= {"shares": shares, "room": room, "SIDE": side, "OWN": rows}
     kernels = build(work_list_source(variant), "skipping.skeleton.work_list")
     problem.draft.launch(kernels, "work_list_kernel", (batch + 1) * shares, arguments, False, num_warps=1, **ASSERTING)
     return table

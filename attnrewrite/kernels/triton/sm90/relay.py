@@ -8,7 +8,7 @@ from ....spec import AttentionSpec, masks
 from ....spec.algebra import ONE
 from ..launch import Launch
 from ..problem import Problem
-from ..scheme import Scheme, new_counters
+from ..scheme import Scheme, new_counter
 from ..shapes import Kernels, Tile
 from . import scheme as sm90
 from .tiles import RELAY, fitting, relay_bytes, with_fewer_stages
@@ -34,7 +34,7 @@ class Relay(Scheme):
         return fitting(problem, with_fewer_stages(RELAY[problem.which]), relay_bytes) if sm90.can_run(problem) else None
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
-        own = {"Counters": new_counters(problem.draft, 1)}
+        own = {"Counters": new_counter(problem.draft)}
         return sm90.launch_programs(problem, tile, KERNELS[problem.which], own, warpgroups=2)
 
 

@@ -18,12 +18,12 @@ from ....spec.masks import matrix_loads
 from ....spec.products import holds_products
 from .. import scheme
 from ..codegen.build import is_interpreted
-from ..device import multiprocessors
+from ..device import cdiv, multiprocessors
 from ..launch import Launch
 from ..layout import Descriptor, can_fold_heads, has_aligned_rows, is_describable, widths
 from ..loads import scalar_loads
 from ..problem import OVER_KEYS, Problem, fits_its_lengths, lengths_vary
-from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counters
+from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counter
 from ..shapes import CELL, Kernels, Tile
 from ..skipping.tiling import tiling_of
 from .audit import disassembler
@@ -108,7 +108,7 @@ class WarpSpecialised(Scheme):
         return suited and hint(k.size(1)) == hint(q.size(1))
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
-        own: dict[str, Any] = {"Counters": new_counters(problem.draft, 1), "Sums": None}
+        own: dict[str, Any] = {"Counters": new_counter(problem.draft), "Sums": None}
         if problem.which == "forward":
             own |= {"QUERY_STAGES": query_stages(problem, tile), "OUT_WIDTH": output_width(problem, tile)}
         elif problem.which == "query_grad":
@@ -119,10 +119,17 @@ class WarpSpecialised(Scheme):
 def _small_is_faster(problem: Problem) -> bool:
     """Narrow heads gain by larger tiles only in the forward pass over many keys in a row, and backward with a bias."""
     if max(problem.widths) > 64:
-        return bool(problem.spec.jagged)
+        return bool(problem.spec.jagged) or (problem.which == "forward" and _has_few_large_blocks(problem))
     if problem.which == "forward":
         return bool(problem.extents[3] < MIN_KEYS_FOR_LONG_STEPS)
     return not _adds_a_matrix(problem)
+
+
+def _has_few_large_blocks(problem: Problem) -> bool:
+    """Each would have a multiprocessor to itself, and the longest would end alone."""
+    batch, heads, queries, _ = problem.extents
+    has_band, programs = problem.tiling.has_band, multiprocessors(problem.draft.device)
+    return has_band and not problem.lengths_vary and bool(batch * heads * cdiv(queries, 2 * CELL) <= programs)
 
 
 def _needs_many_registers(spec: AttentionSpec) -> bool:
@@ -199,9 +206,8 @@ def _suits(spec: AttentionSpec, extents: Sequence[Size], tile_widths: tuple[int,
         return False
     if min(tile_widths) < MIN_WIDTH or not all(x.is_describable for x in tiling_of(spec).walks or ()):
         return False
-    return not fits_its_lengths(spec, extents) or (
-        extents[2] > CELL and math.prod(extents) >= scheme.MIN_SCORES_FOR_TMA
-    )
+    enough = scheme.MIN_SCORES_FOR_TMA // 4  # as programs that stay set TMA up only once
+    return not fits_its_lengths(spec, extents) or (extents[2] > CELL and math.prod(extents) >= enough)
 
 
 def has_registers_for_two(problem: Problem) -> bool:

@@ -59,6 +59,7 @@ from ...skeleton.tiles import (
     INF,
     LOG2E,
     Schedule,
+    all_partial,
     allowed_pairs,
     first_tile,
     gates,
@@ -73,7 +74,7 @@ from ...skeleton.tiles import (
     store_vector,
     tile_at,
 )
-from ...skipping.skeleton.entries import take_entry
+from ...skipping.skeleton.entries import listed_items, take_entry
 from .products import add_product
 
 
@@ -270,9 +271,9 @@ def query_grad_kernel(
         if tl.load(OnlyIf) == 0:
             return
     if JAGGED:
-        b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, heads, tl.program_id(0))
-        if inputs.lengths.queries == 0:
+        if tl.program_id(0) >= listed_items(Listings, heads):
             return
+        b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, heads, tl.program_id(0))
     else:
         b, h, first = locate(inputs, heads, wave, last_wave, tl.program_id(0), tl.num_programs(0), QUERY_SIDE, OWN)
     pitch, pair, kv_head = pitch_of(inputs), pair_of(b, h, heads), h // group
@@ -384,7 +385,7 @@ def sum_over_heads(
         pair = pair_of(b, h, heads)
         tiles = schedule(Listings, listing_strides, b, h, first, inputs, -high, -low, KEY_SIDE, OWN, OTHER)
         if ALL_PARTIAL:
-            tiles = Schedule(0, tiles.live, tiles.total, tiles.first_full, tiles.first_live, tiles.Cells)
+            tiles = all_partial(tiles)
         steps = steps_to_take(tiles, Revisited, pair)
         random = dropout_keys(Seed, b * heads + h)
         for phase in tl.static_range(1 if ALL_PARTIAL else 0, 2):
@@ -412,11 +413,11 @@ def key_grad_kernel(
         if tl.load(OnlyIf) == 0:
             return
     if JAGGED:
+        if tl.program_id(0) >= listed_items(Listings, heads // group):
+            return
         b, kv_head, first, Listings, inputs = take_entry(
             Listings, listing_strides.line, inputs, heads // group, tl.program_id(0)
         )
-        if inputs.lengths.keys == 0:
-            return
     else:
         item, items = tl.program_id(0), tl.num_programs(0)
         b, kv_head, first = locate(inputs, heads // group, wave, last_wave, item, items, KEY_SIDE, OWN)

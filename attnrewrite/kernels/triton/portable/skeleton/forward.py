@@ -14,7 +14,7 @@ from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, real_keys, schedule, tile_at
-from ...skipping.skeleton.entries import take_entry
+from ...skipping.skeleton.entries import listed_items, take_entry
 from .products import add_product
 
 
@@ -86,9 +86,9 @@ def forward_kernel(
         if tl.load(OnlyIf) == 0:
             return
     if JAGGED:
-        b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, heads, tl.program_id(0))
-        if inputs.lengths.queries == 0:
+        if tl.program_id(0) >= listed_items(Listings, heads):
             return
+        b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, heads, tl.program_id(0))
     pair, kv = pair_of(b, h, heads), KeysAndValues(K, k_strides, V, v_strides, h // group)
     i, rows = place(first, tl.arange(0, OWN), QUERY_SIDE).token, place(first, tl.arange(0, OWN)[:, None], QUERY_SIDE)
     tiles = schedule(Listings, listing_strides, b, h, first, inputs, low, high, QUERY_SIDE, OWN, OTHER)

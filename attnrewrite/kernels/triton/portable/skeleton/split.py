@@ -94,6 +94,7 @@ def split_forward_kernel(
         real, tl.arange(0, OWN) % inputs.lengths.queries, 2 * OWN
     )  # the other rows lie past the statistics too
     rows, heads_down, random = Place(i[:, None], (), 0), h[:, None], dropout_keys(None, b)
+    formulas_head = leader if ROWS == 1 else heads_down  # a lone row's bias is then loaded once, not for each of `OWN`
     kv = KeysAndValues(K, k_strides, V, v_strides, leader // group)
     features = tl.arange(0, DIM_BLOCK)[None, :]
     q = tl.load(row_pointers(Q, q_strides, b, heads_down, rows.token, features), real[:, None] & (features < DIM), 0.0)
@@ -111,7 +112,7 @@ def split_forward_kernel(
             if begin < end:
                 tile = tile_at(begin, tiles, OTHER, phase == 0)
                 state = attend(
-                    state, tile, begin, end, tiles, q, kv, b, heads_down, rows, inputs, random,
+                    state, tile, begin, end, tiles, q, kv, b, formulas_head, rows, inputs, random,
                     OTHER, PARTIAL_STAGES, phase == 0,
                 )  # fmt: skip
         if parts > 1:
@@ -129,7 +130,7 @@ def split_forward_kernel(
             bound = score_bound(q, KeyNorm, pair_of(b, leader, heads) // group)
         revisited = needs_revisit(state.peak, bound, real, q.dtype)
         state = revisit(
-            state, revisited, fresh, tiles, q, kv, b, heads_down, rows, inputs, random, OTHER, PARTIAL_STAGES
+            state, revisited, fresh, tiles, q, kv, b, formulas_head, rows, inputs, random, OTHER, PARTIAL_STAGES
         )
     clear_padding(Stats, pair_of(b, h, heads), inputs)
     out = finish(state.acc, state.peak, state.total, revisited, Stats, pair_of(b, h, heads), i, inputs)

@@ -14,12 +14,19 @@ from ...skeleton.constants import (
     ENTRY_KEYS,
     ENTRY_QUERIES,
     ENTRY_QUERY_START,
+    ENTRY_USED,
 )
 
 
 class Sequence(NamedTuple):
     starts: tl.tuple  # its first query and its first key among all tokens, by `SIDE`
     padding: tl.tensor  # the count of keys that padding would add
+
+
+@triton.jit
+def listed_items(Table: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """The host knows only a bound on their number."""
+    return tl.load(Table + ENTRY_USED) * heads
 
 
 @triton.jit

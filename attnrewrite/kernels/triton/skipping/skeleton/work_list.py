@@ -19,6 +19,7 @@ from ...skeleton.constants import (
     ENTRY_KEYS,
     ENTRY_QUERIES,
     ENTRY_QUERY_START,
+    ENTRY_USED,
     HEADER,
     SHORT_LINE,
     TIGHT_KEYS,
@@ -112,9 +113,9 @@ def scan_block(
     return fulls, partials
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "capacity", "batch", "shares", "room"])
+@triton.jit(do_not_specialize=["queries", "keys", "batch", "shares", "room"])
 def work_list_kernel(
-    Table: tl.tensor, inputs: Inputs, queries: tl.tensor, keys: tl.tensor, capacity: tl.tensor, batch: tl.tensor,
+    Table: tl.tensor, inputs: Inputs, queries: tl.tensor, keys: tl.tensor, batch: tl.tensor,
     shares: tl.tensor, room: tl.tensor, SIDE: tl.constexpr, OWN: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """`shares` programs take turns at the blocks of one sequence, and of the gap ahead of it."""
@@ -139,7 +140,9 @@ def work_list_kernel(
         tl.store(Entry + ENTRY + LIVE_COUNT, live)
 
     start, length = gap_of(b, batch, tokens[SIDE], inputs, SIDE)
-    for n in range(share, tl.where(b == batch, capacity - gap_place, tl.cdiv(length, OWN)), shares):
-        Entry, rows = Table + (gap_place + n) * room, tl.minimum(tl.maximum(length - n * OWN, 0), OWN)
+    if (b == batch) & (share == 0):
+        tl.store(Table + ENTRY_USED, gap_place + tl.cdiv(length, OWN))
+    for n in range(share, tl.cdiv(length, OWN), shares):
+        Entry, rows = Table + (gap_place + n) * room, tl.minimum(length - n * OWN, OWN)
         write_entry(Entry, 0, 0, Span(start + n * OWN, rows, True), Span(0, 0, True), SIDE)
         tl.store(Entry + ENTRY + tl.arange(0, HEADER), 0)

@@ -20,7 +20,7 @@ from ...skeleton.constants import (
 from ...skeleton.rows import corner
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE
 from ...skeleton.tiles import load_vector, pair_of, pitch_of
-from .loader import advanced, announce, draw, fill_own, find_block, find_steps, stage, start_of_step
+from .loader import advanced, announce, count_items, draw, fill_own, find_block, find_steps, stage, start_of_step
 from .products import ROWS, placed, product_layout
 from .rings import claim, fill, new_barriers, slot_of
 from .signals import synchronise, write_number
@@ -113,9 +113,9 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
     """Rows of the `leading` tensors take a step of their own in the `rings`, ahead of the block's stream."""
     owned, own_rings, leading, streamed, rings, Counters, queue, work = loads
     OWN: gl.constexpr = own_rings[0].full.shape[0] * ROWS
-    item, turn = gl.program_id(0), gl.to_tensor(0)
+    item, items, turn = gl.program_id(0), count_items(work, SIDE), gl.to_tensor(0)
     uses = Uses(turn, turn)
-    while item < work.items:
+    while item < items:
         block = find_block(2 * item, work, SIDE, OWN)
         announce(queue, claim(queue, turn), 2 * item, block)
         fill_own(owned, own_rings, turn, block, SIDE, OWN // ROWS)

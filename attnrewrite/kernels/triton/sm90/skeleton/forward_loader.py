@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from ...skeleton.constants import REVISIT
 from ...skeleton.rows import corner
 from ...skeleton.structures import KEY_SIDE
-from .loader import advanced, announce, draw, fill_own, find_block, find_steps, stage, start_of_step
+from .loader import advanced, announce, count_items, draw, fill_own, find_block, find_steps, stage, start_of_step
 from .products import ROWS
 from .rings import claim, fill
 from .signals import read_number
@@ -23,7 +23,7 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
     KEYS: gl.constexpr = rings.k.buffers.shape[1]
     GROUPS: gl.constexpr = queue.answers.shape[0] // 2
     HAS_SPARE_SLOTS: gl.constexpr = q_ring.full.shape[0] > GROUPS
-    fresh, zero = gl.program_id(0), gl.to_tensor(0)
+    fresh, items, zero = gl.program_id(0), count_items(work, SIDE), gl.to_tensor(0)
     turn, taken, uses, idle, answered, last_ticket = zero, zero, Uses(zero, zero), zero, zero - 1, zero - 1
     owed = corner(zero, zero, zero, find_block(zero, work, SIDE, GROUPS * ROWS).inputs, KEY_SIDE)  # the next values
     while idle < 2:
@@ -31,7 +31,7 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
         if REVISIT:
             for n in gl.static_range(GROUPS):
                 redo |= (answered >= 0) & (read_number(queue.answers.index(slot * GROUPS + n)) > 0)
-        ticket = gl.where(redo, answered + 1, gl.where(fresh < work.items, 2 * fresh, -1))
+        ticket = gl.where(redo, answered + 1, gl.where(fresh < items, 2 * fresh, -1))
         block = find_block(ticket, work, SIDE, GROUPS * ROWS)
         announce(queue, slot, ticket, block)
         if ticket >= 0:

@@ -15,7 +15,7 @@ from ...skeleton.formulas import load_tiles, staged_corner
 from ...skeleton.rows import corner, head_of
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import locate, pair_of, schedule, tile_at
-from ...skipping.skeleton.entries import take_entry
+from ...skipping.skeleton.entries import listed_items, take_entry
 from .products import ROWS
 from .rings import fill, new_barriers, new_ring, release_loaded, slot_of, take
 from .signals import read_number, write_number
@@ -74,6 +74,17 @@ def fill_own(
 
 
 @gluon.jit
+def owners_of(work: Work, SIDE: gl.constexpr) -> gl.tensor:
+    """The heads that have blocks."""
+    return work.heads // work.group if SIDE == KEY_SIDE else work.heads
+
+
+@gluon.jit
+def count_items(work: Work, SIDE: gl.constexpr) -> gl.tensor:
+    return listed_items(work.Listings, owners_of(work, SIDE)) if JAGGED else work.items
+
+
+@gluon.jit
 def find_block(ticket: gl.tensor, work: Work, SIDE: gl.constexpr, OWN: gl.constexpr) -> Block:
     """The block of the ticket's item. A negative ticket, which means no item, gives the first item's block."""
     Listings, listing_strides, inputs, item = (
@@ -82,7 +93,7 @@ def find_block(ticket: gl.tensor, work: Work, SIDE: gl.constexpr, OWN: gl.conste
         work.inputs,
         gl.maximum(ticket, 0) // 2,
     )
-    owners = work.heads // work.group if SIDE == KEY_SIDE else work.heads
+    owners = owners_of(work, SIDE)
     if JAGGED:
         b, h, first, Listings, inputs = take_entry(Listings, listing_strides.line, inputs, owners, item)
     else:
