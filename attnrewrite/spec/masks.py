@@ -234,17 +234,13 @@ def _higher(a: Expr, b: Expr) -> Expr:
 def _may_mask(term: Expr) -> bool:
     """Whether an added term is worth a search for fills: it holds one, or it is data that all heads share.
 
-    One head's slope times the distance is not, as neither a load nor a condition follows the key. Nor is a table of
-    clamped distances.
+    One head's slope times the distance is not, as neither a load nor a condition follows the key. Nor is a table
+    such as `table[j - i]`.
     """
-    deciders = (x for x in walk(term) if x.kind == "bool" or (x.op == "load" and not _is_clamped_table(x)))
+    deciders = (x for x in walk(term) if x.kind == "bool" or (x.op == "load" and not any(map(expr.is_pairwise, x.args))))
     follows_key = any(x.uses(KEY) for x in deciders)
     shared_data = follows_key and bool(find("load", term)) and not term.uses(HEAD)
     return term.uses(KEY) and not holds_products(term) and (shared_data or any(map(is_fill, walk(term))))
-
-
-def _is_clamped_table(load: Expr) -> bool:
-    return any(expr.is_pairwise(x) and {"minimum", "maximum"} <= x.operators for x in load.args)
 
 
 def is_scale_or_cap(x: Expr) -> bool:

@@ -149,6 +149,6 @@ def test_the_kernel_takes_the_features(hazard):
         check_fused(by_row_and_column, *args, kernel="triton", train=False)
 
 
-def test_one_table_of_clamped_distances_for_all_heads_is_not_searched_for_fills(calls):
+def test_one_table_for_all_heads_is_not_searched_for_fills(calls):
     check_fused(with_table, *qkv(200, heads=1), torch.randn(1, 100), kernel="tiled")
     assert not tiling_of(calls[0][0]).mapped
