@@ -27,7 +27,8 @@ from .templates import SYMBOLIC, Template, make_template, signature
 
 aten = torch.ops.aten
 log = logging.getLogger("attnrewrite")
-INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+ORIGIN, RESTATED = "attnrewrite_origin", "attnrewrite_restated"  # see `rewriting/restating.py`
+INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", ORIGIN, RESTATED)
 
 
 @dataclass(eq=False)

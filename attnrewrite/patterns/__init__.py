@@ -2,12 +2,14 @@
 
 from .core.candidates import Candidate, ends_amid_attention, find_candidates
 from .forms.selection import fix_selections
+from .identities import IDENTITIES
 from .matches import Match, Wiring
 from .mismatch import Mismatch
 from .site import match
 from .splits import find_splits
 
 __all__ = [
+    "IDENTITIES",
     "Candidate",
     "Match",
     "Mismatch",

@@ -27,6 +27,7 @@ from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
 from .empty_rows import looks_for_nan
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
+from .restating import Restater
 from .sites import PRODUCTS_STORED, planned, unmatched
 
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
@@ -69,17 +70,34 @@ class _Rewriter:
 
     def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
         self.visited.add(module)
+        restater = Restater(module)
+        while True:
+            program, sites = self._attempt(module, mode, restater)
+            if not restater.takes_back(sites):
+                break
+        reported = restater.explained(sites)
+        for node in module.graph.find_nodes(op="get_attr"):
+            if program and (body := body_of(module, node)) and body not in self.visited:
+                caller = next(iter(node.users), node)
+                reported += self.rewrite(body, program.modes[caller].inside(caller))
+        return reported
+
+    def _attempt(
+        self, module: fx.GraphModule, mode: Mode, restater: Restater
+    ) -> tuple[Program | None, dict[Candidate, Site]]:
         outputs = [x.meta.get("example_value") for x in _output_nodes(module)]
         try:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             if self.for_a_file:
                 program.assume_gradients()
+            restater.restate(program)
             candidates = [x for x in find_candidates(program) if not x.is_unmasked_sdpa or self._may_beat(x.second)]
             if candidates:
                 fix_selections(program, candidates)
         except Exception as error:
             last = module.graph.output_node().prev
-            return [unmatched(last, self._survive(error, f"the graph that ends at {calls.source_line(last)}"))]
+            reason = self._survive(error, f"the graph that ends at {calls.source_line(last)}")
+            return None, {Candidate((), last, last): unmatched(last, reason)}
         groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
         for candidate in candidates:
             with self._reporting([candidate]):
@@ -94,12 +112,7 @@ class _Rewriter:
             _restore_gradient_marks(_output_nodes(module), outputs)
             module.graph.lint()
             module.recompile()
-        sites = [self.sites[x] for x in candidates if x in self.sites]
-        for node in module.graph.find_nodes(op="get_attr"):
-            if (body := body_of(module, node)) and body not in self.visited:
-                caller = next(iter(node.users), node)
-                sites += self.rewrite(body, program.modes[caller].inside(caller))
-        return sites
+        return program, {x: self.sites[x] for x in candidates if x in self.sites}
 
     def _may_beat(self, call: fx.Node) -> bool:
         """For SDPA without a mask. The answer depends on the GPU, about which ranks could disagree."""

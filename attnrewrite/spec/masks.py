@@ -237,7 +237,9 @@ def _may_mask(term: Expr) -> bool:
     One head's slope times the distance is not, as neither a load nor a condition follows the key. Nor is a table
     such as `table[j - i]`.
     """
-    deciders = (x for x in walk(term) if x.kind == "bool" or (x.op == "load" and not any(map(expr.is_pairwise, x.args))))
+    deciders = (
+        x for x in walk(term) if x.kind == "bool" or (x.op == "load" and not any(map(expr.is_pairwise, x.args)))
+    )
     follows_key = any(x.uses(KEY) for x in deciders)
     shared_data = follows_key and bool(find("load", term)) and not term.uses(HEAD)
     return term.uses(KEY) and not holds_products(term) and (shared_data or any(map(is_fill, walk(term))))
