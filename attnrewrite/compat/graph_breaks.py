@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import NamedTuple, NoReturn
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx
@@ -11,9 +13,11 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 
 from .dynamo import after_compiling
+from .messages import deferring_messages
 
 current_frame = CompileContext.try_get  # the same object in each trace of a frame; None outside Dynamo
-_capturing = contextlib.ExitStack()  # Dynamo compiles under a lock
+Mend = Callable[[], contextlib.AbstractContextManager[Any]]  # under which a trace goes on past some graph break
+_mending = contextlib.ExitStack()  # Dynamo compiles under a lock
 
 
 class GraphEnds(NamedTuple):
@@ -22,7 +26,7 @@ class GraphEnds(NamedTuple):
     follows_a_break: bool
     ends_in_a_break: bool
     is_ddp_bucket: bool  # DDP cut it out of a larger graph
-    ends_at_boolean_index: bool  # `x[mask]`, where `retrace(capture_shapes=True)` would go on
+    mend: Mend | None  # for the break at its end
     cause: str | None  # such as "model.py:12 (Unsupported call)"
 
 
@@ -36,20 +40,33 @@ def ends_of(graph: fx.GraphModule) -> GraphEnds:
         ),
         ends_in_a_break=bool(end and end.graph_break),
         is_ddp_bucket="DDPOptimizer" in reason,
-        ends_at_boolean_index="aten.nonzero" in reason and not torch._dynamo.config.capture_dynamic_output_shape_ops,
+        mend=_mend_for(reason),
         cause=f"{stack[-1].filename}:{stack[-1].lineno} ({''.join(reason.splitlines()[:1])})" if stack else None,
     )
 
 
-def retrace(capture_shapes: bool) -> NoReturn:
-    """Drops this graph. With `capture_shapes`, the next trace does not break at a shape that depends on data."""
-    _capturing.close()
-    if capture_shapes:
-        after_compiling(_stop_capturing)
-        _capturing.enter_context(torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True))
+def _mend_for(reason: str) -> Mend | None:
+    if "aten.nonzero" in reason and not torch._dynamo.config.capture_dynamic_output_shape_ops:
+        return lambda: torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    return deferring_messages if re.search(r"`print`|`_warnings\.warn|logging\.Logger|LoggingLogger", reason) else None
+
+
+def count_equalities() -> int:
+    """How many guards of the current trace fix a symbolic number, or tie it to another."""
+    tracing = TracingContext.try_get()
+    env = tracing and tracing.fake_mode and tracing.fake_mode.shape_env
+    return sum(x.expr.is_Equality for x in env.guards) if env else 0
+
+
+def retrace(mend: Mend | None = None) -> NoReturn:
+    """Drops this graph with its guards, and has Dynamo trace the frame again."""
+    _mending.close()
+    if mend:
+        after_compiling(_stop_mending)
+        _mending.enter_context(mend())
     InstructionTranslator.current_tx().speculation_log.clear()  # which would lead to the same break
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis  # the one restart that a backend may ask for
 
 
-def _stop_capturing(_: object) -> None:
-    _capturing.close()
+def _stop_mending(_: object) -> None:
+    _mending.close()

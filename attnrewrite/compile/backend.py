@@ -20,7 +20,7 @@ from ..report import Report, publish, record, reporting, start_logging
 from ..rewriting.rewriter import rewrite_graphs
 from . import inductor
 from .double_backward import refusing_double_backward, trains_fused_attention
-from .retrace import retrace_if_it_helps, split_attentions
+from .retrace import rewrite_or_retrace, split_attentions
 from .verify import verifying
 
 log = logging.getLogger("attnrewrite")
@@ -50,8 +50,7 @@ def backend(
         compiler = chosen.compiler if callable(chosen.compiler) else lookup_backend(chosen.compiler)
     wrap = verifying(graph, chosen) if chosen.verify else None
     findings = Report(warnings=split_attentions(graph))
-    findings.sites = rewrite_graphs(graph, chosen, planner=plan_by_timing)
-    retrace_if_it_helps(graph, findings.sites)
+    findings.sites = rewrite_or_retrace(graph, lambda: rewrite_graphs(graph, chosen, planner=plan_by_timing))
     trains = trains_fused_attention(graph, any(site.rewritten for site in findings.sites))
     compiled = compiler(graph, example_inputs)
     if chosen.compiler != "eager" and trains:

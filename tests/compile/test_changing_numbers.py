@@ -42,12 +42,50 @@ def test_a_float_that_stays_is_built_in_however_often_the_frame_is_compiled():
     assert len(report.sites) == 6 and len({(site.kernel, site.formula) for site in report.sites}) == 1
 
 
-def test_many_head_sizes():
-    fn = whole(dense)
+def graphs_for(fn, calls, dynamic):
+    """How many graphs the calls take, and their sites."""
+    graphs = []
+    options = {"compiler": lambda graph, _: graphs.append(graph) or graph, "force": True, "strict": True}
+    compiled = torch.compile(fn, backend="attnrewrite", fullgraph=True, dynamic=dynamic, options=options)
     with attnrewrite.record() as report:
-        for args in (qkv(dim=dim) for dim in range(8, 96, 8)):
-            torch.testing.assert_close(fn(*args), dense(*args), atol=1e-4, rtol=1e-4)
-    assert [site.rewritten for site in report.sites] == [True] * 6 + [False]
+        for args in calls:
+            torch.testing.assert_close(compiled(*args), fn(*args), atol=1e-4, rtol=1e-4)
+    return len(graphs), report.sites
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("fn", [dense, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, KEEP)])
+@pytest.mark.parametrize("which", ["dim", "value_dim"])
+def test_a_head_size_that_varies_stays_dynamic(fn, dynamic, which):
+    count, sites = graphs_for(fn, [qkv(**{"value_dim": 8, which: n}) for n in range(32, 96, 8)], dynamic)
+    assert count == 2 and sites[0].rewritten and "varies between calls" in sites[1].reason
+
+
+def test_symbolic_head_sizes_that_stay_are_fused_in_each_compilation():
+    def two_stages(x, y, name):
+        return dense(x, x, x).sum() + dense(y, y, y).sum() * len(name)
+
+    _, sites = graphs_for(two_stages, [(qkv(dim=16)[0], qkv(dim=32)[0], name) for name in "abc"], dynamic=True)
+    assert [site.rewritten for site in sites] == [True] * 6
+
+
+def test_attention_between_channels_takes_one_graph():
+    def channels(image):
+        x = F.normalize(image.flatten(2), dim=-1)
+        return dense(x, x, x)
+
+    count, (site,) = graphs_for(channels, [(torch.randn(2, 24, n, n + 1),) for n in range(30, 36)], dynamic=True)
+    assert count == 1 and "the scores are small" in site.reason
+
+
+def test_a_graph_without_a_match_gets_no_guard():
+    def with_weights(q, k, v, temperature):
+        weights = (q @ k.mT / temperature).softmax(-1)
+        return weights @ v, weights.cumsum(-1) @ v
+
+    calls = [(*qkv(dim=n), n / 7) for n in range(32, 72, 8)]
+    count, sites = graphs_for(with_weights, calls, dynamic=True)
+    assert count == 1 and sites and not any(site.rewritten for site in sites)
 
 
 def test_a_head_size_that_is_marked_dynamic():

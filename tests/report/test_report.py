@@ -99,10 +99,10 @@ def test_a_graph_break_within_an_attention(place):
     def fn(q, k, v):
         s = scores(q, k)
         if place == "ahead of it":
-            print(end="")
+            torch._dynamo.graph_break()
         weights = s.softmax(-1)
         if place == "at ":
-            print(end="")
+            torch._dynamo.graph_break()
         return weights @ v
 
     report = attnrewrite.explain(fn, *qkv())
@@ -114,9 +114,9 @@ def test_a_graph_break_within_an_attention(place):
 def test_other_breaks_give_no_warning():
     def fn(q, k, v, weight):
         out = causal(q, k, v)
-        print(end="")
+        torch._dynamo.graph_break()
         out = causal(out, k, v)
-        print(end="")
+        torch._dynamo.graph_break()
         return (out @ weight).softmax(-1)
 
     report = attnrewrite.explain(fn, *qkv(), torch.randn(16, 5))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -12,7 +13,7 @@ from torch import fx
 from ...capture.calls import example
 from ...spec.expr import POSITION, Expr
 from ..lifting.coords import Coord, Sizes
-from ..lifting.digits import Axis, Index, extent, flat, head_size, leaves, regroup
+from ..lifting.digits import Axis, Index, check_head_sizes, extent, flat, head_size, leaves, regroup
 from ..mismatch import Mismatch
 from .operands import Operand, peel
 from .path import ScorePath
@@ -82,9 +83,10 @@ def assign_roles(path: ScorePath, first: Product, second: Product, side: int) ->
         raise Mismatch(site, "has a single key, which leaves nothing to fuse")
     scores = path.follow(second.operands[side], second.reader, weights)
 
-    features = {
-        label: (Axis(head_size(size, site)),) for label, size in first.sizes().items() if label not in first.result
-    }
+    summed = {label: size for label, size in first.sizes().items() if label not in first.result}
+    value_size = extent(axis for axis in flat(result) if axis not in flat(weights))
+    check_head_sizes([math.prod(summed.values()), value_size], extent(keys), site)
+    features = {label: (Axis(head_size(size, site)),) for label, size in summed.items()}
     digits = features | dict(zip(first.result, scores, strict=True))
     pair = [Operand(x, first.operand_index(n, digits), example(first.node).dtype) for n, x in enumerate(first.operands)]
     q, k = sorted(pair, key=lambda x: len(set(leaves(keys)) & set(x.axes)))

@@ -19,7 +19,7 @@ from ..core.operands import Operand, peel
 from ..core.reading import Reading, check_site
 from ..core.roles import Roles, sort_axes
 from ..lifting.coords import Sizes, join
-from ..lifting.digits import Axis, Index, broadcast, head_size, is_one, leaves, put, regroup, same
+from ..lifting.digits import Axis, Index, broadcast, check_head_sizes, head_size, is_one, leaves, put, regroup, same
 from ..lifting.lift import Lifter, fixed_number
 from ..mismatch import Mismatch
 
@@ -64,9 +64,10 @@ def _roles(program: Program, node: fx.Node, named: dict[str, Any]) -> Roles:
         return () if is_one(size) else (Axis(size),)
 
     (*outer, query, value_feature), key_shape = map(axis, example(node).shape), example(named["key"]).shape
-    key, feature = axis(key_shape[-2]), axis(head_size(key_shape[-1], node))
-    if not key:
+    if not (key := axis(key_shape[-2])):
         raise Mismatch(node, "has a single key, which leaves nothing to skip")
+    check_head_sizes([key_shape[-1], example(node).size(-1)], key_shape[-2], node)
+    feature = axis(head_size(key_shape[-1], node))
 
     def operand(name: str, *last: tuple[Axis, ...]) -> Operand:
         shape = example(named[name]).shape

@@ -13,9 +13,13 @@ from typing import Any, Protocol, Self, TypeVar
 
 from torch import fx
 
+from ...capture.calls import source_line
 from ...compat.dynamo import is_compiling_a_frame, is_near_recompile_limit
+from ...compat.head_sizes import differs_from_earlier
 from ...compat.symbols import hint, is_static, must_stay_dynamic
 from ..mismatch import Mismatch, Unproven
+
+WIDEST_USUAL_HEAD = 256
 
 
 class Digit(Protocol):
@@ -69,12 +73,30 @@ def same(a: Any, b: Any) -> bool:
 
 def head_size(size: Any, site: fx.Node) -> Any:
     """Makes a dynamic head size static, as kernels are built for one. An exported program's may stay dynamic."""
-    if not is_static(size) and is_compiling_a_frame() and (must_stay_dynamic(size) or is_near_recompile_limit()):
-        raise Mismatch(site, "has a head size that must stay dynamic, and kernels are built for one")
+    _check_stays(size, site)
     try:
         return int(size)
     except Unproven:
         return size
+
+
+def check_head_sizes(sizes: Iterable[Any], keys: Any, site: fx.Node) -> None:
+    """Raises ahead of any guard if one of them is to stay dynamic, as the pixels are in attention between channels."""
+    for size in sizes:
+        _check_stays(size, site)
+        if not is_static(size) and is_compiling_a_frame() and hint(size) > max(hint(keys), WIDEST_USUAL_HEAD):
+            raise Mismatch(site, "sums over a dynamic size that exceeds the number of keys, so the scores are small")
+
+
+def _check_stays(size: Any, site: fx.Node) -> None:
+    varies = differs_from_earlier(hint(size), source_line(site))
+    if is_static(size) or not is_compiling_a_frame():
+        return
+    if must_stay_dynamic(size) or is_near_recompile_limit():
+        raise Mismatch(site, "has a head size that must stay dynamic, and kernels are built for one")
+    if varies:
+        advice = "`torch._dynamo.mark_static` on that axis, or dynamic=False, compiles a graph for each"
+        raise Mismatch(site, "has a head size that varies between calls, and kernels are built for one", advice)
 
 
 def is_one(size: Any) -> bool:
