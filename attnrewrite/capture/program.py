@@ -28,7 +28,8 @@ from .templates import SYMBOLIC, Template, make_template, signature
 aten = torch.ops.aten
 log = logging.getLogger("attnrewrite")
 ORIGIN, RESTATED = "attnrewrite_origin", "attnrewrite_restated"  # see `rewriting/restating.py`
-INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", ORIGIN, RESTATED)
+FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_attention`
+INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", ORIGIN, RESTATED, FLEX)
 
 
 @dataclass(eq=False)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..compat.fakes import constant_scalar, trace
+from ..compat.operators import Operator, written_arguments
 from ..compat.symbols import is_static, symbolic
-from ..compat.tensors import was_written
+from ..compat.tensors import storage_id, was_written
+from .calls import example
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -47,6 +49,30 @@ def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
     nodes = list(module.graph.nodes)
     written = frozenset(n for n, x in enumerate(fresh) if isinstance(x, torch.Tensor) and was_written(x))
     return Template(nodes[: len(values)], nodes[len(values) : -1], nodes[-1].args[0], written)
+
+
+def without_writes(template: Template) -> Template | None:
+    """Edits it to hold no in-place operator. None if one writes an input, or a tensor that has another view."""
+    if template.written:
+        return None
+    for step in template.steps:
+        if not (isinstance(step.target, Operator) and written_arguments(step.target)):
+            continue
+        packet, overload = step.target.__name__.split(".")
+        pure, value = getattr(getattr(aten, packet.removesuffix("_"), None), overload, None), step.meta["val"]
+        if pure is None or written_arguments(pure) or written_arguments(step.target) != ["self"]:
+            return None
+        operands = [x for x in map(example, step.all_input_nodes) if isinstance(x, torch.Tensor)]
+        if any(x.is_floating_point() and x.ndim and x.dtype != value.dtype for x in operands):  # would promote
+            return None
+        earlier = [x for x in template.steps if x < step and isinstance(example(x), torch.Tensor)]
+        for alias in (x for x in earlier if storage_id(example(x)) == storage_id(value)):
+            if signature(example(alias)) != signature(value):
+                return None
+            alias.replace_all_uses_with(step, step.__lt__)
+        step.target = pure
+    graph = template.inputs[0].graph
+    return replace(template, result=graph.output_node().args[0])
 
 
 def stand_in(x: torch.Tensor) -> torch.Tensor:

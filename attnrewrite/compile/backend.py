@@ -14,8 +14,8 @@ from torch import fx
 from ..compat.autograd import in_forward_ad
 from ..compat.dynamo import lookup_backend, recompile_for_forward_ad, register_backend, without_recompile_limit
 from ..compat.inductor import autotunes, free_cuda_graphs, option_names
+from ..planning.flex_calls import plan_site
 from ..planning.options import parse_options
-from ..planning.tuning import plan_by_timing
 from ..report import Report, publish, record, reporting, start_logging
 from ..rewriting.rewriter import rewrite_graphs
 from . import inductor
@@ -50,7 +50,7 @@ def backend(
         compiler = chosen.compiler if callable(chosen.compiler) else lookup_backend(chosen.compiler)
     wrap = verifying(graph, chosen) if chosen.verify else None
     findings = Report(warnings=split_attentions(graph))
-    findings.sites = rewrite_or_retrace(graph, lambda: rewrite_graphs(graph, chosen, planner=plan_by_timing))
+    findings.sites = rewrite_or_retrace(graph, lambda: rewrite_graphs(graph, chosen, planner=plan_site))
     trains = trains_fused_attention(graph, any(site.rewritten for site in findings.sites))
     compiled = compiler(graph, example_inputs)
     if chosen.compiler != "eager" and trains:

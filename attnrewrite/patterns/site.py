@@ -17,7 +17,7 @@ from ..spec.layout import Grouping, Rearrangement
 from .core.candidates import Candidate
 from .core.path import ScorePath
 from .core.products import Product, read_product
-from .core.reading import Reading, check_site
+from .core.reading import Reading, check_site, original_of
 from .core.roles import Roles, assign_roles
 from .core.scores import ScoreLifter
 from .core.weights import read_spec
@@ -100,7 +100,7 @@ def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Ro
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, bfloat16_scores=example(first.node).dtype == torch.bfloat16)
     spec = spec.with_hints(rounds_sums=bool(lifter.sum_dtype) and not lifter.adds_in_float32)
-    return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes)
+    return Reading(first.node, second.node, roles, spec, sink, lifter.captured, sizes, original_of(second.node))
 
 
 def _wire(program: Program, reading: Reading) -> Match:

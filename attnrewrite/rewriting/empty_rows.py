@@ -30,8 +30,8 @@ def _finds_nan(node: fx.Node) -> bool:
 
 
 def may_have_nan_rows(spec: AttentionSpec, original: Original) -> bool:
-    """SDPA itself gives zeros."""
-    by_hand = spec.softmax and original not in ("sdpa", "unmasked sdpa")
+    """SDPA and FlexAttention give zeros themselves."""
+    by_hand = spec.softmax and original not in ("sdpa", "unmasked sdpa", "flex")
     may_lack_keys = spec.jagged is not None and spec.jagged.queries.offsets != spec.jagged.keys.offsets
     return by_hand and not spec.zero_nan_rows and (may_lack_keys or not masks.keeps_a_plain_score(spec))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import fx
 
 from ..capture import calls
+from ..capture.program import FLEX
 from ..compat.symbols import hint
 from ..planning.planner import Plan
 from ..report import Site
@@ -24,6 +25,7 @@ PRODUCTS_STORED = "the further products in its scores are stored, and not comput
 def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool = False) -> Site:
     """`fused` says that the code holds no scores as it is."""
     source, module, code = calls.source_line(node), calls.module_path(node), calls.source_text(node)
+    fused = fused or bool(node.meta.get(FLEX))
     return Site(source, False, None, None, reason, module=module, code=code, missed=not fused, advice=advice)
 
 

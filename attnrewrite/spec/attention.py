@@ -20,7 +20,7 @@ MAX_TEXT = 2**20
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FORMULAS = ("score", "mask", "gate")
 # How the replaced code holds its scores
-Original = Literal["matrix", "sdpa", "unmasked sdpa", "windows", "tiny windows"]
+Original = Literal["matrix", "sdpa", "unmasked sdpa", "windows", "tiny windows", "flex"]
 
 
 class Hints(NamedTuple):

@@ -9,6 +9,7 @@ from torch import fx
 
 from ...capture import Program
 from ...capture.calls import example
+from ...capture.program import FLEX
 from ...spec import DTYPES, AttentionSpec, Original
 from ...spec.expr import Expr
 from ..lifting.coords import Sizes
@@ -29,6 +30,10 @@ class Reading:
     original: Original = "matrix"
     tail: tuple[fx.Node, ...] = ()  # later nodes that it includes; the last one gives its result
     remark: str = ""  # for the report
+
+
+def original_of(product: fx.Node) -> Original:
+    return "flex" if product.meta.get(FLEX) else "matrix"
 
 
 def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> None:

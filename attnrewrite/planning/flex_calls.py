@@ -1,0 +1,46 @@
+"""Whether to replace a call of `flex_attention`, which is fused already. The rules follow `docs/performance.md`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ..compat.symbols import hint
+from ..kernels import Provider, Target
+from ..spec import AttentionSpec, Operands, Original, masks
+from .options import Options
+from .planner import UPGRADE_QUERIES, UPGRADE_SCORES, USE_FORCE, Plan, plan
+from .tuning import plan_by_timing
+
+LEAST_SCORES_ON_CPU = 2**20
+
+
+def plan_site(
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+) -> Plan[Provider]:
+    if original != "flex":
+        return plan_by_timing(spec, operands, target, options, original)
+    chosen = plan(spec, operands, target, replace(options, force=True))
+    if not chosen.provider:
+        return chosen
+    if not (doubt := _doubt(chosen.provider, spec, operands, target)):
+        return replace(chosen, reason="generated for these formulas, and expected to be faster than FlexAttention")
+    if options.force or options.kernel:
+        return replace(
+            chosen, reason=f"{'forced' if options.force else f'named in {options.pinned_by}'}, though {doubt}"
+        )
+    return Plan(None, None, f"no gain expected ({doubt}); {USE_FORCE}", {}, USE_FORCE)
+
+
+def _doubt(provider: Provider, spec: AttentionSpec, operands: Operands, target: Target) -> str | None:
+    extents = [hint(n) for n in operands.extents]
+    on_cpu = provider.name == "cpp"
+    if not on_cpu and not (provider.name == "triton" and target.is_hopper and operands.q.itemsize == 2):
+        return f"`{provider.name}` is not measured to beat FlexAttention on this device and dtype"
+    if math.prod(extents) < (LEAST_SCORES_ON_CPU if on_cpu else UPGRADE_SCORES) or extents[2] < UPGRADE_QUERIES:
+        return "the call is too small for a faster kernel to pay"
+    if any(hint(x.numel()) >= extents[2] * extents[3] for x in operands.tensors):
+        return "the kernel would load a matrix, which FlexAttention may never store"
+    if not on_cpu and masks.plain_scale(spec):
+        return "FlexAttention has its blocks listed, and is about as fast without a `score_mod`"
+    return None
