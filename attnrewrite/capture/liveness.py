@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 import torch
 from torch import fx
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 MAX_DERIVED = 200  # more nodes than this descend from scores only if the model goes on with them
 
 
-def derived_from(program: Program, root: fx.Node, ends: Collection[fx.Node]) -> tuple[set[fx.Node], fx.Node | None]:
+def derived_from(program: Program, root: fx.Node, ends: Container[fx.Node]) -> tuple[set[fx.Node], fx.Node | None]:
     """The nodes that carry data of `root`, up to `ends`; and the node by which that data escapes, if there is one."""
     derived, pending = set[fx.Node](), [(root, root)]
     while pending:

@@ -157,7 +157,10 @@ def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_RowBlock]:
         if spec.mask is not TRUE:
             weights = torch.where(block(spec.mask), weights, -math.inf if spec.softmax else 0.0)
         sink_weights = drop = None
-        if call.lse is not None:
+        if call.lse is not None and call.peak is not None:
+            call.peak[b, h, i] = peak = weights.amax(-1)
+            call.lse[b, h, i] = torch.where(peak == -math.inf, 0.0, (weights - peak[..., None]).logsumexp(-1))
+        elif call.lse is not None:
             call.lse[b, h, i] = weights.logsumexp(-1)
         extra = None if sink is None else sink[b, h, i, None]
         if call.padding:  # shifted first, as a huge fill would swallow the logarithm of the count

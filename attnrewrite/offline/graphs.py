@@ -85,5 +85,5 @@ def _describe(node: fx.Node, like: torch.Tensor, planner: Planner, wanted: Optio
             "it was rewritten before, so it cannot become portable or change kernels; start from the original"
         )
     with faking(like), ignoring_guards(like):
-        chosen = Planner(planner.target, False)(spec, operands, Target.of(operands.q.device), options, "matrix")
+        chosen = Planner(planner.target, False)(spec, operands, Target.of(operands.q.device), options, "matrix", False)
     return sites.planned(node, spec, operands, chosen, operands.q.itemsize, "it was rewritten before")

@@ -28,8 +28,16 @@ class Planner:
     portable: bool
 
     def __call__(
-        self, spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+        self,
+        spec: AttentionSpec,
+        operands: Operands,
+        target: Target,
+        options: Options,
+        original: Original,
+        with_lse: bool,
     ) -> Plan[Implementation]:
+        if with_lse:
+            return Plan(None, None, "statistics of its rows are needed, which a stored attention does not give", {})
         if self.target not in (None, target.device):
             target = TARGETS[self.target]
         if self.portable:

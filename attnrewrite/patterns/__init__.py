@@ -1,6 +1,7 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
 from .core.candidates import Candidate, ends_amid_attention, find_candidates
+from .forms.loops import join_loops
 from .forms.selection import fix_selections
 from .identities import IDENTITIES
 from .matches import Match, Wiring
@@ -18,5 +19,6 @@ __all__ = [
     "find_candidates",
     "find_splits",
     "fix_selections",
+    "join_loops",
     "match",
 ]

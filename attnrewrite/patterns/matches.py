@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
 
 from ..capture.dtensors import Place, Take
 from ..spec import AttentionSpec, Original
+from ..spec.algebra import ONE
 from ..spec.expr import Expr
 from ..spec.layout import Rearrangement
 
@@ -42,11 +43,49 @@ class Match:
     products: frozenset[fx.Node] = frozenset()  # in that one, those products and the nodes that follow from them
     remark: str = ""
     shard: Shard | None = None  # on DTensors, where the wiring describes this rank's part
+    state: State | None = None  # if statistics of the rows are needed too
+    siblings: tuple[Match, ...] = ()  # the sites of a loop that it joins. Its result then has a first axis for those
+    place: fx.Node | None = None  # the call goes ahead of this node, if that is not the second product
+
+    @property
+    def site(self) -> fx.Node:
+        return self.place or self.second
 
     @property
     def end(self) -> fx.Node:
         """The node that the replacement stands for."""
         return (self.second, *self.tail)[-1]
+
+
+@dataclass(frozen=True)
+class RowFormula:
+    """How one number for each row follows from a call's state; see `forms/states.py`."""
+
+    kind: Literal["values", "sum", "max", "logsumexp"]  # for "values", it multiplies the output
+    shift: Expr | None = None  # None if the weights are a softmax already
+    factor: Expr = ONE
+    gain: float = 1.0  # of the logits whose maximum is wanted, over those of the call
+    zeroes: bool = False  # whether a mask follows the exponential, so that a row without keys is never NaN
+    detached: bool = False
+    rounding: float = 0.0  # the `eps` of the dtype in which eager holds the maximum or logsumexp
+    axis_sizes: tuple[Expr, ...] = ()
+    layout: Rearrangement = Rearrangement((), ())  # noqa: RUF009, as it is frozen
+
+
+@dataclass(frozen=True)
+class Reduction:
+    node: fx.Node  # the second product, or a statistic
+    row: RowFormula
+    tensors: tuple[fx.Node, ...]  # by the slots of the row's formulas
+    sizes: tuple[Any, ...]
+    call: int  # 0 is the site's own
+    sharp_call: int | None = None  # the one that gives a maximum its gradient
+
+
+@dataclass(frozen=True)
+class State:
+    further_calls: tuple[Match, ...]  # for statistics of other logits than those of the weights
+    reductions: tuple[Reduction, ...]  # the second product first
 
 
 @dataclass(frozen=True)

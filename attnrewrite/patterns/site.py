@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from functools import partial
 import torch
 from torch import fx
 
-from ..capture import Program, dtensors
+from ..capture import Program, dtensors, liveness
 from ..capture.calls import example
 from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
@@ -20,12 +21,14 @@ from .core.products import Product, read_product
 from .core.reading import Reading, check_site
 from .core.roles import Roles, assign_roles
 from .core.scores import ScoreLifter
+from .core.statistics import find_statistics
 from .core.weights import read_spec
 from .forms.jagged import without_padding
 from .forms.pages import with_pages
 from .forms.products import with_products
 from .forms.sdpa_call import read_sdpa
 from .forms.shards import on_this_rank
+from .forms.states import with_state
 from .forms.windows import without_windows
 from .lifting.coords import Sizes
 from .lifting.digits import Axis, Index, extent, flat, head_size, leaves
@@ -65,7 +68,17 @@ def _match(program: Program, first: Product, second: Product) -> Match:
     if len(sides) != 1:
         raise Mismatch(second.node, "does not take the weights in exactly one operand")
     read = partial(_read, path, first, second, sides[0])
-    reading = read(assign_roles(path, first, second, sides[0]), Sizes())
+    roles, statistics = assign_roles(path, first, second, sides[0]), find_statistics(program, first.node, second.node)
+    from_state = partial(with_state, path, (first, second), sides[0], roles, statistics, partial(_wire, program))
+    if statistics and liveness.derived_from(program, first.node, [second.node])[1]:
+        return from_state()
+    try:
+        reading = read(roles, Sizes())
+    except Mismatch:
+        with contextlib.suppress(Mismatch):
+            if statistics:
+                return from_state()
+        raise
     if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
     return _without_copies(program, reading, read)

@@ -116,7 +116,7 @@ def _gain(request: _Request, seconds: float | None) -> float | None:
 
 
 def plan_for_all_ranks(
-    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original, with_lse: bool
 ) -> Plan[Provider]:
     """Whether to rewrite a sharded site. Ranks must agree, so no kernel or pin counts: `tiled` runs anywhere."""
     if original == "sdpa" and not options.force and _is_small_call(spec, operands, target):

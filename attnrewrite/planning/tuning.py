@@ -23,12 +23,12 @@ Shape = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
 
 def plan_by_timing(
-    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original, with_lse: bool
 ) -> Plan[Provider]:
-    by_rules = plan(spec, operands, target, options, original)
+    by_rules = plan(spec, operands, target, options, original, with_lse)
     q, static = operands.q, all(is_static(n) for x in operands[:3] for n in (*x.shape, *x.stride()))
     plain = not (operands.tensors or operands.sizes or spec.jagged or spec.dropout) and operands.sink is None
-    if not (by_rules.provider and target.tunes and static and plain and q.itemsize == 2) or options.kernel:
+    if not (by_rules.provider and target.tunes and static and plain and q.itemsize == 2) or options.kernel or with_lse:
         return by_rules
     plans = {name: plan(spec, operands, target, replace(options, kernel=(name,)), original) for name in RIVALS}
     providers = {name: x.provider for name, x in plans.items() if x.provider and not spreads_nan(x.provider, spec)}

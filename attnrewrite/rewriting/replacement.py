@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +16,7 @@ from ..capture.calls import example
 from ..capture.sizes import size_node, size_nodes
 from ..capture.templates import signature, stand_in
 from ..compat.operators import Operator
-from ..kernels import Target
+from ..kernels import Provider, Target
 from ..patterns import Match, Wiring
 from ..patterns.consumers import wanted_order
 from ..planning.options import Options
@@ -48,7 +48,7 @@ class Implementation(Protocol):
 
 
 def inputs_of(program: Program, match: Match) -> list[fx.Node]:
-    sizes = [cast(fx.Node, size_node(program, symbol, match.second)) for symbol in match.sizes]
+    sizes = [cast(fx.Node, size_node(program, symbol, match.site)) for symbol in match.sizes]
     return [*map(program.current, (*match.qkv, *match.tensors)), *sizes]
 
 
@@ -84,7 +84,7 @@ def make_operands(match: Match, values: Sequence[Any], half_sinks: bool = False)
     sizes = list(values[split:])
     axes = _axis_sizes(match, values)
     q, k, v = (arrange(_cast(x, wiring.dtype), axes) for arrange, x in zip(wiring.inputs, values, strict=False))
-    tensors = [_on_device(x, q.device) for x in values[3:split]]
+    tensors = [on_device(x, q.device) for x in values[3:split]]
     sink = None
     if wiring.sink:
         rows = Block.whole((*q.shape[:3], 1), tensors, sizes, q.device)
@@ -106,12 +106,25 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def _on_device(x: Tensor | float, device: torch.device) -> Tensor:
+def on_device(x: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         return x if x.device == device else x.to(device)
     if isinstance(x, int | torch.SymInt):
         return torch.scalar_tensor(x, dtype=torch.int64, device=device)
     return torch.ones((), dtype=torch.float32, device=device) * x  # PyTorch would guard on the float of `scalar_tensor`
+
+
+def in_order(out: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Later views rely on the strides. This copies only if the kernel could not follow the wish."""
+    back = [order.index(dim) for dim in range(out.ndim)]
+    if back == sorted(back):  # a view among a graph's outputs costs the host time in each call
+        return aten.contiguous.default(out)
+    return aten.contiguous.default(out.permute(order)).permute(back)
+
+
+class Built(NamedTuple):
+    out: fx.Node
+    state: list[fx.Node]  # the other fields of `State`, for a match that needs them
 
 
 @dataclass(frozen=True)
@@ -121,23 +134,29 @@ class _Recipe:
     target: Target
     order: tuple[int, ...]  # of the result's dimensions in memory
     restores_nan: bool  # in the rows that have no key
+    with_state: bool
 
-    def __call__(self, match: Match, values: Sequence[Any]) -> Tensor:
+    def __call__(self, match: Match, values: Sequence[Any]) -> tuple[Tensor, ...]:
+        """The result, and then the rest of the state on request."""
         wiring, operands = self.wiring, make_operands(match, values, self.provider.reads_half_sinks)
-        out = self.provider.call(wiring.spec, operands, self.target, self._heads_last())
+        arguments, rest = (wiring.spec, operands, self.target, self._heads_last()), list[Tensor]()
+        if self.with_state:
+            out, *rest = cast(Provider, self.provider).state(*arguments)
+        else:
+            out = self.provider.call(*arguments)
         if self.restores_nan:
             out = out.masked_fill(empty_rows(wiring.spec, operands), math.nan)
-        out = _cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype)
-        # Later views rely on the strides. This copies only if the kernel could not follow the wish.
-        back = [self.order.index(dim) for dim in range(out.ndim)]
-        if back == sorted(back):  # a view among a graph's outputs costs the host time in each call
-            return aten.contiguous.default(out)
-        return aten.contiguous.default(out.permute(self.order)).permute(back)
+        return in_order(_cast(wiring.result(out, _axis_sizes(match, values)), wiring.result_dtype), self.order), *rest
 
     def _heads_last(self) -> bool:
         _, heads, queries, _ = self.wiring.result.source
         in_memory = [axis for dim in self.order for axis in self.wiring.result.target[dim]]
         return bool(heads and queries) and in_memory.index(queries[0]) < in_memory.index(heads[0])
+
+
+def _is_scaled_later(match: Match) -> bool:
+    """Whether nobody sees its output as the kernel gives it."""
+    return bool(match.state.reductions[0].row.shift if match.state else match.place)
 
 
 class Replacer:
@@ -149,17 +168,24 @@ class Replacer:
         self._shared: dict[Hashable, fx.Node] = {}
 
     def restores_nan(self, match: Match) -> bool:
-        return self.looks_for_nan and may_have_nan_rows(match.wiring.spec, match.wiring.original)
+        return (
+            self.looks_for_nan
+            and not _is_scaled_later(match)
+            and may_have_nan_rows(match.wiring.spec, match.wiring.original)
+        )
 
-    def build(self, match: Match, operands: Operands, provider: Implementation, target: Target) -> fx.Node:
-        """Inserts the replacement ahead of the second product, and returns its result."""
-        program, site = self.program, match.second
-        needs_copies = program.needs_grad(site) and program.modes[site].grad and not provider.takes_snapshots
-        keeps_output = needs_copies and provider.keeps_output(match.wiring.spec, operands)
-        escapes = keeps_output and self._exposure.escapes(match.end)
+    def build(self, match: Match, operands: Operands, provider: Implementation, target: Target) -> Built:
+        """Inserts the replacement ahead of the match's site."""
+        program, site = self.program, match.site
+        needs_copies = program.needs_grad(match.second) and program.modes[site].grad and not provider.takes_snapshots
+        keeps_output = needs_copies and not _is_scaled_later(match)
+        keeps_output = keeps_output and provider.keeps_output(match.wiring.spec, operands)
+        escapes = keeps_output and self._exposure.escapes(*(x.end for x in match.siblings or [match]))
         if escapes and provider.writes_a_spare_output:  # which costs less than a copy
             target, keeps_output = replace(target, output_may_change=True), False
-        recipe = _Recipe(match.wiring, provider, target, wanted_order(program, match.end), self.restores_nan(match))
+        order, with_state = wanted_order(program, match.end), bool(match.place)
+        order = (0, *(dim + 1 for dim in order)) if match.siblings else order
+        recipe = _Recipe(match.wiring, provider, target, order, self.restores_nan(match), with_state)
         inputs = sources = inputs_of(program, match)
         if match.shard:
             inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]
@@ -168,11 +194,12 @@ class Replacer:
         if needs_copies:
             inputs = self._with_safe_inputs(match, inputs)
         template = program.template(recipe, lambda *values: recipe(match, values), inputs, site)
-        result, wanted = example(template.result), example(match.end)
-        if (not match.shard and result.shape != wanted.shape) or result.dtype != wanted.dtype:
+        result, wanted = example(template.result[0]), example(match.end)
+        if (not match.shard and result.shape[bool(match.siblings) :] != wanted.shape) or result.dtype != wanted.dtype:
             raise AssertionError(f"the replacement gives {result}, and the original {wanted}")
         own = set(inputs[:3])
-        result = program.splice(template, inputs, site, lambda node: self._share(node, own))[template.result]
+        copies = program.splice(template, inputs, site, lambda node: self._share(node, own))
+        result, *state = (copies[x] for x in template.result)
         if keeps_output and escapes and self.for_a_file:  # PyTorch's own operator, and a copy that Inductor keeps
             result = self._apply(aten.clamp_min.default, result, site, -math.inf)
         elif keeps_output:
@@ -181,7 +208,17 @@ class Replacer:
             shape = size_nodes(program, wanted.shape, site)
             args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want
             result = dtensors.mark(program.insert(dtensors.assembled, args, {}, wanted, site), dtensors.of(match.end))
-        return result
+        return Built(result, state)
+
+    def parts_of(self, joined: fx.Node, match: Match) -> list[fx.Node]:
+        """The result of each sibling, in memory of its own."""
+
+        def apart(x: Tensor) -> list[Tensor]:
+            return [part.clone() for part in x.unbind()]
+
+        template = self.program.template("parts", apart, [joined], match.site)
+        copies = self.program.splice(template, [joined], match.site)
+        return [copies[x] for x in template.result]
 
     def _assert_dtypes(self, match: Match, tensors: list[fx.Node]) -> None:
         """An export runs on other dtypes than its example's, but formulas hold the arithmetic of just those.
@@ -204,11 +241,11 @@ class Replacer:
 
     def _with_safe_inputs(self, match: Match, inputs: list[fx.Node]) -> list[fx.Node]:
         """Kernels keep their inputs for the backward pass, so they get a copy of each that may change before then."""
-        program, site, safe = self.program, match.second, []
+        program, site, safe = self.program, match.site, []
         for n, (node, source) in enumerate(zip(inputs, inputs_of(program, match), strict=True)):
             value, is_qkv = example(node), n < 3
-            on_device = isinstance(value, Tensor) and value.device == example(site).device
-            if on_device and not (is_qkv and value.dtype != match.wiring.dtype):  # else `make_operands` copies it
+            is_on_device = isinstance(value, Tensor) and value.device == example(match.second).device
+            if is_on_device and not (is_qkv and value.dtype != match.wiring.dtype):  # else `make_operands` copies it
                 recomputed = program.modes[site].checkpointed  # by the original too, from the edited tensor
                 exposed = not recomputed and self._exposure.is_exposed(source)
                 node = self._copy(node, source, site, exposed and not (is_qkv and self._was_kept(match, source)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,8 +13,10 @@ from torch import fx
 from ..capture import Program
 from ..capture.program import ORIGIN, RESTATED
 from ..compat.trees import copying_trees
-from ..patterns import IDENTITIES, Candidate
+from ..patterns import IDENTITIES, Candidate, Mismatch
 from ..report import Site
+
+log = logging.getLogger("attnrewrite")
 
 
 class Use(NamedTuple):
@@ -36,14 +39,21 @@ class Restater:
             node.meta[ORIGIN] = n
             node.meta.pop(RESTATED, None)
 
-    def restate(self, program: Program) -> None:
+    def restate(self, program: Program) -> bool:
+        """False if an identity gave up halfway, so that the graph must be taken back."""
         for name, identity in IDENTITIES.items():
             for anchor, apply in identity(program):
                 if (use := Use(name, anchor.meta[ORIGIN])) not in self._refused:
                     self._copy = self._copy or _copied(program.graph)
                     self._applied.add(use)
                     anchor.meta[RESTATED] = (*anchor.meta.get(RESTATED, ()), use)
-                    apply()
+                    try:
+                        apply()
+                    except Mismatch as mismatch:
+                        log.debug("the code is not restated %s: %s", name, mismatch)
+                        self._applied = {use}
+                        return False
+        return True
 
     def takes_back(self, sites: Mapping[Candidate, Site]) -> bool:
         """If so, the module has its graph as it was, and the next attempt does without the idle identities."""

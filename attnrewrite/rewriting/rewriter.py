@@ -18,7 +18,7 @@ from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
 from ..compat.trees import tree_leaves
 from ..kernels import TRITON, Target
-from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
+from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, join_loops, match
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks
 from ..planning.products import computes_products
@@ -28,11 +28,12 @@ from .collectives import check_collectives
 from .empty_rows import looks_for_nan
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .restating import Restater
-from .sites import PRODUCTS_STORED, planned, unmatched
+from .sites import PRODUCTS_STORED, planned, statistics_in_words, unmatched
+from .states import reduce_states
 
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
 Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
-Planner = Callable[[AttentionSpec, Operands, Target, Options, Original], Plan[Implementation]]
+Planner = Callable[[AttentionSpec, Operands, Target, Options, Original, bool], Plan[Implementation]]  # as `plan`
 
 
 def swap(program: Program, matches: list[Match], replacements: list[fx.Node], redundant: set[fx.Node]) -> None:
@@ -90,7 +91,8 @@ class _Rewriter:
             program = Program(module.graph, mode, self.templates, self.options.frozen_masks)
             if self.for_a_file:
                 program.assume_gradients()
-            restater.restate(program)
+            if not restater.restate(program):
+                return None, {}
             candidates = [x for x in find_candidates(program) if not x.is_unmasked_sdpa or self._may_beat(x.second)]
             if candidates:
                 fix_selections(program, candidates)
@@ -103,7 +105,10 @@ class _Rewriter:
             with self._reporting([candidate]):
                 found = match(program, candidate)
                 groups[found.first][candidate] = found
+        matched = {x for group in groups.values() for x in group}
         replacer = Replacer(program, self.for_a_file, self.seeks_nan)
+        for first in self._rewrite_loops(replacer, [x for x in groups.values() if len(x) == 1]):
+            del groups[first]
         for group in groups.values():
             with self._reporting(list(group)):
                 self._rewrite_group(replacer, group)
@@ -112,7 +117,11 @@ class _Rewriter:
             _restore_gradient_marks(_output_nodes(module), outputs)
             module.graph.lint()
             module.recompile()
-        return program, {x: self.sites[x] for x in candidates if x in self.sites}
+        sites = {x: self.sites[x] for x in candidates if x in self.sites}
+        gone = {
+            x for x in set(sites) - matched if x.firsts and all(program.is_erased(program.current(y)) for y in x.firsts)
+        }
+        return program, {x: site for x, site in sites.items() if x not in gone}  # those only followed a fused site
 
     def _may_beat(self, call: fx.Node) -> bool:
         """For SDPA without a mask. The answer depends on the GPU, about which ranks could disagree."""
@@ -151,25 +160,57 @@ class _Rewriter:
         for found in matches:
             if found.shard and not self.options.force:
                 check_collectives(program, found, found.shard, redundant)
-        plans, operands = zip(*(self._plan(program, found) for found in matches), strict=True)
+        state = matches[0].state
+        further = state.further_calls if state else ()
+        plans, operands = zip(*(self._plan(program, found) for found in (*matches, *further)), strict=True)
         declined, sites = next((x for x in plans if x.provider is None), None), {}
-        for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=True):
-            size = calls.example(found.first).itemsize if found.wiring.original == "matrix" else 0
+        for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=False):
+            size, remark = _score_bytes(found), statistics_in_words(state) if state else found.remark
             sites[candidate] = planned(
-                candidate.normaliser, found.wiring.spec, values, declined or chosen, size, found.remark
+                candidate.normaliser, found.wiring.spec, values, declined or chosen, size, remark
             )
         if not declined:
             built = [
                 replacer.build(
                     found, values, x.provider, replace(target_of(program, found, self.options), fallbacks=x.fallbacks)
                 )
-                for found, values, x in zip(matches, operands, plans, strict=True)
+                for found, values, x in zip((*matches, *further), operands, plans, strict=True)
                 if x.provider
             ]
-            self.commit(program, matches, built, redundant)
+            results = [reduce_states(program, state.reductions, built)] if state else [x.out for x in built]
+            self.commit(program, matches, results, redundant)
         elif self.options.pinned_by == PIN:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
         self.sites |= sites
+
+    def _rewrite_loops(self, replacer: Replacer, groups: list[dict[Candidate, Match]]) -> list[fx.Node]:
+        """Gives the first products of the sites that it has joined."""
+        candidates = {found: candidate for group in groups for candidate, found in group.items()}
+        loops, done = list[Match](), list[fx.Node]()
+        with self._reporting(list(candidates.values())):
+            loops += join_loops(replacer.program, list(candidates))
+        for joined in loops:
+            with self._reporting(own := [candidates[x] for x in joined.siblings]):
+                done += [x.first for x in joined.siblings] * self._rewrite_loop(replacer, joined, own)
+        return done
+
+    def _rewrite_loop(self, replacer: Replacer, joined: Match, candidates: list[Candidate]) -> bool:
+        """If not, each site of the loop is decided on its own."""
+        program, siblings = replacer.program, list(joined.siblings)
+        try:
+            redundant = set[fx.Node]().union(*(_redundant_nodes(program, [x]) for x in siblings))
+            chosen, operands = self._plan(program, joined)
+        except Mismatch:
+            return False
+        if chosen.provider is None:
+            return False
+        remark, size = f"one call serves {len(siblings)} slices of a loop", _score_bytes(joined)
+        site = planned(candidates[0].normaliser, joined.wiring.spec, operands, chosen, size, remark)
+        target = replace(target_of(program, joined, self.options), fallbacks=chosen.fallbacks)
+        out = replacer.build(joined, operands, chosen.provider, target).out
+        self.commit(program, siblings, replacer.parts_of(out, joined), redundant)
+        self.sites |= dict.fromkeys(candidates, replace(site, bytes_avoided=site.bytes_avoided // len(siblings)))
+        return True
 
     def _form_of(self, replacer: Replacer, found: Match) -> Match:
         if found.with_copies and self._needs_copies(replacer, found):
@@ -208,7 +249,7 @@ class _Rewriter:
     ) -> tuple[Plan[Implementation], Operands]:
         values, mode = values_of(program, found), program.modes[found.second]
         target = target_of(program, found, options)
-        key = (found.wiring, signature(values), mode, target, planner, options.force)
+        key = (found.wiring, signature(values), mode, target, planner, options.force, with_state := bool(found.place))
         if key not in self.plans:
             try:
                 parse(found.wiring.spec.text)
@@ -216,9 +257,13 @@ class _Rewriter:
                 raise Mismatch(found.second, f"has formulas that a kernel cannot take ({error})") from error
             with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
                 operands = make_operands(found, values)
-                chosen = planner(found.wiring.spec, operands, target, options, found.wiring.original)
+                chosen = planner(found.wiring.spec, operands, target, options, found.wiring.original, with_state)
             self.plans[key] = chosen, operands
         return self.plans[key]
+
+
+def _score_bytes(found: Match) -> int:
+    return calls.example(found.first).itemsize if found.wiring.original == "matrix" else 0
 
 
 def _output_nodes(module: fx.GraphModule) -> list[fx.Node]:
@@ -236,7 +281,8 @@ def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
     first = matches[0].first
     if len(matches) > 1 and any(found.wiring.spec.dropout for found in matches):
         raise Mismatch(matches[1].second, "shares its scores with another product, and dropout draws cannot be shared")
-    derived, way_out = liveness.derived_from(program, first, [found.second for found in matches])
+    statistics = [x.node for found in matches if found.state for x in found.state.reductions]
+    derived, way_out = liveness.derived_from(program, first, [*(found.second for found in matches), *statistics])
     inputs = (program.current(x) for found in matches for x in (*found.qkv, *found.tensors))
     if way_out := way_out or next((x for x in inputs if x in derived), None):
         advice = "they must exist in full, so fusing would add work; drop that use, or do not return them"

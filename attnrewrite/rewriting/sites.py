@@ -9,6 +9,7 @@ from torch import fx
 
 from ..capture import calls
 from ..compat.symbols import hint
+from ..patterns.matches import State
 from ..planning.planner import Plan
 from ..report import Site
 from ..spec import AttentionSpec, Operands, masks
@@ -18,6 +19,7 @@ from ..spec.pictures import picture_of
 from ..spec.products import further_products
 
 STILL_QUADRATIC = "a mask or bias as large as the scores remains in memory"
+STATISTICS = {"max": "largest score", "sum": "sum", "logsumexp": "logsumexp"}
 PRODUCTS_STORED = "the further products in its scores are stored, and not computed in the kernel"
 
 
@@ -25,6 +27,12 @@ def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool
     """`fused` says that the code holds no scores as it is."""
     source, module, code = calls.source_line(node), calls.module_path(node), calls.source_text(node)
     return Site(source, False, None, None, reason, module=module, code=code, missed=not fused, advice=advice)
+
+
+def statistics_in_words(state: State) -> str:
+    names = dict.fromkeys(STATISTICS[x.row.kind] for x in state.reductions[1:])
+    further = len(state.further_calls)
+    return f"also gives each row's {' and '.join(names)}" + f", in {1 + further} calls" * bool(further)
 
 
 def planned(

@@ -97,13 +97,16 @@ class Binding:
         provider, target = provider_of(key), replace(Target.of(operands.q.device), fallbacks=later)
         operands = operands._replace(sink=None if operands.sink is None else operands.sink.float())
         with reused(seed) if provider.draws_a_seed else seeded(seed):
+            if self.route.with_peak:
+                return list(provider.state(self.route.spec, operands, target, False))
             return provider.results(self.route.spec, operands, target, False, with_lse)
 
     def _forward_by(self, inputs: Inputs, key: str) -> list[Tensor]:
         results = self.provider.allocate(self.route, inputs)
         with like_user_code(), torch.no_grad():
-            out, *lse = self._attend(inputs.operands, inputs.seed, key, self.route.with_lse)
-        for target, result in zip((results.out, results.spare, results.lse), (out, out, *lse), strict=False):
+            out, *rows = self._attend(inputs.operands, inputs.seed, key, self.route.with_lse)
+        targets = results.out, results.spare, results.lse, results.peak
+        for target, result in zip(targets, (out, out, *rows), strict=False):
             if target is not None:
                 target.copy_(result)
         results.stats.fill_(MARK)
@@ -120,7 +123,7 @@ class Binding:
             operands = inputs._replace(q=q, k=k, v=v, sink=sink, tensors=tensors).operands
             given = [x for x in (upstream.grad, upstream.lse_grad) if x is not None]
             results = self._attend(operands, inputs.seed, key, upstream.lse_grad is not None)
-            grads = torch.autograd.grad(results, leaves, given, materialize_grads=True)
+            grads = torch.autograd.grad(results[: len(given)], leaves, given, materialize_grads=True)
         into = Gradients.empty(inputs.operands, upstream.learned).as_list()
         return [target.copy_(result) for target, result in zip(into, grads, strict=True)]
 

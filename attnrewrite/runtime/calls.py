@@ -13,7 +13,7 @@ from ..files import fingerprint
 from ..spec import AttentionSpec, Operands, parse
 from .numbers import example_of
 
-FLAGS = "heads_last", "with_lse", "spare", "tunes"
+FLAGS = "heads_last", "with_lse", "spare", "tunes", "with_peak"
 
 
 class Route(NamedTuple):
@@ -26,6 +26,7 @@ class Route(NamedTuple):
     with_lse: bool = False
     spare: bool = False  # the output is written twice, and the backward pass reads the copy that the caller never sees
     tunes: bool = False
+    with_peak: bool = False  # each row's largest logit too, without a gradient. The logsumexp is then given less that
     rehearsed: tuple[int, ...] = ()  # with dropout, the slots whose gradients the backward pass is tried with
 
 
@@ -82,11 +83,13 @@ class Results(NamedTuple):
     stats: Any  # float32, for the backward pass
     lse: Any  # float32 [batch, heads, queries]
     spare: Any
+    peak: Any = None  # like `lse`
 
     @staticmethod
     def from_list(route: Route, results: Sequence[Any]) -> Results:
         out, stats, *more = results
-        return Results(out, stats, more[0] if route.with_lse else None, more[-1] if route.spare else None)
+        flags = route.with_lse, route.spare, route.with_peak
+        return Results(out, stats, *(more.pop(0) if flag else None for flag in flags))
 
     def as_list(self) -> list[Any]:
         return [x for x in self if x is not None]
@@ -109,6 +112,7 @@ class Call(NamedTuple):
     lse: Tensor | None = None  # for the forward pass to fill
     lse_grad: Tensor | None = None
     padding: Padding | None = None  # only from `buckets.py`
+    peak: Tensor | None = None  # see `Route.with_peak`
 
 
 class Gradients(NamedTuple):

@@ -10,7 +10,7 @@ from ..spec import AttentionSpec, Operands
 from . import operators
 from .calls import Call, Gradients, Inputs, Results, Route, route_text, split_arguments
 from .plans import LaunchPlan
-from .provider import PlannedPasses, Target
+from .provider import PlannedPasses, State, Target
 from .seeds import draw_seed
 
 
@@ -38,6 +38,10 @@ class PlannedProvider(PlannedPasses):
         results = self.run(spec, operands, target, heads_last, with_lse)
         return [results.out, results.lse]
 
+    def state(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> State:
+        results = self.run(spec, operands, target, heads_last, with_lse=True, with_peak=True)
+        return State(results.out, results.lse, results.peak)
+
     def run(
         self,
         spec: AttentionSpec,
@@ -46,13 +50,14 @@ class PlannedProvider(PlannedPasses):
         heads_last: bool,
         with_lse: bool = False,
         summaries: list[Tensor] | None = None,
+        with_peak: bool = False,
     ) -> Results:
         seed = draw_seed(operands.q.device, target) if spec.dropout else None
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
         rehearsed = tuple(n for n, x in enumerate(operands.tensors) if spec.dropout and x.requires_grad)
-        flags = heads_last, with_lse, target.output_may_change, target.tunes
+        flags = heads_last, with_lse, target.output_may_change, target.tunes, with_peak
         route = Route(spec, self.key, target.fallbacks, *flags, rehearsed)
         operator = operators.UNCAPTURED if self.reads_on_host(spec) else operators.CAPTURABLE
         return Results.from_list(route, operator(route_text(route), *operands, summaries, seed))
@@ -72,7 +77,7 @@ class FusedProvider(PlannedProvider):
     def plan_forward(self, route: Route) -> LaunchPlan:
         def forward(*arguments: object) -> list[Tensor]:
             results = self.allocate(route, inputs := Inputs(*arguments))  # type: ignore[arg-type]
-            call = Call(route.spec, inputs.operands, inputs.summaries, inputs.seed, results.lse)
+            call = Call(route.spec, inputs.operands, inputs.summaries, inputs.seed, results.lse, peak=results.peak)
             self.forward(call, results.out, results.stats)
             return results.as_list()
 

@@ -53,7 +53,7 @@ class _Attention(torch.autograd.Function):
         results = Results.from_list(binding.route, run(ctx.route, *inputs))
         ctx.sizes, ctx.captured = inputs.sizes, len(inputs.tensors)
         ctx.learned = [n for n, x in enumerate(inputs.tensors) if x.requires_grad]
-        ctx.mark_non_differentiable(*(x for x in (results.stats, results.spare) if x is not None))
+        ctx.mark_non_differentiable(*(x for x in (results.stats, results.spare, results.peak) if x is not None))
         ctx.set_materialize_grads(False)  # or it would fill a tensor with zeros for each of those
         keeps_output = binding.provider.keeps_output(binding.route.spec, inputs.operands)
         out = (results.out if results.spare is None else results.spare) if keeps_output else None

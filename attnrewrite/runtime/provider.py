@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -78,6 +79,14 @@ class Refusal:
     fault: bool = False  # it should have run here, but is broken
 
 
+class State(NamedTuple):
+    """What attentions over different keys can be merged by. In one number, a huge fill would swallow the sum."""
+
+    out: torch.Tensor
+    log_total: torch.Tensor  # of `exp(logit - peak)` in each row, with the gradient of the logsumexp. It is finite
+    peak: torch.Tensor  # each row's largest logit, or -inf. It counts as a constant
+
+
 _BY_KEY: dict[str, Provider] = {}
 
 
@@ -89,7 +98,7 @@ class Provider(ABC):
     takes_pages = False  # likewise
     takes_products = False  # likewise, for a score with further products
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
-    gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse`
+    gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse` and `with_peak`
     writes_a_spare_output = False  # whether it has `PlannedPasses` that heed `Route.spare`
     reads_half_sinks = False  # whether a sink that needs no gradient may have the dtype of the queries
     takes_any_lengths = False  # whether one offer holds for all batch sizes, lengths and strides
@@ -136,6 +145,10 @@ class Provider(ABC):
         """The output and, from a provider that gives it, the logsumexp on request."""
         return [self.call(spec, operands, target, heads_last)]
 
+    def state(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> State:
+        """Only if it `gives_logsumexp`, and for a softmax without a sink or jagged sequences."""
+        raise NotImplementedError
+
 
 class PlannedPasses(Provider):
     """What our operators need of a provider that brings its own forward and backward pass."""
@@ -157,9 +170,9 @@ class PlannedPasses(Provider):
 
     def allocate(self, route: Route, inputs: Inputs) -> Results:
         q, new_output = inputs.q, partial(allocate_output, *inputs[:3], route.heads_last, bool(route.spec.pages))
-        out, stats = new_output(), self.new_statistics(q)
-        lse = q.new_empty(q.shape[:3], dtype=torch.float32) if route.with_lse else None
-        return Results(out, stats, lse, new_output() if route.spare else None)
+        out, stats, wanted = new_output(), self.new_statistics(q), (route.with_lse, route.with_peak)
+        lse, peak = (q.new_empty(q.shape[:3], dtype=torch.float32) if x else None for x in wanted)
+        return Results(out, stats, lse, new_output() if route.spare else None, peak)
 
 
 def provider_of(key: str) -> Provider:

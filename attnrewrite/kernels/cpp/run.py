@@ -61,7 +61,12 @@ def forward(call: Call, out: Tensor, stats: Tensor) -> None:
     _run("forward", call, LearnedSums(call.spec, {}), views, {"out": result})
     out.copy_(result)
     if call.lse is not None:
-        torch.add(stats[:, :, Statistic.PEAK], stats[:, :, Statistic.TOTAL].log(), out=call.lse)
+        peak, total = stats[:, :, Statistic.PEAK], stats[:, :, Statistic.TOTAL]
+        if call.peak is None:
+            torch.add(peak, total.log(), out=call.lse)
+        else:
+            call.peak.copy_(peak).masked_fill_(empty := total == 0, -torch.inf)
+            torch.log(total, out=call.lse).masked_fill_(empty, 0.0)
 
 
 def backward(call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:

@@ -69,6 +69,7 @@ class Passes:
             sums=sums,
             verdicts=self.chooser.verdicts,
             only_if=self.only_if,
+            exact_peak=self.chooser.route.with_peak,
         )
 
     def forward(self, results: Results) -> None:
@@ -137,6 +138,12 @@ def _zero_sums(x: Tensor) -> Tensor:
 def write_logsumexp(stats: Tensor, lse: Tensor) -> None:
     torch.mul(stats[:, :, Statistic.LOG2_TOTAL, : lse.size(2)], math.log(2), out=lse)
     lse.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
+
+
+def write_state(unit: float, stats: Tensor, log_total: Tensor, peak: Tensor) -> None:
+    torch.mul(stats[:, :, Statistic.LOG2_SUM, : peak.size(2)], math.log(2), out=log_total)
+    torch.mul(stats[:, :, Statistic.MAX, : peak.size(2)], unit, out=peak)
+    peak.nan_to_num_(nan=math.nan, posinf=-math.inf, neginf=-math.inf)  # rows without keys
 
 
 def _note_not_finite(flag: Tensor, results: list[Tensor]) -> None:

@@ -78,6 +78,7 @@ class Problem:
     sums: Mapping[int, Buffer]  # the gradients of learned tensors, by slot
     verdicts: dict[Hashable, bool]  # what a scheme has judged once for all calls of the route
     only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results
+    exact_peak: bool  # whether each row's peak must be its largest logit
 
     def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
@@ -180,6 +181,7 @@ class Problem:
             interpreted=is_interpreted(),
             learned=tuple(self.sums),
             owned=tuple(n for n in self.sums if is_read_once(self.spec, n, *self.extents[:2])),
+            exact_peak=self.exact_peak,
             early=self.draft.launches_early,
             product_dims=tuple(x.features(self.operands.tensors) for x in further_products(self.spec.score)),
         )

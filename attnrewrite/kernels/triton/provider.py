@@ -20,6 +20,7 @@ from ...runtime.provider import (
     Offer,
     Rank,
     Refusal,
+    State,
     Target,
     has_backward,
     learned_slots,
@@ -39,10 +40,11 @@ from .architectures import architecture_of, architecture_with, wants_double_cell
 from .biases import restated
 from .biases.joined_products import products_to_join, without
 from .choosing import Chooser, PlanMaker
+from .codegen.attention import peak_is_in_bits
 from .codegen.build import is_interpreted
 from .device import uses_tf32
 from .layout import ALIGNMENT, MAX_DIM, MAX_TILE_WIDTH, PITCH, Statistic
-from .passes import Passes, empty_gradients, write_logsumexp
+from .passes import Passes, empty_gradients, write_logsumexp, write_state
 from .portable.products import MAX_FEATURES
 from .problem import has_wide_heads, is_one_tile
 from .skipping.runs import takes_runs
@@ -95,6 +97,9 @@ class Triton(PlannedProvider):
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         return super().call(*restated(spec, operands), target, heads_last)
 
+    def state(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> State:
+        return super().state(*restated(spec, operands, same_logits=True), target, heads_last)
+
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """The listings of the tile map, then the longest key's norm, each only where it is needed."""
         tiling = tiling_of(spec)
@@ -141,7 +146,10 @@ class Triton(PlannedProvider):
         if spec.confines_nan:
             passes.only_if_not_finite([results.out])
             passes.forward(results)
-        if results.lse:
+        if results.peak:
+            unit = math.log(2) if peak_is_in_bits(passes.spec, inputs.q.itemsize == 2) else 1.0
+            draft.run(partial(write_state, unit), results.stats, results.lse, results.peak)
+        elif results.lse:
             draft.run(write_logsumexp, results.stats, results.lse)
         return results
 

@@ -6,22 +6,28 @@ A softmax gives it the average.
 
 from __future__ import annotations
 
-from functools import lru_cache
+import math
+from functools import lru_cache, reduce
 
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
-from ...spec.expr import MINUS_INF, SCORE, Expr, const, walk
+from ...spec.expr import KEY, MINUS_INF, SCORE, Expr, const, walk
 from ...spec.masks import keeps_a_plain_score
 
 EXP_IS_ZERO = -104.0  # below this, in float32 and in half precision
+NEGLIGIBLE = 2e-6  # of a sum; kernels round that much in adding up a row
 STATISTICS = ("row_max", "row_logsumexp")
 
 
 def recognise(x: Expr) -> Expr:
     """Folds a spelling into `softmax`, `exp_over_sum` or `exp_minus_logsumexp` of its logit."""
     inner = x.args[0] if x.args else x
-    if x.op == "div" and x.args[1] is Expr("row_sum", "float", (inner,)) and (logit := _logarithm(inner)):
+    if x.op == "div" and x.args[1] is Expr("row_sum", "float", (inner,)) and (logit := logarithm(inner)):
         return Expr("exp_over_sum", "float", (logit,))
+    if x.op == "div" and (logit := logarithm(inner)) and (folded := _over_more_than_its_sum(x, logit)):
+        return folded
+    if x.op == "mul" and x.args[1].op == "div" and x.args[1].args[0] is al.ONE and "row_sum" in x.args[1].operators:
+        return recognise(al.div(inner, x.args[1].args[1]))
     if x.op == "exp" and inner.op == "log_softmax":
         return _softmax(inner.args[0])
     if x.op == "exp" and inner.op == "add" and inner.args[1] is al.neg(Expr("row_logsumexp", "float", inner.args[:1])):
@@ -29,11 +35,44 @@ def recognise(x: Expr) -> Expr:
     return _softmax(inner) if x.op == "softmax" and len(x.args) == 1 else x
 
 
+def _over_more_than_its_sum(quotient: Expr, logit: Expr) -> Expr | None:
+    """A further term in the denominator is a sink, unless it is too small to show beside a sum of at least one."""
+    exponentials, divisor = quotient.args
+    total = Expr("row_sum", "float", (exponentials,))
+    if divisor.op not in ("add", "clamp_min", "maximum") or total not in divisor.args:
+        return None
+    more = divisor.args[divisor.args[0] is total]
+    is_small = more.is_const and 0 <= more.value <= (NEGLIGIBLE if divisor.op == "add" else 0.5)
+    by_maximum = exponentials.op == "exp" and "row_logsumexp" not in logit.operators
+    if is_small and by_maximum and _peaks_at_zero(_split(logit)):
+        return Expr("exp_over_sum", "float", (logit,))
+    gain, rest = masks.factor(more)
+    sink = al.apply("log", more) if more.is_const else rest.op == "exp" and al.add(rest.args[0], const(math.log(gain)))
+    if divisor.op != "add" or not sink or (more.is_const and not 0 < more.value < math.inf):
+        return None
+    if not logit.operators.intersection(STATISTICS):
+        return None if sink.uses(SCORE, KEY) else Expr("exp_over_sum", "float", (logit, sink))
+    if logit.op == "add" and _is_the_same_in_a_row(shift := logit.args[1]) and shift in al.operands("add", sink):
+        terms = al.operands("add", sink)
+        terms.remove(shift)
+        if not (sink := reduce(al.add, terms, al.ZERO)).uses(SCORE, KEY):
+            return Expr("softmax", "float", (logit.args[0], sink))
+    return None
+
+
+def _is_the_same_in_a_row(x: Expr) -> bool:
+    if x.op in STATISTICS or not x.uses(SCORE, KEY):
+        return True
+    return x.op in ("add", "mul", "maximum", "clamp_min", "no_grad") and all(map(_is_the_same_in_a_row, x.args))
+
+
 def as_softmax(x: Expr, cleaned: bool) -> Expr:
     """A `softmax` that equals a folded spelling, or an operator that names the obstacle. Anything else stays.
 
     `cleaned` says that `nan_to_num` follows, which makes zeros of the rows where `exp` leaves its range.
     """
+    if x.op == "exp_over_sum" and len(x.args) == 2:  # with a sink
+        return Expr("cleaned_overflow" if cleaned else "softmax", "float", x.args)
     if x.op == "exp_over_sum":
         return _quotient_as_softmax(_without_vanishing_fills(x.args[0]), cleaned)
     if x.op == "exp_minus_logsumexp":
@@ -112,14 +151,14 @@ def _peaks_at_zero(spec: AttentionSpec) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _logarithm(x: Expr) -> Expr | None:
+def logarithm(x: Expr) -> Expr | None:
     """`s` for `exp(s)`, and `where(m, s, -inf)` for `where(m, exp(s), 0)`."""
     if x.op == "exp":
         return x.args[0]
     if x.op == "where" and x.args[2] is al.ZERO:
-        exponent = al.ZERO if x.args[1] is al.ONE else _logarithm(x.args[1])
+        exponent = al.ZERO if x.args[1] is al.ONE else logarithm(x.args[1])
         return exponent and al.where(x.args[0], exponent, MINUS_INF)
-    if x.op == "mul" and (a := _logarithm(x.args[0])) and (b := _logarithm(x.args[1])):
+    if x.op == "mul" and (a := logarithm(x.args[0])) and (b := logarithm(x.args[1])):
         return al.add(a, b)
     return None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import fx
 
@@ -16,9 +18,14 @@ from .rows import read_row_operation
 
 
 class ScorePath:
-    def __init__(self, program: Program, first: fx.Node) -> None:
+    def __init__(self, program: Program, first: fx.Node, ends: Iterable[fx.Node] = ()) -> None:
+        """The `ends`, and what follows only from them, count as tensors like any other."""
         self.program, self.first = program, first
-        self._carries: dict[fx.Node, bool] = {first: True}
+        self._carries: dict[fx.Node, bool] = {first: True, **dict.fromkeys(ends, False)}
+
+    def carries(self, node: fx.Node) -> bool:
+        """Whether a tensor derives from the scores at any time."""
+        return self._may_carry(node, self.program.graph.output_node())
 
     def source(self, node: fx.Node, reader: fx.Node) -> fx.Node | None:
         """The node that last set a tensor, if the tensor derives from the scores."""

@@ -10,6 +10,7 @@ from torch import fx
 from ...capture import Program, calls
 from ...capture.calls import example
 from ...compat.fakes import is_plain
+from ...spec.expr import Expr, const
 from ..lifting.digits import is_one, same
 from ..lifting.pointwise import is_cast
 
@@ -25,7 +26,7 @@ class RowOperation:
     reader: fx.Node
     dim: int
     keeps_dim: bool = True
-    sink: fx.Node | None = None  # one more column, dropped again after the softmax
+    sink: fx.Node | Expr | None = None  # one more column, dropped again after the softmax
     inner: tuple[fx.Node, ...] = ()  # the nodes that it spans besides the one it was read from
 
 
@@ -65,17 +66,26 @@ def _read_sink(program: Program, cut: fx.Node) -> RowOperation | None:
     joined = source_of(softmax)
     if joined and calls.name_of(joined) == "sub" and _subtracts_own_maximum(program, joined, row.dim):
         joined = source_of(joined)
-    if not joined or calls.name_of(joined) not in ("cat", "concat", "concatenate"):
-        return None
-    parts, dim = calls.arguments(joined)["tensors"], calls.arguments(joined)["dim"] % example(cut).ndim
     start = example(named["start"]) or 0
-    drops_an_end = named.get("step", 1) == 1 and isinstance(start, int) and start in (0, 1)
-    if len(parts) != 2 or dim != row.dim or not drops_an_end:
+    if not joined or named.get("step", 1) != 1 or not isinstance(start, int) or start not in (0, 1):
         return None
-    scores, sink = parts[start], parts[1 - start]
-    if not same(example(scores).shape[dim], example(cut).shape[dim]) or not is_one(example(sink).shape[dim]):
+    scores, sink = _scores_and_column(joined, row.dim, start)
+    if not scores or not same(example(scores).shape[row.dim], example(cut).shape[row.dim]):
         return None
-    return RowOperation("softmax", scores, joined, dim, sink=sink, inner=tuple(passed))
+    return RowOperation("softmax", scores, joined, row.dim, sink=sink, inner=tuple(passed))
+
+
+def _scores_and_column(joined: fx.Node, dim: int, start: int) -> tuple[fx.Node | None, fx.Node | Expr | None]:
+    """Of a `cat` or a `pad` that adds one column, behind the scores or ahead of those that `start` at 1."""
+    name, named, ndim = calls.name_of(joined), calls.arguments(joined), example(joined).ndim
+    if name in ("cat", "concat", "concatenate") and len(parts := named["tensors"]) == 2 and named["dim"] % ndim == dim:
+        return (parts[start], parts[1 - start]) if is_one(example(parts[1 - start]).shape[dim]) else (None, None)
+    if name in ("pad", "constant_pad_nd") and named.get("mode", "constant") == "constant":
+        one_column, value = [0, 0] * (ndim - 1 - dim) + [start, 1 - start], named["value"] or 0.0
+        pads = list(named["pad"])
+        if pads == one_column + [0] * (len(pads) - len(one_column)) and isinstance(value, int | float):
+            return named["input"], const(float(value))
+    return None, None
 
 
 def _subtracts_own_maximum(program: Program, node: fx.Node, dim: int) -> bool:

@@ -140,11 +140,11 @@ class ScoreLifter(Lifter):
         if row.sink:
             for inner in row.inner:
                 self._check_dtype(inner)
-            if self.path.source(row.sink, row.reader) or not all(
-                can_look_through(self.program, x, self.site) for x in row.inner
-            ):
+            of_scores = isinstance(row.sink, fx.Node) and self.path.source(row.sink, row.reader)
+            if of_scores or not all(can_look_through(self.program, x, self.site) for x in row.inner):
                 raise Mismatch(row.reader, "adds a column that is no plain sink")
-            operands.append(al.to_kind(self.lift(row.sink, row.reader, put(index, row.dim, ())), "float"))
+            sink = row.sink if isinstance(row.sink, Expr) else self.lift(row.sink, row.reader, put(index, row.dim, ()))
+            operands.append(al.to_kind(sink, "float"))
         return Expr(row.op, "float", tuple(operands))
 
     def _lift_dropout(self, node: fx.Node, index: Index[Coord]) -> Expr:

@@ -49,7 +49,7 @@ def read_spec(
 
 
 def _split(weight: Expr) -> tuple[AttentionSpec, Expr | None]:
-    core, gate, nonzero, dropout = _peel(al.transform(weight, normalisers.recognise))
+    core, gate, nonzero, dropout = peel_factors(al.transform(weight, normalisers.recognise))
     cleaned = core.op == "nan_to_zero"
     normaliser = normalisers.as_softmax(core.args[0] if cleaned else core, cleaned)
     if normaliser.op == "softmax":
@@ -67,7 +67,7 @@ def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
     return next((problem for op, problem in LEFT_OVER.items() if op in operators), None)
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     """A weight is `dropout(core * gate)` where `nonzero` holds, and else zero, even if the gate is not finite."""
 
     core: Expr
@@ -76,9 +76,9 @@ class _Factors(NamedTuple):
     dropout: float = 0.0
 
 
-def _peel(weight: Expr) -> _Factors:
+def peel_factors(weight: Expr) -> Factors:
     """Takes off the outer steps that are free of the score."""
-    found = _Factors(weight)
+    found = Factors(weight)
     while True:
         x = found.core
         varying = [arg.uses(SCORE) for arg in x.args]

@@ -1,8 +1,16 @@
 """The table of identities, which restate code as the plain attention that it amounts to."""
 
+from .mixes import one_product_for_each_softmax
+from .parts import one_product_for_each_block, parts_on_their_own
+from .quotients import dividing_first
 from .restatement import Identity, Restatement
 
 # In the order in which they are applied. The report shows the name.
-IDENTITIES: dict[str, Identity] = {}
+IDENTITIES: dict[str, Identity] = {
+    "with the division ahead of the product": dividing_first,
+    "as one product for each softmax": one_product_for_each_softmax,
+    "as one product for each block of scores": one_product_for_each_block,
+    "with parts of the weights computed on their own": parts_on_their_own,
+}
 
 __all__ = ["IDENTITIES", "Identity", "Restatement"]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
-from ...capture import Program, liveness
+from ...capture import Program, calls, liveness
+from ..lifting.digits import is_one, same
+from ..mismatch import Mismatch
 
 
 class Restatement(NamedTuple):
     anchor: fx.Node  # the new nodes go ahead of it, and get its place in the source
-    apply: Callable[[], object]  # it may edit the graph freely, as the pass can go back to a copy
+    apply: Callable[[], object]  # it may edit the graph freely and then raise `Mismatch`: the pass keeps a copy
 
 
 # It may expand nodes, but changes nothing else. It runs on every graph, so it first looks at names alone.
@@ -27,6 +30,26 @@ def spell(program: Program, key: Hashable, code: Callable[..., Any], inputs: Seq
     return program.splice(template, inputs, at)[template.result]
 
 
+def again(program: Program, node: fx.Node, operands: Mapping[fx.Node, fx.Node], at: fx.Node) -> fx.Node:
+    """An ATen node's operator on other operands, and never in place."""
+    target: Any = node.target
+    inputs = node.all_input_nodes
+    if program.written_by(node):
+        packet, _, overload = str(target).removeprefix("aten.").partition(".")
+        target = getattr(getattr(torch.ops.aten, packet.removesuffix("_"), None), overload, None)
+    if not callable(target) or "out" in node.kwargs:
+        raise Mismatch(node, "works only in place")
+    dtype, arguments = calls.example(node).dtype, (node.args, node.kwargs)
+
+    def code(*values: Any) -> Any:
+        args, kwargs = fx.map_arg(arguments, lambda x: values[inputs.index(x)])
+        result = target(*args, **kwargs)
+        return result if result.dtype == dtype else result.to(dtype)
+
+    key = target, dtype, repr(fx.map_arg(arguments, lambda x: f"%{inputs.index(x)}"))
+    return spell(program, key, code, [operands.get(x, x) for x in inputs], at)
+
+
 def supersede(program: Program, old: fx.Node, new: fx.Node) -> None:
     """Also erases what only the old node needed."""
     if any(user.op == "output" for user in old.users):  # a stored program's signature refers to those by name
@@ -35,3 +58,11 @@ def supersede(program: Program, old: fx.Node, new: fx.Node) -> None:
     inputs = old.all_input_nodes
     program.erase(old)
     liveness.prune(program, inputs)
+
+
+def supersede_alike(program: Program, old: fx.Node, new: fx.Node) -> None:
+    """For a tensor whose strides later views may rely on."""
+    have, want = calls.example(new), calls.example(old)
+    if not all(is_one(n) or same(a, b) for n, a, b in zip(want.shape, have.stride(), want.stride(), strict=True)):
+        raise Mismatch(old, "would lie in memory in another order")
+    supersede(program, old, new)

@@ -52,15 +52,27 @@ class Variant:
     staged: Expr | None = None  # a load whose tiles the copy engine brings
     product_dims: tuple[int, ...] = ()  # the features of each further product
     confined: bool = False  # what is not finite reaches only the pairs that the mask keeps; for the plain scheme
+    exact_peak: bool = False  # it must not lag
+
+
+def _partial_score(spec: AttentionSpec) -> Expr:
+    fills = tiling_of(spec).fills
+    return fills.plain_score if fills.untouched is TRUE else masks.logit(spec)
+
+
+def peak_is_in_bits(spec: AttentionSpec, half: bool) -> bool:
+    """See `skeleton/softmax.py`."""
+    fast = half and spec.softmax and masks.is_scale_or_cap(_partial_score(spec))
+    return fast and not _is_capped(tiling_of(spec).fills.plain_score)
 
 
 def attention_source(variant: Variant) -> Source:
     spec, tiling = variant.spec, tiling_of(variant.spec)
     plain_score = tiling.fills.plain_score
-    scores = {"FULL": plain_score, "PARTIAL": plain_score if tiling.fills.untouched is TRUE else masks.logit(spec)}
+    scores = {"FULL": plain_score, "PARTIAL": _partial_score(spec)}
     fast = {kind: variant.half and spec.softmax and masks.is_scale_or_cap(x) for kind, x in scores.items()}
     fast["FULL"] &= fast["PARTIAL"] or tiling.revisits  # the two formulas disagree on huge scores, until a revisit
-    in_bits = fast["PARTIAL"] and not _is_capped(plain_score)
+    in_bits, may_lag = peak_is_in_bits(spec, variant.half), variant.gluon and not variant.exact_peak
     dim_block, value_block = widths(variant.dim, variant.value_dim)
     padding = spec.jagged.padding if spec.jagged else None
     padding_peak = (padding or 0.0) / (math.log(2) if in_bits else 1.0)
@@ -86,7 +98,7 @@ def attention_source(variant: Variant) -> Source:
         "KEY_PARTS": variant.parts[0],
         "VALUE_PARTS": variant.parts[1],
         "FOLDED_HEADS": FOLDED_HEADS,
-        "LAGGING_PEAK": variant.gluon and spec.softmax and spec.gate is al.ONE and not spec.dropout,
+        "LAGGING_PEAK": may_lag and spec.softmax and spec.gate is al.ONE and not spec.dropout,
         "ALIGNMENT": ALIGNMENT,
         "PITCH": PITCH,
         "STATISTICS": len(Statistic),

@@ -1,0 +1,96 @@
+"""`(a - gain * b) @ v` is `a @ v - gain * (b @ v)`, as in the Differential Transformer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ...capture import Program, calls
+from ...capture.calls import example
+from ..core.candidates import SOFTMAXES
+from ..lifting import pointwise
+from ..lifting.digits import same
+from .restatement import Restatement, spell, supersede_alike
+from .trails import before_casts, comes_from
+from .weighing import PLAIN_PRODUCTS, Weighing, relabelled, varies_only_along
+
+
+class _Term(NamedTuple):
+    weights: fx.Node
+    factors: tuple[Any, ...]  # numbers, and nodes that are the same for all keys
+
+
+def one_product_for_each_softmax(program: Program) -> Iterator[Restatement]:
+    for node in list(program.graph.nodes):
+        if calls.name_of(node) in PLAIN_PRODUCTS and any(map(_looks_like_a_mix, node.all_input_nodes)):
+            weighing = Weighing.read(program, node, SOFTMAXES)
+            if weighing and len(terms := _terms(program, weighing, weighing.weights, weighing.node, ())) > 1:
+                yield Restatement(weighing.node, partial(_distribute, program, weighing, terms))
+
+
+def _looks_like_a_mix(node: fx.Node) -> bool:
+    node = before_casts(node)
+    if calls.name_of(node) in ("mul", "truediv", "div"):
+        return any(map(_looks_like_a_mix, node.all_input_nodes))
+    return calls.name_of(node) in ("add", "sub") and sum(comes_from(x, SOFTMAXES) for x in node.args) == 2
+
+
+def _terms(
+    program: Program, weighing: Weighing, tensor: fx.Node, reader: fx.Node, factors: tuple[Any, ...]
+) -> list[_Term]:
+    """Each is read where the product stands, so nothing may have changed it by then."""
+    node, whole = program.lower(tensor), [_Term(program.current(tensor), factors)]
+    if program.as_read(node, reader) is not node or not calls.is_aten(node) or program.written_by(node):
+        return whole
+    changed = any(program.writers(x, node, weighing.node) for x in node.all_input_nodes)
+    if changed or len(calls.data_users(node)) > 1 or program.modes[node] != program.modes[weighing.node]:
+        return whole
+    name, named = pointwise.functional_name(node), calls.arguments(node)
+    a: Any = named.get("input")
+    b: Any = named.get("other")
+    weights = [x for x in (a, b) if comes_from(x, SOFTMAXES) and _have_one_shape(x, node)]
+    if name == "to" and weights == [a] and example(a).device == example(node).device:
+        return _terms(program, weighing, a, node, factors) if example(node).is_floating_point() else whole
+    if name in ("add", "sub") and len(weights) == 2 and isinstance(named["alpha"], int | float):
+        second = *factors, named["alpha"] * (1 if name == "add" else -1)
+        return _terms(program, weighing, a, node, factors) + _terms(program, weighing, b, node, second)
+    if name == "div" and weights == [a] and isinstance(b, int | float) and b and not named.get("rounding_mode"):
+        return _terms(program, weighing, a, node, (*factors, 1 / b))
+    if name == "mul" and len(weights) == 1:
+        factor = b if weights[0] is a else a
+        if not isinstance(example(factor), Tensor) or varies_only_along(
+            factor, weighing.labels, weighing.product.result
+        ):
+            return _terms(program, weighing, weights[0], node, (*factors, factor))
+    return whole
+
+
+def _have_one_shape(a: fx.Node, b: fx.Node) -> bool:
+    return example(a).ndim == example(b).ndim and all(map(same, example(a).shape, example(b).shape))
+
+
+def _distribute(program: Program, weighing: Weighing, terms: list[_Term]) -> None:
+    node, labels = weighing.node, (weighing.labels, weighing.product.result)
+    dtype, wanted, outs = example(weighing.weights).dtype, example(node), []
+    for term in terms:
+        weights = spell(program, ("to", dtype), lambda x: x.to(dtype), [term.weights], node)
+        outs.append(weighing.with_operands(program, weights, program.current(weighing.values), node))
+    given = list(dict.fromkeys(x for term in terms for x in term.factors if isinstance(x, fx.Node)))
+    recipe = tuple(tuple((given.index(x),) if x in given else x for x in term.factors) for term in terms)
+
+    def add_up(*values: Any) -> Tensor:
+        total: Any = 0
+        for out, factors in zip(values, recipe, strict=False):
+            share = out.to(torch.promote_types(out.dtype, torch.float32))
+            for x in factors:
+                x = values[len(terms) + x[0]] if isinstance(x, tuple) else x
+                share = share * (relabelled(x, *labels) if isinstance(x, Tensor) else x)
+            total = total + share
+        return total.to(wanted.dtype)
+
+    out = spell(program, ("add up", recipe, labels, wanted.dtype), add_up, [*outs, *given], node)
+    supersede_alike(program, node, out)

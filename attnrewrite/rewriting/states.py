@@ -1,0 +1,80 @@
+"""Builds the reductions of a site from the states that its calls give; see `patterns/forms/states.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx
+
+from ..capture import Program, calls
+from ..capture.calls import example
+from ..capture.sizes import size_node
+from ..patterns.consumers import wanted_order
+from ..patterns.core.statistics import Statistic
+from ..patterns.forms.states import SHARPNESS
+from ..patterns.matches import Reduction, RowFormula
+from ..spec.evaluate import Block, evaluate_size
+from .replacement import Built, in_order, on_device
+
+FLOAT32_ROUNDING = 2**-21  # of a peak, after a few steps
+
+
+def reduce_states(program: Program, reductions: Sequence[Reduction], built: Sequence[Built]) -> fx.Node:
+    """Gives the replacement of the second product. Each statistic is left to reduce one number for each row."""
+    product, *statistics = reductions
+    rows = [_rows_for(program, x, built, Statistic(x.node).dtype) for x in statistics]
+    out = built[0].out
+    if product.row.shift:
+        order, factor = wanted_order(program, product.node), _rows_for(program, product, built, torch.float32)
+        code = partial(_scaled, order)
+        template = program.template((_scaled, order), code, [out, factor], product.node)
+        out = program.splice(template, [out, factor], product.node)[template.result]
+    for statistic, source in zip(statistics, rows, strict=True):
+        statistic.node.replace_input_with(calls.arguments(statistic.node)["input"], source)
+    return out
+
+
+def _scaled(order: tuple[int, ...], out: Tensor, factor: Tensor) -> Tensor:
+    return in_order((out * factor).to(out.dtype), order)
+
+
+def _rows_for(program: Program, reduction: Reduction, built: Sequence[Built], dtype: torch.dtype) -> fx.Node:
+    node, count = reduction.node, len(reduction.tensors)
+    sharp = built[reduction.call if reduction.sharp_call is None else reduction.sharp_call]
+    inputs = [*built[reduction.call].state, sharp.state[0], *map(program.current, reduction.tensors)]
+    inputs += [cast(fx.Node, size_node(program, symbol, node)) for symbol in reduction.sizes]
+
+    def code(log_total: Tensor, peak: Tensor, sharp_log_total: Tensor, *values: Any) -> Tensor:
+        row, tensors, sizes = reduction.row, [on_device(x, peak.device) for x in values[:count]], values[count:]
+        block = Block.whole((*peak.shape, 1), tensors, sizes, peak.device)
+        state = (x.detach() if row.detached else x for x in (log_total, peak, sharp_log_total))
+        result = _for_each_row(row, block, *(x[..., None] for x in state))[..., 0].expand(peak.shape)
+        return row.layout(result, [evaluate_size(n, sizes) for n in row.axis_sizes]).to(dtype).contiguous()
+
+    template = program.template((reduction.row, dtype, count), code, inputs, node)
+    assert example(template.result).dtype == dtype
+    return program.splice(template, inputs, node)[template.result]
+
+
+def _for_each_row(row: RowFormula, block: Block, log_total: Tensor, peak: Tensor, sharp_log_total: Tensor) -> Tensor:
+    assert row.shift
+    shift = block(row.shift)
+    if row.kind == "max":
+        return peak * row.gain + shift + (sharp_log_total - sharp_log_total.detach()) * (1 / SHARPNESS)
+    if row.kind == "logsumexp":
+        return peak + shift + log_total
+    empty, exponent = peak == -math.inf, _without_rounding(peak + shift, peak, row.rounding)
+    if not row.zeroes:
+        return (exponent + log_total).exp() * block(row.factor)
+    return torch.where(empty, 0.0, (exponent.masked_fill(empty, 0.0) + log_total).exp() * block(row.factor))
+
+
+def _without_rounding(exponent: Tensor, peak: Tensor, eps: float) -> Tensor:
+    """Eager rounds a huge score and the maximum that it subtracts alike, so that they cancel. The peak is unrounded."""
+    error = peak.abs() * max(eps / 2, FLOAT32_ROUNDING)
+    cancels = (error > 1) & (error < math.inf) & (exponent.abs() <= error)
+    return exponent - torch.where(cancels, exponent.detach(), 0.0)

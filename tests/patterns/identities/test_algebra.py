@@ -1,0 +1,195 @@
+"""Other combinations of an attention's sums, and their look-alikes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attnrewrite
+from tests.helpers import INF, TRITON_DEVICE, check, check_fused, compiled, grid, needs_triton, padding, qkv, scores
+from tests.patterns.algebra import IN_CHUNKS, LOOK_ALIKES, MIXES, SOFTMAXES, STATES, running, top, total
+
+TRITON = pytest.param("triton", marks=needs_triton)
+N = 24
+
+
+def causal(finish):
+    def attention(q, k, v):
+        i, j = grid(q, k)
+        return finish(scores(q, k).masked_fill(j > i, -INF), v)
+
+    return attention
+
+
+def on(kernel, *tensors, dtype=torch.float32):
+    device = TRITON_DEVICE if kernel == "triton" else "cpu"
+    return [x.to(device, dtype if x.is_floating_point() else None) for x in tensors]
+
+
+@pytest.mark.parametrize("name", SOFTMAXES)
+def test_a_softmax_in_disguise_is_one_plain_call(name):
+    fn = causal(SOFTMAXES[name])
+    assert "also gives" not in check_fused(fn, *qkv()).reason
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, *args: fn(*args)})()
+    with attnrewrite.record() as report:
+        stored = attnrewrite.rewrite(torch.export.export(module, qkv()), options={"force": True})
+    assert [site.rewritten for site in report.sites] == [True]
+    check(fn, *qkv(), rewritten=stored.module())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("cpp", torch.float32), ("tiled", torch.bfloat16), pytest.param("triton", torch.float32, marks=needs_triton)],
+)
+@pytest.mark.parametrize("name", STATES)
+def test_statistics_come_from_the_state(name, kernel, dtype):
+    site = check_fused(causal(STATES[name]), *on(kernel, *qkv(heads=2), dtype=dtype), kernel=kernel)
+    assert "also gives each row's" in site.reason
+
+
+@needs_triton
+@pytest.mark.parametrize("name", ["largest_of_each_head", "z_loss", "large_epsilon"])
+def test_a_peak_in_bits(name):
+    check_fused(causal(STATES[name]), *on("triton", *qkv(70, heads=2), dtype=torch.float16), kernel="triton")
+
+
+@pytest.mark.parametrize("name", ["large_epsilon", "z_loss", "whole_state"])
+def test_states_under_inductor_with_dynamic_shapes(name):
+    rewritten = compiled(fn := causal(STATES[name]), dynamic=True, compiler="inductor" if "z" in name else "aot_eager")
+    first = check_fused(fn, *qkv(), rewritten=rewritten)
+    assert check_fused(fn, *qkv(33, batch=3), rewritten=rewritten) == first
+
+
+def test_a_stored_program_keeps_a_site_whose_statistics_are_needed():
+    fn = causal(STATES["z_loss"])
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, *args: fn(*args)})()
+    with attnrewrite.record() as report:
+        stored = attnrewrite.rewrite(torch.export.export(module, qkv()), options={"force": True})
+    assert "statistics of its rows" in report.sites[0].reason
+    check(fn, *qkv(), rewritten=stored.module())
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_are_left_alone(name):
+    sites = check(causal(LOOK_ALIKES[name]), *qkv())
+    assert sites and not any(site.rewritten for site in sites)
+
+
+@pytest.mark.parametrize("fill", [-INF, -1e9, -3e38])
+@pytest.mark.parametrize(("kernel", "dtype"), [("cpp", torch.float32), ("tiled", torch.bfloat16)])
+@pytest.mark.parametrize("name", IN_CHUNKS)
+def test_chunks_of_keys(name, kernel, dtype, fill):
+    """One sample has keys in the first chunk only. With a finite fill one has none, and gives the plain average."""
+
+    def attention(q, k, v, keep):
+        return IN_CHUNKS[name](lambda keys: scores(q, k[:, :, keys]).masked_fill(~keep[..., keys], fill), v, 10)
+
+    keep = padding([N, 7, 0 if fill > -INF else 15], N)
+    check_fused(attention, *on(kernel, *qkv(batch=3), keep, dtype=dtype), count=3, kernel=kernel)
+
+
+@pytest.mark.parametrize("kernel", ["cpp", TRITON])
+@pytest.mark.parametrize("size", [1e3, 1e7])
+def test_a_running_softmax_of_huge_scores(size, kernel):
+    def attention(q, k, v):
+        return running(lambda keys: scores(q, k[:, :, keys]), v, 12)
+
+    q, k, v = qkv(heads=1)
+    check_fused(attention, *on(kernel, q * size, k, v), count=2, kernel=kernel, train=False)
+
+
+def test_a_maximum_that_needs_a_gradient_in_float16_is_left_alone():
+    sites = check(causal(STATES["whole_state"]), *on("cpp", *qkv(), dtype=torch.float16))
+    assert "float16" in sites[0].reason and not sites[0].rewritten
+
+
+def test_values_that_come_after_the_statistics():
+    def moved(q, k, v):
+        peak = (s := scores(q, k)).amax(-1).detach()
+        return s.softmax(-1) @ (v * 2).flip(-1), peak
+
+    def from_the_maximum(q, k, v):
+        return (s := scores(q, k)).softmax(-1) @ (v * top(s))
+
+    def edited(q, k, v):
+        v = v.clone()
+        peak = (s := scores(q, k)).amax(-1).detach()
+        return s.softmax(-1) @ v.mul_(2), peak
+
+    check_fused(moved, *qkv())
+    assert not any(site.rewritten for fn in (from_the_maximum, edited) for site in check(fn, *qkv()))
+
+
+def test_a_state_is_verified():
+    check_fused(causal(STATES["large_epsilon"]), *qkv(), verify=True)
+
+
+def test_a_mask_behind_the_exponential_gives_an_empty_row_zeros():
+    def attention(q, k, v, keep):
+        e = torch.where(keep, (s := scores(q, k).masked_fill(~keep, -INF)).sub(top(s)).exp(), 0)
+        return e @ v / (total(e) + 0.1)
+
+    check_fused(attention, *qkv(), padding([0, 9], N))
+
+
+def differential(pair):
+    def attention(q, k, v, gain):
+        i, j = grid(q, k)
+        first, second = pair(scores(q, k).masked_fill(j > i, -INF).softmax(-1))
+        return (first - gain.view(-1, 1, 1) * second) @ v[:, :2]
+
+    return attention
+
+
+PAIRS = {
+    "selected": lambda w: ((pairs := w.view(w.size(0), 2, 2, *w.shape[2:]))[:, :, 0], pairs[:, :, 1]),
+    "unbound": lambda w: w.unflatten(1, (2, 2)).unbind(1),
+    "halves": lambda w: w.chunk(2, 1),
+    "strided": lambda w: (w[:, ::2], w[:, 1::2]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_difference_of_softmaxes(name, dynamic):
+    site = check_fused(differential(PAIRS[name]), *qkv(), torch.rand(2), count=2, dynamic=dynamic)
+    assert "one product for each softmax" in site.reason
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_mixes_of_the_same_scores(name):
+    check_fused(causal(MIXES[name]), *qkv(), count=2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_blocks_under_one_softmax_with_steps_on_all_of_them(dynamic):
+    def attention(q, k, v, registers, keep):
+        s = torch.cat([q @ registers.mT, q @ k.mT], -1) * 0.25
+        s.masked_fill_(~F.pad(keep, (registers.size(2), 0), value=True), -INF)
+        return s.float().softmax(-1).to(v.dtype) @ torch.cat([registers, v], 2)
+
+    check_fused(attention, *qkv(), torch.randn(2, 4, 5, 16), padding([0, 9], N), count=2, dynamic=dynamic, wide=False)
+
+
+def test_dropout_over_blocks_keeps_its_distribution():
+    def attention(q, k, v):
+        weights = F.dropout(torch.cat([scores(q, k), scores(q, -k)], -1).softmax(-1), 0.5)
+        return weights[..., :N] @ v + weights[..., N:] @ v
+
+    q, k, v = qkv(batch=16)
+    with attnrewrite.record() as report:
+        sums = compiled(attention)(0 * q, k, torch.ones_like(v))
+    assert [site.rewritten for site in report.sites] == [True, True]
+    assert abs(sums.mean() - 1) < 0.02 and abs(sums[..., 0].var() * 2 * N - 1) < 0.15
+
+
+def test_a_row_of_the_weights_is_computed_again():
+    site = check_fused(causal(lambda s, v: ((w := s.softmax(-1)) @ v, w[:, :, -1, 1:].mean(1))), *qkv())
+    assert "computed on their own" in site.reason
+
+
+def test_an_identity_that_gains_nothing_is_taken_back():
+    graphs, fn = [], differential(PAIRS["halves"])
+    options = {"force": False, "exclude": ["sdpa"], "compiler": lambda graph, _: graphs.append(graph) or graph}
+    sites = check(fn, *qkv(), torch.rand(2), **options)
+    assert [site.reason[:16] for site in sites] == ["no gain expected"]
+    assert sum("softmax" in str(node.target) for node in graphs[0].graph.nodes) == 1
