@@ -63,7 +63,7 @@ def without_writes(template: Template) -> Template | None:
         if pure is None or written_arguments(pure) or written_arguments(step.target) != ["self"]:
             return None
         operands = [x for x in map(example, step.all_input_nodes) if isinstance(x, torch.Tensor)]
-        if any(x.is_floating_point() and x.ndim and x.dtype != value.dtype for x in operands):  # would promote
+        if any(x.ndim and x.dtype not in (value.dtype, torch.bool) for x in operands):  # would promote
             return None
         earlier = [x for x in template.steps if x < step and isinstance(example(x), torch.Tensor)]
         for alias in (x for x in earlier if storage_id(example(x)) == storage_id(value)):

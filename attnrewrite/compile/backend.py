@@ -13,6 +13,7 @@ from torch import fx
 
 from ..compat.autograd import in_forward_ad
 from ..compat.dynamo import lookup_backend, recompile_for_forward_ad, register_backend, without_recompile_limit
+from ..compat.encoders import trace_through_encoders
 from ..compat.inductor import autotunes, free_cuda_graphs, option_names
 from ..planning.flex_calls import plan_site
 from ..planning.options import parse_options
@@ -86,5 +87,5 @@ def explain_with(
 
 
 def register() -> None:
-    """For a copy that is imported without being installed. An installed one has an entry point."""
-    register_backend("attnrewrite", backend)
+    register_backend("attnrewrite", backend)  # for a copy that is not installed, and so has no entry point
+    trace_through_encoders(__name__)

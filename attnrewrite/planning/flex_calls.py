@@ -16,10 +16,10 @@ LEAST_SCORES_ON_CPU = 2**20
 
 
 def plan_site(
-    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original
+    spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original, with_lse: bool
 ) -> Plan[Provider]:
     if original != "flex":
-        return plan_by_timing(spec, operands, target, options, original)
+        return plan_by_timing(spec, operands, target, options, original, with_lse)
     chosen = plan(spec, operands, target, replace(options, force=True))
     if not chosen.provider:
         return chosen

@@ -2,14 +2,21 @@
 
 from .custom_softmax import custom_softmax
 from .flex_calls import flex_calls
+from .mixes import one_product_for_each_softmax
 from .native_layers import native_layers
+from .parts import one_product_for_each_block, parts_on_their_own
+from .quotients import dividing_first
 from .restatement import Identity, Restatement
 
 # In the order in which they are applied. The report shows the name.
 IDENTITIES: dict[str, Identity] = {
-    "a native layer": native_layers,
-    "a call of FlexAttention": flex_calls,
-    "a custom softmax": custom_softmax,
+    "from a native layer": native_layers,
+    "from a call of FlexAttention": flex_calls,
+    "from a custom softmax": custom_softmax,
+    "with the division ahead of the product": dividing_first,
+    "as one product for each softmax": one_product_for_each_softmax,
+    "as one product for each block of scores": one_product_for_each_block,
+    "with parts of the weights computed on their own": parts_on_their_own,
 }
 
 __all__ = ["IDENTITIES", "Identity", "Restatement"]

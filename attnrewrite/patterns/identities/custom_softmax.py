@@ -75,7 +75,7 @@ def _inline(program: Program, node: fx.Node, trace: Template) -> None:
     def forward(*xs: Any) -> Any:
         values = dict(zip(trace.inputs, xs, strict=False))
         for step in filter(needed.__contains__, trace.steps):
-            values[step] = calls.run(step, values)
+            values[step] = values[step.all_input_nodes[0]] if calls.detaches(step) else calls.run(step, values)
         return (values[trace.result[0]],)
 
     inputs: Any = node.args[2:]

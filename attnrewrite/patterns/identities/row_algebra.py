@@ -24,7 +24,7 @@ from ..lifting.pointwise import functional_name
 Formula = Any  # of sympy
 MAX_TERMS = 400
 MINUS_INF = sympy.Dummy("minus_inf")
-COPIES = {"clone", "contiguous", "alias", "to", "detach"}
+COPIES = {"clone", "contiguous", "alias", "to", "detach"}  # a custom function runs without autograd, so `detach` is idle
 
 
 class _NoRule(Exception):
@@ -61,6 +61,7 @@ class _Rows:
         self.tangents: dict[Formula, Formula] = {}  # of symbols
         self._values: dict[fx.Node, Formula] = {}
         self._sums: dict[Formula, Formula] = {}  # a symbol for each product that was summed over the row
+        self._powers: dict[Formula, Formula] = {}  # and for each exponent
         self._uniform: set[Formula] = set()  # the symbols that are constant along a row
         self._masks: set[Formula] = set()  # and those that are 0 or 1
         self._dim: int | None = None  # along which the rows run, from the end
@@ -122,12 +123,12 @@ class _Rows:
         if isinstance(example(step), Tensor) and example(step).dtype not in self.dtypes:
             raise _NoRule
         x = self.value(named["input"]) if "input" in named else None
-        if name in ("sum", "amax", "max", "_softmax_backward_data") or SOFTMAXES.get(name) == "softmax":
+        if name in ("sum", "amax", "maximum", "_softmax_backward_data") or SOFTMAXES.get(name) == "softmax":
             return self._along_a_row(step, name, named)
         if name == "unsqueeze" and calls.name_of(named["input"]) == "sum" and example(step).ndim == self.out.ndim:
             self._check_dim(named["dim"])
             return x
-        if name in COPIES and (name != "detach" or self.tangent(x) == 0 or x in self._uniform):
+        if name in COPIES:
             return x
         if name in ("masked_fill", "where") and len(step.args) == 3:
             mask = self.value(named["mask" if name == "masked_fill" else "condition"])
@@ -170,7 +171,7 @@ class _Rows:
             return self.sum(x)
         if name in SOFTMAXES:
             return (power := self._exp(x)) / self.sum(power)
-        peak, change = sympy.Dummy(), sympy.Dummy()  # a proof that holds for any change also holds if it is detached
+        peak, change = sympy.Dummy(), sympy.Dummy()
         self._uniform |= {peak, change}
         self.tangents[peak] = change
         return peak
@@ -183,7 +184,7 @@ class _Rows:
 
     def _exp(self, x: Formula) -> Formula:
         """It is zero where a mask has put -inf."""
-        power, masked = sympy.Dummy(), self._expanded(x.diff(MINUS_INF))
+        power, masked = self._powers.setdefault(x, sympy.Dummy()), self._expanded(x.diff(MINUS_INF))
         self.tangents[power] = power * self.tangent(x.subs(MINUS_INF, 0))
         is_a_mask = masked.free_symbols <= self._masks and self._expanded(masked**2 - masked) == 0
         return (1 - masked) * power if is_a_mask else power

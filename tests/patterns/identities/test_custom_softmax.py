@@ -67,6 +67,7 @@ DERIVATIVES = {
     "masked": (lambda x, keep: torch.where(keep, x, -INF).softmax(-1), by_hand, SOME),
     "filled in both passes": (filled, lambda g, y, keep: by_hand(g, y, keep) * keep, KEEP),
     "scaled in both passes": (lambda x, keep: (x * 0.3).softmax(-1), lambda *xs: 0.3 * native(*xs), SOME),
+    "detached in the forward pass": (lambda x, keep: x.exp() / x.exp().sum(-1, True).detach(), by_hand, SOME),
     "in float32": (lambda x, keep: x.float().softmax(-1).to(x.dtype), by_hand, SOME),
 }
 LOOK_ALIKES = {
@@ -101,7 +102,7 @@ def test_another_backward_pass(name):
 def test_dynamic_shapes():
     fn = attention_with(filled_and_zeroed, native)
     rewritten = compiled(fn, dynamic=True, compiler="aot_eager")
-    check_fused(fn, *qkv(), KEEP, rewritten=rewritten, wide=False)
+    check_fused(fn, *qkv(), SOME, rewritten=rewritten, wide=False)
     assert not check(fn, *qkv(31), padding([7, 31], 31), rewritten=rewritten, wide=False)
 
 

@@ -149,5 +149,5 @@ def test_a_stored_program_keeps_the_call():
 def test_a_gpu_takes_only_what_is_measured(capability, score, dtype, replaced):
     q = torch.empty(2, 16, 4096, 128, dtype=dtype, device="meta")
     spec, target = AttentionSpec(score).with_hints(lengths=(4096, 4096)), Target("cuda", capability)
-    chosen = plan_site(spec, Operands(q, q, q, None, [], []), replace(target, assumed=True), Options(), "flex")
+    chosen = plan_site(spec, Operands(q, q, q, None, [], []), replace(target, assumed=True), Options(), "flex", False)
     assert bool(chosen.provider) == replaced, chosen.reason

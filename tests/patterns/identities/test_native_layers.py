@@ -38,7 +38,7 @@ def layer(**options):
 
 def sites_of(fn, *args, rewritten=None, **kwargs):
     with attnrewrite.record() as report:
-        got = (rewritten or compiled(fn))(*args, **kwargs)
+        got = (compiled(fn) if rewritten is None else rewritten)(*args, **kwargs)
     wanted = fn(*args, **kwargs)
     finite = torch.utils._pytree.tree_map(lambda x, y: torch.where(y.isnan(), y, x), got, wanted)
     torch.testing.assert_close(finite, wanted, atol=2e-5, rtol=2e-5, equal_nan=True)
@@ -58,6 +58,16 @@ def test_options_and_dynamic_shapes(options):
     rewritten = compiled(model, dynamic=True, compiler="aot_eager")
     inputs = [torch.randn(n, batch, WIDTH).transpose(0, 1) for batch, n in ((3, 20), (5, 37))]
     assert [site.rewritten for x in inputs for site in sites_of(model, x, rewritten=rewritten)] == [True]
+
+
+def test_a_stack_of_layers_with_a_mask():
+    """It asks whether the mask is causal, which breaks the graph. Other backends keep that break."""
+    model, x = torch.nn.TransformerEncoder(layer(), 2).eval(), torch.randn(BATCH, LENGTH, WIDTH)
+    for mask in (FAR, AT[:, None] < AT):
+        torch._dynamo.reset()
+        assert [site.rewritten for site in sites_of(model, x, mask)] == [True, True]
+    with pytest.raises(Exception, match=r"[Dd]ata.dependent"):
+        torch.compile(model, backend="eager", fullgraph=True)(x, FAR)
 
 
 def test_rows_without_a_key_are_nan_for_code_that_looks():
