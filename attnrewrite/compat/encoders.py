@@ -39,8 +39,10 @@ def _hint_is_idle() -> bool:
     backend = getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn)
     if getattr(getattr(backend, "compiler_fn", backend), "__module__", None) not in _backend_modules:
         return False
-    tracer = output.current_tx
+    tracer: Any = output.current_tx
     while tracer and tracer.f_code is not torch.nn.TransformerEncoder.forward.__code__:
         tracer = tracer.parent
     layers = getattr(getattr(tracer and tracer.symbolic_locals["self"], "value", None), "layers", [None])
-    return all(type(x) is torch.nn.TransformerEncoderLayer and not x.training and x.self_attn.batch_first for x in layers)
+    return all(
+        type(x) is torch.nn.TransformerEncoderLayer and not x.training and x.self_attn.batch_first for x in layers
+    )

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from ..capture import calls
 from ..capture.modes import Mode, body_of, modes_of
 from ..capture.templates import stand_in
-from ..compat.fakes import faking
+from ..compat.fakes import faking, is_plain
 from ..compat.operators import declares_aliases, is_composite
 from ..compat.symbols import ignoring_guards
 from ..compat.trees import tree_leaves, tree_map_only
@@ -34,7 +34,7 @@ def _run(module: fx.GraphModule, inputs: Sequence[Any] | None, parameters: Colle
             return fx.map_arg(node.args[0], values.__getitem__)
         if node not in values:
             with mode.autocasting():
-                values[node] = _value(module, node, values)
+                values[node] = node.meta["val"] if mode.vmaps and _is_batched(node) else _value(module, node, values)
         if node.name in parameters and isinstance(values[node], Tensor):
             values[node] = torch.nn.Parameter(values[node], requires_grad=False)
         node.meta["example_value"] = values[node]
@@ -52,6 +52,11 @@ def _value(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any]) ->
     if calls.is_item_of_tuple(node) or (calls.is_operator(node) and node.target is not OPERATOR and _may_alias(node)):
         return calls.run(node, values)
     return tree_map_only(Tensor, lambda x: stand_in(x.detach()), known)
+
+
+def _is_batched(node: fx.Node) -> bool:
+    """Such a value of `vmap` cannot be computed with afterwards. `flex_attention` leaves some in a graph."""
+    return any(isinstance(x, Tensor) and not is_plain(x) for x in tree_leaves(node.meta.get("val")))
 
 
 def _may_alias(node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""A softmax in a custom `autograd.Function` is its forward pass alone, if its backward pass is that one's derivative."""
+"""A softmax in a custom `autograd.Function` is its forward pass alone, if its backward pass is the derivative."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...capture.modes import body_of
 from ...capture.templates import Template, make_template, without_writes
 from ...compat.fakes import is_plain
 from ...compat.nodes import SET_GRAD_ENABLED
 from ..core.candidates import SOFTMAXES
 from .restatement import Restatement
 from .row_algebra import is_the_derivative
-from .whole_calls import replace_call
+from .whole_calls import bodies_of, replace_call
 
 log = logging.getLogger("attnrewrite")
 
@@ -28,10 +27,10 @@ def custom_softmax(program: Program) -> Iterator[Restatement]:
     for node in list(program.graph.nodes):
         if node.op != "call_function" or calls.name_of(node) != "autograd_function_apply":
             continue
-        forward, backward = (body_of(program.graph.owning_module, x) for x in node.all_input_nodes[:2])
-        if forward and backward and any(calls.name_of(x) in SOFTMAXES for x in forward.graph.nodes):
-            if proven := _proven(program, node, forward.graph, backward.graph):
-                yield Restatement(node, partial(_inline, program, node, proven))
+        forward, backward = (x.graph for x in bodies_of(node).values())
+        normalises = any(calls.name_of(x) in SOFTMAXES for x in forward.nodes)
+        if normalises and (proven := _proven(program, node, forward, backward)):
+            yield Restatement(node, partial(_inline, program, node, proven))
 
 
 def _proven(program: Program, node: fx.Node, forward: fx.Graph, backward: fx.Graph) -> Template | None:

@@ -22,7 +22,7 @@ from ...capture.templates import Template
 from ...compat.dynamo import is_compiling_a_frame
 from ...compat.fakes import is_plain
 from ...compat.flex import BlockList, FlexCall, flex_call
-from ...compat.symbols import always, hint
+from ...compat.symbols import always, hint, is_static
 from .restatement import Restatement
 from .scalar_functions import on_grids
 from .whole_calls import replace_call, traced
@@ -104,8 +104,11 @@ def _table(blocks: BlockList, columns: int) -> Tensor:
 
 
 def _look_up(table: Tensor, places: list[Tensor], block_size: tuple[int, int]) -> Tensor:
-    """The lists repeat along the batch and the heads."""
-    outer = [x if always(x.numel() == n) else x % n for x, n in zip(places[:2], table.shape, strict=False)]
-    inner = [x // n for x, n in zip(places[2:], block_size, strict=True)]
-    index = zip((*outer, *inner), table.shape, strict=True)
-    return table[tuple(x if isinstance(n, int) else x.clamp(0, n - 1) for x, n in index)]
+    """The lists repeat along the batch and the heads. A clamp shows the matcher that an index is in range."""
+
+    def within(x: Tensor, size: int) -> Tensor:
+        return x if is_static(size) and is_static(x.numel()) else x.clamp(max=size - 1).clamp(min=0)
+
+    b, h = (x if always(x.numel() == n) else within(x % n, n) for x, n in zip(places[:2], table.shape, strict=False))
+    i, j = (within(x // step, n) for x, step, n in zip(places[2:], block_size, table.shape[2:], strict=True))
+    return table[b, h, i, j]

@@ -24,7 +24,13 @@ from ..lifting.pointwise import functional_name
 Formula = Any  # of sympy
 MAX_TERMS = 400
 MINUS_INF = sympy.Dummy("minus_inf")
-COPIES = {"clone", "contiguous", "alias", "to", "detach"}  # a custom function runs without autograd, so `detach` is idle
+COPIES = {
+    "clone",
+    "contiguous",
+    "alias",
+    "to",
+    "detach",
+}  # a custom function runs without autograd, so `detach` is idle
 
 
 class _NoRule(Exception):
@@ -118,11 +124,13 @@ class _Rows:
         if calls.is_item_of_tuple(step) and step.args[1] == 0:  # the values of `max(dim)`
             return self.value(step.args[0])
         if not calls.is_aten(step):
-            return self._unused(step)
+            if step.users:
+                raise _NoRule
+            return sympy.S.Zero
         name, named = functional_name(step), calls.arguments(step)
         if isinstance(example(step), Tensor) and example(step).dtype not in self.dtypes:
             raise _NoRule
-        x = self.value(named["input"]) if "input" in named else None
+        x = self.value(named.get("input", 0))
         if name in ("sum", "amax", "maximum", "_softmax_backward_data") or SOFTMAXES.get(name) == "softmax":
             return self._along_a_row(step, name, named)
         if name == "unsqueeze" and calls.name_of(named["input"]) == "sum" and example(step).ndim == self.out.ndim:
@@ -149,11 +157,6 @@ class _Rows:
         if name in ("neg", "exp"):
             return self._exp(x) if name == "exp" else -x
         raise _NoRule
-
-    def _unused(self, step: fx.Node) -> Formula:
-        if step.users:
-            raise _NoRule
-        return sympy.S.Zero
 
     def _along_a_row(self, step: fx.Node, name: str, named: dict[str, Any]) -> Formula:
         dims = named.get("dim")

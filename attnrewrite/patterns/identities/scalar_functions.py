@@ -22,7 +22,7 @@ class _Picked(NamedTuple):
     """A tensor with its first axes indexed, as `table[h]` is in `table[h][i]`."""
 
     table: Tensor
-    index: tuple[Any, ...]
+    places: tuple[Any, ...]
 
 
 def on_grids(function: fx.GraphModule, grids: Sequence[Tensor], captured: Sequence[Any]) -> Tensor:
@@ -60,7 +60,7 @@ def _pick(picked: Any, index: Any) -> Tensor | _Picked:
     whole_numbers = all(type(x) is int or getattr(x, "dtype", None) in (torch.int32, torch.int64) for x in index)
     if not isinstance(picked, _Picked) or not whole_numbers:
         raise ValueError("an index is no whole number")
-    table, index = picked.table, (*picked.index, *index)
+    table, index = picked.table, (*picked.places, *index)
     return table[index] if len(index) == table.ndim else _Picked(table, index)
 
 

@@ -13,13 +13,19 @@ from ...capture.templates import Template
 from .restatement import supersede
 
 
+def bodies_of(node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
+    """Those of a higher-order operator, by the arguments that name them."""
+    module = node.graph.owning_module
+    return {x: body for x in node.all_input_nodes if module and (body := body_of(module, x))}
+
+
 def traced(program: Program, node: fx.Node, code: Callable[..., Any]) -> tuple[Template, list[fx.Node]]:
     """A trace of the code on the node's arguments, and the nodes that it takes. A body is passed as its module."""
-    bodies = {x: body for x in node.all_input_nodes if (body := body_of(program.graph.owning_module, x))}
+    bodies = bodies_of(node)
     inputs = [x for x in node.all_input_nodes if x not in bodies]
 
     def call(*values: Any) -> Any:
-        known = bodies | dict(zip(inputs, values, strict=True))
+        known: dict[fx.Node, Any] = bodies | dict(zip(inputs, values, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
         return code(*args, **kwargs)
 

@@ -102,8 +102,8 @@ def test_another_backward_pass(name):
 def test_dynamic_shapes():
     fn = attention_with(filled_and_zeroed, native)
     rewritten = compiled(fn, dynamic=True, compiler="aot_eager")
-    check_fused(fn, *qkv(), SOME, rewritten=rewritten, wide=False)
-    assert not check(fn, *qkv(31), padding([7, 31], 31), rewritten=rewritten, wide=False)
+    site = check_fused(fn, *qkv(), SOME, rewritten=rewritten, wide=False)
+    assert check_fused(fn, *qkv(31), padding([7, 31], 31), rewritten=rewritten, wide=False) == site
 
 
 def test_a_function_stays_whole_if_its_site_is_not_fused():

@@ -105,7 +105,8 @@ def test_dynamic_lengths():
         mask = blocks(MASK_MODS["causal"], n)
         reference, ours = (lambda *xs, f=f, m=mask: f(*xs, block_mask=m) for f in (flex_attention, fn))
         sites += check(reference, *qkv(n), rewritten=ours, wide=False)
-    assert [site.rewritten and "remains in memory" not in site.reason for site in sites] == [True]
+    (site,) = set(sites)
+    assert site.rewritten and "remains in memory" not in site.reason
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tests.helpers import INF, compiled
 
 BATCH, HEADS, LENGTH, WIDTH = 3, 4, 20, 32
 AT = torch.arange(LENGTH)
-FAR, PADDING = (AT[:, None] - AT).abs() > 3, AT >= torch.tensor([[20], [18], [17]])
+FAR, PADDING = (AT[:, None] - AT).abs() > 3, torch.tensor([[20], [18], [17]]) <= AT
 MASKS = {
     "none": {},
     "pairs": {"src_mask": FAR},
@@ -18,7 +18,7 @@ MASKS = {
     "infinite": {"src_mask": torch.zeros(LENGTH, LENGTH).masked_fill(FAR, -INF)},
     "finite, which masks all the same": {"src_mask": FAR * 0.5},
     "floats that cancel": {"src_mask": FAR * 0.5, "src_key_padding_mask": PADDING * -0.5},
-    "rows without a key": {"src_mask": FAR, "src_key_padding_mask": AT >= torch.tensor([[20], [9], [0]])},
+    "rows without a key": {"src_mask": FAR, "src_key_padding_mask": torch.tensor([[20], [9], [0]]) <= AT},
 }
 pytestmark = pytest.mark.filterwarnings("ignore:Converting mask")
 
@@ -57,7 +57,8 @@ def test_options_and_dynamic_shapes(options):
     model = layer(**options)
     rewritten = compiled(model, dynamic=True, compiler="aot_eager")
     inputs = [torch.randn(n, batch, WIDTH).transpose(0, 1) for batch, n in ((3, 20), (5, 37))]
-    assert [site.rewritten for x in inputs for site in sites_of(model, x, rewritten=rewritten)] == [True]
+    (site,) = {site for x in inputs for site in sites_of(model, x, rewritten=rewritten)}
+    assert site.rewritten
 
 
 def test_a_stack_of_layers_with_a_mask():
@@ -66,8 +67,10 @@ def test_a_stack_of_layers_with_a_mask():
     for mask in (FAR, AT[:, None] < AT):
         torch._dynamo.reset()
         assert [site.rewritten for site in sites_of(model, x, mask)] == [True, True]
-    with pytest.raises(Exception, match=r"[Dd]ata.dependent"):
-        torch.compile(model, backend="eager", fullgraph=True)(x, FAR)
+    graphs = []
+    torch._dynamo.reset()
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(x, FAR)
+    assert not graphs
 
 
 def test_rows_without_a_key_are_nan_for_code_that_looks():
