@@ -88,19 +88,21 @@ def _kept(call: FlexCall, places: list[Tensor]) -> Tensor:
     if call.partial_blocks is None:
         return kept
     columns = (places[3].numel() + call.block_size[1] - 1) // call.block_size[1]
-    listed = _table(call.partial_blocks, columns)
+    counts = call.partial_blocks[0]
+    if call.full_blocks is not None and call.full_blocks[0].shape != counts.shape:
+        raise ValueError("its two lists of blocks differ in shape")
+    listed = counts.new_zeros((*counts.shape, columns + 1), dtype=torch.bool)
     if call.full_blocks is not None:
-        full = _table(call.full_blocks, columns)
-        listed, kept = listed | full, kept | _look_up(full, places, call.block_size)
-    return _look_up(listed, places, call.block_size) & kept
+        listed = _marked(listed, call.full_blocks)
+        kept = kept | _look_up(listed, places, call.block_size)
+    return _look_up(_marked(listed, call.partial_blocks), places, call.block_size) & kept
 
 
-def _table(blocks: BlockList, columns: int) -> Tensor:
-    """Whether each block is in the list. Unused entries go to a spare column."""
-    counts, indices = blocks
+def _marked(table: Tensor, blocks: BlockList) -> Tensor:
+    """The table has a place for each block, and a spare column for the entries past a row's count."""
+    (counts, indices), spare = blocks, table.size(-1) - 1
     used = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
-    places = torch.where(used, indices, columns).clamp(0, columns).long()
-    return counts.new_zeros((*counts.shape, columns + 1), dtype=torch.bool).scatter(-1, places, True)
+    return table.scatter(-1, torch.where(used, indices, spare).clamp(0, spare).long(), True)
 
 
 def _look_up(table: Tensor, places: list[Tensor], block_size: tuple[int, int]) -> Tensor:
