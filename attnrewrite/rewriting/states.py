@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 
 from ..capture import Program, calls
-from ..capture.calls import example
 from ..capture.sizes import size_node
 from ..patterns.consumers import wanted_order
 from ..patterns.core.statistics import Statistic
@@ -26,10 +25,11 @@ FLOAT32_ROUNDING = 2**-21  # of a peak, after a few steps
 def reduce_states(program: Program, reductions: Sequence[Reduction], built: Sequence[Built]) -> fx.Node:
     """Gives the replacement of the second product. Each statistic is left to reduce one number for each row."""
     product, *statistics = reductions
-    rows = [_rows_for(program, x, built, Statistic(x.node).dtype) for x in statistics]
+    rows_for = partial(_rows_for, program, reductions, built)
+    rows = [rows_for(x, Statistic(x.node).dtype) for x in statistics]
     out = built[0].out
     if product.row.shift:
-        order, factor = wanted_order(program, product.node), _rows_for(program, product, built, torch.float32)
+        order, factor = wanted_order(program, product.node), rows_for(product, torch.float32)
         code = partial(_scaled, order)
         template = program.template((_scaled, order), code, [out, factor], product.node)
         out = program.splice(template, [out, factor], product.node)[template.result]
@@ -42,8 +42,12 @@ def _scaled(order: tuple[int, ...], out: Tensor, factor: Tensor) -> Tensor:
     return in_order((out * factor).to(out.dtype), order)
 
 
-def _rows_for(program: Program, reduction: Reduction, built: Sequence[Built], dtype: torch.dtype) -> fx.Node:
+def _rows_for(
+    program: Program, reductions: Sequence[Reduction], built: Sequence[Built], reduction: Reduction, dtype: torch.dtype
+) -> fx.Node:
     node, count = reduction.node, len(reduction.tensors)
+    maxima = (x for x in reductions if x.call == reduction.call and x.row.kind == "max")
+    maximum = next(((x.row.gain, half) for x in maxima if (half := Statistic(x.node).dtype).itemsize == 2), None)
     sharp = built[reduction.call if reduction.sharp_call is None else reduction.sharp_call]
     inputs = [*built[reduction.call].state, sharp.state[0], *map(program.current, reduction.tensors)]
     inputs += [cast(fx.Node, size_node(program, symbol, node)) for symbol in reduction.sizes]
@@ -51,12 +55,12 @@ def _rows_for(program: Program, reduction: Reduction, built: Sequence[Built], dt
     def code(log_total: Tensor, peak: Tensor, sharp_log_total: Tensor, *values: Any) -> Tensor:
         row, tensors, sizes = reduction.row, [on_device(x, peak.device) for x in values[:count]], values[count:]
         block = Block.whole((*peak.shape, 1), tensors, sizes, peak.device)
-        state = (x.detach() if row.detached else x for x in (log_total, peak, sharp_log_total))
+        state = log_total, _as_rounded(peak, *maximum) if maximum else peak, sharp_log_total
         result = _for_each_row(row, block, *(x[..., None] for x in state))[..., 0].expand(peak.shape)
+        result = result.detach() if row.detached else result
         return row.layout(result, [evaluate_size(n, sizes) for n in row.axis_sizes]).to(dtype).contiguous()
 
-    template = program.template((reduction.row, dtype, count), code, inputs, node)
-    assert example(template.result).dtype == dtype
+    template = program.template((reduction.row, dtype, count, maximum), code, inputs, node)
     return program.splice(template, inputs, node)[template.result]
 
 
@@ -66,15 +70,31 @@ def _for_each_row(row: RowFormula, block: Block, log_total: Tensor, peak: Tensor
     if row.kind == "max":
         return peak * row.gain + shift + (sharp_log_total - sharp_log_total.detach()) * (1 / SHARPNESS)
     if row.kind == "logsumexp":
-        return peak + shift + log_total
+        return _logsumexp(peak + shift, log_total, shift + log_total)
     empty, exponent = peak == -math.inf, _without_rounding(peak + shift, peak, row.rounding)
     if not row.zeroes:
         return (exponent + log_total).exp() * block(row.factor)
     return torch.where(empty, 0.0, (exponent.masked_fill(empty, 0.0) + log_total).exp() * block(row.factor))
 
 
+def _logsumexp(peak: Tensor, log_total: Tensor, varying: Tensor) -> Tensor:
+    """Eager's gradient is `exp(logit - result)`, which sums to more than one where a fill has swallowed the total."""
+    result = (peak + log_total).detach()
+    gain = torch.where(result.isfinite(), (peak - result + log_total).exp(), 0.0).detach()
+    return result + (varying - varying.detach()) * gain
+
+
+def _as_rounded(peak: Tensor, gain: float, dtype: torch.dtype) -> Tensor:
+    """For code that holds the maximum in half precision, and counts on the largest score being exactly that.
+
+    This takes bits, as Inductor drops a cast there and back.
+    """
+    last_bit = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    return (((peak * gain).view(torch.int32) + last_bit // 2) & -last_bit).view(torch.float32) * (1 / gain)
+
+
 def _without_rounding(exponent: Tensor, peak: Tensor, eps: float) -> Tensor:
-    """Eager rounds a huge score and the maximum that it subtracts alike, so that they cancel. The peak is unrounded."""
+    """Eager rounds a huge score and what it subtracts alike, so that they cancel. Ours may differ in their last bit."""
     error = peak.abs() * max(eps / 2, FLOAT32_ROUNDING)
     cancels = (error > 1) & (error < math.inf) & (exponent.abs() <= error)
     return exponent - torch.where(cancels, exponent.detach(), 0.0)

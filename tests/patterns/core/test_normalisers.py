@@ -114,16 +114,24 @@ def minus_logsumexp(s):
 
 
 @pytest.mark.parametrize(
-    ("weights", "because"),
+    "weights",
     [
-        (lambda s, keep: minus_logsumexp(s.masked_fill(~keep, -1e9)), "logsumexp rounds"),
-        (lambda s, keep: minus_logsumexp(s + stored(added(keep, -3e38))), "logsumexp rounds"),
-        (lambda s, keep: (e := s.exp() * keep) / (e.sum(-1, keepdim=True) + 1e-6), "one softmax"),
-        (lambda s, keep: (e := s.exp() * keep) / e.sum(-1, keepdim=True).clamp(min=1), "one softmax"),
+        lambda s, keep: minus_logsumexp(s.masked_fill(~keep, -1e9)),
+        lambda s, keep: minus_logsumexp(s + stored(added(keep, -3e38))),
+        lambda s, keep: (e := s.exp() * keep) / e.sum(-1, keepdim=True).clamp(min=1),
     ],
 )
-def test_look_alikes(weights, because):
-    check_left_alone(cleaning("output", weights), *arguments(), because=because, wide=False)
+def test_look_alikes_come_from_the_state(weights):
+    assert "also gives" in check_fused(cleaning("output", weights), *arguments(), wide=False).reason
+    check_left_alone(cleaning("weights", weights), *arguments(), because="", wide=False)
+
+
+def test_an_epsilon_beside_an_unshifted_sum_is_a_sink():
+    def weights(s, keep):
+        return (e := s.exp() * keep) / (e.sum(-1, keepdim=True) + 1e-6)
+
+    assert "sink" in check_fused(cleaning("output", weights), *arguments(), wide=False).formula
+    check_left_alone(cleaning("weights", weights), *arguments(), because="overflows", wide=False)
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,16 @@ def test_a_running_softmax_of_huge_scores(size, kernel):
     check_fused(attention, *on(kernel, q * size, k, v), count=2, kernel=kernel, train=False)
 
 
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_the_largest_score_is_the_maximum_that_half_precision_holds(compiler):
+    q, k, v = on("cpp", *qkv(), dtype=torch.bfloat16)
+    check_fused(causal(STATES["whole_state"]), q * 40, k, v, train=False, compiler=compiler)
+
+
+def test_a_detached_statistic_passes_no_gradient_to_a_shift():
+    check_fused(causal(lambda s, v: STATES["largest_of_each_head"](s - s.amax(-1, keepdim=True), v)), *qkv())
+
+
 def test_a_maximum_that_needs_a_gradient_in_float16_is_left_alone():
     sites = check(causal(STATES["whole_state"]), *on("cpp", *qkv(), dtype=torch.float16))
     assert "float16" in sites[0].reason and not sites[0].rewritten
