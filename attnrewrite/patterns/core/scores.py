@@ -10,6 +10,7 @@ from torch import fx
 from ...capture import calls
 from ...capture.calls import example
 from ...spec import algebra as al
+from ...spec import masks
 from ...spec.expr import KEY, MAX_DEPTH, SCORE, Expr, const
 from ..lifting import pointwise, rounding
 from ..lifting.coords import Coord, Sizes, join
@@ -95,7 +96,10 @@ class ScoreLifter(Lifter):
         if name == "dropout":
             return self._lift_dropout(node, index)
         if name == "nan_to_num" and not named["nan"]:
-            return Expr("nan_to_zero", "float", (self.lift(named["input"], node, index),))
+            x = self.lift(named["input"], node, index)
+            if masks.factor(x)[1] is SCORE and named["posinf"] is None and named["neginf"] is None:
+                return _made_finite(x, torch.finfo(example(node).dtype).max)
+            return Expr("nan_to_zero", "float", (x,))
         formula = self.step(node, index, exact=False)
         if formula is None:
             raise not_elementwise(node)
@@ -160,3 +164,8 @@ class ScoreLifter(Lifter):
             raise Mismatch(node, "is a second dropout on the weights")
         self._dropouts.append(node)
         return Expr("dropout", "float", (weights,), float(rate))
+
+
+def _made_finite(x: Expr, largest: float) -> Expr:
+    at_the_limit = al.where(al.lt(al.ZERO, x), const(largest), al.where(al.lt(x, al.ZERO), const(-largest), al.ZERO))
+    return al.where(al.le(al.apply("abs", x), const(largest)), x, at_the_limit)

@@ -3,10 +3,12 @@
 from .mixes import one_product_for_each_softmax
 from .parts import one_product_for_each_block, parts_on_their_own
 from .quotients import dividing_first
+from .reshapes import reshapes_out_of_place
 from .restatement import Identity, Restatement
 
 # In the order in which they are applied. The report shows the name.
 IDENTITIES: dict[str, Identity] = {
+    "without a reshape in place": reshapes_out_of_place,
     "with the division ahead of the product": dividing_first,
     "as one product for each softmax": one_product_for_each_softmax,
     "as one product for each block of scores": one_product_for_each_block,

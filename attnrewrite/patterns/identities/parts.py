@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, fx
 
-from ...capture import Program, calls
+from ...capture import Program, calls, liveness
 from ...capture.calls import example
 from ...compat.symbols import hint
 from ..core.candidates import PRODUCTS
@@ -113,6 +113,10 @@ def _cuts_of(program: Program, softmax: fx.Node) -> list[tuple[fx.Node, fx.Node,
 
 
 def _compute_apart(program: Program, softmax: fx.Node, cuts: list[tuple[fx.Node, fx.Node, Cut]]) -> None:
+    for part, *_ in cuts:  # those that nothing needs, as for weights that the caller drops
+        if not program.is_erased(part) and not (found := liveness.derived_from(program, part, ()))[1]:
+            liveness.remove(program, found[0])
+    cuts = [x for x in cuts if not program.is_erased(x[0])]
     cutter, share = Cutter(program), sum(hint(example(x).numel()) for x, *_ in cuts) / hint(example(softmax).numel())
     for part, reader, cut in cuts:
         tensor = calls.arguments(reader)["input"]

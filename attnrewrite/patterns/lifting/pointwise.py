@@ -32,7 +32,8 @@ def formula(node: fx.Node, read: Callable[[Any], Expr], exact: bool) -> Expr | N
     None if the operator is unknown, or if a float32 kernel could not reproduce its result.
     """
     name, named, dtype = functional_name(node), calls.arguments(node), calls.example(node).dtype
-    if "out" in named or (name in ("maximum", "minimum") and "other" not in named):  # the latter are reductions
+    into_another = "out" in named and named["out"] is not named.get("input")
+    if into_another or (name in ("maximum", "minimum") and "other" not in named):  # the latter are reductions
         return None
     if name in CONSTANTS:
         return al.to_kind(const(CONSTANTS[name]), kind_of(dtype))

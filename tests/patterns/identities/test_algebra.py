@@ -192,6 +192,37 @@ def test_dropout_over_blocks_keeps_its_distribution():
     assert abs(sums.mean() - 1) < 0.02 and abs(sums[..., 0].var() * 2 * N - 1) < 0.15
 
 
+def test_blocks_whose_weights_are_gathered_and_then_dropped():
+    def attention(q, k, v):
+        weights = torch.cat([scores(q, k), scores(q, -k)], -1).softmax(-1)
+        out = weights[..., :N] @ v
+        out += weights[..., N:] @ v.flip(2)
+        q.new_zeros(2, 4, N, 5)[:] = weights[..., 3:8]
+        return out
+
+    check_fused(attention, *qkv(), count=2)
+
+
+def test_a_result_that_is_reshaped_in_place():
+    def attention(q, k, v):
+        out = scores(q, k).softmax(-1) @ v
+        out.unsqueeze_(2)
+        return out * 2, out
+
+    check_fused(attention, *qkv())
+
+
+@pytest.mark.parametrize("kernel", ["cpp", TRITON])
+def test_scores_that_are_made_finite(kernel):
+    def attention(q, k, v):
+        return (scores(q, k).nan_to_num() + torch.full((N, N), -INF, device=q.device).triu(1)).softmax(-1) @ v
+
+    q, k, v = qkv(heads=1)
+    check_fused(attention, *on(kernel, q, k, v), kernel=kernel)
+    q[0, 0, 5, 0], k[1, 0, 3, 0] = torch.nan, INF
+    check_fused(attention, *on(kernel, q, k, v), kernel=kernel, train=False)
+
+
 def test_a_row_of_the_weights_is_computed_again():
     site = check_fused(causal(lambda s, v: ((w := s.softmax(-1)) @ v, w[:, :, -1, 1:].mean(1))), *qkv())
     assert "computed on their own" in site.reason
