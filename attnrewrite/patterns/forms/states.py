@@ -116,9 +116,9 @@ class _Reader:
         reduction = self._reduction(node, replace(row, gain=gain), index, call)
         if statistic.kind != "max" or row.detached:
             return reduction
-        if self.roles.dtype == torch.float16:
-            raise Mismatch(node, "needs a gradient that the kernels cannot give in float16")
-        sharp = AttentionSpec(al.mul(spec.score, const(SHARPNESS)), spec.mask)
+        # Kernels take a mere scale by a faster formula, which such huge logits would overflow.
+        logit = al.apply("minimum", al.mul(spec.score, const(SHARPNESS)), const(torch.finfo(torch.float32).max))
+        sharp = AttentionSpec(logit, spec.mask)
         return replace(reduction, sharp_call=self._call_for(sharp, any_gain=False)[0])
 
     def _read_exponentials(

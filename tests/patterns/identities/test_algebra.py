@@ -47,7 +47,7 @@ def test_statistics_come_from_the_state(name, kernel, dtype):
 
 
 @needs_triton
-@pytest.mark.parametrize("name", ["largest_of_each_head", "z_loss", "large_epsilon"])
+@pytest.mark.parametrize("name", ["largest_of_each_head", "z_loss", "large_epsilon", "whole_state"])
 def test_a_peak_in_bits(name):
     check_fused(causal(STATES[name]), *on("triton", *qkv(70, heads=2), dtype=torch.float16), kernel="triton")
 
@@ -105,11 +105,6 @@ def test_the_largest_score_is_the_maximum_that_half_precision_holds(compiler):
 
 def test_a_detached_statistic_passes_no_gradient_to_a_shift():
     check_fused(causal(lambda s, v: STATES["largest_of_each_head"](s - s.amax(-1, keepdim=True), v)), *qkv())
-
-
-def test_a_maximum_that_needs_a_gradient_in_float16_is_left_alone():
-    sites = check(causal(STATES["whole_state"]), *on("cpp", *qkv(), dtype=torch.float16))
-    assert "float16" in sites[0].reason and not sites[0].rewritten
 
 
 def test_values_that_come_after_the_statistics():
