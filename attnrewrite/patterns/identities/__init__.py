@@ -6,6 +6,7 @@ from .mixes import one_product_for_each_softmax
 from .native_layers import native_layers
 from .parts import one_product_for_each_block, parts_on_their_own
 from .quotients import dividing_first
+from .reshapes import reshapes_out_of_place
 from .restatement import Identity, Restatement
 
 # In the order in which they are applied. The report shows the name.
@@ -13,6 +14,7 @@ IDENTITIES: dict[str, Identity] = {
     "from a native layer": native_layers,
     "from a call of FlexAttention": flex_calls,
     "from a custom softmax": custom_softmax,
+    "without a reshape in place": reshapes_out_of_place,
     "with the division ahead of the product": dividing_first,
     "as one product for each softmax": one_product_for_each_softmax,
     "as one product for each block of scores": one_product_for_each_block,

@@ -47,7 +47,7 @@ def test_statistics_come_from_the_state(name, kernel, dtype):
 
 
 @needs_triton
-@pytest.mark.parametrize("name", ["largest_of_each_head", "z_loss", "large_epsilon"])
+@pytest.mark.parametrize("name", ["largest_of_each_head", "z_loss", "large_epsilon", "whole_state"])
 def test_a_peak_in_bits(name):
     check_fused(causal(STATES[name]), *on("triton", *qkv(70, heads=2), dtype=torch.float16), kernel="triton")
 
@@ -97,9 +97,14 @@ def test_a_running_softmax_of_huge_scores(size, kernel):
     check_fused(attention, *on(kernel, q * size, k, v), count=2, kernel=kernel, train=False)
 
 
-def test_a_maximum_that_needs_a_gradient_in_float16_is_left_alone():
-    sites = check(causal(STATES["whole_state"]), *on("cpp", *qkv(), dtype=torch.float16))
-    assert "float16" in sites[0].reason and not sites[0].rewritten
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_the_largest_score_is_the_maximum_that_half_precision_holds(compiler):
+    q, k, v = on("cpp", *qkv(), dtype=torch.bfloat16)
+    check_fused(causal(STATES["whole_state"]), q * 40, k, v, train=False, compiler=compiler)
+
+
+def test_a_detached_statistic_passes_no_gradient_to_a_shift():
+    check_fused(causal(lambda s, v: STATES["largest_of_each_head"](s - s.amax(-1, keepdim=True), v)), *qkv())
 
 
 def test_values_that_come_after_the_statistics():
@@ -180,6 +185,37 @@ def test_dropout_over_blocks_keeps_its_distribution():
         sums = compiled(attention)(0 * q, k, torch.ones_like(v))
     assert [site.rewritten for site in report.sites] == [True, True]
     assert abs(sums.mean() - 1) < 0.02 and abs(sums[..., 0].var() * 2 * N - 1) < 0.15
+
+
+def test_blocks_whose_weights_are_gathered_and_then_dropped():
+    def attention(q, k, v):
+        weights = torch.cat([scores(q, k), scores(q, -k)], -1).softmax(-1)
+        out = weights[..., :N] @ v
+        out += weights[..., N:] @ v.flip(2)
+        q.new_zeros(2, 4, N, 5)[:] = weights[..., 3:8]
+        return out
+
+    check_fused(attention, *qkv(), count=2)
+
+
+def test_a_result_that_is_reshaped_in_place():
+    def attention(q, k, v):
+        out = scores(q, k).softmax(-1) @ v
+        out.unsqueeze_(2)
+        return out * 2, out
+
+    check_fused(attention, *qkv())
+
+
+@pytest.mark.parametrize("kernel", ["cpp", TRITON])
+def test_scores_that_are_made_finite(kernel):
+    def attention(q, k, v):
+        return (scores(q, k).nan_to_num() + torch.full((N, N), -INF, device=q.device).triu(1)).softmax(-1) @ v
+
+    q, k, v = qkv(heads=1)
+    check_fused(attention, *on(kernel, q, k, v), kernel=kernel)
+    q[0, 0, 5, 0], k[1, 0, 3, 0] = torch.nan, INF
+    check_fused(attention, *on(kernel, q, k, v), kernel=kernel, train=False)
 
 
 def test_a_row_of_the_weights_is_computed_again():
