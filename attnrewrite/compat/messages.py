@@ -60,7 +60,8 @@ def _may_be_caught(tracer: Any) -> bool:
 
 
 def _defer(tracer: Any, callee: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if not (callee.source and tracer.output.is_root_tracer() and KEYWORDS.issuperset(kwargs)):
+    at_top_level = tracer.output.is_root_tracer() and not torch._dynamo.config.nested_graph_breaks
+    if not (callee.source and at_top_level and KEYWORDS.issuperset(kwargs)):
         raise Unsupported("a message that cannot be emitted later")
     values = [_as_it_is_now(tracer, x) for x in (*kwargs.values(), *args)]
     emit = _Function(_emitter(tracer, method, tuple(kwargs)))

@@ -39,15 +39,17 @@ def _proven(program: Program, node: fx.Node, forward: fx.Graph, backward: fx.Gra
     steps = [x for graph in (forward, backward) for x in graph.nodes if x.op not in ("placeholder", "output")]
     if not all(calls.is_traceable(x) or x.target is SET_GRAD_ENABLED for x in steps):
         return None
-    if any(node.kwargs.get(name) for name in ("non_differentiable_idx", "dirty_idx")) or len(example(node)) != 1:
+    if any(node.kwargs.get(name) for name in ("non_differentiable_idx", "dirty_idx")):
         return None
-    values = [*map(example, inputs), *example(node)]
+    if not all(calls.is_item_of_tuple(x) and (x.args[1] == 0 or not x.users) for x in node.users):
+        return None
+    values = [*map(example, inputs), example(node)[0]]
     if not all(is_plain(x) for x in values if isinstance(x, Tensor)):
         return None
 
     def both_passes(*xs: Any) -> tuple[Any, ...]:
-        (out,), saved = _run(forward, xs[:-1])
-        return out, *_run(backward, (xs[-1], *saved))
+        (out, *unused), saved = _run(forward, xs[:-1])  # torch 2.11 returns every intermediate
+        return out, *_run(backward, (xs[-1], *[None] * len(unused), *saved))
 
     try:
         with program.tracing(node), torch.no_grad():

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, fx
 
 from ...capture import calls
+from ...compat.operators import OperatorPacket
 from ...compat.trees import tree_leaves, tree_map_only
 
 # Elementwise, though ATen has no operator of that name with the tag `pointwise`
 UNTAGGED = {"to", "type_as", "float", "half", "bfloat16", "int", "long", "bool", "floor_divide", "absolute", "square"}
-UNTAGGED |= {"and_", "or_", "xor", "invert", "truediv", "floordiv", "mod", "lshift", "rshift", "pos", "detach"}
-UNTAGGED |= {"__and__", "__or__", "__xor__", "zeros_like", "ones_like", "full_like"}
+UNTAGGED |= {"and", "or", "xor", "invert", "truediv", "floordiv", "mod", "lshift", "rshift", "pos", "detach"}
+UNTAGGED |= {"zeros_like", "ones_like", "full_like"}
 
 
 class _Picked(NamedTuple):
@@ -31,8 +32,8 @@ def on_grids(function: fx.GraphModule, grids: Sequence[Tensor], captured: Sequen
     values: dict[fx.Node, Any] = dict(zip(inputs, (*grids, *captured), strict=True))
     varying = set(inputs[: len(grids)])
     for step in (x for x in function.graph.nodes if x.op not in ("placeholder", "output")):
-        name = calls.name_of(step)
-        if not calls.is_traceable(step) or _writes(step):
+        name = _name(step)
+        if not _is_pure(step):
             raise ValueError(f"`{name}` is not torch's own, or writes a tensor")
         if not varying.intersection(step.all_input_nodes) or name in ("new_ones", "new_zeros", "new_full"):
             values[step] = calls.run(step, values)
@@ -49,10 +50,18 @@ def on_grids(function: fx.GraphModule, grids: Sequence[Tensor], captured: Sequen
     return values[result]
 
 
-def _writes(step: fx.Node) -> bool:
+def _name(step: fx.Node) -> str:
+    """`and` for `operator.and_` and `Tensor.__and__` alike. An in-place method keeps its underscore."""
     name = calls.name_of(step)
-    augmented = name.startswith("i") and getattr(operator, name, None) is step.target and hasattr(operator, name[1:])
-    return (augmented or calls.may_write(step) or "out" in step.kwargs) and name not in UNTAGGED
+    return name.strip("_") if name.startswith("__") or name in ("and_", "or_") else name
+
+
+def _is_pure(step: fx.Node) -> bool:
+    """Not so `x += 1`, `x.add_(1)` or a custom operator."""
+    name = _name(step)
+    augmented = name.startswith("i") and hasattr(operator, f"__{name}__") and hasattr(operator, f"__{name[1:]}__")
+    writes = augmented or name.endswith("_") or name == "setitem" or "out" in step.kwargs or step.kwargs.get("inplace")
+    return calls.is_traceable(step) and not (writes or isinstance(step.target, OperatorPacket))
 
 
 def _pick(picked: Any, index: Any) -> Tensor | _Picked:
@@ -66,7 +75,7 @@ def _pick(picked: Any, index: Any) -> Tensor | _Picked:
 
 def _elementwise(step: fx.Node, values: dict[fx.Node, Any], varying: set[fx.Node], rank: int) -> Tensor:
     """Other scalars get the grids' rank, or they would count for less in the result's dtype."""
-    name, tensors = calls.name_of(step), [x for x in values if isinstance(calls.example(x), Tensor)]
+    name, tensors = _name(step), [x for x in values if isinstance(calls.example(x), Tensor)]
     if any(calls.example(x).ndim for x in (step, *tensors)) or not (name in UNTAGGED or _is_pointwise(name, step)):
         raise ValueError(f"`{name}` is no elementwise step on scalars")
     lifted = {x: tree_map_only(Tensor, lambda y: y.view([1] * rank), values[x]) for x in values.keys() - varying}

@@ -107,6 +107,6 @@ def test_dynamic_shapes():
 
 
 def test_a_function_stays_whole_if_its_site_is_not_fused():
-    fn = attention_with(filled_and_zeroed, native)
+    fn = attention_with(plain, native)
     (site,) = check(fn, *(x.double() for x in qkv()), KEEP, compiler="aot_eager")
     assert "float64" in site.reason
