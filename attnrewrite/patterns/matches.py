@@ -46,6 +46,7 @@ class Match:
     state: State | None = None  # if statistics of the rows are needed too
     siblings: tuple[Match, ...] = ()  # the sites of a loop that it joins. Its result then has a first axis for those
     place: fx.Node | None = None  # the call goes ahead of this node, if that is not the second product
+    peak_has_gradient: bool = False  # in its state
 
     @property
     def site(self) -> fx.Node:
@@ -79,7 +80,6 @@ class Reduction:
     tensors: tuple[fx.Node, ...]  # by the slots of the row's formulas
     sizes: tuple[Any, ...]
     call: int  # 0 is the site's own
-    sharp_call: int | None = None  # the one that gives a maximum its gradient
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from ..spec.evaluate import Block, evaluate_size
 from ..spec.expr import QUERY, find, is_pairwise
 from .empty_rows import empty_rows, may_have_nan_rows
 from .exposure import Exposure, kept_by
+from .peaks import with_gradient
 
 aten = torch.ops.aten
 
@@ -124,7 +125,7 @@ def in_order(out: Tensor, order: tuple[int, ...]) -> Tensor:
 
 class Built(NamedTuple):
     out: fx.Node
-    state: list[fx.Node]  # the other fields of `State`, for a match that needs them
+    state: list[fx.Node]  # on request the other fields of `State`, and then the zeros of `peaks.py`
 
 
 @dataclass(frozen=True)
@@ -135,13 +136,17 @@ class _Recipe:
     order: tuple[int, ...]  # of the result's dimensions in memory
     restores_nan: bool  # in the rows that have no key
     with_state: bool
+    peak_has_gradient: bool
 
     def __call__(self, match: Match, values: Sequence[Any]) -> tuple[Tensor, ...]:
         """The result, and then the rest of the state on request."""
         wiring, operands = self.wiring, make_operands(match, values, self.provider.reads_half_sinks)
         arguments, rest = (wiring.spec, operands, self.target, self._heads_last()), list[Tensor]()
         if self.with_state:
-            out, *rest = cast(Provider, self.provider).state(*arguments)
+            provider = cast(Provider, self.provider)
+            out, *rest = state = provider.state(*arguments)
+            if self.peak_has_gradient:
+                rest.append(with_gradient(state.peak, provider, *arguments[:3]))
         else:
             out = self.provider.call(*arguments)
         if self.restores_nan:
@@ -185,7 +190,9 @@ class Replacer:
             target, keeps_output = replace(target, output_may_change=True), False
         order, with_state = wanted_order(program, match.end), bool(match.place)
         order = (0, *(dim + 1 for dim in order)) if match.siblings else order
-        recipe = _Recipe(match.wiring, provider, target, order, self.restores_nan(match), with_state)
+        recipe = _Recipe(
+            match.wiring, provider, target, order, self.restores_nan(match), with_state, match.peak_has_gradient
+        )
         inputs = sources = inputs_of(program, match)
         if match.shard:
             inputs = [*map(partial(self._take, site), sources, match.shard.takes), *sources[len(match.shard.takes) :]]

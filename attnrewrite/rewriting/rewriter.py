@@ -165,7 +165,7 @@ class _Rewriter:
         plans, operands = zip(*(self._plan(program, found) for found in (*matches, *further)), strict=True)
         declined, sites = next((x for x in plans if x.provider is None), None), {}
         for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=False):
-            size, remark = _score_bytes(found), statistics_in_words(state) if state else found.remark
+            size, remark = _score_bytes(found), statistics_in_words(found, state) if state else found.remark
             sites[candidate] = planned(
                 candidate.normaliser, found.wiring.spec, values, declined or chosen, size, remark
             )

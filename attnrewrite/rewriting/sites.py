@@ -9,7 +9,7 @@ from torch import fx
 
 from ..capture import calls
 from ..compat.symbols import hint
-from ..patterns.matches import State
+from ..patterns.matches import Match, State
 from ..planning.planner import Plan
 from ..report import Site
 from ..spec import AttentionSpec, Operands, masks
@@ -29,9 +29,9 @@ def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool
     return Site(source, False, None, None, reason, module=module, code=code, missed=not fused, advice=advice)
 
 
-def statistics_in_words(state: State) -> str:
+def statistics_in_words(found: Match, state: State) -> str:
     names = dict.fromkeys(STATISTICS[x.row.kind] for x in state.reductions[1:])
-    further = len(state.further_calls)
+    further = len(state.further_calls) + sum(x.peak_has_gradient for x in (found, *state.further_calls))
     return f"also gives each row's {' and '.join(names)}" + f", in {1 + further} calls" * bool(further)
 
 

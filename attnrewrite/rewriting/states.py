@@ -14,7 +14,6 @@ from ..capture import Program, calls
 from ..capture.sizes import size_node
 from ..patterns.consumers import wanted_order
 from ..patterns.core.statistics import Statistic
-from ..patterns.forms.states import SHARPNESS
 from ..patterns.matches import Reduction, RowFormula
 from ..spec.evaluate import Block, evaluate_size
 from .replacement import Built, in_order, on_device
@@ -48,27 +47,28 @@ def _rows_for(
     node, count = reduction.node, len(reduction.tensors)
     maxima = (x for x in reductions if x.call == reduction.call and x.row.kind == "max")
     maximum = next(((x.row.gain, half) for x in maxima if (half := Statistic(x.node).dtype).itemsize == 2), None)
-    sharp = built[reduction.call if reduction.sharp_call is None else reduction.sharp_call]
-    inputs = [*built[reduction.call].state, sharp.state[0], *map(program.current, reduction.tensors)]
+    state = built[reduction.call].state[: 3 if reduction.row.kind == "max" else 2]
+    inputs = [*state, *map(program.current, reduction.tensors)]
     inputs += [cast(fx.Node, size_node(program, symbol, node)) for symbol in reduction.sizes]
 
-    def code(log_total: Tensor, peak: Tensor, sharp_log_total: Tensor, *values: Any) -> Tensor:
-        row, tensors, sizes = reduction.row, [on_device(x, peak.device) for x in values[:count]], values[count:]
+    def code(log_total: Tensor, peak: Tensor, *values: Any) -> Tensor:
+        row, (zeros, values) = reduction.row, (values[: len(state) - 2], values[len(state) - 2 :])
+        tensors, sizes = [on_device(x, peak.device) for x in values[:count]], values[count:]
         block = Block.whole((*peak.shape, 1), tensors, sizes, peak.device)
-        state = log_total, _as_rounded(peak, *maximum) if maximum else peak, sharp_log_total
-        result = _for_each_row(row, block, *(x[..., None] for x in state))[..., 0].expand(peak.shape)
+        peak = sum(zeros, _as_rounded(peak, *maximum) if maximum else peak)
+        result = _for_each_row(row, block, log_total[..., None], peak[..., None])[..., 0].expand(peak.shape)
         result = result.detach() if row.detached else result
         return row.layout(result, [evaluate_size(n, sizes) for n in row.axis_sizes]).to(dtype).contiguous()
 
-    template = program.template((reduction.row, dtype, count, maximum), code, inputs, node)
+    template = program.template((reduction.row, dtype, len(state), count, maximum), code, inputs, node)
     return program.splice(template, inputs, node)[template.result]
 
 
-def _for_each_row(row: RowFormula, block: Block, log_total: Tensor, peak: Tensor, sharp_log_total: Tensor) -> Tensor:
+def _for_each_row(row: RowFormula, block: Block, log_total: Tensor, peak: Tensor) -> Tensor:
     assert row.shift
     shift = block(row.shift)
     if row.kind == "max":
-        return peak * row.gain + shift + (sharp_log_total - sharp_log_total.detach()) * (1 / SHARPNESS)
+        return peak * row.gain + shift
     if row.kind == "logsumexp":
         return _logsumexp(peak + shift, log_total, shift + log_total)
     empty, exponent = peak == -math.inf, _without_rounding(peak + shift, peak, row.rounding)

@@ -38,8 +38,6 @@ from ..matches import Match, Reduction, RowFormula, State
 from ..mismatch import Mismatch
 from .hoisting import place_ahead_of
 
-SHARPNESS = 2.0**30  # a logsumexp of logits that are magnified so has the gradient of their maximum
-
 
 def with_state(
     path: ScorePath,
@@ -59,7 +57,8 @@ def with_state(
     matches = [wire(x) for x in reader.readings()]
     inputs = {x for found in matches for x in (*found.qkv, *found.tensors)}
     place = place_ahead_of(program, [x.node for x in reductions], inputs, first.node)
-    main, *others = (replace(x, place=place) for x in matches)
+    learning = {x.call for x in reductions if x.row.kind == "max" and not x.row.detached}
+    main, *others = (replace(x, place=place, peak_has_gradient=n in learning) for n, x in enumerate(matches))
     return replace(main, state=State(tuple(others), tuple(reductions)))
 
 
@@ -113,13 +112,7 @@ class _Reader:
             logit, shift = self._separate(formula)
             spec, row = _softmax_of(node, logit, lifter), replace(row, shift=shift)
         call, gain = self._call_for(self._checked(node, spec), any_gain=statistic.kind == "max")
-        reduction = self._reduction(node, replace(row, gain=gain), index, call)
-        if statistic.kind != "max" or row.detached:
-            return reduction
-        # Kernels take a mere scale by a faster formula, which such huge logits would overflow.
-        logit = al.apply("minimum", al.mul(spec.score, const(SHARPNESS)), const(torch.finfo(torch.float32).max))
-        sharp = AttentionSpec(logit, spec.mask)
-        return replace(reduction, sharp_call=self._call_for(sharp, any_gain=False)[0])
+        return self._reduction(node, replace(row, gain=gain), index, call)
 
     def _read_exponentials(
         self, node: fx.Node, weight: Expr, lifter: ScoreLifter, row: RowFormula
