@@ -14,6 +14,9 @@ from torch import Tensor
 from ..compat.dynamo import is_compiling_a_frame
 from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
+from ..kernels.scan.chunks import MAX_CHUNKS_AT_ONCE, chunk_size
+from ..kernels.scan.form import LinearForm, read_linear_form
+from ..kernels.scan.operator import working_dtype
 from ..kernels.sdpa.gpu import EFFICIENT_WITH_WIDE_HEADS
 from ..kernels.triton.device import uses_tf32
 from ..kernels.triton.layout import MAX_TILE_WIDTH
@@ -21,7 +24,7 @@ from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, le
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
 from ..spec.evaluate import stored_like_scores
-from ..spec.expr import KEY, POSITION, QUERY, Expr, find, is_pairwise
+from ..spec.expr import KEY, POSITION, QUERY, SCORE, TRUE, Expr, find, is_pairwise
 from ..spec.products import FurtherProduct, further_products
 
 BYTES_PER_SECOND = 2e12  # from a cold cache, as short kernels reach it
@@ -34,6 +37,11 @@ LIVE_BY_DATA = 0.75  # a guess at the share that a mask which is read as data le
 LIVE_IN_A_CACHE = 0.5  # the same for a single query: while it fills, a KV cache is on average half full
 UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the host
 
+# A scan. These are reasoned from Inductor's code, and not fitted.
+STREAMED_BYTES_PER_SECOND = 2.6e12  # as each step finds a part of its input in the cache
+LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 9, 2
+SCAN_LAUNCH = 2.5e-6
+
 # The code as written
 LAUNCH = 4e-6  # seconds for each kernel
 PRODUCT_TERAFLOPS = {"half": 450, "tf32": 250, "float32": 38}
@@ -44,6 +52,7 @@ SECONDS_FOR_A_LOOKUP = 2e-10
 PASSES_OVER_SCORES, PASSES_OVER_A_MASK = 2, 2  # between the products, and ahead of SDPA
 PASSES_BY_DISTANCE = 3, 15  # over as many numbers as the scores, to put such a product in place; and in training
 SECONDS_TO_SCATTER = 3e-11  # a pair's gradient, back through a gather: 2e-11 if few pairs meet, and up to 8e-10
+SHARE_OF_A_ROW_SUM = 1 / 3  # it shares its scores with another site, and both must pay for themselves
 TRAINING = 2.6  # times the forward pass
 MASKED_SDPA = {
     "half": Speed(Pace(190, 0.9), Pace(160, 2.5, microseconds=2)),
@@ -86,6 +95,8 @@ class Work:
     as_a_bias: int  # elements of all masks and biases as the one tensor that SDPA takes, and of its gradient
     products: tuple[ProductWork, ...] = ()  # the further ones
     gathers: int = 0  # see `Hints`
+    bare: bool = False  # whether nothing at all stands between the products
+    sums_rows: bool = False  # whether it only sums weights that have no softmax
 
     @staticmethod
     def of(spec: AttentionSpec, operands: Operands, original: Original) -> Work:
@@ -110,7 +121,9 @@ class Work:
         as_a_bias = elements(*spec.formulas) + bool(learned) * elements(*POSITION)
         products = tuple(ProductWork.of(x, operands, queries, keys) for x in further_products(spec.score))
         work = Work(*shape, q.itemsize, _precision(q), live, loaded, has_backward(operands), looked_up, as_a_bias)
-        return replace(work, products=products, gathers=spec.hints.gathers)
+        bare = not (spec.softmax or spec.dropout) and spec.score is SCORE and spec.mask is TRUE
+        sums_rows = not spec.softmax and work.value_dim == 1
+        return replace(work, products=products, gathers=spec.hints.gathers, bare=bare, sums_rows=sums_rows)
 
     @property
     def decodes(self) -> bool:
@@ -142,6 +155,7 @@ def gain(work: Work, original: Original, seconds: float) -> float | None:
         return None
     before = (_as_a_matrix if original == "matrix" else _as_an_sdpa_call)(work) + work.looked_up * SECONDS_FOR_A_LOOKUP
     before += storing_products(work) + _reading_products(work)
+    before *= SHARE_OF_A_ROW_SUM if work.sums_rows else 1
     return before / (seconds + UPGRADE * (1 + work.trains) * (original == "sdpa"))
 
 
@@ -181,8 +195,32 @@ def _as_a_matrix(work: Work) -> float:
     products *= FEW_QUERIES if work.queries < SIDE else 1
     blocks = work.heads * math.ceil(work.queries / SIDE)
     products = max(products, work.keys * SECONDS_FOR_A_KEY * (blocks < MULTIPROCESSORS))
-    between = (PASSES_OVER_SCORES * scores + work.loaded_bytes + copies) / BYTES_PER_SECOND
-    return (products + between + (3 + bool(copies)) * LAUNCH) * (TRAINING if work.trains else 1)
+    between = (PASSES_OVER_SCORES * scores * (not work.bare) + work.loaded_bytes + copies) / BYTES_PER_SECOND
+    return (products + between + (3 - work.bare + bool(copies)) * LAUNCH) * (TRAINING if work.trains else 1)
+
+
+def on_a_scan(work: Work, spec: AttentionSpec, operands: Operands) -> float:
+    """In seconds. Its steps are short products and elementwise passes, which mostly wait for memory."""
+    form, dtype = read_linear_form(spec), working_dtype(operands.q.dtype)
+    assert isinstance(form, LinearForm)
+    dim, value_dim, width = work.dim, work.value_dim, work.dim + work.value_dim
+    if form.shift:
+        tokens, chunk, launches = work.keys, chunk_size(dim, value_dim), LAUNCHES_IN_CHUNKS
+        is_whole = bool(spec.hints.lengths) and tokens % chunk == 0
+        copies = not (is_whole and work.group == 1 and hint(operands.q.stride(2)) == dim)
+        passes_over_states = 4 if is_whole and tokens <= chunk * MAX_CHUNKS_AT_ONCE else 7
+        moved = (4 + 2 * bool(form.decay) + 4 * copies) * dim + (7 + 2 * copies) * value_dim
+        moved += 4 * chunk + passes_over_states * dim * value_dim // chunk
+        multiplied, alone = chunk * width + 2 * dim * value_dim, 0.0
+    else:
+        tokens, launches = (work.queries + work.keys) // 2, LAUNCHES_AT_ONCE + (spec.score is not SCORE)
+        moved, multiplied = 2 * width + 2 * value_dim * (spec.score is not SCORE), 2 * dim * value_dim
+        alone = work.keys * SECONDS_FOR_A_KEY * (work.heads < MULTIPROCESSORS)
+    widens = dtype != operands.q.dtype
+    precision = ("tf32" if uses_tf32() else "float32") if widens else work.precision
+    moving = (moved + 3 * width * widens) * dtype.itemsize / STREAMED_BYTES_PER_SECOND
+    for_a_token = moving + 2 * multiplied / (PRODUCT_TERAFLOPS[precision] * 1e12) * (precision != "half")
+    return (work.heads * tokens * for_a_token + alone + launches * SCAN_LAUNCH) * (TRAINING if work.trains else 1)
 
 
 def on_a_kernel(work: Work, speed: Speed, skips: bool) -> float:

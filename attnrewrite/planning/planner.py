@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from ..compat.symbols import hint, is_static
-from ..kernels import KERNELS, PROVIDERS, TILED, Offer, Provider, Rank, Refusal, Target
+from ..kernels import KERNELS, PROVIDERS, SCAN, TILED, Offer, Provider, Rank, Refusal, Target
 from ..runtime import faults
 from ..runtime.provider import TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
@@ -178,8 +178,7 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)
     if isinstance(verdict, Offer):
-        speed = request.work and provider.speed(request.spec, request.operands)
-        seconds = costs.on_a_kernel(request.work, speed, verdict.skips) if request.work and speed else None
+        seconds = _estimate(provider, verdict, request)
         if seconds and verdict.imprecise:
             return _Bid(provider, replace(verdict, rank=Rank.NO_GAIN))
         gain = _gain(request, seconds)
@@ -189,6 +188,15 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
     if verdict.fault:
         faults.warn(f"the kernel `{provider.name}`", "another", verdict.reason)
     return verdict
+
+
+def _estimate(provider: Provider, offer: Offer, request: _Request) -> float | None:
+    if not request.work:
+        return None
+    if provider is SCAN:
+        return costs.on_a_scan(request.work, request.spec, request.operands)
+    speed = provider.speed(request.spec, request.operands)
+    return costs.on_a_kernel(request.work, speed, offer.skips) if speed else None
 
 
 def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:

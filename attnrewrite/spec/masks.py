@@ -61,9 +61,12 @@ def _split_zero(x: Expr) -> tuple[Expr, Expr]:
     if x.op == "div" and not x.args[1].uses(SCORE):
         keep, rest = _split_zero(x.args[0])
         return keep, div(rest, x.args[1])
-    if x.op == "sigmoid":
+    if x.op in ("sigmoid", "exp"):
         keep, rest = _split_infinite(x.args[0])
-        return keep, apply("sigmoid", rest)
+        return keep, apply(x.op, rest)
+    if x.op == "round":
+        keep, rest = _split_zero(x.args[0])
+        return keep, round_to(rest, x.value)
     return TRUE, x
 
 

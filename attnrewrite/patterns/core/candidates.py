@@ -1,4 +1,4 @@
-"""One cheap pass over a graph that finds product, normaliser, product chains worth a closer look."""
+"""One cheap pass over a graph that finds the pairs of products that are worth a closer look."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ...capture import Program, calls
+from .chains import Chain, find_chains
 
 PRODUCTS = {"matmul", "bmm", "baddbmm", "baddbmm_", "mm", "einsum", "__matmul__"}
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax", "log_softmax", "exp", "exp_"}
@@ -22,7 +23,7 @@ MAX_STEPS = 8
 class Candidate:
     firsts: tuple[fx.Node, ...]  # products that may make the scores, earliest first; none for a call of SDPA
     second: fx.Node
-    normaliser: fx.Node
+    normaliser: fx.Node  # or, where there is none, the second product
 
     @property
     def looks_like_attention(self) -> bool:
@@ -74,7 +75,21 @@ def find_candidates(program: Program) -> list[Candidate]:
             trails[node] = trail
             if node.args and (name.endswith("_") or name in ("setitem", "iadd")) and name not in ("and_", "or_"):
                 trails.update(dict.fromkeys(program.storage(node.all_input_nodes[0]).nodes, trail))
-    return found
+    return _with_chains(found, chains_of(program))
+
+
+def chains_of(program: Program) -> list[Chain]:
+    return find_chains(program.graph, PRODUCTS, LAYERS | SOFTMAXES | ACTIVATIONS | {"gelu"})
+
+
+def _with_chains(found: list[Candidate], chains: list[Chain]) -> list[Candidate]:
+    """No product may end one candidate and begin another. A softmax then comes first, and next a chain."""
+    softmaxes = [x for x in found if "softmax" in calls.name_of(x.normaliser)] if chains else []
+    seconds, taken = {x.second for x in found}, {node for x in softmaxes for node in (*x.firsts, x.second)}
+    chains = [x for x in chains if x.second not in seconds and x.first not in taken and x.second not in taken]
+    begins, ends = {x.first for x in chains}, {x.second for x in chains}
+    kept = [x for x in found if x.second not in begins and ends.isdisjoint(x.firsts)]
+    return sorted(kept + [Candidate((x.first,), x.second, x.second) for x in chains], key=lambda x: x.second)
 
 
 def ends_amid_attention(graph: fx.Graph) -> bool:

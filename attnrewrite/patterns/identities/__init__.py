@@ -2,13 +2,17 @@
 
 from .mixes import one_product_for_each_softmax
 from .parts import one_product_for_each_block, parts_on_their_own
+from .powers import powers
 from .quotients import dividing_first
 from .reshapes import reshapes_out_of_place
 from .restatement import Identity, Restatement
+from .row_sums import row_sums
 
 # In the order in which they are applied. The report shows the name.
 IDENTITIES: dict[str, Identity] = {
     "without a reshape in place": reshapes_out_of_place,
+    "with a power as an exponential": powers,
+    "with row sums as a product": row_sums,
     "with the division ahead of the product": dividing_first,
     "as one product for each softmax": one_product_for_each_softmax,
     "as one product for each block of scores": one_product_for_each_block,

@@ -14,6 +14,7 @@ from ...spec import algebra as al
 from ...spec import linear, masks
 from ...spec.elementwise import ARITHMETIC, BITWISE, CONSTANTS, OPERATORS, SYNONYMS, fits_in, kind_of
 from ...spec.expr import MAX_NODES, Expr, const
+from ...spec.wholes import as_integer
 
 
 def is_cast(node: fx.Node) -> bool:
@@ -79,6 +80,8 @@ def _compare(name: str, left: Any, right: Any, read: Callable[[Any], Expr]) -> E
     values = [calls.example(x) for x in (left, right)]
     common = torch.result_type(*map(_plain, values))
     a, b = (convert(read(x), getattr(calls.example(x), "dtype", None), common) for x in (left, right))
+    if a and b and (whole_a := as_integer(a)) and (whole_b := as_integer(b)):
+        a, b = whole_a, whole_b
     return al.COMPARISONS[name](a, b) if a and b and is_reproducible(a) and is_reproducible(b) else None
 
 
@@ -109,6 +112,7 @@ def convert(x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr | 
         return al.round_to(al.to_kind(x, "float"), name) if name in ("float32", "float16", "bfloat16") else None
     if target == torch.bool:
         return al.to_kind(x, "bool") if is_reproducible(x) else None
+    x = as_integer(x) or x
     fits = values and all(linear.INT64[0] <= value <= linear.INT64[1] for value in values)
     if not fits and (values or x.kind == "float"):
         return None

@@ -1,0 +1,77 @@
+"""Computes a `LinearForm`. The operator is made of PyTorch's own, so compilers see through it and fuse its steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat.symbols import hint
+from ...runtime.derivatives import LIBRARY
+from ...spec import Operands, parse
+from ...spec.algebra import ONE
+from ...spec.distances import widened
+from ...spec.evaluate import Block, evaluate_size
+from ...spec.expr import HEAD, TRUE
+from .chunks import Decay, chunk_size, scan
+from .form import LinearForm, Side, read_linear_form
+from .steps import product, shifted
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A state can exceed the range of float16 where no score and no output does."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[Any], spec: str) -> Tensor:
+    form, dtype = read_linear_form(parse(spec)), q.dtype
+    assert isinstance(form, LinearForm)
+    extents = Operands(q, k, v, None, tensors, sizes).extents
+    block = Block.whole(extents, list(map(widened, tensors)), sizes, q.device)
+    q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
+    if form.shift or form.key.factor.uses(HEAD) or form.key.mask.uses(HEAD):
+        k, v = (x[:, :, None].expand(-1, -1, q.size(1) // x.size(1), -1, -1).flatten(1, 2) for x in (k, v))
+    k, live = _weighed_keys(k, form.key, block), _live_rows(form, block, q.size(2))
+    q = q if live is None else torch.where(live, q, 0)
+    if form.shift:
+        decay, chunk = _decay(form, block), chunk_size(hint(q.size(3)), hint(v.size(3)))
+        out = scan(q, k, v, evaluate_size(form.shift, sizes), form.strict, decay, chunk)
+    else:
+        rows = q.unflatten(1, (k.size(1), -1)).flatten(2, 3)
+        out = product(rows, product(k.mT, v)).reshape(*q.shape[:3], v.size(3))
+    if form.query.factor is not ONE:
+        out = out * (block(form.query.factor) if live is None else torch.where(live, block(form.query.factor), 0))
+    return (out if live is None else torch.where(live, out, 0)).to(dtype)
+
+
+def _weighed_keys(k: Tensor, side: Side, block: Block) -> Tensor:
+    factor = block(side.factor).mT
+    if side.mask is not TRUE:
+        k, factor = (torch.where(block(side.mask).mT, x, 0) for x in (k, factor))
+    return k if side.factor is ONE else (k * factor).to(k.dtype)
+
+
+def _live_rows(form: LinearForm, block: Block, queries: Any) -> Tensor | None:
+    """The queries that see a key, unless all do. The others give zeros, whatever they and their factors hold."""
+    live = None if form.query.mask is TRUE else block(form.query.mask)
+    shift = form.shift and evaluate_size(form.shift, block.sizes) - form.strict
+    if form.key.mask is TRUE and (shift is None or (isinstance(shift, int) and shift >= 0)):
+        return live
+    keys = block(form.key.mask).expand(-1, -1, -1, block.spans[3][1]).mT
+    if shift is None:
+        sees = keys.any(2, keepdim=True)
+    else:
+        sees = shifted(shifted(keys.float(), 0, queries + shift).cumsum(2), -shift, queries) > 0
+    return sees if live is None else live & sees
+
+
+def _decay(form: LinearForm, block: Block) -> Decay | None:
+    if not form.decay:
+        return None
+    return Decay(block(form.decay.rate)[..., None], block(form.decay.level)[:, :, 0] if form.decay.level else None)
+
+
+LIBRARY.define("linear_attention(Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] sizes, str spec) -> Tensor")
+LIBRARY.impl("linear_attention", _attend, "CompositeImplicitAutograd")
+OPERATOR = torch.ops.attnrewrite.linear_attention.default

@@ -1,0 +1,65 @@
+"""Says where a scan is right, and where it saves work."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ...compat.symbols import always, hint, is_static
+from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, Target, too_long
+from ...spec import AttentionSpec, Operands
+from ...spec.evaluate import evaluate_size
+from ..common.processor import too_tiny
+from .chunks import chunk_size
+from .form import LinearForm, read_linear_form
+from .operator import OPERATOR
+
+# How many times fewer multiplications it needs than a kernel that visits each live pair
+LEAST_SAVING = 2.0
+LEAST_SAVING_IN_CHUNKS_ON_A_GPU = 8.0  # to come before such a kernel, which moves far fewer bytes
+
+
+class Scan(Provider):
+    name = "scan"
+
+    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
+        if isinstance(form := read_linear_form(spec), Refusal):
+            return form
+        if refusal := too_long(spec, operands) or _misplaced_queries(form, operands):
+            return refusal
+        if (saving := _saving(form, operands)) < LEAST_SAVING:
+            return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
+        if not form.shift:
+            return Offer(Rank.TAILORED, "multiplies the keys and values first, in time linear in the length")
+        if target.device == "cpu" and (tiny := too_tiny(spec, operands)):
+            return tiny
+        leads = target.device == "cpu" or saving >= LEAST_SAVING_IN_CHUNKS_ON_A_GPU
+        return Offer(Rank.TAILORED if leads else Rank.GENERAL, "scans chunks of tokens, in time linear in the length")
+
+    def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
+        return OPERATOR(*operands[:3], operands.tensors, operands.sizes, spec.text)
+
+    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
+        return False
+
+
+def _misplaced_queries(form: LinearForm, operands: Operands) -> Refusal | None:
+    if not form.shift:
+        return None
+    _, _, queries, keys = operands.extents
+    places = queries + evaluate_size(form.shift, operands.sizes)
+    if always(places > form.strict) and always(places <= keys):
+        return None
+    return Refusal("its causal mask is not known to end among the keys")
+
+
+def _saving(form: LinearForm, operands: Operands) -> float:
+    """A length that varies counts as long."""
+    queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in operands.extents[2:])
+    dim, value_dim = hint(operands.q.size(3)), hint(operands.v.size(3))
+    if not form.shift:
+        return queries * keys * (dim + value_dim) / ((queries + keys) * dim * value_dim)
+    for_a_token = chunk_size(dim, value_dim) * (dim + value_dim) + 2 * dim * value_dim
+    return queries * (keys - min(queries, keys) / 2) * (dim + value_dim) / (keys * for_a_token)
+
+
+SCAN = Scan()

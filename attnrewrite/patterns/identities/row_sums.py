@@ -1,0 +1,139 @@
+"""Linear attention that is divided by the sums of its weights.
+
+    w.sum(-1, keepdim=True)  ==  w @ ones
+    (w / total) @ v          ==  (w @ v) / total
+
+Both products are then attention without a normaliser.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ...capture import Program, calls, dtensors
+from ...capture.calls import example
+from ...capture.sizes import size_nodes
+from ..core.candidates import chains_of
+from ..core.products import Product, read_product
+from ..lifting import pointwise
+from ..lifting.digits import is_one, same
+from ..lifting.lift import can_look_through, check_readable
+from ..mismatch import Mismatch
+from .restatement import Restatement, spell, supersede
+
+
+class _Scaling(NamedTuple):
+    """One operand of a product is `weights / factor` or `weights * factor`."""
+
+    side: int
+    weights: fx.Node
+    factor: fx.Node
+    divides: bool
+
+
+def row_sums(program: Program) -> Iterator[Restatement]:
+    for chain in chains_of(program):
+        sums = [x for step in chain.steps for x in program.current(step).users if calls.name_of(x) == "sum"]
+        if not sums or dtensors.of(chain.second) is not None or _must_stay_float16(program, chain.second):
+            continue
+        try:
+            product = read_product(program, chain.second)
+            if scaling := _read_scaling(program, product):
+                yield Restatement(product.node, partial(_scale_afterwards, program, product, scaling))
+        except Mismatch:
+            continue
+        for node in map(program.lower, dict.fromkeys(sums)):
+            if calls.is_aten(node) and not program.is_erased(node) and len(calls.arguments(node).get("dim") or ()) == 1:
+                yield Restatement(node, partial(_as_a_product, program, node))
+
+
+def _must_stay_float16(program: Program, product: fx.Node) -> bool:
+    """Autocast would keep the new products in a range that their sums can exceed."""
+    with program.tracing(product):
+        device = example(product).device.type
+        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.float16 else x
+
+
+def _read_scaling(program: Program, product: Product) -> _Scaling | None:
+    site = product.node
+    if product.bias is not None or program.written_by(site):
+        return None
+    for side, operand in enumerate(product.operands):
+        step = program.as_read(operand, site)
+        while step and can_look_through(program, step, site) and calls.is_aten(step) and _keeps_values(step, site):
+            step = program.as_read(calls.arguments(step)["input"], step)
+        if not step or not calls.is_aten(step) or program.written_by(step) or not can_look_through(program, step, site):
+            continue
+        name, named = pointwise.functional_name(step), calls.arguments(step)
+        if name not in ("div", "mul") or named.get("rounding_mode"):
+            continue
+        pair = named["input"], named["other"]
+        for weights, factor in (pair, pair[::-1]) if name == "mul" else (pair,):
+            if _is_whole_matrix(weights, step) and _is_constant_over_keys(factor, product, side):
+                check_readable(program, weights, step, site)
+                check_readable(program, factor, step, site)
+                return _Scaling(side, weights, factor, name == "div")
+    return None
+
+
+def _keeps_values(step: fx.Node, site: fx.Node) -> bool:
+    if pointwise.is_cast(step):
+        return example(step).dtype in (example(site).dtype, torch.float32)
+    named = calls.arguments(step)
+    return calls.name_of(step) == "dropout" and (not named["train"] or named["p"] == 0)
+
+
+def _is_whole_matrix(node: Any, like: fx.Node) -> bool:
+    value, shape = example(node), example(like).shape
+    return isinstance(value, Tensor) and value.ndim == len(shape) and all(map(same, value.shape, shape))
+
+
+def _is_constant_over_keys(node: Any, product: Product, side: int) -> bool:
+    value, labels = example(node), product.labels[side]
+    if not isinstance(value, Tensor) or value.ndim != len(labels):
+        return False
+    return all(x in product.result or is_one(n) for x, n in zip(labels, value.shape, strict=True))
+
+
+def _scale_afterwards(program: Program, product: Product, scaling: _Scaling) -> None:
+    site, labels, dtype = product.node, product.labels[scaling.side], example(product.node).dtype
+    operands = [program.current(product.operands[side]) for side in (scaling.side, 1 - scaling.side)]
+    order = [labels.index(x) for x in product.result if x in labels]
+    order += [dim for dim in range(len(labels)) if dim not in order]
+
+    def code(weights: Tensor, values: Tensor, factor: Tensor) -> Tensor:
+        wide = _widened(values.to(dtype))
+        out = calls.run(site, dict(zip(operands, (weights.to(wide.dtype), wide), strict=True)))
+        factor = factor.permute(order).reshape([factor.size(labels.index(x)) if x in labels else 1 for x in product.result])
+        return (out / factor if scaling.divides else out * factor).to(dtype)
+
+    inputs = scaling.weights, operands[1], scaling.factor
+    supersede(program, site, spell(program, (row_sums, site), code, inputs, site))
+
+
+def _as_a_product(program: Program, node: fx.Node) -> None:
+    named, dtype = calls.arguments(node), example(node).dtype
+    weights, (dim,) = named["input"], named["dim"]
+    source = program.as_read(weights, node)
+    if detached := source is not None and calls.is_aten(source) and calls.detaches(source):
+        weights = source.all_input_nodes[0]
+    (count,) = size_nodes(program, [example(weights).size(dim)], node)
+
+    def code(*given: Any) -> Tensor:
+        w, keys = (*given, count)[:2]
+        rows = _widened(w.to(dtype)).movedim(dim, -1)
+        total = (rows @ torch.ones((keys, 1), dtype=rows.dtype, device=w.device)).movedim(-1, dim).to(dtype)
+        total = total if named["keepdim"] else total.squeeze(dim)
+        return total.detach() if detached else total
+
+    inputs = [x for x in (weights, count) if isinstance(x, fx.Node)]
+    supersede(program, node, spell(program, (row_sums, node), code, inputs, node))
