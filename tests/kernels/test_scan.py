@@ -150,7 +150,17 @@ def like_retnet(q, k, v):
 )
 def test_row_sums(fn, dtype):
     q, k, v = (x.to(dtype) for x in qkv(150))
-    check_fused(fn, q, k, v + 100 * (dtype == HALF), count=2, kernel="scan")
+    check_fused(fn, q, k, v + (100 if dtype == HALF else 3), count=2, kernel="scan")
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, HALF], ids=str)
+def test_row_sums_under_autocast(dtype):
+    def layers(q, k, v):
+        with torch.autocast("cpu", dtype, enabled=q.dtype != torch.float64):
+            return divided_before(q, k, divided_before(q, k, v))
+
+    q, k, v = qkv(150)
+    check_fused(layers, q, k, v + 3, count=4, kernel="scan", compiler="aot_eager", verify=True)
 
 
 @pytest.mark.parametrize(

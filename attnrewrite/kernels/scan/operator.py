@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.symbols import hint
+from ...compat.symbols import always, hint
 from ...runtime.derivatives import LIBRARY
 from ...spec import Operands, parse
 from ...spec.algebra import ONE
@@ -55,14 +55,15 @@ def _weighed_keys(k: Tensor, side: Side, block: Block) -> Tensor:
 def _live_rows(form: LinearForm, block: Block, queries: Any) -> Tensor | None:
     """The queries that see a key, unless all do. The others give zeros, whatever they and their factors hold."""
     live = None if form.query.mask is TRUE else block(form.query.mask)
-    shift = form.shift and evaluate_size(form.shift, block.sizes) - form.strict
-    if form.key.mask is TRUE and (shift is None or (isinstance(shift, int) and shift >= 0)):
+    shift = form.shift and evaluate_size(form.shift, block.sizes) - int(form.strict)
+    if form.key.mask is TRUE and (shift is None or always(shift >= 0)):
         return live
     keys = block(form.key.mask).expand(-1, -1, -1, block.spans[3][1]).mT
     if shift is None:
         sees = keys.any(2, keepdim=True)
     else:
-        sees = shifted(shifted(keys.float(), 0, queries + shift).cumsum(2), -shift, queries) > 0
+        places = keys.size(2) + queries + torch.sym_max(shift, 0)
+        sees = shifted(shifted(keys.float(), 0, places).cumsum(2), -shift, queries) > 0
     return sees if live is None else live & sees
 
 

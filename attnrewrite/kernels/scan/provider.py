@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ...compat.symbols import always, hint, is_static
+from ...compat.symbols import guard, hint, is_static
 from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, Target, too_long
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import evaluate_size
@@ -46,10 +46,12 @@ def _misplaced_queries(form: LinearForm, operands: Operands) -> Refusal | None:
     if not form.shift:
         return None
     _, _, queries, keys = operands.extents
-    places = queries + evaluate_size(form.shift, operands.sizes)
-    if always(places > form.strict) and always(places <= keys):
-        return None
-    return Refusal("its causal mask is not known to end among the keys")
+    shift = evaluate_size(form.shift, operands.sizes)
+    if hint(shift) > hint(keys) or not guard(queries + shift > 0):
+        return Refusal("its causal mask may hide all keys, or none")
+    if form.decay and form.decay.level and not guard(queries <= keys):
+        return Refusal("it reads the sums of a decay at the keys, and there may be more queries")
+    return None
 
 
 def _saving(form: LinearForm, operands: Operands) -> float:

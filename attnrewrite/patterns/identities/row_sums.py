@@ -9,6 +9,7 @@ Both products are then attention without a normaliser.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class _Scaling(NamedTuple):
 def row_sums(program: Program) -> Iterator[Restatement]:
     for chain in chains_of(program):
         sums = [x for step in chain.steps for x in program.current(step).users if calls.name_of(x) == "sum"]
-        if not sums or dtensors.of(chain.second) is not None or _must_stay_float16(program, chain.second):
+        if not sums or dtensors.of(chain.second) is not None:
             continue
         try:
             product = read_product(program, chain.second)
@@ -52,15 +53,16 @@ def row_sums(program: Program) -> Iterator[Restatement]:
                 yield Restatement(node, partial(_as_a_product, program, node))
 
 
-def _must_stay_float16(program: Program, product: fx.Node) -> bool:
-    """Autocast would keep the new products in a range that their sums can exceed."""
-    with program.tracing(product):
-        device = example(product).device.type
-        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+def _working_dtype(program: Program, node: fx.Node) -> torch.dtype:
+    """The new products can exceed the range of float16. Their gradients nearly cancel, so bfloat16 is too coarse."""
+    dtype = example(node).dtype
+    trains = program.modes[node].grad and program.needs_grad(node)
+    return torch.float32 if dtype == torch.float16 or (dtype == torch.bfloat16 and trains) else dtype
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype == torch.float16 else x
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    device = like.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def _read_scaling(program: Program, product: Product) -> _Scaling | None:
@@ -107,12 +109,12 @@ def _is_constant_over_keys(node: Any, product: Product, side: int) -> bool:
 def _scale_afterwards(program: Program, product: Product, scaling: _Scaling) -> None:
     site, labels, dtype = product.node, product.labels[scaling.side], example(product.node).dtype
     operands = [program.current(product.operands[side]) for side in (scaling.side, 1 - scaling.side)]
-    order = [labels.index(x) for x in product.result if x in labels]
+    wide, order = _working_dtype(program, site), [labels.index(x) for x in product.result if x in labels]
     order += [dim for dim in range(len(labels)) if dim not in order]
 
     def code(weights: Tensor, values: Tensor, factor: Tensor) -> Tensor:
-        wide = _widened(values.to(dtype))
-        out = calls.run(site, dict(zip(operands, (weights.to(wide.dtype), wide), strict=True)))
+        with _without_autocast(weights):
+            out = calls.run(site, dict(zip(operands, (weights.to(wide), values.to(wide)), strict=True)))
         factor = factor.permute(order).reshape([factor.size(labels.index(x)) if x in labels else 1 for x in product.result])
         return (out / factor if scaling.divides else out * factor).to(dtype)
 
@@ -121,7 +123,7 @@ def _scale_afterwards(program: Program, product: Product, scaling: _Scaling) -> 
 
 
 def _as_a_product(program: Program, node: fx.Node) -> None:
-    named, dtype = calls.arguments(node), example(node).dtype
+    named, dtype, wide = calls.arguments(node), example(node).dtype, _working_dtype(program, node)
     weights, (dim,) = named["input"], named["dim"]
     source = program.as_read(weights, node)
     if detached := source is not None and calls.is_aten(source) and calls.detaches(source):
@@ -130,9 +132,9 @@ def _as_a_product(program: Program, node: fx.Node) -> None:
 
     def code(*given: Any) -> Tensor:
         w, keys = (*given, count)[:2]
-        rows = _widened(w.to(dtype)).movedim(dim, -1)
-        total = (rows @ torch.ones((keys, 1), dtype=rows.dtype, device=w.device)).movedim(-1, dim).to(dtype)
-        total = total if named["keepdim"] else total.squeeze(dim)
+        with _without_autocast(w):
+            total = w.to(wide).movedim(dim, -1) @ torch.ones((keys, 1), dtype=wide, device=w.device)
+        total = (total.movedim(-1, dim) if named["keepdim"] else total.squeeze(-1)).to(dtype)
         return total.detach() if detached else total
 
     inputs = [x for x in (weights, count) if isinstance(x, fx.Node)]
