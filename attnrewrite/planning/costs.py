@@ -15,7 +15,7 @@ from ..compat.dynamo import is_compiling_a_frame
 from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
 from ..kernels.scan.chunks import MAX_CHUNKS_AT_ONCE, chunk_size
-from ..kernels.scan.form import LinearForm, read_linear_form
+from ..kernels.scan.form import LinearForm, Side, read_linear_form
 from ..kernels.scan.operator import working_dtype
 from ..kernels.sdpa.gpu import EFFICIENT_WITH_WIDE_HEADS
 from ..kernels.triton.device import uses_tf32
@@ -39,8 +39,8 @@ UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the
 
 # A scan. These are reasoned from Inductor's code, and not fitted.
 STREAMED_BYTES_PER_SECOND = 2.6e12  # as each step finds a part of its input in the cache
-LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 9, 2
-SCAN_LAUNCH = 2.5e-6
+LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 12, 2
+SCAN_LAUNCH = 2e-6
 
 # The code as written
 LAUNCH = 4e-6  # seconds for each kernel
@@ -214,7 +214,7 @@ def on_a_scan(work: Work, spec: AttentionSpec, operands: Operands) -> float:
         multiplied, alone = chunk * width + 2 * dim * value_dim, 0.0
     else:
         tokens, launches = (work.queries + work.keys) // 2, LAUNCHES_AT_ONCE + (spec.score is not SCORE)
-        moved, multiplied = 2 * width + 2 * value_dim * (spec.score is not SCORE), 2 * dim * value_dim
+        moved, multiplied = 2 * width + sum(2 * n for n, x in ((dim, form.key), (value_dim, form.query)) if x != Side()), 2 * dim * value_dim
         alone = work.keys * SECONDS_FOR_A_KEY * (work.heads < MULTIPROCESSORS)
     widens = dtype != operands.q.dtype
     precision = ("tf32" if uses_tf32() else "float32") if widens else work.precision

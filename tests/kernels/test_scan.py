@@ -226,8 +226,8 @@ def test_one_graph_serves_all_lengths():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_under_inductor(device):
-    args = (x.to(device) for x in inputs(300, dim=16, dtype=BRAIN))
-    check_fused(weighed(retention), *args, kernel="scan", compiler="inductor")
+    *args, rate, g = (x.to(device) for x in inputs(300, dim=16, dtype=BRAIN))
+    check_fused(lambda *qkv: weighed(retention)(*qkv, rate, g), *args, kernel="scan", compiler="inductor")
 
 
 def test_memory_is_linear_in_the_length():

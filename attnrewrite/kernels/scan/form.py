@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from ...runtime.provider import Refusal
 from ...spec import AttentionSpec, linear, masks
@@ -37,6 +37,7 @@ class DecayForm:
 
 @dataclass(frozen=True)
 class LinearForm:
+    scale: Expr  # the same for all tokens
     query: Side
     key: Side
     shift: Expr | None = None  # under a causal mask, query `i` stands at place `i + shift` among the keys
@@ -57,12 +58,14 @@ def read_linear_form(spec: AttentionSpec) -> LinearForm | Refusal:
         return OTHER_MASK
     factors = [y for x in factors if x is not SCORE for y in _split_sign(x)]
     sides = {False: Side(), True: Side()}
+    scales = [x for x in factors if x.is_const or (rest is TRUE and not x.uses(QUERY, KEY))]  # a mask may hide NaN
+    factors = [x for x in factors if x not in scales]
     for x in (x for x in (*factors, *conditions) if not is_pairwise(x)):
         factor, mask = (al.ONE, x) if x.kind == "bool" else (x, TRUE)
         side = sides[x.uses(KEY)]
         sides[x.uses(KEY)] = Side(al.mul(side.factor, factor), al.and_(side.mask, mask))
-    form, pairwise = LinearForm(sides[False], sides[True], band.high), list(filter(is_pairwise, factors))
-    if not pairwise:
+    form = LinearForm(reduce(al.mul, scales, al.ONE), sides[False], sides[True], band.high)
+    if not (pairwise := list(filter(is_pairwise, factors))):
         return form
     if len(pairwise) > 1 or pairwise[0].op != "exp" or not band.high:
         return OTHER_FACTOR

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.symbols import always, hint
+from ...compat.symbols import always
 from ...runtime.derivatives import LIBRARY
 from ...spec import Operands, parse
 from ...spec.algebra import ONE
 from ...spec.distances import widened
 from ...spec.evaluate import Block, evaluate_size
 from ...spec.expr import HEAD, TRUE
-from .chunks import Decay, chunk_size, scan
+from .chunks import Decay, scan
 from .form import LinearForm, Side, read_linear_form
 from .steps import product, shifted
 
@@ -30,16 +30,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[
     extents = Operands(q, k, v, None, tensors, sizes).extents
     block = Block.whole(extents, list(map(widened, tensors)), sizes, q.device)
     q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
-    if form.shift or form.key.factor.uses(HEAD) or form.key.mask.uses(HEAD):
+    if form.shift or any(x.uses(HEAD) for x in (form.scale, form.key.factor, form.key.mask)):
         k, v = (x[:, :, None].expand(-1, -1, q.size(1) // x.size(1), -1, -1).flatten(1, 2) for x in (k, v))
     k, live = _weighed_keys(k, form.key, block), _live_rows(form, block, q.size(2))
     q = q if live is None else torch.where(live, q, 0)
     if form.shift:
-        decay, chunk = _decay(form, block), chunk_size(hint(q.size(3)), hint(v.size(3)))
-        out = scan(q, k, v, evaluate_size(form.shift, sizes), form.strict, decay, chunk)
+        out = scan(q, k, v, block(form.scale)[..., None], evaluate_size(form.shift, sizes), form.strict, _decay(form, block))
     else:
-        rows = q.unflatten(1, (k.size(1), -1)).flatten(2, 3)
-        out = product(rows, product(k.mT, v)).reshape(*q.shape[:3], v.size(3))
+        rows, state = q.unflatten(1, (k.size(1), -1)).flatten(2, 3), product(k.mT, v)
+        state = state if form.scale is ONE else (state * block(form.scale)).to(q.dtype)
+        out = product(rows, state).reshape(*q.shape[:3], v.size(3))
     if form.query.factor is not ONE:
         out = out * (block(form.query.factor) if live is None else torch.where(live, block(form.query.factor), 0))
     return (out if live is None else torch.where(live, out, 0)).to(dtype)
