@@ -214,7 +214,10 @@ def on_a_scan(work: Work, spec: AttentionSpec, operands: Operands) -> float:
         multiplied, alone = chunk * width + 2 * dim * value_dim, 0.0
     else:
         tokens, launches = (work.queries + work.keys) // 2, LAUNCHES_AT_ONCE + (spec.score is not SCORE)
-        moved, multiplied = 2 * width + sum(2 * n for n, x in ((dim, form.key), (value_dim, form.query)) if x != Side()), 2 * dim * value_dim
+        moved, multiplied = (
+            2 * width + sum(2 * n for n, x in ((dim, form.key), (value_dim, form.query)) if x != Side()),
+            2 * dim * value_dim,
+        )
         alone = work.keys * SECONDS_FOR_A_KEY * (work.heads < MULTIPROCESSORS)
     widens = dtype != operands.q.dtype
     precision = ("tf32" if uses_tf32() else "float32") if widens else work.precision

@@ -277,7 +277,7 @@ def test_chains_that_are_no_attention_are_not_looked_at():
     def model(x):
         x = x @ up.half().float() @ down.half().float()
         x = x @ a @ b
-        return x @ (x.mT @ x)
+        return x.relu() @ (x.mT @ x)
 
     rewritten = compiled(model, dynamic=True)
     with attnrewrite.record() as report:

@@ -337,3 +337,19 @@ def test_no_estimate_speaks_for_a_kernel_that_splits_the_keys_imprecisely(heads,
 def test_force_takes_the_best_kernel_also_where_none_gains(original):
     site = of_fixed_lengths(BIASED, operands(256, 176, batch=32, train=True, learned=True))
     assert [plan(*site, HOPPER, Options(force=x), original).kernel for x in (False, True)] == [None, "triton"]
+
+
+LINEAR = AttentionSpec(SCALED, softmax=False)
+DECAYING = al.mul(SCALED, al.apply("exp", al.mul(al.to_kind(al.sub(KEY, QUERY), "float"), const(0.01))))
+RETENTION = AttentionSpec(DECAYING, al.le(KEY, QUERY), softmax=False)
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE])
+@pytest.mark.parametrize("train", [False, True])
+def test_a_scan_takes_long_rows(target, train):
+    def choice(spec, length):
+        spec = spec.with_hints(lengths=(length, length))
+        return plan(spec, operands(128, length, train=train, batch=4), target, Options()).kernel
+
+    assert [choice(RETENTION, n) for n in (1024, 8192, 2**17)] == ["triton", "scan", "scan"]
+    assert choice(LINEAR, 2048) == "scan" != choice(LINEAR, 128)

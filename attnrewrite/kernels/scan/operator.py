@@ -35,7 +35,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[
     k, live = _weighed_keys(k, form.key, block), _live_rows(form, block, q.size(2))
     q = q if live is None else torch.where(live, q, 0)
     if form.shift:
-        out = scan(q, k, v, block(form.scale)[..., None], evaluate_size(form.shift, sizes), form.strict, _decay(form, block))
+        out = scan(
+            q, k, v, block(form.scale)[..., None], evaluate_size(form.shift, sizes), form.strict, _decay(form, block)
+        )
     else:
         rows, state = q.unflatten(1, (k.size(1), -1)).flatten(2, 3), product(k.mT, v)
         state = state if form.scale is ONE else (state * block(form.scale)).to(q.dtype)
@@ -55,7 +57,7 @@ def _weighed_keys(k: Tensor, side: Side, block: Block) -> Tensor:
 def _live_rows(form: LinearForm, block: Block, queries: Any) -> Tensor | None:
     """The queries that see a key, unless all do. The others give zeros, whatever they and their factors hold."""
     live = None if form.query.mask is TRUE else block(form.query.mask)
-    shift = form.shift and evaluate_size(form.shift, block.sizes) - int(form.strict)
+    shift = evaluate_size(form.shift, block.sizes) - int(form.strict) if form.shift else None
     if form.key.mask is TRUE and (shift is None or always(shift >= 0)):
         return live
     keys = block(form.key.mask).expand(-1, -1, -1, block.spans[3][1]).mT

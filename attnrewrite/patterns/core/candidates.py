@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -84,12 +84,22 @@ def chains_of(program: Program) -> list[Chain]:
 
 def _with_chains(found: list[Candidate], chains: list[Chain]) -> list[Candidate]:
     """No product may end one candidate and begin another. A softmax then comes first, and next a chain."""
+    found = [_without_later_products(x, chains) for x in found]
     softmaxes = [x for x in found if "softmax" in calls.name_of(x.normaliser)] if chains else []
     seconds, taken = {x.second for x in found}, {node for x in softmaxes for node in (*x.firsts, x.second)}
     chains = [x for x in chains if x.second not in seconds and x.first not in taken and x.second not in taken]
     begins, ends = {x.first for x in chains}, {x.second for x in chains}
     kept = [x for x in found if x.second not in begins and ends.isdisjoint(x.firsts)]
     return sorted(kept + [Candidate((x.first,), x.second, x.second) for x in chains], key=lambda x: x.second)
+
+
+def _without_later_products(candidate: Candidate, chains: list[Chain]) -> Candidate:
+    """In `relu(q) @ (k.mT @ v)`, the activation does not stand between the two products."""
+    if calls.name_of(candidate.normaliser) not in ACTIVATIONS:
+        return candidate
+    chained = [x.first for x in chains if x.second is candidate.second]
+    firsts = tuple(x for x in candidate.firsts if x < candidate.normaliser or x in chained)
+    return replace(candidate, firsts=firsts or candidate.firsts)
 
 
 def ends_amid_attention(graph: fx.Graph) -> bool:

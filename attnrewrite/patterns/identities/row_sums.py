@@ -115,7 +115,9 @@ def _scale_afterwards(program: Program, product: Product, scaling: _Scaling) -> 
     def code(weights: Tensor, values: Tensor, factor: Tensor) -> Tensor:
         with _without_autocast(weights):
             out = calls.run(site, dict(zip(operands, (weights.to(wide), values.to(wide)), strict=True)))
-        factor = factor.permute(order).reshape([factor.size(labels.index(x)) if x in labels else 1 for x in product.result])
+        factor = factor.permute(order).reshape(
+            [factor.size(labels.index(x)) if x in labels else 1 for x in product.result]
+        )
         return (out / factor if scaling.divides else out * factor).to(dtype)
 
     inputs = scaling.weights, operands[1], scaling.factor
@@ -131,7 +133,7 @@ def _as_a_product(program: Program, node: fx.Node) -> None:
     (count,) = size_nodes(program, [example(weights).size(dim)], node)
 
     def code(*given: Any) -> Tensor:
-        w, keys = (*given, count)[:2]
+        w, keys = given[0], count if isinstance(count, int) else given[1]
         with _without_autocast(w):
             total = w.to(wide).movedim(dim, -1) @ torch.ones((keys, 1), dtype=wide, device=w.device)
         total = (total.movedim(-1, dim) if named["keepdim"] else total.squeeze(-1)).to(dtype)
