@@ -80,6 +80,6 @@ def _devices() -> dict[str, str]:
 def _refusal(kernel: str, device: str) -> str:
     """The planner's own answer for a small attention; empty if the kernel takes it."""
     q = torch.empty(1, 2, LENGTH, 64, dtype=torch.float16, device=device)
-    spec = NEIGHBOURHOOD if kernel == "natten" else DENSE
+    spec = {"natten": NEIGHBOURHOOD, "scan": AttentionSpec(SCORE, softmax=False)}.get(kernel, DENSE)
     chosen = plan(spec, Operands(q, q, q, None, [], []), Target.of(q.device), Options(kernel=(kernel,)))
     return "" if chosen.provider else chosen.alternatives[kernel]

@@ -28,7 +28,7 @@ def test_report_and_log(caplog):
         compiled(causal)(*qkv())
     (site,) = report.sites
     assert (site.source, site.rewritten, site.kernel, site.mask) == (SOFTMAX_LINE, True, "sdpa", "causal")
-    assert set(site.alternatives) == {"triton", "cpp", "tiled", "natten", "flex", "csr", "flash_attn", "npu"}
+    assert set(site.alternatives) == {"triton", "cpp", "tiled", "natten", "flex", "csr", "flash_attn", "npu", "scan"}
     assert outer.sites == [site]
     assert [x.getMessage() for x in caplog.records if x.name == "attnrewrite"] == [str(site)]
     assert all(part in str(site) for part in (SOFTMAX_LINE, "sdpa", "causal", site.reason))

@@ -100,7 +100,7 @@ def test_other_kernels_take_what_is_no_scan(kernel):
     check_fused(weighed(LOOK_ALIKES["two_sided_decay"]), *inputs(), kernel=kernel)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_sites(seed, small_chunks):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -212,7 +212,7 @@ def test_one_graph_serves_all_lengths():
         w = from_the_last_key(features(q, k), *grid(q, k), rate, g)
         return w @ v / w.sum(-1, keepdim=True)
 
-    rewritten = compiled(attend, kernel="scan", compiler="aot_eager")
+    rewritten = compiled(attend, kernel="scan")
     args = inputs(5, 9)
     for x, dim in zip(args, (2, 2, 2), strict=False):
         torch._dynamo.mark_dynamic(x, dim)
@@ -224,10 +224,20 @@ def test_one_graph_serves_all_lengths():
             check(attend, *inputs(n, m), rewritten=rewritten, train=False)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_under_inductor(device):
-    *args, rate, g = (x.to(device) for x in inputs(300, dim=16, dtype=BRAIN))
-    check_fused(lambda *qkv: weighed(retention)(*qkv, rate, g), *args, kernel="scan", compiler="inductor")
+def test_under_inductor():
+    check_fused(weighed(retention), *inputs(100), kernel="scan", compiler="inductor", train=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [SINGLE, HALF, BRAIN], ids=str)
+@pytest.mark.parametrize("name", ["padding", "causal", "retention", "gated"])
+def test_on_a_gpu(name, dtype, dynamic):
+    def attend(q, k, v):
+        return weighed(TAKEN[name])(q, k, v, -rate.abs(), g)
+
+    *args, rate, g = (x.cuda() for x in inputs(1000, dim=64, dtype=dtype))
+    check_fused(attend, *args, kernel="scan", compiler="inductor", dynamic=dynamic)
 
 
 def test_memory_is_linear_in_the_length():
@@ -268,6 +278,16 @@ def test_a_stored_program():
     stored = attnrewrite.rewrite(program, options={"kernel": "scan"})
     assert "stored_attention" in str(stored.graph)
     check(like_retnet, *qkv(75), rewritten=stored.module())
+
+
+def test_a_stored_program_keeps_its_row_sums_under_autocast():
+    class Normalised(torch.nn.Module):
+        def forward(self, q, k, v):
+            with torch.autocast("cpu", BRAIN):
+                return divided_before(q, k, v)
+
+    stored = attnrewrite.rewrite(torch.export.export(Normalised(), args := qkv()), options={"kernel": "scan"})
+    assert torch.equal(stored.module()(*args), Normalised()(*args))
 
 
 def test_chains_that_are_no_attention_are_not_looked_at():

@@ -20,7 +20,7 @@ MIN_CHUNK, MAX_CHUNK = 32, 256  # tokens
 MAX_CHUNKS_AT_ONCE = 128  # whose states meet in one product
 GROUP = 16  # chunks, where there may be more
 MAX_EXPONENT = 88.0  # of float32
-HUGE = 2.0**100  # a term of a state that reaches this counts as infinite, as the sum might overflow
+HUGE = 2.0**100  # a decayed key that reaches this counts as infinite, as its state might overflow
 
 
 def chunk_size(dim: int, value_dim: int) -> int:
@@ -54,7 +54,7 @@ def scan(q: Tensor, k: Tensor, v: Tensor, scale: Tensor, shift: Any, strict: boo
     weights = product(q, k.mT) * (scale * decay(start, row, column, sees) if decay else scale)
     out = product(torch.where(sees, weights, 0).to(v.dtype), v).float()
     if decay:
-        k, spoilt = _confined((k * decay(start, chunk, row, start + chunk < places)).to(v.dtype))
+        k, spoilt = _confined((k * decay(start, chunk, row, start + chunk < places)).to(v.dtype), HUGE)
         states = product(k.mT, v)
         before = _decayed_sums(states.flatten(3), decay, chunk, places, may_group=True).view_as(states)
         out = out + product(q, before) * (scale * decay(start, row, 0)) + spoilt
@@ -81,12 +81,12 @@ def _earlier_sums(x: Tensor) -> Tensor:
     return shifted(x, 1, x.size(2)).cumsum(2, dtype=torch.float32)
 
 
-def _confined(chunks: Tensor) -> tuple[Tensor, Tensor]:
+def _confined(chunks: Tensor, limit: float = math.inf) -> tuple[Tensor, Tensor]:
     """The chunks without NaN or infinity, and NaN for those that follow one with either.
 
     A product of the states would otherwise take these to earlier chunks, by way of a weight of zero.
     """
-    fine = chunks.detach().abs() < HUGE
+    fine = chunks.detach().abs() < limit
     follows = _earlier_sums((~fine).flatten(3).any(3, keepdim=True)) > 0
     return zeroed(chunks, fine), torch.where(follows, math.nan, 0.0)[..., None]
 

@@ -15,7 +15,7 @@ from .operator import OPERATOR
 
 # How many times fewer multiplications it needs than a kernel that visits each live pair
 LEAST_SAVING = 2.0
-LEAST_SAVING_IN_CHUNKS_ON_A_GPU = 8.0  # to come before such a kernel, which moves far fewer bytes
+LEADING_SAVING, LEADING_SAVING_IN_CHUNKS_ON_A_GPU = 3.0, 8.0  # to come before that kernel, which moves fewer bytes
 
 
 class Scan(Provider):
@@ -28,12 +28,13 @@ class Scan(Provider):
             return refusal
         if (saving := _saving(form, operands)) < LEAST_SAVING:
             return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
+        leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and target.device != "cpu" else LEADING_SAVING
+        rank = Rank.TAILORED if saving >= leading else Rank.GENERAL
         if not form.shift:
-            return Offer(Rank.TAILORED, "multiplies the keys and values first, in time linear in the length")
+            return Offer(rank, "multiplies the keys and values first, in time linear in the length")
         if target.device == "cpu" and (tiny := too_tiny(spec, operands)):
             return tiny
-        leads = target.device == "cpu" or saving >= LEAST_SAVING_IN_CHUNKS_ON_A_GPU
-        return Offer(Rank.TAILORED if leads else Rank.GENERAL, "scans chunks of tokens, in time linear in the length")
+        return Offer(rank, "scans chunks of tokens, in time linear in the length")
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         return OPERATOR(*operands[:3], operands.tensors, operands.sizes, spec.text)

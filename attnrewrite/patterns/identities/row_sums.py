@@ -19,13 +19,17 @@ from torch import Tensor, fx
 from ...capture import Program, calls, dtensors
 from ...capture.calls import example
 from ...capture.sizes import size_nodes
+from ...compat.dynamo import is_compiling_a_frame
+from ...spec import DTYPES
 from ..core.candidates import chains_of
 from ..core.products import Product, read_product
 from ..lifting import pointwise
-from ..lifting.digits import is_one, same
+from ..lifting.digits import same
 from ..lifting.lift import can_look_through, check_readable
 from ..mismatch import Mismatch
-from .restatement import Restatement, spell, supersede
+from .restatement import Restatement, spell, supersede_alike
+from .trails import comes_from
+from .weighing import relabelled, varies_only_along
 
 
 class _Scaling(NamedTuple):
@@ -40,7 +44,7 @@ class _Scaling(NamedTuple):
 def row_sums(program: Program) -> Iterator[Restatement]:
     for chain in chains_of(program):
         sums = [x for step in chain.steps for x in program.current(step).users if calls.name_of(x) == "sum"]
-        if not sums or dtensors.of(chain.second) is not None:
+        if not sums or dtensors.of(chain.second) is not None or not _may_leave_autocast(program, chain.second):
             continue
         try:
             product = read_product(program, chain.second)
@@ -49,7 +53,8 @@ def row_sums(program: Program) -> Iterator[Restatement]:
         except Mismatch:
             continue
         for node in map(program.lower, dict.fromkeys(sums)):
-            if calls.is_aten(node) and not program.is_erased(node) and len(calls.arguments(node).get("dim") or ()) == 1:
+            is_plain = calls.is_aten(node) and not program.is_erased(node) and example(node).dtype in DTYPES
+            if is_plain and len(calls.arguments(node).get("dim") or ()) == 1:
                 yield Restatement(node, partial(_as_a_product, program, node))
 
 
@@ -58,6 +63,12 @@ def _working_dtype(program: Program, node: fx.Node) -> torch.dtype:
     dtype = example(node).dtype
     trains = program.modes[node].grad and program.needs_grad(node)
     return torch.float32 if dtype == torch.float16 or (dtype == torch.bfloat16 and trains) else dtype
+
+
+def _may_leave_autocast(program: Program, node: fx.Node) -> bool:
+    """A stored program cannot hold the nodes that do so."""
+    with program.tracing(node):
+        return is_compiling_a_frame() or not torch.is_autocast_enabled(example(node).device.type)
 
 
 def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
@@ -100,28 +111,22 @@ def _is_whole_matrix(node: Any, like: fx.Node) -> bool:
 
 
 def _is_constant_over_keys(node: Any, product: Product, side: int) -> bool:
-    value, labels = example(node), product.labels[side]
-    if not isinstance(value, Tensor) or value.ndim != len(labels):
-        return False
-    return all(x in product.result or is_one(n) for x, n in zip(labels, value.shape, strict=True))
+    is_statistic = isinstance(example(node), Tensor) and comes_from(node, {"sum"})
+    return is_statistic and varies_only_along(node, product.labels[side], product.result)
 
 
 def _scale_afterwards(program: Program, product: Product, scaling: _Scaling) -> None:
-    site, labels, dtype = product.node, product.labels[scaling.side], example(product.node).dtype
+    site, dtype, wide = product.node, example(product.node).dtype, _working_dtype(program, product.node)
     operands = [program.current(product.operands[side]) for side in (scaling.side, 1 - scaling.side)]
-    wide, order = _working_dtype(program, site), [labels.index(x) for x in product.result if x in labels]
-    order += [dim for dim in range(len(labels)) if dim not in order]
 
     def code(weights: Tensor, values: Tensor, factor: Tensor) -> Tensor:
         with _without_autocast(weights):
             out = calls.run(site, dict(zip(operands, (weights.to(wide), values.to(wide)), strict=True)))
-        factor = factor.permute(order).reshape(
-            [factor.size(labels.index(x)) if x in labels else 1 for x in product.result]
-        )
+        factor = relabelled(factor, product.labels[scaling.side], product.result)
         return (out / factor if scaling.divides else out * factor).to(dtype)
 
     inputs = scaling.weights, operands[1], scaling.factor
-    supersede(program, site, spell(program, (row_sums, site), code, inputs, site))
+    supersede_alike(program, site, spell(program, (row_sums, site), code, inputs, site))
 
 
 def _as_a_product(program: Program, node: fx.Node) -> None:
@@ -140,4 +145,4 @@ def _as_a_product(program: Program, node: fx.Node) -> None:
         return total.detach() if detached else total
 
     inputs = [x for x in (weights, count) if isinstance(x, fx.Node)]
-    supersede(program, node, spell(program, (row_sums, node), code, inputs, node))
+    supersede_alike(program, node, spell(program, (row_sums, node), code, inputs, node))
