@@ -5,9 +5,11 @@ from .flex_calls import flex_calls
 from .mixes import one_product_for_each_softmax
 from .native_layers import native_layers
 from .parts import one_product_for_each_block, parts_on_their_own
+from .powers import powers
 from .quotients import dividing_first
 from .reshapes import reshapes_out_of_place
 from .restatement import Identity, Restatement
+from .row_sums import row_sums
 
 # In the order in which they are applied. The report shows the name.
 IDENTITIES: dict[str, Identity] = {
@@ -15,6 +17,8 @@ IDENTITIES: dict[str, Identity] = {
     "from a call of FlexAttention": flex_calls,
     "from a custom softmax": custom_softmax,
     "without a reshape in place": reshapes_out_of_place,
+    "with a power as an exponential": powers,
+    "with row sums as a product": row_sums,
     "with the division ahead of the product": dividing_first,
     "as one product for each softmax": one_product_for_each_softmax,
     "as one product for each block of scores": one_product_for_each_block,
