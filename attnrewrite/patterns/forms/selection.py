@@ -19,8 +19,9 @@ from ...capture import Program, calls, liveness
 from ...capture.calls import example
 from ...capture.sizes import size_node
 from ...compat.fakes import is_plain
-from ...compat.symbols import hint, is_static, settle, symbolic
+from ...compat.symbols import is_static, settle, symbolic
 from ...compat.tensors import assert_async
+from ...compat.unbacked import depends_on_data
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import BATCH, QUERY, Expr, const
@@ -68,17 +69,23 @@ def _row_mask(program: Program, node: fx.Node) -> fx.Node | None:
 def _needed_rows(selection: fx.Node, is_score: Callable[[fx.Node], bool]) -> Any:
     """The count with which the rows can be reshaped to a known shape, or to that of the scores that they meet."""
     node, shape = selection, example(selection).shape
-    while not has_known_shape(example(node)):
+    count = symbolic(shape[0]).free_symbols if depends_on_data(shape[0]) else set()
+
+    def is_open(size: Any) -> bool:
+        return not is_static(size) and bool(count & symbolic(size).free_symbols)
+
+    while any(map(is_open, example(node).shape)):
         readers = calls.data_users(node)
         if len(readers) != 1:
             return None
         if calls.name_of(readers[0]) in BROADCASTERS:
             others = [x for x in map(example, calls.data_inputs(readers[0])) if isinstance(x, Tensor)]
-            widest = max(filter(has_known_shape, others), key=lambda x: x.ndim, default=None)
+            known = (x for x in others if has_known_shape(x) and not any(map(is_open, x.shape)))
+            widest = max(known, key=lambda x: x.ndim, default=None)
             if widest is None or widest.ndim < example(node).ndim or not is_score(readers[0]):
                 return None
             pairs = zip(example(node).shape[::-1], widest.shape[::-1], strict=False)
-            return math.prod(m if hint(n) is None else n for n, m in pairs) // math.prod(shape[1:])
+            return math.prod(m if is_open(n) else n for n, m in pairs) // math.prod(shape[1:])
         if calls.name_of(readers[0]) not in views.RESHAPES | {"getitem"} or not _keeps_all(readers[0], node):
             return None
         node = readers[0]

@@ -10,7 +10,8 @@ from torch import fx
 
 from ...capture import calls
 from ...capture.calls import example
-from ...compat.symbols import hint
+from ...compat.symbols import always
+from ...compat.unbacked import depends_on_data
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
@@ -78,7 +79,7 @@ def _at(lifter: Inputs, node: fx.Node, source: fx.Node, index: Index[Coord], dim
 def _start(lifter: Inputs, start: Any, size: Any) -> Expr | None:
     """A Python slice's start as a position."""
     start = 0 if start is None else example(start)
-    if isinstance(start, torch.Tensor) or hint(start) is None:
+    if isinstance(start, torch.Tensor) or (depends_on_data(start) and not always(start >= 0)):
         return None
     return lifter.size(start if start >= 0 else torch.sym_max(start + size, 0))
 

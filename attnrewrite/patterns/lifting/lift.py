@@ -14,7 +14,8 @@ from ...capture.calls import example
 from ...capture.sizes import fold_size
 from ...compat.fakes import is_plain
 from ...compat.floats import guard_float, keeps_changing
-from ...compat.symbols import hint, is_static, stays_within, symbolic
+from ...compat.symbols import always, hint, is_static, stays_within, symbolic
+from ...compat.unbacked import depends_on_data
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.elementwise import kind_of
@@ -212,8 +213,8 @@ def can_look_through(program: Program, node: fx.Node, site: fx.Node) -> bool:
 
 
 def has_known_shape(tensor: torch.Tensor) -> bool:
-    """False for an empty tensor, and for one whose shape depends on data."""
-    return all(hint(size) for size in tensor.shape)
+    """False for an empty tensor, and for one that data may make empty."""
+    return all(hint(size) and (not depends_on_data(size) or always(size > 0)) for size in tensor.shape)
 
 
 def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.Node) -> None:

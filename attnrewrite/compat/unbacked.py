@@ -1,0 +1,29 @@
+"""Sizes that depend on data, such as a length from `.item()`. They have no example, and can take no guard."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+
+NeedsData = GuardOnDataDependentSymNode  # raised by a branch on such a size
+STAND_IN, STAND_IN_STEP = 17 * 64, 2 * 64  # divisible by the usual blocks, and unlike the usual fixed sizes
+
+
+def depends_on_data(value: Any) -> bool:
+    symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return symbolic and bool(free_unbacked_symbols(value.node.expr))
+
+
+def plausible_value(size: torch.SymInt) -> int | None:
+    """A guess for estimates, which no proof may use. None if a number from data may be negative, and so is no length."""
+    env, guesses = size.node.shape_env, {}
+    for symbol in free_unbacked_symbols(size.node.expr):
+        if not symbol.is_integer or (bounds := env.bound_sympy(symbol)).lower < 0:
+            return None
+        guess = STAND_IN + STAND_IN_STEP * (int(symbol.name.removeprefix("u")) % 16)
+        guesses[symbol] = sympy.Integer(min(max(guess, bounds.lower), bounds.upper))
+    return int(size.node.expr.xreplace(guesses).xreplace(env.backed_var_to_val))
