@@ -27,3 +27,15 @@ def plausible_value(size: torch.SymInt) -> int | None:
         guess = STAND_IN + STAND_IN_STEP * (int(symbol.name.removeprefix("u")) % 16)
         guesses[symbol] = sympy.Integer(min(max(guess, bounds.lower), bounds.upper))
     return int(size.node.expr.xreplace(guesses).xreplace(env.backed_var_to_val))
+
+
+def defines_one_size(node: fx.Node) -> bool:
+    return len(node.meta.get("unbacked_bindings") or ()) == 1
+
+
+def move_binding(old: fx.Node, item: fx.Node, at_most: Any) -> None:
+    """Makes a call of `item` the source of the size that another node defined, and records a bound on it."""
+    count = item.meta["example_value"]
+    (symbol,) = old.meta.pop("unbacked_bindings")
+    item.meta["unbacked_bindings"] = {symbol: ()}
+    torch._check(count <= at_most)

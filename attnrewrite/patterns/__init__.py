@@ -1,6 +1,7 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
 from .core.candidates import Candidate, ends_amid_attention, find_candidates
+from .forms.edges import with_edge_lists
 from .forms.selection import fix_selections
 from .identities import IDENTITIES
 from .matches import Match, Wiring
@@ -19,4 +20,5 @@ __all__ = [
     "find_splits",
     "fix_selections",
     "match",
+    "with_edge_lists",
 ]

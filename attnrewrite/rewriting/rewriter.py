@@ -17,14 +17,16 @@ from ..capture.modes import body_of, sdpa_is_free
 from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
 from ..compat.trees import tree_leaves
+from ..compat.unbacked import NeedsData
 from ..kernels import TRITON, Target
-from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match
+from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, match, with_edge_lists
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks
 from ..planning.products import computes_products
 from ..report import Site
 from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
+from .edges import EdgeRewriter
 from .empty_rows import looks_for_nan
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .restating import Restater
@@ -94,13 +96,18 @@ class _Rewriter:
             candidates = [x for x in find_candidates(program) if not x.is_unmasked_sdpa or self._may_beat(x.second)]
             if candidates:
                 fix_selections(program, candidates)
+            candidates = with_edge_lists(program, candidates)
         except Exception as error:
             last = module.graph.output_node().prev
             reason = self._survive(error, f"the graph that ends at {calls.source_line(last)}")
             return None, {Candidate((), last, last): unmatched(last, reason)}
         groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
+        edges = EdgeRewriter(program, self.options, self.for_a_file)
         for candidate in candidates:
             with self._reporting([candidate]):
+                if site := edges.rewrite(candidate):
+                    self.sites[candidate] = site
+                    continue
                 found = match(program, candidate)
                 groups[found.first][candidate] = found
         replacer = Replacer(program, self.for_a_file, self.seeks_nan)
@@ -128,6 +135,8 @@ class _Rewriter:
         except Mismatch as mismatch:
             reason, advice = str(mismatch), mismatch.advice
             candidates = [x for x in candidates if x.looks_like_attention]
+        except NeedsData as error:
+            reason, advice = f"it would have to know `{error.cond}`, which depends on data", None
         except Exception as error:
             reason = self._survive(error, f"the attention at {calls.source_line(candidates[0].normaliser)}")
             advice = None

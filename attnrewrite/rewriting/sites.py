@@ -9,6 +9,7 @@ from torch import fx
 
 from ..capture import calls
 from ..compat.symbols import hint
+from ..compat.unbacked import depends_on_data
 from ..planning.planner import Plan
 from ..report import Site
 from ..spec import AttentionSpec, Operands, masks
@@ -46,6 +47,8 @@ def planned(
         shape=shape,
         bytes_avoided=math.prod(shape) * score_bytes * rewritten,
     )
+    if any(map(depends_on_data, padded_extents(spec, operands))):  # the example does not show them
+        return replace(site, shape=None, bytes_avoided=0)
     if None in (sizes := tuple(map(hint, operands.sizes))):
         return site
     picture = picture_of(masks.live(spec), shape[2], shape[3], sizes)

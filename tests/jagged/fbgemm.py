@@ -21,7 +21,12 @@ def _pad(values, offsets, limits, fill=0.0):
     return padded
 
 
+def _jagged_like(dense, offsets, total):
+    return dense.new_empty((torch.library.get_ctx().new_dynamic_size() if total is None else total, *dense.shape[2:]))
+
+
 def _unpad_values(dense, offsets, total):
+    total = int(offsets[-1]) if total is None else total
     values, (real, rows) = dense.new_zeros((total, *dense.shape[2:])), _places(offsets, dense.size(1))
     values[rows] = dense[real]
     return values
@@ -40,17 +45,17 @@ def _define_stand_ins():
     arguments = "Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0."
     library.define(f"jagged_to_padded_dense({arguments}) -> Tensor")
     library.define("dense_to_jagged(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> (Tensor, Tensor[])")
-    library.define("unpad(Tensor dense, Tensor offsets, SymInt total) -> Tensor")
+    library.define("unpad(Tensor dense, Tensor offsets, SymInt? total) -> Tensor")
     ops = torch.ops.fbgemm
     library.impl("jagged_to_padded_dense", _pad, "CompositeExplicitAutograd")
     library.impl("unpad", _unpad_values, "CompositeExplicitAutograd")
     library.impl(
         "dense_to_jagged",
-        lambda x, offsets, total: (ops.unpad(x, offsets[0], total), offsets),
+        lambda x, offsets, total=None: (ops.unpad(x, offsets[0], total), offsets),
         "CompositeImplicitAutograd",
     )
     torch.library.register_fake("fbgemm::jagged_to_padded_dense", _padded_like, lib=library)
-    torch.library.register_fake("fbgemm::unpad", lambda x, _, total: x.new_empty((total, *x.shape[2:])), lib=library)
+    torch.library.register_fake("fbgemm::unpad", _jagged_like, lib=library)
     torch.library.register_autograd(
         "fbgemm::jagged_to_padded_dense",
         lambda ctx, grad: (

@@ -35,12 +35,12 @@ def _core_source() -> str:
 
 
 def core() -> ctypes.CDLL:
-    _parallel_for()
+    parallel_for()
     return library(_core_source())
 
 
 @cache
-def _parallel_for() -> int | None:
+def parallel_for() -> int | None:
     """Part of torch's stable C interface. Through it we run on torch's own threads, and link to nothing."""
     try:
         return ctypes.cast(ctypes.CDLL(TORCH_LIBRARY).torch_parallel_for, ctypes.c_void_p).value
@@ -131,7 +131,7 @@ def _run(name: str, call: Call, sums: LearnedSums, inputs: dict[str, Any], resul
         value_dim=v.size(3),
         env=ctypes.addressof(env),
         formulas=ctypes.addressof(ctypes.c_char.in_dll(generated, "formulas")),
-        parallel_for=_parallel_for(),
+        parallel_for=parallel_for(),
         threads=torch.get_num_threads(),
         seed=0 if call.seed is None else int(call.seed),
         dropout=spec.dropout,

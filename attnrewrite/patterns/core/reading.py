@@ -35,7 +35,12 @@ def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> 
     if example(node).dtype not in DTYPES:
         raise Mismatch(node, f"runs in {example(node).dtype}", "kernels take float32, float16 and bfloat16")
     if not all(has_known_shape(example(x)) for x in operands):
-        raise Mismatch(node, "has an operand that is empty, or whose shape depends on data")
+        advice = "for a length from `.item()`, call `torch._check(length > 0)`"
+        raise Mismatch(node, "has an operand that is empty, or whose shape depends on data", advice)
+    check_mode(program, node)
+
+
+def check_mode(program: Program, node: fx.Node) -> None:
     if program.modes[node].vmaps:
         raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", "use a batch dimension instead")
     if program.modes[node].forward_ad:

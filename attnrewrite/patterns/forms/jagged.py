@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...capture import Program, calls
+from ...capture import Program, calls, liveness
 from ...capture.calls import example
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
@@ -24,8 +24,10 @@ from ..lifting.coords import Coord, Sizes, join
 from ..lifting.digits import Axis, Index, extent, flat, is_one, leaves, same
 from ..lifting.lift import check_readable, has_known_shape
 from ..mismatch import Mismatch
+from . import projections
 from .offsets import START, OffsetLifter, possible_offsets, read_offsets
-from .padding import Move, Step, find_pad, find_unpad
+from .padding import Move, Step, Steps, find_pad, find_unpad
+from .projections import Projection, Projector
 
 VALUE = var("value", "float")  # an element as the pad gave it
 NO_UNPAD = "their result does not go straight into an unpad by the same offsets, with a known count of tokens"
@@ -38,6 +40,7 @@ class _Pad:
     move: Move
     lifter: OffsetLifter
     zeroed: bool  # and zeros at the others
+    limit: Any  # the padded length
 
     def shares_offsets(self, other: _Pad) -> bool:
         return self.lifter.offsets.node is other.lifter.offsets.node and same(self.move.tokens, other.move.tokens)
@@ -78,7 +81,8 @@ def without_padding(program: Program, padded: Reading, read: Callable[[Roles, Si
     spec = _without_length_tests(reading, {KEY: k} | ({QUERY: q} if q else {}))
     queries = _sequences(reading, q, _is_tight(unpad)) if q and unpad else Sequences.uniform(sizes(extent(roles.query)))
     spec = replace(spec, jagged=Jagged(queries, _sequences(reading, k, False), padding))
-    stored = _as_stored(roles, q, k, v, unpad)
+    _check_projected_once(program, padded, [x for x in (q, k, v) if x])
+    stored = _as_stored(Projector(program), roles, q, k, v, unpad)
     remark = f"the queries stay padded, as {why}" if moves[0] and not unpad else ""
     return replace(reading, roles=stored, spec=spec, tail=unpad.tail if unpad else (), remark=remark)
 
@@ -113,15 +117,32 @@ def _prove_pad(
         return None
     for node in (move.jagged, offsets.node):
         check_readable(program, node, move.node, site)
-    element = VALUE
+    element, zeroed, last, dtype = VALUE, move.fills_zeros, move.node, example(move.jagged).dtype
     for step in move.steps:
-        if example(step.node).dtype not in (example(move.jagged).dtype, operand.dtype, torch.float32):
-            raise Mismatch(step.node, "rounds the padded tokens")
-        element = _after_step(lifter, step, locate(step.index), element)
+        if isinstance(step, Projection):
+            if example(step.source).dtype != dtype:
+                raise Mismatch(last, "casts the padded tokens ahead of a projection", "do that before padding")
+            zeroed = _is_zeroed(lifter, element, zeroed, last) and step.keeps_zeros
+            element, dtype = VALUE, example(step.node).dtype
+        else:
+            roomy = dtype, torch.float32, *[operand.dtype] * (not _projections(move.steps[move.steps.index(step) :]))
+            if example(step.node).dtype not in roomy:
+                raise Mismatch(step.node, "rounds the padded tokens")
+            element = _after_step(lifter, step, locate(step.index), element)
+        last = step.node
+    return _Pad(move, lifter, _is_zeroed(lifter, element, zeroed, last), extent(position))
+
+
+def _projections(steps: Steps) -> list[Projection]:
+    return [step for step in steps if isinstance(step, Projection)]
+
+
+def _is_zeroed(lifter: OffsetLifter, element: Expr, was_zeroed: bool, last: fx.Node) -> bool:
+    """Whether the padding is zero after some elementwise steps. Raises unless they leave real tokens as they are."""
     if lifter.within(element, KEY) is not VALUE:
-        raise Mismatch(move.steps[-1].node, "changes the padded tokens", "do that before padding")
-    filled = al.substitute(element, {VALUE: al.ZERO}) if move.fills_zeros else element
-    return _Pad(move, lifter, al.transform(lifter.beyond(filled), _times_zero) is al.ZERO)
+        raise Mismatch(last, "changes the padded tokens", "do that before padding")
+    filled = al.substitute(element, {VALUE: al.ZERO}) if was_zeroed else element
+    return al.transform(lifter.beyond(filled), _times_zero) is al.ZERO
 
 
 def _after_step(lifter: OffsetLifter, step: Step, index: Index[Coord], element: Expr) -> Expr:
@@ -204,11 +225,27 @@ def _sequences(reading: Reading, pad: _Pad, tight: bool) -> Sequences:
     return Sequences(load(reading.captured.index(offsets), "int", (BATCH,)), pad.lifter.limit, tight)
 
 
-def _as_stored(roles: Roles, q: _Pad | None, k: _Pad, v: _Pad, unpad: Move | None) -> Roles:
+def _check_projected_once(program: Program, padded: Reading, pads: list[_Pad]) -> None:
+    """A product with a weight would run twice if its padded result were still needed."""
+    for node in {step.node for pad in pads for step in _projections(pad.move.steps)}:
+        if calls.name_of(node) in projections.PRODUCTS:
+            derived, way_out = liveness.derived_from(program, node, [padded.first, padded.second])
+            if way_out or (len(pads) < 3 and program.current(padded.roles.q.node) in derived):
+                raise Mismatch(node, "projects padded tokens that are also needed padded", "do that before padding")
+
+
+def _as_stored(projector: Projector, roles: Roles, q: _Pad | None, k: _Pad, v: _Pad, unpad: Move | None) -> Roles:
     """The roles of the jagged tensors: no batch, and all tokens of a side on one axis."""
 
     def source(operand: Operand, pad: _Pad, tokens: Axes) -> Operand:
-        return replace(operand, node=pad.move.jagged, index=pad.move.index(tokens))
+        move, steps = pad.move, _projections(pad.move.steps)
+        node, index = move.jagged, move.index(tokens)
+        computes = any(calls.name_of(step.node) not in projections.CUTS for step in steps)
+        if computes and projector.program.needs_grad(steps[-1].node):
+            node = projector.without_strays(node, len(move.before), pad.lifter.offsets.node, pad.limit, move.node)
+        for step in steps:
+            node, index = projector.project(step, node, index, set(flat(move.places)), tokens)
+        return replace(operand, node=node, index=index)
 
     keys, queries = (() if x is None or is_one(x.move.tokens) else (Axis(x.move.tokens),) for x in (k, q))
     stored = replace(roles, k=source(roles.k, k, keys), v=source(roles.v, v, keys), batch=(), key=keys)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +14,15 @@ from ...capture.calls import example
 from ..lifting import pointwise, views
 from ..lifting.digits import Axis, Index, broadcast, leaves, regroup, same
 from ..lifting.lift import can_look_through, has_known_shape
+from . import projections
+from .gathers import is_gather
+from .projections import Projection
 
 # name -> the arguments that hold the data and the offsets
 UNPADS = {"dense_to_jagged": ("dense", "x_offsets"), "_padded_dense_to_jagged_forward": ("dense", "offsets")}
 GATHERS = {"index", "index_select"}
 ZEROING = {"mul", "where", "masked_fill", "to"}
+BETWEEN = {*ZEROING, *views.RULES, *projections.NAMES, "float", "rearrange"}
 MAX_STEPS = 16
 
 
@@ -28,6 +33,9 @@ class Step:
     node: fx.Node
     source: fx.Node
     index: Index[Axis]
+
+
+Steps = tuple[Step | Projection, ...]
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Move:
     after: Index[Axis]
     offsets: fx.Node | None = None
     indices: tuple[fx.Node, ...] = ()
-    steps: tuple[Step, ...] = ()  # that follow a pad
+    steps: Steps = ()  # that follow a pad
     tail: tuple[fx.Node, ...] = ()  # the nodes from the attention to an unpad, with the jagged result last
 
     @property
@@ -57,12 +65,22 @@ class Move:
 
 
 def find_pad(
-    program: Program, tensor: fx.Node, index: Index[Axis], reader: fx.Node, site: fx.Node, steps: tuple[Step, ...] = ()
+    program: Program, tensor: fx.Node, index: Index[Axis], reader: fx.Node, site: fx.Node, steps: Steps = ()
 ) -> Move | None:
     node = program.as_read(tensor, reader)
-    if node is None or not calls.is_operator(node) or len(steps) > MAX_STEPS or program.written_by(node):
+    if node is None or len(steps) > MAX_STEPS or program.written_by(node) or not can_look_through(program, node, site):
         return None
-    if not can_look_through(program, node, site):
+    inner = views.source_index(node, index) if views.is_view(node) else None
+    if inner is not None:
+        return find_pad(program, calls.arguments(node)["input"], inner, node, site, steps)
+    may_follow_a_pad = any(calls.name_of(x) in calls.PADS or is_gather(x) for x in leads_to([node]))
+    if may_follow_a_pad and (step := projections.read_projection(node, index)):
+        reader = node.all_input_nodes[0] if calls.is_item_of_tuple(node) else node
+        if not can_look_through(program, step.source, site) or program.modes[reader] != program.modes[node]:
+            return None
+        program.by_products += reader.users if reader is not node else ()  # unread items would keep a split alive
+        return find_pad(program, step.source, step.inner, reader, site, (step, *steps))
+    if not calls.is_operator(node):
         return None
     name, named = calls.name_of(node), calls.arguments(node)
     if name in calls.PADS:
@@ -74,15 +92,20 @@ def find_pad(
         ((start, rows),) = pickers.items()
         end = start + example(rows).ndim
         return Move(node, named["input"], index[start:end], index[:start], index[end:], None, (rows,), steps)
-    if views.is_view(node):
-        inner = views.source_index(node, index)
-        return None if inner is None else find_pad(program, named["input"], inner, node, site, steps)
     for source in calls.data_inputs(node) if pointwise.functional_name(node) in ZEROING else ():
         if _is_floats(example(source)) and same(example(source).numel(), example(node).numel()):
             inner, further = broadcast(index, example(source).shape), (Step(node, source, index), *steps)
             if found := find_pad(program, source, inner, node, site, further):
                 return found
     return None
+
+
+def leads_to(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
+    """The nodes, and those before them that could be their pad. It goes by names, and so expands no layer."""
+    level = set(nodes)
+    for _ in range(MAX_STEPS):
+        yield from level
+        level = {y for x in level if calls.name_of(x) in BETWEEN for y in calls.data_inputs(x)}
 
 
 def find_unpad(program: Program, site: fx.Node, result: Index[Axis]) -> Move | None:

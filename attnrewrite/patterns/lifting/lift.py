@@ -201,15 +201,20 @@ def _spans_scores(index: Index[Coord]) -> bool:
 
 
 def can_look_through(program: Program, node: fx.Node, site: fx.Node) -> bool:
-    """False where recomputing the node at the site would let a gradient through that eager stops, or change device."""
+    tensors = [value for value in map(example, (node, *calls.data_inputs(node))) if isinstance(value, torch.Tensor)]
+    return keeps_gradients(program, node, site) and all(map(has_known_shape, tensors))
+
+
+def keeps_gradients(program: Program, node: fx.Node, site: fx.Node) -> bool:
+    """False where recomputing the node at the site would let a gradient through that eager stops."""
     inputs = calls.data_inputs(node)
     stops = calls.detaches(node) or not program.modes[node].grad
     if stops and program.modes[site].grad and any(map(program.needs_grad, inputs)):
         return False
     tensors = [value for value in map(example, inputs) if isinstance(value, torch.Tensor)]
-    return all(
-        is_plain(x) and not x.is_complex() and has_known_shape(x) for x in (example(node), *tensors)
-    ) and not any(program.storage(x).reshapers for x in (node, *inputs))
+    return all(is_plain(x) and not x.is_complex() for x in (example(node), *tensors)) and not any(
+        program.storage(x).reshapers for x in (node, *inputs)
+    )
 
 
 def has_known_shape(tensor: torch.Tensor) -> bool:

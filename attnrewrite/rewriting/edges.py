@@ -1,0 +1,85 @@
+"""Decides whether the products of an attention over edges go to `csr`, and describes the site."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..capture import Program
+from ..capture.calls import example
+from ..compat.symbols import hint, is_static
+from ..kernels import CSR
+from ..kernels.csr import edge_loops
+from ..patterns import Candidate, Mismatch, match
+from ..patterns.forms.edges import EdgeCandidate, EdgeProduct, match_edges, reads_a_gather
+from ..patterns.lifting.digits import extent
+from ..planning.options import Options
+from ..planning.planner import USE_FORCE
+from ..report import Site
+from .edge_products import EdgeReplacer
+from .sites import unmatched
+
+LEAST_FLOATS = 2**17  # edges x heads x features, as `python -m benchmarks.edges` measures it
+REASON = "its products read the nodes through the list of edges, and keep no features for each edge"
+SCORES_STAY = "its scores are no dot product of gathered rows, and are computed as written"
+
+
+class EdgeRewriter:
+    """For one graph."""
+
+    def __init__(self, program: Program, options: Options, for_a_file: bool) -> None:
+        self.program, self.options, self.for_a_file = program, options, for_a_file
+        self.replacer = EdgeReplacer(program)
+
+    def rewrite(self, candidate: Candidate) -> Site | None:
+        """None leaves the candidate to the other kernels, which take gathered neighbours as copies."""
+        if isinstance(candidate, EdgeCandidate):
+            return self._rewrite(candidate, match_edges(self.program, candidate))
+        if candidate.is_sdpa or self._obstacle() or not reads_a_gather(candidate.second):
+            return None
+        try:
+            products = match_edges(self.program, candidate)
+        except Mismatch:
+            return None
+        if len(products) < 2 or self._doubt(products[0]) or self._needs_no_copies(candidate):
+            return None
+        return self._rewrite(candidate, products)
+
+    def _rewrite(self, candidate: Candidate, products: list[EdgeProduct]) -> Site:
+        sums, site = products[0], unmatched(candidate.normaliser, "")
+        site = replace(site, mask="edge list" if sums.near.picks else "gathered neighbours")
+        if obstacle := self._obstacle():
+            return replace(site, reason=obstacle)
+        if doubt := self._doubt(sums):
+            return replace(site, reason=f"no gain expected ({doubt}); {USE_FORCE}", advice=USE_FORCE)
+        avoided = sum(hint(extent(x.edges + x.heads + x.features)) * example(x.node).itemsize for x in products)
+        self.replacer.replace(products)
+        reason = REASON if products[1:] else f"{REASON}; {SCORES_STAY}"
+        return replace(site, rewritten=True, kernel=CSR.name, reason=reason, missed=False, bytes_avoided=avoided)
+
+    def _obstacle(self) -> str | None:
+        if self.for_a_file:
+            return "a stored program cannot hold attention over edges"
+        if CSR.name in self.options.exclude:
+            return "only `csr` takes edges, and it is ruled out by the option `exclude`"
+        if self.options.kernel and CSR.name not in self.options.kernel:
+            return f"only `csr` takes edges, and it is ruled out by {self.options.pinned_by}"
+        return None
+
+    def _doubt(self, sums: EdgeProduct) -> str | None:
+        """A dynamic count of edges may grow, so is not small."""
+        floats = extent(sums.edges + sums.heads + sums.features)
+        if self.options.force or self.options.kernel:
+            return None
+        if not example(sums.node).is_cpu:
+            return "`csr` is measured on edges only on the CPU"
+        if is_static(floats) and floats < LEAST_FLOATS:
+            return f"gathering {int(floats):,} numbers takes less time than sorting the edges and calling a kernel"
+        return edge_loops.obstacle(hint(extent(sums.features)))
+
+    def _needs_no_copies(self, candidate: Candidate) -> bool:
+        """Whether the gather is a pad, or a window that is a formula. Tiles run those faster."""
+        try:
+            found = match(self.program, candidate)
+        except Mismatch:
+            return False
+        return found.wiring.original != "matrix" or found.wiring.spec.jagged is not None
