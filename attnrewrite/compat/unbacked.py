@@ -19,7 +19,7 @@ def depends_on_data(value: Any) -> bool:
 
 
 def plausible_value(size: torch.SymInt) -> int | None:
-    """A guess for estimates, which no proof may use. None if a number from data may be negative, and so is no length."""
+    """A guess for estimates, which no proof may use. None for a number that may be negative, and so is no length."""
     env, guesses = size.node.shape_env, {}
     for symbol in free_unbacked_symbols(size.node.expr):
         if not symbol.is_integer or (bounds := env.bound_sympy(symbol)).lower < 0:

@@ -85,12 +85,24 @@ class EdgeReplacer:
 
     def replace(self, products: list[EdgeProduct]) -> None:
         """The sums come first. Dots get the same near side if they can, so that one sorting serves both."""
-        sums, *all_dots = products
+        sums, *all_dots = self._equally_strict(products)
         sorted_by = self._key(sums, sums.near)
         for dots in sorted(all_dots, key=lambda x: x.node):
             swaps = self._key(dots, dots.far) == sorted_by
             self._replace(replace(dots, near=dots.far, far=dots.near) if swaps else dots)
         self._replace(sums)
+
+    def _equally_strict(self, products: list[EdgeProduct]) -> list[EdgeProduct]:
+        """If one use of an index raises for a negative position, all may, and so become the same."""
+        picks = [pick for x in products for rows in (x.near, x.far) for pick in rows.picks.values()]
+        span = min(x.node for x in products), products[0].node
+        strict = {self._origin(x.node) for x in picks if not x.wraps and not self.program.writers(x.node, *span)}
+
+        def tightened(rows: Rows) -> Rows:
+            wraps = {axis: x.wraps and self._origin(x.node) not in strict for axis, x in rows.picks.items()}
+            return replace(rows, picks={axis: replace(x, wraps=wraps[axis]) for axis, x in rows.picks.items()})
+
+        return [replace(x, near=tightened(x.near), far=tightened(x.far)) for x in products]
 
     def _replace(self, product: EdgeProduct) -> None:
         program, site, near, far = self.program, product.node, product.near, product.far

@@ -34,7 +34,7 @@ class EdgeRewriter:
         """None leaves the candidate to the other kernels, which take gathered neighbours as copies."""
         if isinstance(candidate, EdgeCandidate):
             return self._rewrite(candidate, match_edges(self.program, candidate))
-        if candidate.is_sdpa or self._obstacle() or not reads_a_gather(candidate.second):
+        if candidate.is_sdpa or self._obstacle() or not reads_a_gather(self.program.current(candidate.second)):
             return None
         try:
             products = match_edges(self.program, candidate)
@@ -77,9 +77,10 @@ class EdgeRewriter:
         return edge_loops.obstacle(hint(extent(sums.features)))
 
     def _needs_no_copies(self, candidate: Candidate) -> bool:
-        """Whether the gather is a pad, or a window that is a formula. Tiles run those faster."""
+        """Whether the gather is a pad, a window that is a formula, or pages on a GPU. Other kernels run those faster."""
         try:
             found = match(self.program, candidate)
         except Mismatch:
             return False
-        return found.wiring.original != "matrix" or found.wiring.spec.jagged is not None
+        spec, on_the_cpu = found.wiring.spec, example(found.second).is_cpu
+        return found.wiring.original != "matrix" or bool(spec.jagged or (spec.pages and not on_the_cpu))

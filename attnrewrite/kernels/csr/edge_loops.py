@@ -61,7 +61,6 @@ def sums(weights: Tensor, far: Tensor, near_list: list[Tensor], far_rows: Tensor
 
 
 def _run(loops: Any, near: Tensor, far: Tensor, per_edge: Tensor, near_list: list[Tensor], far_rows: Tensor) -> None:
-    near, far = (x if x.stride(2) == 1 else x.contiguous() for x in (near, far))
     tables = (_Table(x.data_ptr(), x.stride(0), x.stride(1)) for x in (near, far, per_edge))
     lists = (x.data_ptr() for x in (*near_list[1:], far_rows))
     tasks = min(torch.get_num_threads(), 1 + (per_edge.numel() * far.size(2) + near.numel()) // FLOATS_FOR_A_THREAD)

@@ -10,6 +10,7 @@ A `near_list` holds `near_rows`, the edges in the order of those, and where each
 
 from __future__ import annotations
 
+import importlib.util
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -19,12 +20,17 @@ from torch import Tensor
 
 from ...compat.tensors import assert_async
 from ...runtime.derivatives import Function, define
+from ...runtime.provider import nvidia_capability
 from . import edge_chunks, edge_loops
 
 LISTS = "Tensor[] near_list, Tensor far_rows"
 
 
 def _implementation(device: torch.device, features: int = 1) -> ModuleType:
+    if nvidia_capability(device) and importlib.util.find_spec("triton"):
+        from . import edge_triton
+
+        return edge_triton
     return edge_loops if device.type == "cpu" and not edge_loops.obstacle(features) else edge_chunks
 
 
@@ -68,6 +74,9 @@ def _empty_sums(weights: Tensor, far: Tensor, near_list: list[Tensor], far_rows:
 
 def _product(name: str, empty: Function, x: Tensor, far: Tensor, near_list: list[Tensor], far_rows: Tensor) -> Tensor:
     out: Tensor = empty(x, far, near_list, far_rows)
+    if not far_rows.numel() or not far.numel():
+        return out.zero_()
+    x, far = (y if y.ndim < 3 or y.stride(2) == 1 else y.contiguous() for y in (x, far))
     with torch.no_grad():
         getattr(_implementation(far.device, far.size(2)), name)(x, far, near_list, far_rows.contiguous(), out)
     return out

@@ -28,7 +28,8 @@ from ..mismatch import Mismatch
 from .gathers import SCATTERS, Rows, is_gather, read_rows, read_scatter, steps_back
 
 Axes = tuple[Axis, ...]
-KEEP_ROWS = {*views.RULES, "getitem", "to", "type_as", "float", "mul", "div", "truediv", "rearrange"}
+KEEP_VALUES = {*views.RULES, "getitem", "to", "type_as", "float", "rearrange"}
+KEEP_ROWS = KEEP_VALUES | {"mul", "div", "truediv"}
 MAX_STEPS = 24
 
 
@@ -94,7 +95,7 @@ def _site_of_scatter(node: fx.Node) -> EdgeCandidate | None:
     earlier = list(_ancestors(node))
     if not (normaliser := next((x for x in earlier if calls.name_of(x) in SOFTMAXES), None)):
         return None
-    if not any(normaliser < x and _is_scatter(x) for x in earlier):
+    if not any(_is_scatter(x) and normaliser in _ancestors(x, KEEP_VALUES) for x in earlier):
         return None
     products = (x for x in _ancestors(normaliser) if calls.name_of(x) in PRODUCTS | {"sum"} and reads_a_gather(x))
     return EdgeCandidate(tuple(products)[:MAX_SOURCES], node, normaliser)

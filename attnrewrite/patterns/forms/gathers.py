@@ -24,7 +24,8 @@ BROADCASTS = {"expand", "expand_as", "broadcast_to"}
 MAX_STEPS = 16
 
 
-class Pick(NamedTuple):
+@dataclass(frozen=True)
+class Pick:
     """A tensor of positions."""
 
     node: fx.Node
@@ -34,7 +35,7 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """`table[index] * scale`. A dimension that a tensor picks from has an axis of its own, which is a key of `picks`."""
+    """`table[index] * scale`. A dimension that a tensor picks from has an axis of its own, a key of `picks`."""
 
     table: fx.Node
     index: Index[Axis]
@@ -53,7 +54,7 @@ class Rows:
 class Step(NamedTuple):
     tensor: fx.Node
     reader: fx.Node
-    index: Index[Axis]
+    place: Index[Axis]
     source: fx.Node | None  # the ATen node that made the tensor, if the site may read that node's inputs instead
 
 
@@ -103,7 +104,7 @@ def _before_broadcasts(program: Program, rows: Rows, gather: fx.Node, site: fx.N
         node = step.source
         if not (node and calls.name_of(node) in BROADCASTS):
             break
-        if not set(rows.picks) <= set(flat(views.source_index(node, step.index) or ())):
+        if not set(rows.picks) <= set(flat(views.source_index(node, step.place) or ())):
             break
     return step
 

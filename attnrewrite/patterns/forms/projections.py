@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -25,7 +26,8 @@ CUTS = SPLITS | {"slice", "narrow", "select", "getitem"}
 NAMES = PRODUCTS | NORMS | ACTIVATIONS | CUTS
 
 
-class Projection(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Projection:
     """`operator(source, *arguments)` gives `node`."""
 
     node: fx.Node

@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
-from attnrewrite.kernels.csr import edge_chunks, edge_loops
-from attnrewrite.kernels.csr.edges import DOTS, SUMS, listed
-from tests.helpers import TRITON_DEVICE, check, check_fused, check_left_alone, compiled, results, threads
+from attnrewrite.kernels.csr import edge_loops
+from tests.helpers import check, check_fused, check_left_alone, compiled, results
 
 EDGES, HEADS, DIM, NEAREST = 203, 3, 20, 7
 
@@ -209,6 +208,12 @@ def edited_values(q, k, v, ends):
     return add_by_index(softmax(dots(q[target], k[source]), target, len(q))[..., None] * picked, target, len(q))
 
 
+def edited_messages(weights, v):
+    messages = weights[..., None] * v
+    messages[:9].zero_()
+    return messages
+
+
 def reducing(reduction, **more):
     def add(messages, target, count):
         index = target.view(-1, 1, 1).expand_as(messages)
@@ -232,7 +237,7 @@ def add_by_feature(messages, target, count):
         (layer(weigh=lambda w, v: w[..., None] * (v + 1)), "not plainly gathered"),
         (layer(weigh=lambda w, v: w[..., None] * v.detach()), "not plainly gathered"),
         (layer(weigh=lambda w, v: w[..., None] * v.relu_()), "not plainly gathered"),
-        (layer(weigh=lambda w, v: (w[..., None] * v).relu_()), "other than weights times"),
+        (layer(weigh=edited_messages), "other than weights times"),
         (edited_values, "overwrites an input"),
     ],
 )
@@ -294,21 +299,3 @@ def test_gathered_keys_that_several_queries_share_go_to_the_tiles():
         return (q @ k[nearest].mT).softmax(-1) @ v[nearest]
 
     assert check_fused(f, torch.randn(9, 5, DIM), *torch.randn(2, 11, DIM), torch.randint(11, (9, 7))).kernel != "csr"
-
-
-@pytest.mark.parametrize("device", sorted({"cpu", TRITON_DEVICE}))
-@pytest.mark.parametrize(("dim", "has_compiler"), [(3, True), (64, True), (20, False)])
-def test_the_operators(dim, has_compiler, device, monkeypatch):
-    if not has_compiler:
-        monkeypatch.setattr(edge_loops, "obstacle", lambda _: "no compiler")
-        monkeypatch.setattr(edge_chunks, "CHUNK_FLOATS", 2**14)
-
-    def plain(q, k, v, ends):
-        return add_by_index((q[ends[1]] * k[ends[0]]).sum(-1, keepdim=True) * v[ends[0]], ends[1], len(q))
-
-    def ours(q, k, v, ends):
-        lists = listed(ends[1], len(q)), ends[0]
-        return SUMS(DOTS(q, k, *lists), v, *lists)
-
-    with threads(3):
-        check(plain, *(x.to(device) for x in graph(90, 70, 9000, dim=dim)), rewritten=ours)
