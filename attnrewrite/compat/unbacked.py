@@ -13,9 +13,13 @@ NeedsData = GuardOnDataDependentSymNode  # raised by a branch on such a size
 STAND_IN, STAND_IN_STEP = 17 * 64, 2 * 64  # divisible by the usual blocks, and unlike the usual fixed sizes
 
 
-def depends_on_data(value: Any) -> bool:
+def symbols_from_data(value: Any) -> set[Any]:
     symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return symbolic and bool(free_unbacked_symbols(value.node.expr))
+    return set(free_unbacked_symbols(value.node.expr)) if symbolic else set()
+
+
+def depends_on_data(value: Any) -> bool:
+    return bool(symbols_from_data(value))
 
 
 def plausible_value(size: torch.SymInt) -> int | None:

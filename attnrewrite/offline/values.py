@@ -18,6 +18,7 @@ from ..compat.fakes import faking
 from ..compat.operators import declares_aliases, is_composite
 from ..compat.symbols import ignoring_guards
 from ..compat.trees import tree_leaves, tree_map_only
+from ..compat.unbacked import symbols_from_data
 from .stored import OPERATOR
 
 
@@ -50,8 +51,15 @@ def _value(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any]) ->
     for body in bodies:
         _run(body, None)
     if calls.is_item_of_tuple(node) or (calls.is_operator(node) and node.target is not OPERATOR and _may_alias(node)):
-        return calls.run(node, values)
+        value = calls.run(node, values)
+        if _sizes_from_data(value) <= _sizes_from_data(known) or known is None:  # else the run has made up new ones
+            return value
     return tree_map_only(Tensor, lambda x: stand_in(x.detach()), known)
+
+
+def _sizes_from_data(value: Any) -> set[Any]:
+    tensors = (x for x in tree_leaves(value) if isinstance(x, Tensor))
+    return {symbol for x in tensors for size in x.shape for symbol in symbols_from_data(size)}
 
 
 def _may_alias(node: fx.Node) -> bool:

@@ -21,7 +21,7 @@ from ...capture.sizes import size_node
 from ...compat.fakes import is_plain
 from ...compat.symbols import is_static, settle, symbolic
 from ...compat.tensors import assert_async
-from ...compat.unbacked import depends_on_data
+from ...compat.unbacked import symbols_from_data
 from ...spec import algebra as al
 from ...spec import linear
 from ...spec.expr import BATCH, QUERY, Expr, const
@@ -69,10 +69,9 @@ def _row_mask(program: Program, node: fx.Node) -> fx.Node | None:
 def _needed_rows(selection: fx.Node, is_score: Callable[[fx.Node], bool]) -> Any:
     """The count with which the rows can be reshaped to a known shape, or to that of the scores that they meet."""
     node, shape = selection, example(selection).shape
-    count = symbolic(shape[0]).free_symbols if depends_on_data(shape[0]) else set()
 
     def is_open(size: Any) -> bool:
-        return not is_static(size) and bool(count & symbolic(size).free_symbols)
+        return bool(symbols_from_data(size) & symbols_from_data(shape[0]))
 
     while any(map(is_open, example(node).shape)):
         readers = calls.data_users(node)
