@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols, guard_or_false
 
 NeedsData = GuardOnDataDependentSymNode  # raised by a branch on such a size
 STAND_IN, STAND_IN_STEP = 17 * 64, 2 * 64  # divisible by the usual blocks, and unlike the usual fixed sizes
@@ -31,6 +31,14 @@ def plausible_value(size: torch.SymInt) -> int | None:
         guess = STAND_IN + STAND_IN_STEP * (int(symbol.name.removeprefix("u")) % 16)
         guesses[symbol] = sympy.Integer(min(max(guess, bounds.lower), bounds.upper))
     return int(size.node.expr.xreplace(guesses).xreplace(env.backed_var_to_val))
+
+
+def exceeds(size: Any, limit: int) -> bool:
+    """Where only the data can tell, it is False, and the graph gets an assertion."""
+    if guard_or_false(size > limit):
+        return True
+    torch._check(size <= limit)
+    return False
 
 
 def defines_one_size(node: fx.Node) -> bool:

@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..compat.unbacked import exceeds
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
 from ..spec.expr import BATCH, KEY, QUERY, SCORE, TRUE, Expr, const, load, size
@@ -87,7 +88,7 @@ def _checked_settings(*settings: int) -> tuple[int, ...]:
     for name, value, least in zip(names, settings, (1, 0, 0, 0, 0), strict=True):
         check_count(name, value, least)
     limit, new, window, context, recent = settings
-    if limit > MAX_TOKENS:
+    if exceeds(limit, MAX_TOKENS):
         raise ValueError(f"max_seq_len must be at most {MAX_TOKENS}, not {limit}")
     return limit, new, min(window, limit), min(context, MAX_TOKENS), min(recent, MAX_TOKENS)  # so that no sum overflows
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from ..capture import Program
 from ..capture.calls import example
-from ..compat.symbols import hint, is_static
+from ..compat.symbols import hint
+from ..compat.unbacked import depends_on_data
 from ..kernels import CSR
 from ..kernels.csr import edge_loops
 from ..patterns import Candidate, Mismatch, match
@@ -18,7 +21,8 @@ from ..report import Site
 from .edge_products import EdgeReplacer
 from .sites import unmatched
 
-LEAST_FLOATS = 2**17  # edges x heads x features, as `python -m benchmarks.edges` measures it
+# Gathered numbers in all, and for each edge. `python -m benchmarks.edges` measures them.
+LEAST_ON_THREADS, LEAST_ON_ONE_THREAD = (2**17, 4), (2**19, 64)
 REASON = "its products read the nodes through the list of edges, and keep no features for each edge"
 SCORES_STAY = "its scores are no dot product of gathered rows, and are computed as written"
 
@@ -51,7 +55,8 @@ class EdgeRewriter:
             return replace(site, reason=obstacle)
         if doubt := self._doubt(sums):
             return replace(site, reason=f"no gain expected ({doubt}); {USE_FORCE}", advice=USE_FORCE)
-        avoided = sum(hint(extent(x.edges + x.heads + x.features)) * example(x.node).itemsize for x in products)
+        avoided = sum(extent(x.edges + x.heads + x.features) * example(x.node).itemsize for x in products)
+        avoided = 0 if depends_on_data(avoided) else hint(avoided)
         self.replacer.replace(products)
         reason = REASON if products[1:] else f"{REASON}; {SCORES_STAY}"
         return replace(site, rewritten=True, kernel=CSR.name, reason=reason, missed=False, bytes_avoided=avoided)
@@ -66,14 +71,19 @@ class EdgeRewriter:
         return None
 
     def _doubt(self, sums: EdgeProduct) -> str | None:
-        """A dynamic count of edges may grow, so is not small."""
-        floats = extent(sums.edges + sums.heads + sums.features)
+        """Inductor fuses the gathers too. It loses by its scatters, which on several threads are atomic."""
         if self.options.force or self.options.kernel:
             return None
         if not example(sums.node).is_cpu:
             return "`csr` is measured on edges only on the CPU"
-        if is_static(floats) and floats < LEAST_FLOATS:
-            return f"gathering {int(floats):,} numbers takes less time than sorting the edges and calling a kernel"
+        has_threads = torch.get_num_threads() > 1
+        trains = self.program.needs_grad(sums.node) and self.program.modes[sums.node].grad
+        if not sums.near.picks and not (trains and has_threads):
+            return "without atomic sums of gradients, Inductor reads gathered neighbours as fast"
+        least_floats, least_width = LEAST_ON_THREADS if has_threads else LEAST_ON_ONE_THREAD
+        floats = extent(sums.edges) * (width := extent(sums.heads + sums.features))
+        if hint(width) < least_width or (not depends_on_data(floats) and hint(floats) < least_floats):
+            return "gathering so few numbers takes less time than sorting the edges and calling a kernel"
         return edge_loops.obstacle(hint(extent(sums.features)))
 
     def _needs_no_copies(self, candidate: Candidate) -> bool:

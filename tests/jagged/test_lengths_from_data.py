@@ -136,3 +136,10 @@ def test_an_unpad_without_a_total_by_other_offsets_stays():
         return torch.ops.fbgemm.dense_to_jagged(out.flatten(2), [offsets * 2])[0]
 
     assert "queries stay padded" in check_fused(f, *inputs(), rewritten=whole(f), wide=False, train=False).reason
+
+
+def test_a_direct_call():
+    def f(q, k, v, offsets):
+        return attnrewrite.functional.hstu_attention(longest(offsets), 0.3, q, k, v, offsets, max_attn_len=9)
+
+    check(f, *inputs(), rewritten=whole(f), wide=False)

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
 from attnrewrite.kernels.csr import edge_loops
-from tests.helpers import check, check_fused, check_left_alone, compiled, results
+from tests.helpers import check, check_fused, check_left_alone, compiled, results, threads
 
 EDGES, HEADS, DIM, NEAREST = 203, 3, 20, 7
 
@@ -260,8 +260,13 @@ def test_a_router_and_a_convolution_are_no_attention():
     assert not check(f, x, torch.randn(DIM, HEADS), ends)
 
 
+@pytest.mark.parametrize(("count", "edges", "gains"), [(2, 2500, True), (1, 2500, False), (2, EDGES, False)])
+def test_by_default_only_where_it_gains(count, edges, gains):
+    with threads(count):
+        assert check(layer(), *graph(edges=edges), force=False, train=False)[0].rewritten == gains
+
+
 def test_options_and_stored_programs():
-    check_left_alone(layer(), *graph(), force=False, because="no gain expected")
     check_left_alone(layer(), *graph(), exclude="csr", because="`exclude`")
     check_left_alone(layer(), *graph(), kernel="tiled", because="the option `kernel`")
     module = type("Model", (torch.nn.Module,), {"forward": lambda self, q, k, v, ends: layer()(q, k, v, ends)})
