@@ -180,7 +180,7 @@ def _row_numbers(product: EdgeProduct, rows: Rows) -> tuple[_RowNumbers, list[An
     number = Numbering((product.edges, row_axes))
     for axis in row_axes:
         pick = rows.picks.get(axis)
-        digits.append((number.axes.index(axis), pick and number(pick.index), bool(pick and pick.wraps)))
+        digits.append((number.axes.index(axis), number(pick.index) if pick else None, bool(pick and pick.wraps)))
     edges = number((product.edges,))[0]
     return _RowNumbers(number.fixed, edges, tuple(digits), example(product.node).device), number.dynamic
 

@@ -87,7 +87,7 @@ class EdgeRewriter:
         return edge_loops.obstacle(hint(extent(sums.features)))
 
     def _needs_no_copies(self, candidate: Candidate) -> bool:
-        """Whether the gather is a pad, a window that is a formula, or pages on a GPU. Other kernels run those faster."""
+        """Whether the gather is a pad, a window that is a formula, or pages on a GPU. Other kernels do better."""
         try:
             found = match(self.program, candidate)
         except Mismatch:

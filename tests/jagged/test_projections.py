@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import INF, check_fused
+import attnrewrite
+from tests.helpers import INF, check, check_fused
 from tests.jagged import programs as p
 from tests.jagged.test_matching import LIMIT, check_padded, check_unpadded
 
@@ -74,6 +75,15 @@ def test_a_nan_in_a_token_that_the_pad_leaves_out_reaches_no_gradient():
     x, *rest = inputs([30, 5], strays=3)
     x[[27, 36]] = torch.nan
     assert check_fused(layer(chunked), x, *rest, wide=False).mask.startswith("jagged")
+
+
+def test_a_stored_program(tmp_path):
+    fn, args = layer(chunked, spelling="gather"), inputs()
+    module = type("Model", (torch.nn.Module,), {"forward": lambda self, x, w, b, offsets: fn(x, w, b, offsets)})
+    torch.export.save(attnrewrite.rewrite(torch.export.export(module(), args)), tmp_path / "layer.pt2")
+    loaded = torch.export.load(tmp_path / "layer.pt2")
+    assert loaded.graph_module.code.count("aten.linear") == 1 and "aten.chunk" not in loaded.graph_module.code
+    check(fn, *args, rewritten=loaded.module())
 
 
 def test_autocast():
