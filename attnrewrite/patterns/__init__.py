@@ -2,6 +2,7 @@
 
 from .core.candidates import Candidate, ends_amid_attention, find_candidates
 from .forms.edges import with_edge_lists
+from .forms.loops import join_loops
 from .forms.selection import fix_selections
 from .identities import IDENTITIES
 from .matches import Match, Wiring
@@ -19,6 +20,7 @@ __all__ = [
     "find_candidates",
     "find_splits",
     "fix_selections",
+    "join_loops",
     "match",
     "with_edge_lists",
 ]

@@ -1,13 +1,22 @@
 """The table of identities, which restate code as the plain attention that it amounts to."""
 
+from .mixes import one_product_for_each_softmax
 from .nested import pads_of_nested_tensors
+from .parts import one_product_for_each_block, parts_on_their_own
+from .quotients import dividing_first
+from .reshapes import reshapes_out_of_place
 from .restatement import Identity, Restatement
 from .totals import unpads_without_a_total
 
 # In the order in which they are applied. The report shows the name.
 IDENTITIES: dict[str, Identity] = {
-    "the pad of a nested tensor": pads_of_nested_tensors,
-    "an unpad without a total": unpads_without_a_total,
+    "with the values of a nested tensor": pads_of_nested_tensors,
+    "with a total for the unpad": unpads_without_a_total,
+    "without a reshape in place": reshapes_out_of_place,
+    "with the division ahead of the product": dividing_first,
+    "as one product for each softmax": one_product_for_each_softmax,
+    "as one product for each block of scores": one_product_for_each_block,
+    "with parts of the weights computed on their own": parts_on_their_own,
 }
 
 __all__ = ["IDENTITIES", "Identity", "Restatement"]
