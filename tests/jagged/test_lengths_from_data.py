@@ -143,3 +143,8 @@ def test_a_direct_call():
         return attnrewrite.functional.hstu_attention(longest(offsets), 0.3, q, k, v, offsets, max_attn_len=9)
 
     check(f, *inputs(), rewritten=whole(f), wide=False)
+
+
+def test_an_unpad_gets_no_total_unless_its_site_is_fused():
+    rewritten = whole(without_a_total, kernel="sdpa")
+    assert not check(without_a_total, *inputs(strays=3), rewritten=rewritten, wide=False)[0].rewritten
