@@ -87,4 +87,5 @@ def _copied(graph: fx.Graph) -> fx.Graph:
         twin = copy.deepcopy(graph)
     for ours, theirs in zip(twin.nodes, graph.nodes, strict=True):
         ours.name = theirs.name
+        vars(ours).update(vars(theirs) | vars(ours))  # Dynamo notes the sources of inputs in attributes of its own
     return twin
