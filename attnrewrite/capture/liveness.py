@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ..compat.operators import Operator
+from ..compat.trees import tree_leaves
 from . import calls, dtensors
 from .calls import example
 from .program import Program
@@ -56,7 +57,8 @@ def prune(program: Program, nodes: list[fx.Node]) -> None:
         if program.is_erased(node) or node.users or not _is_known(node) or calls.is_random(node):
             continue
         written = program.written_by(node) or ()
-        if isinstance(example(node), torch.Tensor) and all(_dies_at(program, x, node) for x in written):
+        tensors = all(isinstance(x, torch.Tensor) for x in tree_leaves([example(node)]))
+        if tensors and all(_dies_at(program, x, node) for x in written):
             nodes += node.all_input_nodes
             program.erase(node)
 
@@ -69,7 +71,8 @@ def _dies_at(program: Program, tensor: fx.Node, writer: fx.Node) -> bool:
 
 def _is_known(node: fx.Node) -> bool:
     pads = calls.is_operator(node) and calls.name_of(node) in calls.PADS
-    return calls.is_aten(node) or pads or dtensors.is_replication(node)
+    part = calls.is_item_of_tuple(node) and calls.is_aten(node.all_input_nodes[0])
+    return calls.is_aten(node) or pads or part or dtensors.is_replication(node)
 
 
 def _empty_like(program: Program, node: fx.Node) -> fx.Node:

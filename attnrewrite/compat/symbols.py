@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 
 from .fakes import is_faking
+from .unbacked import depends_on_data, plausible_value
 
 
 def symbolic(value: Any) -> Any:
@@ -24,11 +25,11 @@ def denotes(value: Any, expression: Any) -> bool:
 
 
 def hint(value: Any) -> Any:
-    """What a symbolic number is in the call being compiled, or None if it depends on data. Adds no guard."""
+    """What a symbolic number is in the call being compiled, or a guess for a length from data. Adds no guard."""
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
-    if value.node.hint is None and isinstance(value, torch.SymInt) and not free_unbacked_symbols(symbolic(value)):
-        return int(symbolic(value).xreplace(value.node.shape_env.backed_var_to_val))  # data no longer decides it
+    if value.node.hint is None and isinstance(value, torch.SymInt):
+        return plausible_value(value)
     return value.node.hint
 
 
@@ -44,7 +45,7 @@ def always(condition: Any) -> bool:
 
 def settle(size: Any, known: Any) -> None:
     """Makes a size that depended on data equal another from now on."""
-    if hint(size) is None:
+    if depends_on_data(size):
         env, symbol, value = size.node.shape_env, symbolic(size), sympy.sympify(known)
         env.var_to_range[symbol] = env.bound_sympy(value)  # or it declines a value that it cannot bound
         env.size_like.discard(symbol)

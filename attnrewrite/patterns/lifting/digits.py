@@ -15,6 +15,7 @@ from torch import fx
 
 from ...compat.dynamo import is_compiling_a_frame, is_near_recompile_limit
 from ...compat.symbols import hint, is_static, must_stay_dynamic
+from ...compat.unbacked import NeedsData
 from ..mismatch import Mismatch, Unproven
 
 
@@ -63,7 +64,7 @@ def same(a: Any, b: Any) -> bool:
     known = hint(a), hint(b)
     try:
         return known[0] is not None and known[0] == known[1] and bool(a == b)
-    except Unproven:
+    except (Unproven, NeedsData):
         return False
 
 
