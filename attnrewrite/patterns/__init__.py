@@ -1,6 +1,7 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
 from .core.candidates import Candidate, ends_amid_attention, find_candidates
+from .forms.edges import with_edge_lists
 from .forms.loops import join_loops
 from .forms.selection import fix_selections
 from .identities import IDENTITIES
@@ -21,4 +22,5 @@ __all__ = [
     "fix_selections",
     "join_loops",
     "match",
+    "with_edge_lists",
 ]
