@@ -56,17 +56,10 @@ def graphs_for(fn, calls, dynamic):
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("fn", [dense, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, KEEP)])
 @pytest.mark.parametrize("which", ["dim", "value_dim"])
-def test_a_head_size_that_varies_stays_dynamic(fn, dynamic, which):
-    count, sites = graphs_for(fn, [qkv(**{"value_dim": 8, which: n}) for n in range(32, 96, 8)], dynamic)
-    assert count == 2 and sites[0].rewritten and "varies between calls" in sites[1].reason
-
-
-def test_symbolic_head_sizes_that_stay_are_fused_in_each_compilation():
-    def two_stages(x, y, name):
-        return dense(x, x, x).sum() + dense(y, y, y).sum() * len(name)
-
-    _, sites = graphs_for(two_stages, [(qkv(dim=16)[0], qkv(dim=32)[0], name) for name in "abc"], dynamic=True)
-    assert [site.rewritten for site in sites] == [True] * 6
+def test_a_head_size_that_varies_is_built_in_until_compilations_run_short(fn, dynamic, which):
+    calls = [qkv(**{"value_dim": 8, which: n}) for n in range(32, 128, 8)]
+    count, sites = graphs_for(fn, calls, dynamic)
+    assert count < len(calls) and all(site.rewritten for site in sites[:4]) and "must stay dynamic" in sites[-1].reason
 
 
 def test_attention_between_channels_takes_one_graph():

@@ -228,18 +228,6 @@ def test_under_inductor():
     check_fused(weighed(retention), *inputs(100), kernel="scan", compiler="inductor", train=False)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("dtype", [SINGLE, HALF, BRAIN], ids=str)
-@pytest.mark.parametrize("name", ["padding", "causal", "retention", "gated"])
-def test_on_a_gpu(name, dtype, dynamic):
-    def attend(q, k, v):
-        return weighed(TAKEN[name])(q, k, v, -rate.abs(), g)
-
-    *args, rate, g = (x.cuda() for x in inputs(1000, dim=64, dtype=dtype))
-    check_fused(attend, *args, kernel="scan", compiler="inductor", dynamic=dynamic)
-
-
 def test_memory_is_linear_in_the_length():
     class Largest(TorchDispatchMode):
         elements = 0

@@ -75,6 +75,8 @@ def find_candidates(program: Program) -> list[Candidate]:
             trails[node] = trail
             if node.args and (name.endswith("_") or name in ("setitem", "iadd")) and name not in ("and_", "or_"):
                 trails.update(dict.fromkeys(program.storage(node.all_input_nodes[0]).nodes, trail))
+            if isinstance(out := node.kwargs.get("out"), fx.Node):
+                trails.update(dict.fromkeys(program.storage(out).nodes, trail))
     return _with_chains(found, chains_of(program))
 
 

@@ -12,6 +12,7 @@ from ...capture import Program, calls
 from ...capture.calls import example
 from ...capture.sizes import size_nodes
 from ...compat.symbols import hint
+from ...compat.unbacked import depends_on_data
 from .digits import same
 from .lift import has_known_shape
 
@@ -49,13 +50,16 @@ def read_cuts(node: fx.Node, tensor: fx.Node) -> dict[fx.Node, Cut]:
     if name in SPLITS:
         lengths = [1 if name == "unbind" else x.size(dim) for x in example(node)]
         cuts = [Cut(dim, start, n) for start, n in zip(accumulate(lengths, initial=0), lengths, strict=False)]
-        itemised = all(map(calls.is_item_of_tuple, node.users)) and all(map(hint, lengths))
+        itemised = all(map(calls.is_item_of_tuple, node.users)) and all(
+            hint(n) and not depends_on_data(n) for n in lengths
+        )
         return {x: cuts[x.args[1]] for x in node.users if x.users} if itemised else {}  # type: ignore[index]
     start, length = example(named.get("index", named.get("start"))), 1 if name == "select" else example(node).size(dim)
     start = 0 if start is None else start
     if (
         isinstance(start, Tensor)
-        or None in (hint(start), hint(length))
+        or depends_on_data(start)
+        or depends_on_data(length)
         or not hint(length)
         or same(length, whole.size(dim))
     ):

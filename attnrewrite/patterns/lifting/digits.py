@@ -13,9 +13,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from torch import fx
 
-from ...capture.calls import source_line
 from ...compat.dynamo import is_compiling_a_frame, is_near_recompile_limit
-from ...compat.head_sizes import differs_from_earlier
 from ...compat.symbols import hint, is_static, must_stay_dynamic
 from ...compat.unbacked import NeedsData
 from ..mismatch import Mismatch, Unproven
@@ -90,14 +88,10 @@ def check_head_sizes(sizes: Iterable[Any], keys: Any, site: fx.Node) -> None:
 
 
 def _check_stays(size: Any, site: fx.Node) -> None:
-    varies = differs_from_earlier(hint(size), source_line(site))
     if is_static(size) or not is_compiling_a_frame():
         return
     if must_stay_dynamic(size) or is_near_recompile_limit():
         raise Mismatch(site, "has a head size that must stay dynamic, and kernels are built for one")
-    if varies:
-        advice = "`torch._dynamo.mark_static` on that axis, or dynamic=False, compiles a graph for each"
-        raise Mismatch(site, "has a head size that varies between calls, and kernels are built for one", advice)
 
 
 def is_one(size: Any) -> bool:

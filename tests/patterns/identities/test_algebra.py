@@ -68,6 +68,16 @@ def test_a_stored_program_keeps_a_site_whose_statistics_are_needed():
     check(fn, *qkv(), rewritten=stored.module())
 
 
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_exponentials_written_over_the_scores(afterwards):
+    def finish(s, v):
+        s -= top(s)
+        torch.exp(s, out=s)
+        return s @ v / total(s) if afterwards else s / total(s) @ v
+
+    check_fused(causal(finish), *qkv(), train=False)
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_left_alone(name):
     sites = check(causal(LOOK_ALIKES[name]), *qkv())

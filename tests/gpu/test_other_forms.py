@@ -1,0 +1,57 @@
+"""Attention without a normaliser, over edges, in native layers, and in calls of FlexAttention."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from tests.helpers import INF, check, check_fused, compiled, grid, qkv
+from tests.kernels import test_scan as scans
+from tests.patterns.forms import test_edges as edges
+from tests.patterns.identities import test_native_layers as native
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Converting mask")]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["padding", "causal", "retention", "gated"])
+def test_a_scan(name, dtype, dynamic):
+    def attend(q, k, v):
+        return scans.weighed(scans.TAKEN[name])(q, k, v, -rate.abs(), g)
+
+    *args, rate, g = (x.cuda() for x in scans.inputs(1000, dim=64, dtype=dtype))
+    check_fused(attend, *args, kernel="scan", compiler="inductor", dynamic=dynamic)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 20), (torch.float32, 136), (torch.bfloat16, 64)], ids=str)
+def test_edges(dtype, dim):
+    args = (x.cuda() for x in edges.graph(900, 700, 20_000, dtype, dim=dim))
+    check_fused(edges.layer(), *args, kernel="csr", compiler="aot_eager")
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("masks", ["pairs", "padding", "both", "finite, which masks all the same"])
+@torch.no_grad()
+def test_a_native_layer(masks, activation):
+    x = torch.randn(native.BATCH, native.LENGTH, native.WIDTH, device="cuda")
+    named = {name: mask.cuda() for name, mask in native.MASKS[masks].items()}
+    (site,) = native.sites_of(native.layer(activation=activation).cuda(), x, **named)
+    assert site.rewritten
+
+
+@pytest.mark.parametrize("length", [300, 2048])
+def test_a_call_of_flex_attention(length):
+    slopes = torch.linspace(0.01, 0.2, 4, device="cuda")
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, length, length, device="cuda")
+
+    def call(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + slopes[h] * (j - i), blocks)
+
+    def by_hand(q, k, v):
+        i, j = grid(q, k)
+        scores = q @ k.mT / 8 + slopes[:, None, None] * (j - i)
+        return scores.masked_fill(j > i, -INF).softmax(-1).to(v.dtype) @ v
+
+    args = (x.to("cuda", torch.bfloat16) for x in qkv(length, dim=64))
+    (site,) = check(by_hand, *args, rewritten=compiled(call, compiler="inductor"))
+    assert site.kernel == "triton"
