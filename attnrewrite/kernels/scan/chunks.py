@@ -66,7 +66,7 @@ def scan(q: Tensor, k: Tensor, v: Tensor, scale: Tensor, shift: Any, strict: boo
 
 def _in_chunks(x: Tensor, shift: Any, length: Any, chunk: int) -> Tensor:
     """A length that varies gets a spare chunk, since PyTorch would compile anew for a count of one."""
-    count = (length + chunk - 1) // chunk + (not is_static(length))
+    count = (length + chunk - 1) // chunk + int(not is_static(length))
     return shifted(x, shift, count * chunk).contiguous().unflatten(2, (count, chunk))
 
 
