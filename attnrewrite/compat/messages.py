@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,9 +60,14 @@ def _may_be_caught(tracer: Any) -> bool:
     return bool(tracer and (tracer.current_instruction.exn_tab_entry or _may_be_caught(tracer.parent)))
 
 
+def _has_changed_sys(tracer: Any) -> bool:
+    """As by redirecting `sys.stdout`, which may be undone before the graph ends."""
+    return any(getattr(x, "value", None) is sys for x in tracer.output.side_effects.store_attr_mutations)
+
+
 def _defer(tracer: Any, callee: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     at_top_level = tracer.output.is_root_tracer() and not torch._dynamo.config.nested_graph_breaks
-    if not (callee.source and at_top_level and KEYWORDS.issuperset(kwargs)):
+    if not (callee.source and at_top_level and KEYWORDS.issuperset(kwargs)) or _has_changed_sys(tracer):
         raise Unsupported("a message that cannot be emitted later")
     values = [_as_it_is_now(tracer, x) for x in (*kwargs.values(), *args)]
     emit = _Function(_emitter(tracer, method, tuple(kwargs)))

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._dynamo.source import CallMethodItemSource
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols, guard_or_false
 
 NeedsData = GuardOnDataDependentSymNode  # raised by a branch on such a size
@@ -20,6 +21,16 @@ def symbols_from_data(value: Any) -> set[Any]:
 
 def depends_on_data(value: Any) -> bool:
     return bool(symbols_from_data(value))
+
+
+def will_depend_on_data(value: Any) -> bool:
+    """Also true of the `.item()` of an input, for which only Dynamo has an example, and the compilers after it none."""
+    if not isinstance(value, torch.SymInt):
+        return False
+    sources = (
+        x for symbol in value.node.expr.free_symbols for x in value.node.shape_env.var_to_sources.get(symbol, ())
+    )
+    return depends_on_data(value) or any(isinstance(x, CallMethodItemSource) for x in sources)
 
 
 def plausible_value(size: torch.SymInt) -> int | None:

@@ -49,6 +49,11 @@ class Match:
     peak_has_gradient: bool = False  # in its state
 
     @property
+    def call_count(self) -> int:
+        """Statistics of other logits take a call each, and so does the gradient of a peak."""
+        return sum(1 + x.peak_has_gradient for x in (self, *(self.state.further_calls if self.state else ())))
+
+    @property
     def site(self) -> fx.Node:
         return self.place or self.second
 

@@ -8,11 +8,13 @@ from dataclasses import replace
 from ..compat.symbols import hint
 from ..kernels import Provider, Target
 from ..spec import AttentionSpec, Operands, Original, masks
+from .costs import Work
 from .options import Options
 from .planner import UPGRADE_QUERIES, UPGRADE_SCORES, USE_FORCE, Plan, plan
 from .tuning import plan_by_timing
 
 LEAST_SCORES_ON_CPU = 2**20
+LEAST_LIVE_SCORES_ON_A_GPU = 3 * 2**23
 
 
 def plan_site(
@@ -41,6 +43,10 @@ def _doubt(provider: Provider, spec: AttentionSpec, operands: Operands, target: 
         return "the call is too small for a faster kernel to pay"
     if any(hint(x.numel()) >= extents[2] * extents[3] for x in operands.tensors):
         return "the kernel would load a matrix, which FlexAttention may never store"
-    if not on_cpu and masks.plain_scale(spec):
-        return "FlexAttention has its blocks listed, and is about as fast without a `score_mod`"
+    if on_cpu:
+        return None
+    if masks.plain_scale(spec):
+        return "FlexAttention has its blocks listed, so without a `score_mod` a sparse mask may be as fast there"
+    if math.prod(extents) * Work.of(spec, operands, "flex").live < LEAST_LIVE_SCORES_ON_A_GPU:
+        return "the mask keeps too few pairs for a faster kernel to pay"
     return None

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ..compat.symbols import hint, is_static
 from ..kernels import KERNELS, PROVIDERS, SCAN, TILED, Offer, Provider, Rank, Refusal, Target
 from ..runtime import faults
-from ..runtime.provider import TYPICAL_LENGTH
+from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
 from ..spec.products import holds_products
@@ -24,6 +24,8 @@ UPGRADE_QUERIES = 64
 # Ratios of the estimates in `costs.py`
 OUTRUN = 1.25  # a kernel that is this much slower than another loses its rank
 LEAST_GAIN = 1.2  # as an estimate is often off by a quarter
+# Features of each score that further calls may multiply again, before that costs more than storing the score
+REPEATED_FEATURES, REPEATED_FEATURES_ON_CPU = 128, 64
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
 SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
@@ -113,6 +115,15 @@ def _in_order(bids: dict[str, _Bid], spec: AttentionSpec) -> dict[str, _Bid]:
 
 def _gain(request: _Request, seconds: float | None) -> float | None:
     return costs.gain(request.work, request.original, seconds) if request.work and seconds else None
+
+
+def too_many_calls(count: int, operands: Operands, options: Options) -> Plan[Provider] | None:
+    """Each call of a site is planned as if it were the only one, but each computes the scores anew."""
+    if count == 1 or options.force or options.kernel or math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
+        return None
+    if (count - 1) * hint(operands.q.size(3)) <= (REPEATED_FEATURES_ON_CPU if operands.q.is_cpu else REPEATED_FEATURES):
+        return None
+    return Plan(None, None, f"no gain expected (its statistics would take {count} calls); {USE_FORCE}", {}, USE_FORCE)
 
 
 def plan_for_all_ranks(

@@ -34,8 +34,7 @@ def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool
 
 def statistics_in_words(found: Match, state: State) -> str:
     names = dict.fromkeys(STATISTICS[x.row.kind] for x in state.reductions[1:])
-    further = len(state.further_calls) + sum(x.peak_has_gradient for x in (found, *state.further_calls))
-    return f"also gives each row's {' and '.join(names)}" + f", in {1 + further} calls" * bool(further)
+    return f"also gives each row's {' and '.join(names)}" + f", in {found.call_count} calls" * (found.call_count > 1)
 
 
 def planned(

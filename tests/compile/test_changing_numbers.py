@@ -71,6 +71,11 @@ def test_attention_between_channels_takes_one_graph():
     assert count == 1 and "the scores are small" in site.reason
 
 
+def test_wide_heads_are_fused_once_there_are_enough_keys():
+    _, sites = graphs_for(dense, [[x / 4 for x in qkv(n, dim=320)] for n in (20, 30, 200)], dynamic=True)
+    assert [site.rewritten for site in sites] == [False, True]
+
+
 def test_a_graph_without_a_match_gets_no_guard():
     def with_weights(q, k, v, temperature):
         weights = (q @ k.mT / temperature).softmax(-1)

@@ -30,6 +30,12 @@ def prints_a_list(s, count):
     items.append(2)
 
 
+def prints_elsewhere(s, count):
+    usual, sys.stdout = sys.stdout, sys.stderr
+    print("text")
+    sys.stdout = usual
+
+
 DEFERRED = {
     "print": lambda s, count: print("scores", s.shape, s.dtype, count, sep="|", end="!\n"),
     "f-string": lambda s, count: print(f"{s.shape} after {count}"),
@@ -42,6 +48,7 @@ DEFERRED = {
 KEPT = {
     "the scores": lambda s, count: print(s.detach()),
     "a file": lambda s, count: print("text", file=sys.stderr),
+    "another stream": prints_elsewhere,
     "a list": prints_a_list,
     "a stack level": lambda s, count: log.warning("text", stacklevel=1),
     "a warning that is caught": warns_and_catches,

@@ -228,6 +228,20 @@ def test_under_inductor():
     check_fused(weighed(retention), *inputs(100), kernel="scan", compiler="inductor", train=False)
 
 
+@pytest.mark.parametrize("length", [torch.tensor(150), torch.tensor([100, 50])], ids=["given", "computed"])
+@pytest.mark.parametrize("name", ["dense", "causal", "power_of_a_number"])
+def test_a_length_from_data_goes_to_another_kernel(name, length):
+    def attend(q, k, v, length):
+        n = (length.sum() if length.ndim else length).item()
+        torch._check(n > 1)
+        torch._check(n <= q.size(2))
+        return weighed(TAKEN[name])(*(x[:, :, :n] for x in (q, k, v)), None, None)
+
+    options = {"compiler": "aot_eager", "strict": True, "force": True}
+    rewritten = torch.compile(attend, backend="attnrewrite", fullgraph=True, options=options)
+    assert all(site.kernel != "scan" for site in check(attend, *inputs(200)[:3], length, rewritten=rewritten))
+
+
 def test_memory_is_linear_in_the_length():
     class Largest(TorchDispatchMode):
         elements = 0

@@ -34,7 +34,7 @@ def gated_by_logsumexp(s, v):
 
 
 def whole_state(s, v):
-    peak = s.max(-1, keepdim=True).values
+    peak = s.amax(-1, keepdim=True)
     e = (s - peak).exp()
     return e @ v, peak, total(e)
 
@@ -77,6 +77,7 @@ STATES = {
 }
 LOOK_ALIKES = {
     "places_of_the_largest": lambda s, v: (s.softmax(-1) @ v, s.max(-1).indices),
+    "first_of_equal_scores": lambda s, v: (s.softmax(-1) @ v, s.clamp(max=0.5).max(-1).values),
     "largest_of_each_key": lambda s, v: (s.softmax(-1) @ v, s.amax(-2)),
     "sum_of_scores": lambda s, v: (s.softmax(-1) @ v, s.clamp(min=-9).sum(-1)),
     "entropy": lambda s, v: ((w := s.softmax(-1)) @ v, (w * (w + 1e-9).log()).sum(-1)),
@@ -100,7 +101,7 @@ def running(scores_of, v, step, detach=True):
     out, peak, sums = 0, v.new_full((), -INF), 0
     for start in range(0, v.size(2), step):
         s = scores_of(keys := slice(start, start + step))
-        higher = torch.maximum(peak, top(s) if detach else s.max(-1, keepdim=True)[0])
+        higher = torch.maximum(peak, s.max(-1, keepdim=True)[0].detach() if detach else s.amax(-1, keepdim=True))
         e, shrink = (s - higher).exp(), (peak - higher).exp()
         out, sums, peak = out * shrink + e @ v[:, :, keys], sums * shrink + total(e), higher
     return out / sums

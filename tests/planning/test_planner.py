@@ -243,7 +243,9 @@ def test_a_kernel_that_would_spread_nan_is_taken_only_by_name(monkeypatch):
     assert choice(kernel=("flash_attn", "triton")).kernel == "flash_attn"
     monkeypatch.setattr(tuning, "_race", lambda providers, *_: next(iter(providers)))
     timed = [
-        tuning.plan_by_timing(x, operands()._replace(tensors=[]), replace(AMPERE, tunes=True), Options(), "matrix")
+        tuning.plan_by_timing(
+            x, operands()._replace(tensors=[]), replace(AMPERE, tunes=True), Options(), "matrix", False
+        )
         for x in (WINDOW, spec)
     ]
     assert "when timed" in timed[0].reason and timed[1] == choice()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...compat.symbols import guard, hint, is_static
+from ...compat.unbacked import will_depend_on_data
 from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, Target, too_long
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import evaluate_size
@@ -24,6 +25,8 @@ class Scan(Provider):
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if isinstance(form := read_linear_form(spec), Refusal):
             return form
+        if any(map(will_depend_on_data, (*operands.extents, *operands.sizes))):
+            return Refusal("a size depends on data, and PyTorch cannot trace its chunks for that")
         if refusal := too_long(spec, operands) or _misplaced_queries(form, operands):
             return refusal
         if (saving := _saving(form, operands)) < LEAST_SAVING:

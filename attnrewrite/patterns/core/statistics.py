@@ -40,6 +40,11 @@ class Statistic:
         return next((x for x in self.node.users if calls.is_item_of_tuple(x) and x.args[1] == 0), self.node)
 
     @property
+    def picks_one_key(self) -> bool:
+        """`max(dim)` does. Other maxima share their gradient between equal scores."""
+        return isinstance(example(self.node), tuple | list)
+
+    @property
     def dtype(self) -> torch.dtype:
         return example(self.values).dtype
 

@@ -104,6 +104,8 @@ class _Reader:
         formula, lifter = self._lift(statistic.source, node, statistic.values, index)
         if not gets_a_gradient(self.program, node):
             formula, row = al.transform(formula, _without_stop), replace(row, detached=True)
+        elif statistic.picks_one_key:
+            raise Mismatch(node, "gives its gradient to the first of equal scores", "detach it, or use `amax`")
         if statistic.kind == "sum":
             spec, row = self._read_exponentials(node, formula, lifter, row)
             if spec.gate is not al.ONE or spec.dropout:

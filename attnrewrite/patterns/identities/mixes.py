@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +15,12 @@ from ...capture.calls import example
 from ..core.candidates import SOFTMAXES
 from ..lifting import pointwise
 from ..lifting.digits import same
+from ..mismatch import Mismatch
 from .restatement import Restatement, spell, supersede_alike
 from .trails import before_casts, comes_from
 from .weighing import PLAIN_PRODUCTS, Weighing, relabelled, varies_only_along
+
+MAX_CANCELLATION = 4  # by which the rounding of the terms may grow in their sum
 
 
 class _Term(NamedTuple):
@@ -73,12 +77,26 @@ def _have_one_shape(a: fx.Node, b: fx.Node) -> bool:
     return example(a).ndim == example(b).ndim and all(map(same, example(a).shape, example(b).shape))
 
 
+def _may_cancel(terms: list[_Term]) -> bool:
+    """Whatever the values have in common is in every output, and goes with the sum of the gains."""
+    if not all(isinstance(x, int | float) for term in terms for x in term.factors):
+        return True
+    gains = [math.prod(term.factors) for term in terms]
+    return math.hypot(*gains) > MAX_CANCELLATION * abs(sum(gains))
+
+
 def _distribute(program: Program, weighing: Weighing, terms: list[_Term]) -> None:
     node, labels = weighing.node, (weighing.labels, weighing.product.result)
     dtype, wanted, outs = example(weighing.weights).dtype, example(node), []
+    values = program.current(weighing.values)
+    if widens := wanted.itemsize == 2 and _may_cancel(terms):
+        if program.modes[node].autocasts or torch.is_autocast_enabled(wanted.device.type):
+            raise Mismatch(node, "weighs by softmaxes that may cancel, and autocast would round each product")
+        dtype = torch.float32
+        values = spell(program, ("to", dtype), lambda x: x.to(dtype), [values], node)
     for term in terms:
         weights = spell(program, ("to", dtype), lambda x: x.to(dtype), [term.weights], node)
-        outs.append(weighing.with_operands(program, weights, program.current(weighing.values), node))
+        outs.append(weighing.with_operands(program, weights, values, node, dtype if widens else None))
     given = list(dict.fromkeys(x for term in terms for x in term.factors if isinstance(x, fx.Node)))
     recipe = tuple(tuple((given.index(x),) if x in given else x for x in term.factors) for term in terms)
 

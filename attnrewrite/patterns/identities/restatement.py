@@ -30,8 +30,10 @@ def spell(program: Program, key: Hashable, code: Callable[..., Any], inputs: Seq
     return program.splice(template, inputs, at)[template.result]
 
 
-def again(program: Program, node: fx.Node, operands: Mapping[fx.Node, fx.Node], at: fx.Node) -> fx.Node:
-    """An ATen node's operator on other operands, and never in place."""
+def again(
+    program: Program, node: fx.Node, operands: Mapping[fx.Node, fx.Node], at: fx.Node, dtype: torch.dtype | None = None
+) -> fx.Node:
+    """An ATen node's operator on other operands, and never in place. By default, the result keeps its dtype."""
     target: Any = node.target
     inputs = node.all_input_nodes
     if program.written_by(node):
@@ -39,7 +41,7 @@ def again(program: Program, node: fx.Node, operands: Mapping[fx.Node, fx.Node], 
         target = getattr(getattr(torch.ops.aten, packet.removesuffix("_"), None), overload, None)
     if not callable(target) or "out" in node.kwargs:
         raise Mismatch(node, "works only in place")
-    dtype, arguments = calls.example(node).dtype, (node.args, node.kwargs)
+    dtype, arguments = dtype or calls.example(node).dtype, (node.args, node.kwargs)
 
     def code(*values: Any) -> Any:
         args, kwargs = fx.map_arg(arguments, lambda x: values[inputs.index(x)])

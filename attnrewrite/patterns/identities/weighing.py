@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from ...capture import Program, calls
@@ -49,9 +50,11 @@ class Weighing(NamedTuple):
         """Of the weights."""
         return self.product.labels[self.side]
 
-    def with_operands(self, program: Program, weights: fx.Node, values: fx.Node, at: fx.Node) -> fx.Node:
+    def with_operands(
+        self, program: Program, weights: fx.Node, values: fx.Node, at: fx.Node, dtype: torch.dtype | None = None
+    ) -> fx.Node:
         old = program.current(self.weights), program.current(self.values)
-        return again(program, self.node, dict(zip(old, (weights, values), strict=True)), at)
+        return again(program, self.node, dict(zip(old, (weights, values), strict=True)), at, dtype)
 
 
 def varies_only_along(node: fx.Node, labels: Labels, allowed: Labels) -> bool:

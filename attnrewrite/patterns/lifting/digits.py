@@ -14,11 +14,12 @@ from typing import Any, Protocol, Self, TypeVar
 from torch import fx
 
 from ...compat.dynamo import is_compiling_a_frame, is_near_recompile_limit
-from ...compat.symbols import hint, is_static, must_stay_dynamic
+from ...compat.symbols import guard, hint, is_static, must_stay_dynamic
 from ...compat.unbacked import NeedsData
 from ..mismatch import Mismatch, Unproven
 
 WIDEST_USUAL_HEAD = 256
+FEW_KEYS = 4  # features for each key
 
 
 class Digit(Protocol):
@@ -83,8 +84,10 @@ def check_head_sizes(sizes: Iterable[Any], keys: Any, site: fx.Node) -> None:
     """Raises ahead of any guard if one of them is to stay dynamic, as the pixels are in attention between channels."""
     for size in sizes:
         _check_stays(size, site)
-        if not is_static(size) and is_compiling_a_frame() and hint(size) > max(hint(keys), WIDEST_USUAL_HEAD):
-            raise Mismatch(site, "sums over a dynamic size that exceeds the number of keys, so the scores are small")
+        if is_static(size) or not is_compiling_a_frame() or hint(size) <= max(WIDEST_USUAL_HEAD, FEW_KEYS * hint(keys)):
+            continue
+        if guard(size > FEW_KEYS * keys):  # a call with more keys is compiled again
+            raise Mismatch(site, "sums over a dynamic size far above the number of keys, so the scores are small")
 
 
 def _check_stays(size: Any, site: fx.Node) -> None:

@@ -134,6 +134,15 @@ def test_values_that_come_after_the_statistics():
     assert not any(site.rewritten for fn in (from_the_maximum, edited) for site in check(fn, *qkv()))
 
 
+@pytest.mark.parametrize(("dim", "rewritten"), [(32, True), (128, False)])
+def test_wide_heads_do_not_compute_their_scores_several_times(dim, rewritten):
+    def attention(q, k, v):
+        return (s := scores(q, k)).softmax(-1) @ v, (-s).amax(), (s / 2).logsumexp(-1)
+
+    (site,) = check(attention, *qkv(256, dim=dim), train=False, force=False)
+    assert site.rewritten == rewritten and "3 calls" in site.reason
+
+
 def test_a_state_is_verified():
     check_fused(causal(STATES["large_epsilon"]), *qkv(), verify=True)
 
@@ -168,6 +177,24 @@ PAIRS = {
 def test_a_difference_of_softmaxes(name, dynamic):
     site = check_fused(differential(PAIRS[name]), *qkv(), torch.rand(2), count=2, dynamic=dynamic)
     assert "one product for each softmax" in site.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("gain", [0.5, 0.7, 0.9, 1.0, torch.tensor(1.0)], ids=repr)
+def test_a_difference_cancels_what_the_values_have_in_common(gain, dtype):
+    def attention(q, k, v):
+        return (scores(q, k).softmax(-1) - gain * scores(q.flip(-1), k).softmax(-1)) @ v
+
+    q, k, v = qkv(200)
+    check_fused(attention, *on("cpp", q, k, v + 3, dtype=dtype), count=2)
+
+
+def test_a_difference_that_may_cancel_stays_under_autocast():
+    def attention(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (scores(q, k).softmax(-1) - scores(q.flip(-1), k).softmax(-1)) @ v
+
+    assert not any(site.rewritten for site in check(attention, *qkv(), wide=False))
 
 
 @pytest.mark.parametrize("name", MIXES)

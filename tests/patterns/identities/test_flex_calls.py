@@ -14,7 +14,7 @@ from attnrewrite.planning.flex_calls import plan_site
 from attnrewrite.planning.options import Options
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
-from attnrewrite.spec.expr import SCORE
+from attnrewrite.spec.expr import KEY, QUERY, SCORE, const
 from tests.helpers import INF, check, check_fused, check_left_alone, compiled, qkv
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -152,3 +152,11 @@ def test_a_gpu_takes_only_what_is_measured(capability, score, dtype, replaced):
     spec, target = AttentionSpec(score).with_hints(lengths=(4096, 4096)), Target("cuda", capability)
     chosen = plan_site(spec, Operands(q, q, q, None, [], []), replace(target, assumed=True), Options(), "flex", False)
     assert bool(chosen.provider) == replaced, chosen.reason
+
+
+def test_a_narrow_window_stays_on_a_gpu():
+    q = torch.empty(4, 16, 1024, 64, dtype=torch.bfloat16, device="meta")
+    window = al.apply("le", al.apply("abs", al.sub(QUERY, KEY)), const(64))
+    spec = AttentionSpec(al.apply("tanh", SCORE), mask=window).with_hints(lengths=(1024, 1024))
+    target = replace(Target("cuda", (9, 0)), assumed=True)
+    assert "too few pairs" in plan_site(spec, Operands(q, q, q, None, [], []), target, Options(), "flex", False).reason
