@@ -72,6 +72,10 @@ class Mode:
             return replace(self, autocasts=(*self.autocasts, tuple(operator.args[:4])))
         return replace(self, checkpointed=self.checkpointed or "checkpoint" in str(operator.target))
 
+    def may_autocast(self, device: torch.device) -> bool:
+        """By a region in the graph, or by one around it."""
+        return bool(self.autocasts) or torch.is_autocast_enabled(device.type)
+
     @contextlib.contextmanager
     def autocasting(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

@@ -105,7 +105,13 @@ def leads_to(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
     level = set(nodes)
     for _ in range(MAX_STEPS):
         yield from level
-        level = {y for x in level if calls.name_of(x) in BETWEEN for y in calls.data_inputs(x)}
+        level = {y for x in level if _may_keep_tokens(x) for y in calls.data_inputs(x)}
+
+
+def _may_keep_tokens(node: fx.Node) -> bool:
+    """A product with no plain matrix in it is no projection, but an earlier attention."""
+    name = calls.name_of(node)
+    return name in BETWEEN and (name != "matmul" or any(example(x).ndim == 2 for x in node.all_input_nodes))
 
 
 def find_unpad(program: Program, site: fx.Node, result: Index[Axis]) -> Move | None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import fx
 
 from ...capture import Program, calls
@@ -50,7 +49,7 @@ def _read(program: Program, node: fx.Node, rate: float, roles: Roles, sizes: Siz
     if mask.kind == "bool":
         score = al.where(mask, score, MINUS_INF)
     else:
-        cast = torch.is_autocast_enabled(example(node).device.type) or program.modes[node].autocasts
+        cast = program.modes[node].may_autocast(example(node).device)
         narrowed = cast and example(named["attn_mask"]).dtype != dtype
         score = al.add(score, al.round_to(mask, str(dtype).removeprefix("torch.")) if narrowed else mask)
     if named["is_causal"]:

@@ -11,7 +11,7 @@ from .quotients import dividing_first
 from .reshapes import reshapes_out_of_place
 from .restatement import Identity, Restatement
 from .row_sums import row_sums
-from .totals import unpads_without_a_total
+from .unpads import unpads_without_a_total
 
 # In the order in which they are applied. The report shows the name.
 IDENTITIES: dict[str, Identity] = {

@@ -49,7 +49,7 @@ def _suits(program: Program, node: fx.Node) -> bool:
     if any(x.args[1] != 0 and x.users for x in node.users):  # the logsumexp or the largest score
         return False
     tensors = [x for x in map(example, node.all_input_nodes) if isinstance(x, Tensor)]
-    casts = program.modes[node].autocasts or torch.is_autocast_enabled(tensors[0].device.type)
+    casts = program.modes[node].may_autocast(tensors[0].device)
     return (
         not casts
         and all(map(is_plain, tensors))

@@ -90,7 +90,7 @@ def _distribute(program: Program, weighing: Weighing, terms: list[_Term]) -> Non
     dtype, wanted, outs = example(weighing.weights).dtype, example(node), []
     values = program.current(weighing.values)
     if widens := wanted.itemsize == 2 and _may_cancel(terms):
-        if program.modes[node].autocasts or torch.is_autocast_enabled(wanted.device.type):
+        if program.modes[node].may_autocast(wanted.device):
             raise Mismatch(node, "weighs by softmaxes that may cancel, and autocast would round each product")
         dtype = torch.float32
         values = spell(program, ("to", dtype), lambda x: x.to(dtype), [values], node)

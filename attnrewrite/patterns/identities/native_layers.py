@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
@@ -41,7 +40,7 @@ def _suits(program: Program, node: fx.Node) -> bool:
         if not all(map(calls.is_item_of_tuple, node.users)) or (1 in read and not named.get("need_weights", True)):
             return False
     device, masked = tensors[0].device.type, named.get("mask") is not None
-    casts = program.modes[node].autocasts or torch.is_autocast_enabled(device)
+    casts = program.modes[node].may_autocast(tensors[0].device)
     return not casts and (device == "cpu" or (device == "cuda" and masked))
 
 

@@ -24,13 +24,8 @@ from ..lifting.pointwise import functional_name
 Formula = Any  # of sympy
 MAX_TERMS = 400
 MINUS_INF = sympy.Dummy("minus_inf")
-COPIES = {
-    "clone",
-    "contiguous",
-    "alias",
-    "to",
-    "detach",
-}  # a custom function runs without autograd, so `detach` is idle
+# A custom function runs without autograd, so `detach` is idle
+COPIES = {"clone", "contiguous", "alias", "to", "detach"}
 
 
 class _NoRule(Exception):

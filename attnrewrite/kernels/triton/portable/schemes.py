@@ -26,6 +26,7 @@ MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocesso
 MIN_ROWS = 16  # of a product
 MIN_CHUNK = 4  # tiles, unless multiprocessors would idle
 MAX_CHUNKS = 64
+MAX_FLOATS_TO_MERGE = 2**17  # for a block, as one program reads them all
 
 # From the compiler's reports of registers and shared memory alone.
 HALF: Table = {
@@ -190,11 +191,12 @@ class Split(Portable):
         draft, pack, inputs = problem.draft, self._heads_in_a_block(problem), problem.inputs
         reach = keys if problem.tiling.mapped else least(keys, greatest(high - low, 0) + queries + CELL)
         count, tiles = batch * (heads // pack), cdiv(reach, CELL) * (CELL // tile.other)
-        wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), MAX_CHUNKS)
+        rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
+        most = least(MAX_CHUNKS, MAX_FLOATS_TO_MERGE // (rows * problem.widths[1]))
+        wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), most)
         to_fill_the_gpu = cdiv(count * tiles, multiprocessors(draft.device)) if tiles > MIN_CHUNK else MIN_CHUNK
         chunk = greatest(cdiv(tiles, wanted), least(to_fill_the_gpu, MIN_CHUNK))
         chunks = cdiv(tiles, chunk)
-        rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
         part = rows * problem.widths[1] + max(2 * rows, 4)  # floats: the sums, peaks and totals, kept aligned
         arguments = {
             "ROWS": rows,
