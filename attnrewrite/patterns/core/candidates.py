@@ -45,6 +45,7 @@ class Candidate:
 class _Trail:
     firsts: tuple[fx.Node, ...]
     normaliser: fx.Node | None = None
+    normalised: tuple[fx.Node, ...] = ()  # those of the products that have led to one, unlike a product of values
 
 
 def find_candidates(program: Program) -> list[Candidate]:
@@ -63,14 +64,14 @@ def find_candidates(program: Program) -> list[Candidate]:
         if name in PRODUCTS or _is_sum_of_products(node):
             if trail and trail.normaliser:
                 if calls.name_of(trail.normaliser) in SOFTMAXES or not _has_parameter(program, node):
-                    found.append(Candidate(trail.firsts, node, trail.normaliser))
+                    found.append(Candidate(trail.normalised, node, trail.normaliser))
                 if calls.name_of(trail.normaliser) in SOFTMAXES:  # queries and keys may come from an activation
                     continue
             trail = _Trail((node,))
         elif _is_sum_of_products(node, keeps_dim=True) and not (trail and trail.normaliser):  # or a softmax's divisor
             trail = _merge([_Trail((node,)), *filter(None, [trail])])
-        elif trail and name in SOFTMAXES | ACTIVATIONS and (name in SOFTMAXES or not trail.normaliser):
-            trail = _Trail(trail.firsts, node)
+        elif trail and name in SOFTMAXES | ACTIVATIONS:
+            trail = _Trail(trail.firsts, node if name in SOFTMAXES else trail.normaliser or node, trail.firsts)
         if trail:
             trails[node] = trail
             if node.args and (name.endswith("_") or name in ("setitem", "iadd")) and name not in ("and_", "or_"):
@@ -86,7 +87,7 @@ def chains_of(program: Program) -> list[Chain]:
 
 def _with_chains(found: list[Candidate], chains: list[Chain]) -> list[Candidate]:
     """No product may end one candidate and begin another. A softmax then comes first, and next a chain."""
-    found = [_without_later_products(x, chains) for x in found]
+    found = [_with_chained_products(x, chains) for x in found]
     softmaxes = [x for x in found if "softmax" in calls.name_of(x.normaliser)] if chains else []
     seconds, taken = {x.second for x in found}, {node for x in softmaxes for node in (*x.firsts, x.second)}
     chains = [x for x in chains if x.second not in seconds and x.first not in taken and x.second not in taken]
@@ -95,13 +96,10 @@ def _with_chains(found: list[Candidate], chains: list[Chain]) -> list[Candidate]
     return sorted(kept + [Candidate((x.first,), x.second, x.second) for x in chains], key=lambda x: x.second)
 
 
-def _without_later_products(candidate: Candidate, chains: list[Chain]) -> Candidate:
-    """In `relu(q) @ (k.mT @ v)`, the activation does not stand between the two products."""
-    if calls.name_of(candidate.normaliser) not in ACTIVATIONS:
-        return candidate
-    chained = [x.first for x in chains if x.second is candidate.second]
-    firsts = tuple(x for x in candidate.firsts if x < candidate.normaliser or x in chained)
-    return replace(candidate, firsts=firsts or candidate.firsts)
+def _with_chained_products(candidate: Candidate, chains: list[Chain]) -> Candidate:
+    """In `q @ k.mT @ relu(x @ w)`, the activation does not stand between the two products."""
+    chained = (x.first for x in chains if x.second is candidate.second)
+    return replace(candidate, firsts=tuple(sorted({*candidate.firsts, *chained})))
 
 
 def ends_amid_attention(graph: fx.Graph) -> bool:
@@ -120,7 +118,8 @@ def _merge(trails: list[_Trail]) -> _Trail | None:
     normalisers = [x.normaliser for x in trails if x.normaliser]
     firsts = sorted({first for x in trails for first in x.firsts})[-MAX_SOURCES:]
     latest = max(normalisers, key=lambda x: (calls.name_of(x) in SOFTMAXES, x), default=None)
-    return _Trail(tuple(firsts), latest)
+    normalised = sorted({first for x in trails for first in x.normalised})[-MAX_SOURCES:]
+    return _Trail(tuple(firsts), latest, tuple(normalised))
 
 
 def _hides_attention(node: fx.Node) -> bool:

@@ -152,3 +152,14 @@ def test_a_causal_fill_leaves_a_plain_softmax(normalise):
         return normalise(scores(q, k) + added(j <= i, -1e9)) @ v
 
     assert check_fused(f, *qkv(), kernel="sdpa").mask == "causal"
+
+
+@pytest.mark.parametrize("normalise", [lambda s: s.softmax(-1), torch.sigmoid], ids=["softmax", "sigmoid"])
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_product_that_makes_the_values_is_not_taken_for_the_scores(normalise, summed):
+    def attention(q, k, x, projection):
+        v = x @ projection
+        weights = normalise(q @ k.mT)
+        return (weights[..., None] * v[:, :, None]).sum(3) if summed else weights @ v
+
+    assert check_fused(attention, *qkv(), torch.randn(16, 16) / 4).kernel != "scan"
