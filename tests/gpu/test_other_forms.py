@@ -20,7 +20,12 @@ def test_a_scan(name, dtype, dynamic):
         return scans.weighed(scans.TAKEN[name])(q, k, v, -rate.abs(), g)
 
     *args, rate, g = (x.cuda() for x in scans.inputs(1000, dim=64, dtype=dtype))
-    check_fused(attend, *args, kernel="scan", compiler="inductor", dynamic=dynamic)
+    trains = not dynamic or name in ("padding", "causal")
+    check_fused(attend, *args, kernel="scan", compiler="inductor", dynamic=dynamic, train=trains)
+    if not trains:
+        torch._dynamo.reset()
+        site = check_fused(attend, *args, kernel=("scan", "triton"), compiler="inductor", dynamic=True)
+        assert site.kernel == "triton"
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 20), (torch.float32, 136), (torch.bfloat16, 64)], ids=str)

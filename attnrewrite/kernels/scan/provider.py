@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...compat.symbols import guard, hint, is_static
 from ...compat.unbacked import will_depend_on_data
-from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, Target, too_long
+from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, Target, has_backward, too_long
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import evaluate_size
 from ..common.processor import too_tiny
@@ -27,6 +27,13 @@ class Scan(Provider):
             return form
         if any(map(will_depend_on_data, (*operands.extents, *operands.sizes))):
             return Refusal("a size depends on data, and PyTorch cannot trace its chunks for that")
+        if (
+            form.decay
+            and target.device != "cpu"
+            and has_backward(operands)
+            and not all(map(is_static, operands.extents))
+        ):
+            return Refusal("on a GPU, Inductor can fail on the backward pass of a decay if sizes are dynamic")
         if refusal := too_long(spec, operands) or _misplaced_queries(form, operands):
             return refusal
         if (saving := _saving(form, operands)) < LEAST_SAVING:
