@@ -143,6 +143,13 @@ def test_wide_heads_do_not_compute_their_scores_several_times(dim, rewritten):
     assert site.rewritten == rewritten and "3 calls" in site.reason
 
 
+@pytest.mark.parametrize(("name", "rewritten"), [("large_epsilon", True), ("large_epsilon_and_a_live_maximum", False)])
+def test_half_precision_keeps_a_maximum_with_a_gradient_as_written(name, rewritten):
+    q, k, v = on("cpp", *qkv(256), dtype=torch.float16)
+    (site,) = check(causal(STATES[name]), q * 4, k, v, force=False)
+    assert site.rewritten == rewritten and (rewritten or site.advice == "detach the maximum")
+
+
 def test_a_state_is_verified():
     check_fused(causal(STATES["large_epsilon"]), *qkv(), verify=True)
 
