@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -28,12 +27,6 @@ def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
 
 def is_compiling_a_frame() -> bool:
     return torch._guards.CompileContext.current_compile_id() is not None
-
-
-def traced_code() -> CodeType | None:
-    """Of the frame that Dynamo is compiling."""
-    tracing = torch._guards.TracingContext.try_get()
-    return tracing.traced_code[0] if tracing and tracing.traced_code else None
 
 
 def _earlier_compilations() -> int:

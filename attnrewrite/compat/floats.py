@@ -12,8 +12,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch._guards import TracingContext
 
-from .dynamo import after_compiling, has_recompiled_often, traced_code
+from .dynamo import after_compiling, has_recompiled_often
 
 _last_guarded = WeakKeyDictionary[CodeType, dict[str, Any]]()  # for each frame, by the name of the symbol
 _guarded_now: set[str] = set()  # Dynamo compiles under a lock
@@ -37,7 +38,8 @@ def _examples(value: torch.SymFloat) -> dict[str, Any]:
 
 
 def _guarded_in_this_frame() -> dict[str, Any]:
-    return _last_guarded.setdefault(code, {}) if (code := traced_code()) else {}
+    tracing = TracingContext.try_get()
+    return _last_guarded.setdefault(tracing.traced_code[0], {}) if tracing and tracing.traced_code else {}
 
 
 def _leave_open_next_time(_: object) -> None:

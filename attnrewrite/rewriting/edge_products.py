@@ -23,6 +23,7 @@ from ..patterns.lifting.numbering import FixedSizes, Numbering, all_sizes
 from ..runtime.snapshots import SNAPSHOT
 from ..spec.layout import Grouping, Rearrangement
 from .exposure import Exposure
+from .replacement import in_order
 
 aten = torch.ops.aten
 
@@ -70,9 +71,7 @@ class _Recipe:
         x, far = (arrange(y.float(), sizes) for arrange, y in zip(self.inputs, (x, far), strict=True))
         out = (DOTS if self.gives_dots else SUMS)(x, far, near_list, far_rows)
         out = self.result(out if self.scale == 1 else out * self.scale, sizes).to(self.dtype)
-        out = rest[0] + out if self.adds else out
-        back = [self.order.index(dim) for dim in range(out.ndim)]
-        return out.contiguous() if back == sorted(back) else out.permute(self.order).contiguous().permute(back)
+        return in_order(rest[0] + out if self.adds else out, self.order)
 
 
 class EdgeReplacer:
@@ -119,7 +118,7 @@ class EdgeReplacer:
         arrangements, scale = (first, number.between(far.index, far_table)), near.scale * far.scale
         recipe = _Recipe(number.fixed, not product.weights, arrangements, result, scale, value.dtype, order, adds)
         inputs: list[Any] = [self._safe(x, site) for x in (product.weights or near.table, far.table)]
-        inputs += [*self._rows(product, near, in_order=True), *self._rows(product, far, in_order=False)]
+        inputs += [*self._rows(product, near, sorts=True), *self._rows(product, far, sorts=False)]
         inputs += [program.current(near.table)] * adds + size_nodes(program, number.dynamic, site)
         (new,), sources = self._spell(recipe, recipe, inputs, site), site.all_input_nodes
         if in_place:
@@ -141,7 +140,7 @@ class EdgeReplacer:
         with program.tracing(site):
             return program.insert(copy, (node,), {}, copy(example(node).detach()), site)
 
-    def _rows(self, product: EdgeProduct, rows: Rows, in_order: bool) -> list[fx.Node]:
+    def _rows(self, product: EdgeProduct, rows: Rows, sorts: bool) -> list[fx.Node]:
         """Each edge's row in the table and, if asked for, the rest of a `near_list`."""
         program, site, key = self.program, product.node, (self._key(product, rows), self.program.modes[product.node])
         recipe, sizes = _row_numbers(product, rows)
@@ -149,13 +148,13 @@ class EdgeReplacer:
         nodes = self._shared.get(key, [])
         if not nodes or not nodes[-1] < site or any(program.writers(x, nodes[0], site) for x in picks):
             nodes = self._spell(recipe, recipe, [*picks, *size_nodes(program, sizes, site)], site)
-        if in_order and len(nodes) == 1:
+        if sorts and len(nodes) == 1:
             count = math.prod(axis.size for axis in product.row_axes(rows))
             dynamic = [] if is_static(count) else size_nodes(program, [count], site)
             fixed = [] if dynamic else [int(count)]
             nodes = self._spell((listed, *fixed), lambda *xs: listed(*xs, *fixed), [*nodes, *dynamic], site)
         self._shared[key] = nodes
-        return nodes if in_order else nodes[:1]
+        return nodes if sorts else nodes[:1]
 
     def _key(self, product: EdgeProduct, rows: Rows) -> Hashable:
         recipe, sizes = _row_numbers(product, rows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import reduce
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from ..core.candidates import PRODUCTS
 from ..core.products import read_product
 from ..core.rows import read_row_operation
 from ..lifting import pointwise, views
-from ..lifting.cuts import Cut, sliced
+from ..lifting.cuts import Cut, end_to_end, sliced
 from ..lifting.digits import Axis, extent, is_one, leaves, same
 from ..mismatch import Mismatch
 from .restatement import again
@@ -43,7 +42,7 @@ def blocks_of(program: Program, tensor: fx.Node, reader: fx.Node, dim: int) -> l
             if calls.arguments(node)["dim"] % ndim - ndim != dim or any(example(x).ndim != ndim for x in parts):
                 break
             lengths = [example(x).size(dim) for x in parts]
-            cuts = [Cut(dim, start, n) for start, n in zip(accumulate(lengths, initial=0), lengths, strict=False)]
+            cuts = end_to_end(dim, lengths)
             return cuts if sum(comes_from(x, PRODUCTS) for x in parts) > 1 and all(map(hint, lengths)) else []
         carriers = [x for x in calls.data_inputs(node) if comes_from(x, JOINS) and comes_from(x, PRODUCTS)]
         if views.is_view(node) and (inner := _behind_a_view(node, Cut(dim, 0, example(node).size(dim)))):

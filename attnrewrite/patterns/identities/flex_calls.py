@@ -20,12 +20,11 @@ from ...capture.calls import example
 from ...capture.program import FLEX
 from ...capture.templates import Template
 from ...compat.dynamo import is_compiling_a_frame
-from ...compat.fakes import is_plain
 from ...compat.flex import BlockList, FlexCall, flex_call
 from ...compat.symbols import always, hint, is_static
 from .restatement import Restatement
 from .scalar_functions import on_grids
-from .whole_calls import replace_call, traced
+from .whole_calls import can_be_spelled_out, replace_call, traced
 
 log = logging.getLogger("attnrewrite")
 
@@ -48,13 +47,7 @@ def _suits(program: Program, node: fx.Node) -> bool:
         return False
     if any(x.args[1] != 0 and x.users for x in node.users):  # the logsumexp or the largest score
         return False
-    tensors = [x for x in map(example, node.all_input_nodes) if isinstance(x, Tensor)]
-    casts = program.modes[node].may_autocast(tensors[0].device)
-    return (
-        not casts
-        and all(map(is_plain, tensors))
-        and not any(program.storage(x).reshapers for x in node.all_input_nodes)
-    )
+    return can_be_spelled_out(program, node)
 
 
 def _apply(program: Program, node: fx.Node, template: Template, inputs: list[fx.Node]) -> None:

@@ -16,9 +16,8 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
-from ...compat.fakes import is_plain
 from .restatement import Restatement
-from .whole_calls import replace_call, traced
+from .whole_calls import can_be_spelled_out, replace_call, traced
 
 KEY_PADDING = 1  # a value of `mask_type`
 
@@ -30,18 +29,16 @@ def native_layers(program: Program) -> Iterator[Restatement]:
 
 
 def _suits(program: Program, node: fx.Node) -> bool:
-    """On a GPU, the operator calls SDPA if it has no mask. Autocast would treat its steps otherwise than the whole."""
-    tensors = [x for x in map(example, node.all_input_nodes) if isinstance(x, Tensor)]
-    if not all(map(is_plain, tensors)) or any(program.storage(x).reshapers for x in node.all_input_nodes):
+    """On a GPU, the operator calls SDPA if it has no mask."""
+    if not can_be_spelled_out(program, node):
         return False
     named = inspect.signature(SPELLINGS[calls.name_of(node)]).bind(*node.args, **node.kwargs).arguments
     if isinstance(example(node), tuple):
         read = [x.args[1] for x in node.users if calls.is_item_of_tuple(x) and x.users]
         if not all(map(calls.is_item_of_tuple, node.users)) or (1 in read and not named.get("need_weights", True)):
             return False
-    device, masked = tensors[0].device.type, named.get("mask") is not None
-    casts = program.modes[node].may_autocast(tensors[0].device)
-    return not casts and (device == "cpu" or (device == "cuda" and masked))
+    device, masked = example(node.all_input_nodes[0]).device.type, named.get("mask") is not None
+    return device == "cpu" or (device == "cuda" and masked)
 
 
 def _attention(

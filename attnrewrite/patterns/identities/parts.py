@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial, reduce
-from itertools import accumulate
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +14,7 @@ from ...compat.symbols import hint
 from ..core.candidates import PRODUCTS
 from ..core.rows import SOFTMAXES, read_row_operation
 from ..lifting import pointwise, views
-from ..lifting.cuts import CUTS, Cut, read_cuts, sliced
+from ..lifting.cuts import CUTS, Cut, end_to_end, read_cuts, sliced
 from ..lifting.digits import same
 from ..mismatch import Mismatch
 from .cutting import ELEMENTWISE, JOINS, Cutter, blocks_of
@@ -68,8 +67,10 @@ def _block_of_values(program: Program, values: fx.Node, reader: fx.Node, block: 
             example(x).ndim == whole.ndim for x in parts
         ):
             lengths = [example(x).size(block.dim) for x in parts]
-            for x, start, length in zip(parts, accumulate(lengths, initial=0), lengths, strict=False):
-                alike = same(start, block.start) and same(length, block.length) and example(x).dtype == whole.dtype
+            for x, cut in zip(parts, end_to_end(block.dim, lengths), strict=True):
+                alike = (
+                    same(cut.start, block.start) and same(cut.length, block.length) and example(x).dtype == whole.dtype
+                )
                 if alike and not program.writers(x, node, reader):
                     return x
     return sliced(program, values, block, reader)

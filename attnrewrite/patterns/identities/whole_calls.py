@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from ...capture import Program
+from ...capture.calls import example
 from ...capture.modes import body_of
 from ...capture.templates import Template
+from ...compat.fakes import is_plain
 from .restatement import supersede
 
 
@@ -17,6 +19,14 @@ def bodies_of(node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
     """Those of a higher-order operator, by the arguments that name them."""
     module = node.graph.owning_module
     return {x: body for x in node.all_input_nodes if module and (body := body_of(module, x))}
+
+
+def can_be_spelled_out(program: Program, node: fx.Node) -> bool:
+    """It takes ordinary tensors that keep their shapes. Autocast would treat its steps otherwise than the whole."""
+    tensors = [x for x in map(example, node.all_input_nodes) if isinstance(x, Tensor)]
+    if not all(map(is_plain, tensors)) or any(program.storage(x).reshapers for x in node.all_input_nodes):
+        return False
+    return not program.modes[node].may_autocast(tensors[0].device)
 
 
 def traced(program: Program, node: fx.Node, code: Callable[..., Any]) -> tuple[Template, list[fx.Node]]:

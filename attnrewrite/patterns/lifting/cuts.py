@@ -32,6 +32,11 @@ class Cut(NamedTuple):
         return self.dim != other.dim or not set(mine).isdisjoint(theirs)
 
 
+def end_to_end(dim: int, lengths: list[Any]) -> list[Cut]:
+    """The parts of a split or a `cat`."""
+    return [Cut(dim, start, n) for start, n in zip(accumulate(lengths, initial=0), lengths, strict=False)]
+
+
 def sliced(program: Program, node: fx.Node, cut: Cut, before: fx.Node) -> fx.Node:
     """A view."""
     node, limits = program.current(node), (cut.start, cut.start + (cut.length - 1) * cut.step + 1, cut.step)
@@ -49,7 +54,7 @@ def read_cuts(node: fx.Node, tensor: fx.Node) -> dict[fx.Node, Cut]:
     dim = named["dim"] % whole.ndim - whole.ndim
     if name in SPLITS:
         lengths = [1 if name == "unbind" else x.size(dim) for x in example(node)]
-        cuts = [Cut(dim, start, n) for start, n in zip(accumulate(lengths, initial=0), lengths, strict=False)]
+        cuts = end_to_end(dim, lengths)
         itemised = all(map(calls.is_item_of_tuple, node.users)) and all(
             hint(n) and not depends_on_data(n) for n in lengths
         )
