@@ -6,11 +6,13 @@ import contextlib
 import operator
 from collections.abc import Iterable, Iterator
 from functools import cache
-from threading import Thread
+from threading import Thread, get_ident
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
+from torch._dynamo.convert_frame import compile_lock
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 __all__ = [
     "TORCH_LIBRARY",
@@ -18,12 +20,36 @@ __all__ = [
     "in_this_thread",
     "is_watched",
     "like_user_code",
+    "own_pre_dispatch_modes",
     "runs_unobserved",
     "without_dispatch_modes",
 ]
 
 TORCH_LIBRARY = torch._C.__file__  # the shared library through which ctypes finds torch's C interface
-without_dispatch_modes = _disable_current_modes
+
+
+@contextlib.contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Hides operators from every mode. Popping the modes instead would take pre-dispatch ones from other threads."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def own_pre_dispatch_modes() -> Iterator[None]:
+    """Gives this thread a stack of its own for modes above autograd, of which torch has one for the whole process.
+
+    Another thread that sets the modes aside, as printing a tensor does, could put ours back after we have left it.
+    """
+    with compile_lock:
+        shared, own = torch._ops.mode_stack_state_for_pre_dispatch, torch._ops._ModeStackStateForPreDispatch()
+        owner = get_ident()
+
+        def stack() -> Any:
+            return own if get_ident() == owner else shared()
+
+        with mock.patch.object(torch._ops, "mode_stack_state_for_pre_dispatch", stack):
+            yield
 
 
 @cache

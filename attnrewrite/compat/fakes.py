@@ -13,7 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .dispatch import without_dispatch_modes
+from .dispatch import own_pre_dispatch_modes, without_dispatch_modes
 from .trees import tree_leaves, tree_map_only
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -55,7 +55,8 @@ def is_faking() -> bool:
 
 def trace(fn: Callable[..., Any], values: Sequence[Any]) -> fx.GraphModule:
     """Records the ATen operators that `fn` calls, above autograd and autocast."""
-    return make_fx(fn, pre_dispatch=True)(*values)
+    with own_pre_dispatch_modes():
+        return make_fx(fn, pre_dispatch=True)(*values)
 
 
 def constant_scalar(tensor: torch.Tensor) -> Any:

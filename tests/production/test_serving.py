@@ -10,13 +10,16 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 import attnrewrite
 from attnrewrite import functional
+from attnrewrite.compat import fakes
 from attnrewrite.functional import packing
 from attnrewrite.kernels.common import reach
 from attnrewrite.planning import dispatch
 from attnrewrite.runtime import constant_cache
+from attnrewrite.spec import algebra
 from tests.helpers import compiled, forget_plans, needs_triton, results
 from tests.kernels import test_dropout
 from tests.production.programs import DEVICES, MASKED, OURS, assert_right, inputs, python
@@ -227,6 +230,23 @@ def test_a_direct_call_is_not_specialised_because_another_thread_compiles(monkey
     monkeypatch.setattr(dispatch, "plan", plan)
     compiled(lambda x: x + 1, compiler=compiler)(args[0])
     assert [call.args[0].hints.lengths for call in plan.call_args_list] == [None]
+
+
+def test_other_threads_do_not_see_the_mode_of_our_trace():
+    """A thread that prints a tensor takes away every mode that it sees, and may put them back after the trace."""
+    seen = []
+    traced = fakes.trace(
+        lambda x: (seen.extend([*at_once(get_proxy_mode), get_proxy_mode()]), x + 1)[1], [torch.ones(2)]
+    )
+    assert seen[0] is None and seen[1] is not None and get_proxy_mode() is None
+    assert [x.target for x in traced.graph.nodes if x.op == "call_function"] == [torch.ops.aten.add.Tensor]
+
+
+def test_folding_a_number_leaves_the_mode_of_another_threads_export():
+    seen, fold = [], algebra._by_torch(lambda x: (seen.append(get_proxy_mode()), x.exp())[1])
+    traced = make_fx(lambda x: x * at_once(partial(fold, 0.0))[0] * fold(0.0), pre_dispatch=True)(torch.ones(2))
+    assert len(seen) == 2 and None not in seen
+    assert [x.args[1] for x in traced.graph.nodes if x.op == "call_function"] == [1.0, 1.0]
 
 
 def test_threads_that_make_one_kept_result_get_the_same():
