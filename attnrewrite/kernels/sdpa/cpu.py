@@ -21,7 +21,7 @@ from ...runtime.provider import Offer, Rank, Refusal, Target, learned_slots, tra
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block
-from ...spec.expr import KEY, QUERY, TRUE, Expr, const
+from ...spec.expr import KEY, QUERY, TRUE, Expr, const, find
 from .. import tiled
 from ..adapters.dense_bias import is_too_large
 from ..adapters.score_form import accepted_score_form, read_softmax_form
@@ -50,12 +50,18 @@ def _flash_form(spec: AttentionSpec) -> _FlashForm:
     causal = band == masks.Band(high=const(0))
     keep = al.and_(rest if causal else spec.mask, form.keep)
     fill, bias = max(form.fill, masks.HIGHEST_FILL if spec.fill_dtype else -math.inf), form.bias
+    floor = -PRECISE_LOGSUMEXP[torch.float32] if _is_added_in_steps(bias, spec.score) else -math.inf
     if causal and bias.uses(QUERY) and bias.uses(KEY):  # the kernel adds it above the diagonal too, where it may be NaN
         bias = al.where(al.le(KEY, QUERY), bias, al.ZERO)
     if keep is TRUE and fill == -math.inf:
-        return _FlashForm(form.scale, causal, bias, -math.inf)
+        return _FlashForm(form.scale, causal, bias, floor)
     bias = al.where(keep, al.apply("maximum", bias, LOWEST), LOWEST)
-    return _FlashForm(form.scale, causal, bias, max(masks.VOID / 2, fill) + masks.UNDERFLOW)
+    return _FlashForm(form.scale, causal, bias, max(floor, max(masks.VOID / 2, fill) + masks.UNDERFLOW))
+
+
+def _is_added_in_steps(bias: Expr, score: Expr) -> bool:
+    """As in `scores + bias + mask`. Summed first, the terms round otherwise in a row that the mask fills everywhere."""
+    return bias is not al.ZERO and not any(bias in x.args for x in find("add", score))
 
 
 class CpuFlash(FusedProvider):
