@@ -16,6 +16,7 @@ from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
 from ..spec.layout import Grouping, Rearrangement
 from .core.candidates import Candidate
+from .core.normalisers import epsilon_reaches_gradients
 from .core.path import ScorePath
 from .core.products import Product, read_product
 from .core.reading import Reading, check_site, original_of
@@ -110,6 +111,8 @@ def _on_pools(found: Match, pools: tuple[fx.Node, fx.Node]) -> Match:
 def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Roles, sizes: Sizes) -> Reading:
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
     weight = lifter.weight(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
+    if example(first.node).dtype == torch.float32 and epsilon_reaches_gradients(weight):
+        raise Mismatch(second.node, "takes weights whose epsilon changes the gradients", "use one of 1e-7 or less")
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, bfloat16_scores=example(first.node).dtype == torch.bfloat16)
     spec = spec.with_hints(rounds_sums=bool(lifter.sum_dtype) and not lifter.adds_in_float32)

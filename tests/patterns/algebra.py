@@ -54,7 +54,7 @@ def maximum_without_gradient(s, v):
 # These are one plain call, perhaps with a sink
 SOFTMAXES = {
     "afterwards": afterwards(),
-    "afterwards_with_an_epsilon": afterwards(1e-6),
+    "afterwards_with_an_epsilon": afterwards(1e-7),
     "afterwards_heads_last": afterwards_heads_last,
     "reciprocal": lambda s, v: (e := (s - top(s)).exp()) * total(e).reciprocal() @ v,
     "clamped_sum": lambda s, v: (e := (s - top(s)).exp()) / total(e).clamp(min=1e-9) @ v,

@@ -11,11 +11,12 @@ from functools import lru_cache, reduce
 
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
-from ...spec.expr import KEY, MINUS_INF, SCORE, Expr, const, walk
+from ...spec.expr import KEY, MINUS_INF, SCORE, Expr, const, find, walk
 from ...spec.masks import keeps_a_plain_score
 
 EXP_IS_ZERO = -104.0  # below this, in float32 and in half precision
 NEGLIGIBLE = 2e-6  # of a sum; kernels round that much in adding up a row
+LAST_BIT = 2**-23  # of a sum of one in float32
 STATISTICS = ("row_max", "row_logsumexp")
 
 
@@ -58,6 +59,17 @@ def _over_more_than_its_sum(quotient: Expr, logit: Expr) -> Expr | None:
         if not (sink := reduce(al.add, terms, al.ZERO)).uses(SCORE, KEY):
             return Expr("softmax", "float", (logit.args[0], sink))
     return None
+
+
+def epsilon_reaches_gradients(weight: Expr) -> bool:
+    """In float32. Beside a detached maximum, even a small epsilon adds a part of the scores to a scale's gradient."""
+    pairs = (x.args for x in find("add", weight) if x.args[0].op == "row_sum" and x.args[1].is_const)
+    return any(LAST_BIT < more.value <= NEGLIGIBLE and "no_grad" in total.operators for total, more in pairs)
+
+
+def may_add_fills_to_a_whole_row(spec: AttentionSpec) -> bool:
+    terms = (term for x in find("add", spec.score) for term in x.args if not term.uses(SCORE))
+    return any(map(_may_hold_fills, terms)) and not keeps_a_plain_score(spec)
 
 
 def _is_the_same_in_a_row(x: Expr) -> bool:

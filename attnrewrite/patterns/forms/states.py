@@ -113,6 +113,9 @@ class _Reader:
         else:
             logit, shift = self._separate(formula)
             spec, row = _softmax_of(node, logit, lifter), replace(row, shift=shift)
+            if row.kind == "max" and not row.detached and normalisers.may_add_fills_to_a_whole_row(spec):
+                reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
+                raise Mismatch(node, reason, "detach the maximum")
         call, gain = self._call_for(self._checked(node, spec), any_gain=statistic.kind == "max")
         return self._reduction(node, replace(row, gain=gain), index, call)
 

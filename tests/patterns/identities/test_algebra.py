@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import attnrewrite
 from tests.helpers import INF, TRITON_DEVICE, check, check_fused, compiled, grid, needs_triton, padding, qkv, scores
-from tests.patterns.algebra import IN_CHUNKS, LOOK_ALIKES, MIXES, SOFTMAXES, STATES, running, top, total
+from tests.patterns.algebra import IN_CHUNKS, LOOK_ALIKES, MIXES, SOFTMAXES, STATES, afterwards, running, top, total
 
 TRITON = pytest.param("triton", marks=needs_triton)
 N = 24
@@ -68,12 +68,12 @@ def test_a_stored_program_keeps_a_site_whose_statistics_are_needed():
     check(fn, *qkv(), rewritten=stored.module())
 
 
-@pytest.mark.parametrize("afterwards", [False, True])
-def test_exponentials_written_over_the_scores(afterwards):
+@pytest.mark.parametrize("divides_last", [False, True])
+def test_exponentials_written_over_the_scores(divides_last):
     def finish(s, v):
         s -= top(s)
         torch.exp(s, out=s)
-        return s @ v / total(s) if afterwards else s / total(s) @ v
+        return s @ v / total(s) if divides_last else s / total(s) @ v
 
     check_fused(causal(finish), *qkv(), train=False)
 
@@ -115,6 +115,42 @@ def test_the_largest_score_is_the_maximum_that_half_precision_holds(compiler):
 
 def test_a_detached_statistic_passes_no_gradient_to_a_shift():
     check_fused(causal(lambda s, v: STATES["largest_of_each_head"](s - s.amax(-1, keepdim=True), v)), *qkv())
+
+
+@pytest.mark.parametrize(
+    ("detached", "dtype", "train", "kept"),
+    [
+        (True, torch.float32, True, True),
+        (True, torch.float32, False, False),
+        (False, torch.float32, True, False),
+        (True, torch.bfloat16, True, False),
+    ],
+)
+def test_a_small_epsilon_is_kept_where_it_reaches_a_gradient(detached, dtype, train, kept):
+    """The scores share an offset, by which the epsilon's share in the temperature's gradient grows."""
+
+    def attention(q, k, v, heat):
+        return afterwards(1e-6, top if detached else lambda s: s.amax(-1, keepdim=True))(scores(q, k) * heat, v)
+
+    q, k, v = qkv()
+    q[..., 0] = k[..., 0] = 8 if dtype == torch.float32 else 1
+    site = check_fused(attention, *on("cpp", q, k, v, torch.ones(4, 1, 1), dtype=dtype), train=train)
+    assert ("also gives" in site.reason) == kept
+
+
+@pytest.mark.parametrize("as_data", [False, True])
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_maximum_among_added_fills(detached, as_data):
+    """At -1e4, float32 holds the scores in steps of 0.001. These lie about ten steps apart."""
+
+    def attention(q, k, v, mask):
+        s = scores(q, k) + (mask.detach() if as_data else (mask < 0) * -1e4)
+        return s.softmax(-1) @ v, (s.detach() if detached else s).amax(-1)
+
+    q, k, v = qkv(4, dim=1, value_dim=8)
+    mask = torch.tensor([0, -1e4]).view(2, 1, 1, 1).repeat(1, 1, 1, 4)
+    (site,) = check(attention, q.sign(), torch.arange(4.0).view(4, 1).expand_as(k) * 0.04, v, mask)
+    assert site.rewritten if detached else site.advice == "detach the maximum"
 
 
 def test_values_that_come_after_the_statistics():
