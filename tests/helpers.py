@@ -48,9 +48,9 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def compiled(fn, dynamic=None, **options):
+def compiled(fn, dynamic=None, fullgraph=False, **options):
     options = {"compiler": "eager", "strict": True, "force": True} | options
-    return torch.compile(fn, backend="attnrewrite", dynamic=dynamic, options=options)
+    return torch.compile(fn, backend="attnrewrite", dynamic=dynamic, fullgraph=fullgraph, options=options)
 
 
 def probe(x):

@@ -95,6 +95,10 @@ class Program:
     def needs_grad(self, node: fx.Node) -> bool:
         return self._needs_grad.get(node, getattr(example(node), "requires_grad", False))
 
+    def trains(self, node: fx.Node) -> bool:
+        """Whether autograd records it."""
+        return self.needs_grad(node) and self.modes[node].grad
+
     def _inherits_gradient(self, node: fx.Node) -> bool:
         tracked = (self.modes[node].grad and not calls.detaches(node)) or calls.name_of(node).endswith("_")
         return _is_differentiable(example(node)) and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
@@ -239,6 +243,12 @@ class Program:
             storage = storages.setdefault(storage_id(value), Storage()) if is_plain(value) else None
             copies[step] = share(self.insert(step.target, args, kwargs, value, before, storage))
         return copies
+
+    def spell(self, key: Hashable, fn: Callable[..., Any], inputs: Sequence[fx.Node], at: fx.Node) -> Any:
+        """Inserts the trace of `fn(*inputs)` ahead of a node, and gives the node or nodes of its result."""
+        inputs = [self.current(x) for x in inputs]
+        template = self.template(key, fn, inputs, at)
+        return fx.map_arg(template.result, self.splice(template, inputs, at).__getitem__)
 
     def add_by_product(self, template: Template, inputs: Sequence[fx.Node], before: fx.Node) -> fx.Node:
         """Splices code that a site may come to need, and gives its result."""

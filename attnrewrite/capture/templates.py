@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..compat.fakes import constant_scalar, trace
-from ..compat.operators import Operator, written_arguments
+from ..compat.operators import Operator, out_of_place, written_arguments
 from ..compat.symbols import is_static, symbolic
 from ..compat.tensors import storage_id, was_written
 from .calls import example
@@ -58,8 +58,7 @@ def without_writes(template: Template) -> Template | None:
     for step in template.steps:
         if not (isinstance(step.target, Operator) and written_arguments(step.target)):
             continue
-        packet, overload = step.target.__name__.split(".")
-        pure, value = getattr(getattr(aten, packet.removesuffix("_"), None), overload, None), step.meta["val"]
+        pure, value = out_of_place(step.target), step.meta["val"]
         if pure is None or written_arguments(pure) or written_arguments(step.target) != ["self"]:
             return None
         operands = [x for x in map(example, step.all_input_nodes) if isinstance(x, torch.Tensor)]

@@ -19,6 +19,12 @@ def written_arguments(op: Operator) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
+def out_of_place(op: Any) -> Operator | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`."""
+    packet, _, overload = str(op).removeprefix("aten.").partition(".")
+    return getattr(getattr(torch.ops.aten, packet.removesuffix("_"), None), overload, None)
+
+
 def declares_aliases(op: Operator) -> bool:
     return any(x.alias_info for x in op._schema.arguments)
 

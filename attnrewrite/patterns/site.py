@@ -14,7 +14,7 @@ from ..capture import Program, dtensors, liveness
 from ..capture.calls import example
 from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
-from ..spec.layout import Grouping, Rearrangement
+from ..spec.layout import Rearrangement
 from .core.candidates import Candidate
 from .core.normalisers import epsilon_reaches_gradients
 from .core.path import ScorePath
@@ -32,8 +32,9 @@ from .forms.shards import on_this_rank
 from .forms.states import with_state
 from .forms.windows import without_windows
 from .lifting.coords import Sizes
-from .lifting.digits import Axis, Index, extent, flat, head_size, leaves
+from .lifting.digits import Axis, extent, flat, head_size, leaves
 from .lifting.frozen import with_frozen_hints
+from .lifting.numbering import grouping
 from .matches import Match, Wiring
 from .mismatch import Mismatch
 
@@ -139,9 +140,6 @@ def _wire(program: Program, reading: Reading) -> Match:
 
 
 def _rearrangements(roles: Roles, axes: tuple[Axis, ...]) -> list[Rearrangement]:
-    def number(index: Index[Axis]) -> Grouping:
-        return tuple(tuple(axes.index(axis) for axis in leaves(digits)) for digits in index)
-
     heads = roles.kv_head + roles.group
     pairs = [
         (roles.q.index, (roles.batch, heads, roles.query, roles.feature)),
@@ -150,4 +148,4 @@ def _rearrangements(roles: Roles, axes: tuple[Axis, ...]) -> list[Rearrangement]
         ((roles.batch, heads, roles.query, roles.value_feature), roles.result),
     ]
     assert all(set(flat(source)) <= set(flat(target)) for source, target in pairs)
-    return [Rearrangement(number(source), number(target)) for source, target in pairs]
+    return [Rearrangement(grouping(axes, source), grouping(axes, target)) for source, target in pairs]

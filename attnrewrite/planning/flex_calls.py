@@ -27,7 +27,7 @@ def plan_site(
         return chosen
     if not (doubt := _doubt(chosen.provider, spec, operands, target)):
         return replace(chosen, reason="generated for these formulas, and expected to be faster than FlexAttention")
-    if options.force or options.kernel:
+    if options.insists:
         return replace(
             chosen, reason=f"{'forced' if options.force else f'named in {options.pinned_by}'}, though {doubt}"
         )

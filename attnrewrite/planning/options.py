@@ -28,6 +28,11 @@ class Options:
     inductor: Mapping[str, Any] = field(default_factory=dict)  # whatever is not ours
     pinned_by: str = "the option `kernel`"
 
+    @property
+    def insists(self) -> bool:
+        """Under `force` or a pin, a site is rewritten whether or not that is expected to gain."""
+        return self.force or bool(self.kernel)
+
 
 NAMES = tuple(x.name for x in fields(Options) if x.name not in ("tunes", "inductor", "pinned_by"))
 

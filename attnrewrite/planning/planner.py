@@ -84,7 +84,7 @@ def plan(
         subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
         return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out, advice)
     best, (provider, offer, seconds) = next(iter(bids.items()))
-    if offer.rank is Rank.NO_GAIN and not (options.force or options.kernel):
+    if offer.rank is Rank.NO_GAIN and not options.insists:
         others = {name: bid.offer.reason for name, bid in bids.items()} | others
         here = {name for x in PROVIDERS if x.runs_on(target.device) for name in (x.name, x.variant)}
         for_this_device = {name: why for name, why in others.items() if name in here}
@@ -119,7 +119,7 @@ def _gain(request: _Request, seconds: float | None) -> float | None:
 
 def too_many_calls(count: int, operands: Operands, options: Options) -> Plan[Provider] | None:
     """Each call of a site is planned as if it were the only one, but each computes the scores anew."""
-    if count == 1 or options.force or options.kernel or math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
+    if count == 1 or options.insists or math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
         return None
     if (count - 1) * hint(operands.q.size(3)) <= (REPEATED_FEATURES_ON_CPU if operands.q.is_cpu else REPEATED_FEATURES):
         return None
@@ -128,7 +128,7 @@ def too_many_calls(count: int, operands: Operands, options: Options) -> Plan[Pro
 
 def too_coarse_for_a_peak(operands: Operands, options: Options) -> Plan[Provider] | None:
     """A peak's gradient comes from a call of its own. In a row with one large weight, it cancels that of the first."""
-    if operands.q.itemsize > 2 or options.force or options.kernel:
+    if operands.q.itemsize > 2 or options.insists:
         return None
     advice = "detach the maximum"
     return Plan(
@@ -222,7 +222,7 @@ def _estimate(provider: Provider, offer: Offer, request: _Request) -> float | No
 
 def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:
     """Under `force` or a pin, the code as written is no choice."""
-    if offer.rank is Rank.NO_GAIN or request.options.force or request.options.kernel:
+    if offer.rank is Rank.NO_GAIN or request.options.insists:
         return offer
     too_slow = Offer(Rank.NO_GAIN, f"it is estimated to be only {gain:.2f} times as fast as the code as written")
     if request.original == "sdpa":

@@ -19,7 +19,7 @@ def computes_products(
     """Given the plans for both forms, and the spec and operands of the first. Without estimates, only memory counts."""
     if computed.provider is None or (computed.provider is TILED and stored.provider is not TILED):
         return False
-    if options.force or options.kernel or math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
+    if options.insists or math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
         return True
     if not computed.seconds or operands.q.itemsize > 2:  # the rates are fitted to half precision
         return False

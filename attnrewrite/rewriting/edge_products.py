@@ -120,7 +120,7 @@ class EdgeReplacer:
         inputs: list[Any] = [self._safe(x, site) for x in (product.weights or near.table, far.table)]
         inputs += [*self._rows(product, near, sorts=True), *self._rows(product, far, sorts=False)]
         inputs += [program.current(near.table)] * adds + size_nodes(program, number.dynamic, site)
-        (new,), sources = self._spell(recipe, recipe, inputs, site), site.all_input_nodes
+        new, sources = program.spell(recipe, recipe, inputs, site), site.all_input_nodes
         if in_place:
             target = program.current(near.table)
             new = program.insert(aten.add_.Tensor, (target, new), {}, value, site, program.storage(target))
@@ -131,7 +131,7 @@ class EdgeReplacer:
     def _safe(self, node: fx.Node, site: fx.Node) -> fx.Node:
         """Eager keeps gathered copies for the backward pass, so the table itself may be edited before then."""
         program, node = self.program, self.program.current(node)
-        if not (program.needs_grad(site) and program.modes[site].grad):
+        if not program.trains(site):
             return node
         exposed = not program.modes[site].checkpointed and self._exposure.is_exposed(node)
         if not exposed and not program.writers(node, after=site.prev):
@@ -144,15 +144,15 @@ class EdgeReplacer:
         """Each edge's row in the table and, if asked for, the rest of a `near_list`."""
         program, site, key = self.program, product.node, (self._key(product, rows), self.program.modes[product.node])
         recipe, sizes = _row_numbers(product, rows)
-        picks = [program.current(x.node) for x in rows.picks.values()]
+        picks: list[Any] = [program.current(x.node) for x in rows.picks.values()]
         nodes = self._shared.get(key, [])
         if not nodes or not nodes[-1] < site or any(program.writers(x, nodes[0], site) for x in picks):
-            nodes = self._spell(recipe, recipe, [*picks, *size_nodes(program, sizes, site)], site)
+            nodes = [program.spell(recipe, recipe, picks + size_nodes(program, sizes, site), site)]
         if sorts and len(nodes) == 1:
             count = math.prod(axis.size for axis in product.row_axes(rows))
-            dynamic = [] if is_static(count) else size_nodes(program, [count], site)
+            dynamic: list[Any] = [] if is_static(count) else size_nodes(program, [count], site)
             fixed = [] if dynamic else [int(count)]
-            nodes = self._spell((listed, *fixed), lambda *xs: listed(*xs, *fixed), [*nodes, *dynamic], site)
+            nodes = program.spell((listed, *fixed), lambda *xs: listed(*xs, *fixed), [*nodes, *dynamic], site)
         self._shared[key] = nodes
         return nodes if sorts else nodes[:1]
 
@@ -166,11 +166,6 @@ class EdgeReplacer:
         if not views.is_view(node) or self.program.storage(node) is not self.program.storage(node.all_input_nodes[0]):
             return node
         return node.target, self._origin(node.all_input_nodes[0]), repr((node.args[1:], node.kwargs))
-
-    def _spell(self, key: Hashable, code: Any, inputs: list[Any], site: fx.Node) -> list[fx.Node]:
-        template = self.program.template(key, code, inputs, site)
-        copies, results = self.program.splice(template, inputs, site), template.result
-        return [copies[x] for x in (results if isinstance(results, list | tuple) else [results])]
 
 
 def _row_numbers(product: EdgeProduct, rows: Rows) -> tuple[_RowNumbers, list[Any]]:

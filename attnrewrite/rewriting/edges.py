@@ -72,13 +72,12 @@ class EdgeRewriter:
 
     def _doubt(self, sums: EdgeProduct) -> str | None:
         """Inductor fuses the gathers too. It loses by its scatters, which on several threads are atomic."""
-        if self.options.force or self.options.kernel:
+        if self.options.insists:
             return None
         if not example(sums.node).is_cpu:
             return "`csr` is measured on edges only on the CPU"
         has_threads = torch.get_num_threads() > 1
-        trains = self.program.needs_grad(sums.node) and self.program.modes[sums.node].grad
-        if not sums.near.picks and not (trains and has_threads):
+        if not sums.near.picks and not (self.program.trains(sums.node) and has_threads):
             return "without atomic sums of gradients, Inductor reads gathered neighbours as fast"
         least_floats, least_width = LEAST_ON_THREADS if has_threads else LEAST_ON_ONE_THREAD
         floats = extent(sums.edges) * (width := extent(sums.heads + sums.features))

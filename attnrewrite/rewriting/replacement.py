@@ -223,9 +223,7 @@ class Replacer:
         def apart(x: Tensor) -> list[Tensor]:
             return [part.clone() for part in x.unbind()]
 
-        template = self.program.template("parts", apart, [joined], match.site)
-        copies = self.program.splice(template, [joined], match.site)
-        return [copies[x] for x in template.result]
+        return list(self.program.spell("parts", apart, [joined], match.site))
 
     def _assert_dtypes(self, match: Match, tensors: list[fx.Node]) -> None:
         """An export runs on other dtypes than its example's, but formulas hold the arithmetic of just those.

@@ -29,9 +29,7 @@ def reduce_states(program: Program, reductions: Sequence[Reduction], built: Sequ
     out = built[0].out
     if product.row.shift:
         order, factor = wanted_order(program, product.node), rows_for(product, torch.float32)
-        code = partial(_scaled, order)
-        template = program.template((_scaled, order), code, [out, factor], product.node)
-        out = program.splice(template, [out, factor], product.node)[template.result]
+        out = program.spell((_scaled, order), partial(_scaled, order), [out, factor], product.node)
     for statistic, source in zip(statistics, rows, strict=True):
         statistic.node.replace_input_with(calls.arguments(statistic.node)["input"], source)
     return out
@@ -60,8 +58,7 @@ def _rows_for(
         result = result.detach() if row.detached else result
         return row.layout(result, [evaluate_size(n, sizes) for n in row.axis_sizes]).to(dtype).contiguous()
 
-    template = program.template((reduction.row, dtype, len(state), count, maximum), code, inputs, node)
-    return program.splice(template, inputs, node)[template.result]
+    return program.spell((reduction.row, dtype, len(state), count, maximum), code, inputs, node)
 
 
 def _for_each_row(row: RowFormula, block: Block, log_total: Tensor, peak: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Padded lengths from `.item()`, and an unpad that reads its own total."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import attnrewrite
-from tests.helpers import INF, check, check_fused, check_left_alone
+from tests.helpers import INF, check, check_fused, check_left_alone, compiled
 from tests.jagged import programs as p
 
 LENGTHS = [24, 0, 7, 1, 18]
@@ -16,9 +18,7 @@ def inputs(lengths=LENGTHS, strays=0):
     return *p.tokens(sum(lengths) + strays), p.offsets_of(lengths)
 
 
-def whole(fn, dynamic=None, **options):
-    options = {"compiler": "aot_eager", "strict": True, "force": True} | options
-    return torch.compile(fn, backend="attnrewrite", fullgraph=True, dynamic=dynamic, options=options)
+whole = partial(compiled, fullgraph=True, compiler="aot_eager")
 
 
 def exported(fn, *args):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import INF, check_fused
+from tests.helpers import INF, check_fused, compiled
 from tests.jagged import programs as p
 
 LIMIT, LENGTHS = 24, [24, 3, 7, 1, 18]
@@ -42,8 +42,7 @@ def test_given_to_the_graph(compiler):
     def around(fn):
         return lambda *args: fn(*nest(args[:3], args[3]))
 
-    options = {"compiler": compiler, "force": True, "strict": True}
-    rewritten = around(torch.compile(inner, backend="attnrewrite", options=options))
+    rewritten = around(compiled(inner, compiler=compiler))
     assert check_fused(around(inner), *inputs(), rewritten=rewritten).mask == "jagged"
 
 

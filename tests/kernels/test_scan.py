@@ -237,8 +237,7 @@ def test_a_length_from_data_goes_to_another_kernel(name, length):
         torch._check(n <= q.size(2))
         return weighed(TAKEN[name])(*(x[:, :, :n] for x in (q, k, v)), None, None)
 
-    options = {"compiler": "aot_eager", "strict": True, "force": True}
-    rewritten = torch.compile(attend, backend="attnrewrite", fullgraph=True, options=options)
+    rewritten = compiled(attend, fullgraph=True, compiler="aot_eager")
     assert all(site.kernel != "scan" for site in check(attend, *inputs(200)[:3], length, rewritten=rewritten))
 
 

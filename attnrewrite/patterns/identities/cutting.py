@@ -151,12 +151,11 @@ class Cutter:
             total = reduce(torch.add, (x.sum(cut.dim, keepdim=True) for x in exponentials))
             return [(x / total).to(dtype) for x in exponentials]
 
-        template = self.program.template(("softmax", cut.dim, dtype), softmax, parts, node)
-        copies = self.program.splice(template, parts, node)
-        for block, result in zip(blocks, template.result, strict=True):
-            self._parts[node, signature(block)] = copies[result]
-            self._originals.add(copies[result])  # the weights of a block without values are needless
-        return next(copies[x] for block, x in zip(blocks, template.result, strict=True) if all(map(same, block, cut)))
+        weights = list(zip(blocks, self.program.spell(("softmax", cut.dim, dtype), softmax, parts, node), strict=True))
+        for block, part in weights:
+            self._parts[node, signature(block)] = part
+            self._originals.add(part)  # the weights of a block without values are needless
+        return next(part for block, part in weights if all(map(same, block, cut)))
 
 
 def _softmax_dim(program: Program, node: fx.Node) -> int | None:

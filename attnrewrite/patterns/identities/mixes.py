@@ -14,11 +14,10 @@ from ...capture import Program, calls
 from ...capture.calls import example
 from ..core.candidates import SOFTMAXES
 from ..lifting import pointwise
-from ..lifting.digits import same
 from ..mismatch import Mismatch
-from .restatement import Restatement, spell, supersede_alike
+from .restatement import Restatement, supersede_alike
 from .trails import before_casts, comes_from
-from .weighing import PLAIN_PRODUCTS, Weighing, relabelled, varies_only_along
+from .weighing import PLAIN_PRODUCTS, Weighing, have_one_shape, relabelled, varies_only_along
 
 MAX_CANCELLATION = 4  # by which the rounding of the terms may grow in their sum
 
@@ -56,7 +55,7 @@ def _terms(
     name, named = pointwise.functional_name(node), calls.arguments(node)
     a: Any = named.get("input")
     b: Any = named.get("other")
-    weights = [x for x in (a, b) if comes_from(x, SOFTMAXES) and _have_one_shape(x, node)]
+    weights = [x for x in (a, b) if comes_from(x, SOFTMAXES) and have_one_shape(x, node)]
     if name == "to" and weights == [a] and example(a).device == example(node).device:
         return _terms(program, weighing, a, node, factors) if example(node).is_floating_point() else whole
     if name in ("add", "sub") and len(weights) == 2 and isinstance(named["alpha"], int | float):
@@ -71,10 +70,6 @@ def _terms(
         ):
             return _terms(program, weighing, weights[0], node, (*factors, factor))
     return whole
-
-
-def _have_one_shape(a: fx.Node, b: fx.Node) -> bool:
-    return example(a).ndim == example(b).ndim and all(map(same, example(a).shape, example(b).shape))
 
 
 def _may_cancel(terms: list[_Term]) -> bool:
@@ -93,9 +88,9 @@ def _distribute(program: Program, weighing: Weighing, terms: list[_Term]) -> Non
         if program.modes[node].may_autocast(wanted.device):
             raise Mismatch(node, "weighs by softmaxes that may cancel, and autocast would round each product")
         dtype = torch.float32
-        values = spell(program, ("to", dtype), lambda x: x.to(dtype), [values], node)
+        values = program.spell(("to", dtype), lambda x: x.to(dtype), [values], node)
     for term in terms:
-        weights = spell(program, ("to", dtype), lambda x: x.to(dtype), [term.weights], node)
+        weights = program.spell(("to", dtype), lambda x: x.to(dtype), [term.weights], node)
         outs.append(weighing.with_operands(program, weights, values, node, dtype if widens else None))
     given = list(dict.fromkeys(x for term in terms for x in term.factors if isinstance(x, fx.Node)))
     recipe = tuple(tuple((given.index(x),) if x in given else x for x in term.factors) for term in terms)
@@ -110,5 +105,5 @@ def _distribute(program: Program, weighing: Weighing, terms: list[_Term]) -> Non
             total = total + share
         return total.to(wanted.dtype)
 
-    out = spell(program, ("add up", recipe, labels, wanted.dtype), add_up, [*outs, *given], node)
+    out = program.spell(("add up", recipe, labels, wanted.dtype), add_up, [*outs, *given], node)
     supersede_alike(program, node, out)

@@ -17,7 +17,7 @@ from ...compat.symbols import is_static
 from ..core.candidates import find_candidates
 from ..forms.padding import leads_to
 from ..lifting.lift import has_known_shape
-from .restatement import Restatement, spell
+from .restatement import Restatement
 
 PADS = {"to_padded_tensor", "nested_to_padded_tensor"}
 
@@ -80,7 +80,7 @@ def _pad_values_instead(program: Program, pads: list[fx.Node]) -> None:
         (length,) = size_nodes(program, [example(pad).size(1)], pad)
         code = partial(_pad, fill, length=length) if isinstance(length, int) else partial(_pad, fill)
         inputs += [length] if isinstance(length, fx.Node) else []
-        program.replace(pad, spell(program, code, code, inputs, pad))
+        program.replace(pad, program.spell(code, code, inputs, pad))
         program.erase(pad)
 
 

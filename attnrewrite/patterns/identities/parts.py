@@ -18,7 +18,7 @@ from ..lifting.cuts import CUTS, Cut, end_to_end, read_cuts, sliced
 from ..lifting.digits import same
 from ..mismatch import Mismatch
 from .cutting import ELEMENTWISE, JOINS, Cutter, blocks_of
-from .restatement import Restatement, spell, supersede, supersede_alike
+from .restatement import Restatement, supersede, supersede_alike
 from .trails import comes_from, ends_a_trail
 from .weighing import PLAIN_PRODUCTS, Weighing
 
@@ -53,7 +53,7 @@ def _sum_over_blocks(program: Program, weighing: Weighing, blocks: list[Cut], di
     def add_up(*parts: Tensor) -> Tensor:
         return reduce(torch.add, (x.to(torch.promote_types(x.dtype, torch.float32)) for x in parts)).to(parts[0].dtype)
 
-    out = spell(program, "add up blocks", add_up, outs, node)
+    out = program.spell("add up blocks", add_up, outs, node)
     supersede_alike(program, node, out)
     cutter.clean_up()
 
@@ -125,7 +125,7 @@ def _compute_apart(program: Program, softmax: fx.Node, cuts: list[tuple[fx.Node,
             raise Mismatch(part, "shares its memory with weights that change later")
         new = cutter.part(tensor, reader, cut)
         if example(part).ndim < example(new).ndim:
-            new = spell(program, ("squeeze", cut.dim), partial(torch.squeeze, dim=cut.dim), [new], reader)
+            new = program.spell(("squeeze", cut.dim), partial(torch.squeeze, dim=cut.dim), [new], reader)
         supersede(program, part, new)
     for reader in {x for _, x, _ in cuts if not program.is_erased(x) and not any(item.users for item in x.users)}:
         for node in (*reader.users, reader):

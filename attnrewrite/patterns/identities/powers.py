@@ -23,7 +23,7 @@ from ..core.candidates import LAYERS, PRODUCTS, chains_of
 from ..core.chains import Chain
 from ..lifting import pointwise, views
 from ..lifting.lift import fixed_number
-from .restatement import Restatement, spell, supersede_alike
+from .restatement import Restatement, supersede_alike
 
 NEARLY_ZERO = 2.0**-64
 MAX_STEPS = 8
@@ -91,6 +91,6 @@ def _as_an_exponential(program: Program, node: fx.Node) -> None:
         return ((distance.float() * size.log()).exp() * sign).to(dtype)
 
     if isinstance(example(base), Tensor):
-        supersede_alike(program, node, spell(program, (powers, node), of_a_tensor, (base, exponent), node))
+        supersede_alike(program, node, program.spell((powers, node), of_a_tensor, (base, exponent), node))
     else:
-        supersede_alike(program, node, spell(program, (powers, node), of_a_number, (exponent,), node))
+        supersede_alike(program, node, program.spell((powers, node), of_a_number, (exponent,), node))

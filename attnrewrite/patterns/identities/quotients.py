@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from ...capture import Program, calls
 from ...capture.calls import example
 from ...capture.templates import signature
-from .restatement import Restatement, spell, supersede_alike
+from .restatement import Restatement, supersede_alike
 from .trails import before_casts, comes_from
 from .weighing import PLAIN_PRODUCTS, Weighing, relabelled, varies_only_along
 
@@ -49,7 +49,7 @@ def _divide_first(program: Program, node: fx.Node, weighing: Weighing) -> None:
     def divide(weights: Tensor, total: Tensor) -> Tensor:
         return (weights / relabelled(total, *labels)).to(weights.dtype)
 
-    weights = spell(program, ("divide", labels), divide, [weighing.weights, node.all_input_nodes[1]], node)
+    weights = program.spell(("divide", labels), divide, [weighing.weights, node.all_input_nodes[1]], node)
     out = weighing.with_operands(program, weights, program.current(weighing.values), node)
-    out = spell(program, ("to", wanted.dtype), lambda x: x.to(wanted.dtype), [out], node)
+    out = program.spell(("to", wanted.dtype), lambda x: x.to(wanted.dtype), [out], node)
     supersede_alike(program, node, out)

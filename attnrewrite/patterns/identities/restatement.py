@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ...capture import Program, calls, liveness
+from ...compat.operators import out_of_place
 from ..lifting.digits import is_one, same
 from ..mismatch import Mismatch
 
@@ -23,22 +24,12 @@ class Restatement(NamedTuple):
 Identity = Callable[[Program], Iterable[Restatement]]
 
 
-def spell(program: Program, key: Hashable, code: Callable[..., Any], inputs: Sequence[fx.Node], at: fx.Node) -> fx.Node:
-    """Inserts the trace of `code(*inputs)` ahead of a node, and gives its result. `key` says all about `code`."""
-    inputs = [program.current(x) for x in inputs]
-    template = program.template(key, code, inputs, at)
-    return program.splice(template, inputs, at)[template.result]
-
-
 def again(
     program: Program, node: fx.Node, operands: Mapping[fx.Node, fx.Node], at: fx.Node, dtype: torch.dtype | None = None
 ) -> fx.Node:
     """An ATen node's operator on other operands, and never in place. By default, the result keeps its dtype."""
-    target: Any = node.target
+    target: Any = out_of_place(node.target) if program.written_by(node) else node.target
     inputs = node.all_input_nodes
-    if program.written_by(node):
-        packet, _, overload = str(target).removeprefix("aten.").partition(".")
-        target = getattr(getattr(torch.ops.aten, packet.removesuffix("_"), None), overload, None)
     if not callable(target) or "out" in node.kwargs:
         raise Mismatch(node, "works only in place")
     dtype, arguments = dtype or calls.example(node).dtype, (node.args, node.kwargs)
@@ -49,16 +40,20 @@ def again(
         return result if result.dtype == dtype else result.to(dtype)
 
     key = target, dtype, repr(fx.map_arg(arguments, lambda x: f"%{inputs.index(x)}"))
-    return spell(program, key, code, [operands.get(x, x) for x in inputs], at)
+    return program.spell(key, code, [operands.get(x, x) for x in inputs], at)
+
+
+def take_place(program: Program, old: fx.Node, new: fx.Node) -> None:
+    if any(user.op == "output" for user in old.users):  # a stored program's signature refers to those by name
+        new.name = old.name
+    program.replace(old, new)
+    program.erase(old)
 
 
 def supersede(program: Program, old: fx.Node, new: fx.Node) -> None:
     """Also erases what only the old node needed."""
-    if any(user.op == "output" for user in old.users):  # a stored program's signature refers to those by name
-        new.name = old.name
-    program.replace(old, new)
     inputs = old.all_input_nodes
-    program.erase(old)
+    take_place(program, old, new)
     liveness.prune(program, inputs)
 
 

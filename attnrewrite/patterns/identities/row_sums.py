@@ -24,12 +24,11 @@ from ...spec import DTYPES
 from ..core.candidates import chains_of
 from ..core.products import Product, read_product
 from ..lifting import pointwise
-from ..lifting.digits import same
 from ..lifting.lift import can_look_through, check_readable
 from ..mismatch import Mismatch
-from .restatement import Restatement, spell, supersede_alike
+from .restatement import Restatement, supersede_alike
 from .trails import comes_from
-from .weighing import relabelled, varies_only_along
+from .weighing import have_one_shape, relabelled, varies_only_along
 
 
 class _Scaling(NamedTuple):
@@ -61,8 +60,7 @@ def row_sums(program: Program) -> Iterator[Restatement]:
 def _working_dtype(program: Program, node: fx.Node) -> torch.dtype:
     """The new products can exceed the range of float16. Their gradients nearly cancel, so bfloat16 is too coarse."""
     dtype = example(node).dtype
-    trains = program.modes[node].grad and program.needs_grad(node)
-    return torch.float32 if dtype == torch.float16 or (dtype == torch.bfloat16 and trains) else dtype
+    return torch.float32 if dtype == torch.float16 or (dtype == torch.bfloat16 and program.trains(node)) else dtype
 
 
 def _may_leave_autocast(program: Program, node: fx.Node) -> bool:
@@ -91,7 +89,11 @@ def _read_scaling(program: Program, product: Product) -> _Scaling | None:
             continue
         pair = named["input"], named["other"]
         for weights, factor in (pair, pair[::-1]) if name == "mul" else (pair,):
-            if _is_whole_matrix(weights, step) and _is_constant_over_keys(factor, product, side):
+            if (
+                isinstance(example(weights), Tensor)
+                and have_one_shape(weights, step)
+                and _is_constant_over_keys(factor, product, side)
+            ):
                 check_readable(program, weights, step, site)
                 check_readable(program, factor, step, site)
                 return _Scaling(side, weights, factor, name == "div")
@@ -103,11 +105,6 @@ def _keeps_values(step: fx.Node, site: fx.Node) -> bool:
         return example(step).dtype in (example(site).dtype, torch.float32)
     named = calls.arguments(step)
     return calls.name_of(step) == "dropout" and (not named["train"] or named["p"] == 0)
-
-
-def _is_whole_matrix(node: Any, like: fx.Node) -> bool:
-    value, shape = example(node), example(like).shape
-    return isinstance(value, Tensor) and value.ndim == len(shape) and all(map(same, value.shape, shape))
 
 
 def _is_constant_over_keys(node: Any, product: Product, side: int) -> bool:
@@ -126,7 +123,7 @@ def _scale_afterwards(program: Program, product: Product, scaling: _Scaling) -> 
         return (out / factor if scaling.divides else out * factor).to(dtype)
 
     inputs = scaling.weights, operands[1], scaling.factor
-    supersede_alike(program, site, spell(program, (row_sums, site), code, inputs, site))
+    supersede_alike(program, site, program.spell((row_sums, site), code, inputs, site))
 
 
 def _as_a_product(program: Program, node: fx.Node) -> None:
@@ -145,4 +142,4 @@ def _as_a_product(program: Program, node: fx.Node) -> None:
         return total.detach() if detached else total
 
     inputs = [x for x in (weights, count) if isinstance(x, fx.Node)]
-    supersede_alike(program, node, spell(program, (row_sums, node), code, inputs, node))
+    supersede_alike(program, node, program.spell((row_sums, node), code, inputs, node))

@@ -18,7 +18,7 @@ from ...capture.calls import example
 from ...capture.sizes import size_nodes
 from ...compat.unbacked import defines_one_size, move_binding
 from ..core.candidates import PRODUCTS
-from .restatement import Restatement
+from .restatement import Restatement, take_place
 
 aten = torch.ops.aten
 MAX_STEPS = 8
@@ -66,9 +66,6 @@ def _give_a_total(program: Program, unpad: fx.Node, tokens: Any) -> None:
     rows = program.insert(operator.getitem, (complete, 0), {}, whole, unpad)
     cut = program.insert(aten.narrow.default, (rows, 0, 0, item), {}, values, unpad, program.storage(rows))
     for user in [x for x in unpad.users if x.args[1] in (0, -2)]:
-        if any(x.op == "output" for x in user.users):  # a stored program's signature refers to those by name
-            cut.name = user.name
-        program.replace(user, cut)
-        program.erase(user)
+        take_place(program, user, cut)
     unpad.replace_all_uses_with(complete)
     program.erase(unpad)

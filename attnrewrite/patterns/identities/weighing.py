@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from ...capture import Program, calls
 from ...capture.calls import example
 from ..core.products import Labels, Product, read_product
-from ..lifting.digits import is_one
+from ..lifting.digits import is_one, same
 from ..mismatch import Mismatch
 from .restatement import again
 from .trails import comes_from
@@ -55,6 +55,10 @@ class Weighing(NamedTuple):
     ) -> fx.Node:
         old = program.current(self.weights), program.current(self.values)
         return again(program, self.node, dict(zip(old, (weights, values), strict=True)), at, dtype)
+
+
+def have_one_shape(a: fx.Node, b: fx.Node) -> bool:
+    return example(a).ndim == example(b).ndim and all(map(same, example(a).shape, example(b).shape))
 
 
 def varies_only_along(node: fx.Node, labels: Labels, allowed: Labels) -> bool:

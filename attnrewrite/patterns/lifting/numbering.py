@@ -12,6 +12,10 @@ from .digits import Axis, Index, flat, leaves
 FixedSizes = tuple[int | None, ...]  # None for a dynamic one, which the traced code gets as an input
 
 
+def grouping(axes: Sequence[Axis], index: Index[Axis]) -> Grouping:
+    return tuple(tuple(map(axes.index, leaves(digits))) for digits in index)
+
+
 class Numbering:
     def __init__(self, *indices: Index[Axis]) -> None:
         self.axes = list(dict.fromkeys(axis for index in indices for axis in flat(index)))
@@ -19,7 +23,7 @@ class Numbering:
         self.dynamic = [x.size for x in self.axes if not is_static(x.size)]
 
     def __call__(self, index: Index[Axis]) -> Grouping:
-        return tuple(tuple(map(self.axes.index, leaves(digits))) for digits in index)
+        return grouping(self.axes, index)
 
     def between(self, source: Index[Axis], target: Index[Axis]) -> Rearrangement:
         return Rearrangement(self(source), self(target))

@@ -138,8 +138,7 @@ def test_edges_that_a_mask_selects_may_be_none():
     def f(q, k, v, ends):
         return layer()(q, k, v, ends[:, ends[0] != ends[1]])
 
-    options = {"compiler": "aot_eager", "force": True, "strict": True}
-    rewritten, (*qkv, ends) = torch.compile(f, backend="attnrewrite", fullgraph=True, options=options), graph()
+    rewritten, (*qkv, ends) = compiled(f, fullgraph=True, compiler="aot_eager"), graph()
     check_fused(f, *qkv, ends, rewritten=rewritten)
     check(f, *qkv, ends[[0, 0]], rewritten=rewritten)
 
