@@ -163,6 +163,13 @@ def split(draw, device, scores=LARGE, **more):
     return padded(draw, device, shape, draw.choice([64, 128]), draw.choice(HALVES), {"split"}, masks=masks, **more)
 
 
+def split_with_full_blocks(draw, device, scores=LARGE):
+    """The queries fill a block's registers, so more warps merge its parts. One sample's rows are all fills."""
+    queries, dim = draw.in_turn([(20, 256), (61, 128), (33, 64), (9, 192)])
+    shape, weights = (2, 2, queries, scores // 2**14 + 600), draw.in_turn(["filled softmax", "softmax", "silu"])
+    return padded(draw, device, shape, dim, draw.choice(HALVES), {"split"}, weights=weights, masks=["padded keys"])
+
+
 def wide(draw, device, scores=LARGE, **more):
     dim, bias = draw.in_turn([512, (576, 512), 320]), draw.choice([None, "learned"])
     shape = large_shape(draw, scores // 4)
@@ -365,6 +372,8 @@ FAMILIES = {  # each with its number of programs
     "bias_for_each_score": (bias_for_each_score, 2),
     "jagged_dynamic": (varied(sequences, dynamic=True), 3),
     "jagged": (sequences, 6),
+    "long_sequences_dynamic": (varied(sequences, dims=[128], dynamic=True), 1),
+    "long_sequences": (varied(sequences, dims=[128, 96, 72]), 3),
     "short_sequences": (short_sequences, 2),
     "plain_short_sequences": (varied(short_sequences, scheme="plain"), 1),
     "frozen_documents": (frozen_documents, 3),
@@ -374,6 +383,7 @@ FAMILIES = {  # each with its number of programs
     "split_dynamic": (varied(split, dynamic=True), 2),
     "split": (split, 5),
     "split_with_a_bias": (varied(split, bias="fixed"), 3),
+    "split_with_full_blocks": (split_with_full_blocks, 4),
     "pooled": (pooled, 4),
     "wide_dynamic": (varied(wide, dynamic=True), 1),
     "wide": (wide, 4),

@@ -44,6 +44,8 @@ def as_meant_for(family):
         return mock.patch.object(sm90, "has_gluon", lambda: False)
     if family.startswith("relay"):
         return mock.patch.object(liveness, "MAX_SHARED_WORK", 0)
+    if family.startswith("long_sequences"):
+        return mock.patch.multiple(sm90, _has_long_sequences=lambda problem: True, sharing_pays=lambda problem: True)
     return one_pass_wherever_possible(family.startswith(("one_pass", "strips")))
 
 

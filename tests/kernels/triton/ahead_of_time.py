@@ -63,11 +63,11 @@ def jagged(dim):
     return fn, [*tokens, programs.offsets_of([N - 99, 99]), torch.tensor([3, 5])]
 
 
-def packed(dim):
+def packed(dim, tokens=N, limit=N):
     def fn(q, k, v, offsets):
-        return functional.attention(q, k, v, cu_seqlens_q=offsets, max_seqlen_q=N)
+        return functional.attention(q, k, v, cu_seqlens_q=offsets, max_seqlen_q=limit)
 
-    return fn, [*(x.bfloat16() for x in programs.tokens(N, 4, dim, dim)), programs.offsets_of([N - 99, 99])]
+    return fn, [*(x.bfloat16() for x in programs.tokens(tokens, 4, dim, dim)), programs.offsets_of([tokens - 99, 99])]
 
 
 CAUSAL = cases.masked_by(lambda i, j: j <= i)
@@ -104,6 +104,8 @@ MODEL_SIZED = {
     "jagged_64": lambda: jagged(64),
     "sigmoid_64": lambda: model_sized(lambda q, k, v, keep: (scores(q, k).sigmoid() * keep) @ v, 64, KEEP),
     "packed_64": lambda: packed(64),
+    "packed_short_128": lambda: packed(128, limit=8 * N),
+    "packed_long_128": lambda: packed(128, 8 * N, 8 * N),
     "everything_64": lambda: model_sized(
         lambda q, k, v, gate, sink, keep: everything(q, k, v, 0, gate.detach(), sink, keep),
         40,

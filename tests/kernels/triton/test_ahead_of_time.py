@@ -66,6 +66,19 @@ def test_heads_of_other_sizes_take_the_hopper_kernels():
 
 
 @needs_triton
+@pytest.mark.parametrize(
+    ("first", "second", "side"),
+    [("packed_short_128", "packed_long_128", 64), ("packed_long_128", "packed_short_128", 128)],
+)
+def test_jagged_sequences_take_large_blocks_by_their_real_lengths(first, second, side):
+    """Both calls state the same limit. The second keeps the kernel of the first."""
+    rows = compiled_for("sm_90", first, second)
+    for row in (rows[first, "hopper_forward_kernel"], rows[second, "hopper_forward_kernel"]):
+        assert row["tile"][:2] == [side, side]
+        assert not row["fault"] and not row["unused_barriers"] and row["overlaps_products"]
+
+
+@needs_triton
 @pytest.mark.parametrize(("arch", "forward"), [("sm_90", "wide_forward_kernel"), ("sm_86", "slab_forward_kernel")])
 def test_wide_heads_compile(arch, forward):
     rows = compiled_for(arch, "causal_512")

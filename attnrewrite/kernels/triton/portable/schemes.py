@@ -27,6 +27,7 @@ MIN_ROWS = 16  # of a product
 MIN_CHUNK = 4  # tiles, unless multiprocessors would idle
 MAX_CHUNKS = 64
 MAX_FLOATS_TO_MERGE = 2**17  # for a block, as one program reads them all
+MERGED_FLOATS_FOR_A_WARP = 512  # of each part. With more, a warp waits for the memory several times in a step
 
 # From the compiler's reports of registers and shared memory alone.
 HALF: Table = {
@@ -215,7 +216,8 @@ class Split(Portable):
         chunks, kernels = launch.arguments["chunks"], kernels_of(problem.variant, self.kernels["forward"][0])
         programs = launch.programs // chunks if problem.lengths_vary or chunks > 1 else 0
         given = launch.arguments | {"MERGES": True}
-        problem.draft.launch(kernels, self.kernels["forward"][1], programs, given, True, num_stages=1)
+        warps = max(4, given["ROWS"] * problem.widths[1] // MERGED_FLOATS_FOR_A_WARP)
+        problem.draft.launch(kernels, self.kernels["forward"][1], programs, given, True, num_stages=1, num_warps=warps)
         return launch
 
 

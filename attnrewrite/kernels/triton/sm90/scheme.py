@@ -46,6 +46,7 @@ from .tiles import (
 GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 MIN_WIDTH = 32
 MIN_KEYS_FOR_LONG_STEPS = 1024
+LONG_SEQUENCE_QUERIES, LONG_SEQUENCE_KEYS = 384, 1536
 REGISTERS = 2**16  # of a multiprocessor
 RACED = (64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)  # sizes of keys and of values
 KERNELS: Kernels = {
@@ -119,10 +120,19 @@ class WarpSpecialised(Scheme):
 def _small_is_faster(problem: Problem) -> bool:
     """Narrow heads gain by larger tiles only in the forward pass over many keys in a row, and backward with a bias."""
     if max(problem.widths) > 64:
-        return bool(problem.spec.jagged) or (problem.which == "forward" and _has_few_large_blocks(problem))
+        return not _has_long_sequences(problem) if problem.spec.jagged else _has_few_large_blocks(problem)
     if problem.which == "forward":
         return bool(problem.extents[3] < MIN_KEYS_FOR_LONG_STEPS)
     return not _adds_a_matrix(problem)
+
+
+def _has_long_sequences(problem: Problem) -> bool:
+    """On average, and enough of them to fill the GPU. The first call decides, so that no later one builds a kernel."""
+    batch, heads = map(example_of, problem.extents[:2])
+    queries, keys = (example_of(x.size(2)) for x in problem.operands[:2])
+    long = queries >= batch * LONG_SEQUENCE_QUERIES and keys >= batch * LONG_SEQUENCE_KEYS
+    fills_the_gpu = heads * cdiv(queries, 2 * CELL) > 2 * multiprocessors(problem.draft.device)
+    return problem.verdicts.setdefault("long sequences", long and fills_the_gpu)
 
 
 def _has_few_large_blocks(problem: Problem) -> bool:
