@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ..compat.symbols import hint, is_static
 from ..kernels import KERNELS, PROVIDERS, SCAN, TILED, Offer, Provider, Rank, Refusal, Target
+from ..kernels.common import processor
 from ..runtime import faults
 from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
@@ -243,8 +244,11 @@ def _by_rules(offer: Offer, request: _Request) -> Offer:
     Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences and the copies of pages.
     """
     original = "sdpa" if request.original == "unmasked sdpa" and request.spec.jagged else request.original
-    if original == "matrix" or request.spec.pages or offer.rank is Rank.NO_GAIN:
+    if request.spec.pages or offer.rank is Rank.NO_GAIN:
         return offer
+    if original == "matrix":
+        may_stay = request.target.device == "cpu" and not request.options.insists
+        return (may_stay and processor.too_small_to_train(request.spec, request.operands)) or offer
     if original == "unmasked sdpa":
         return offer if offer.rank is Rank.MEASURED and request.spec.hints.lengths else NOT_FASTER
     if not offer.skips:

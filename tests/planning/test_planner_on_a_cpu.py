@@ -37,6 +37,7 @@ def choose(monkeypatch):
         (AMD, DENSE, {"length": 64}, "sdpa"),
         (AMD, DENSE, {"length": 64, "dim": 256, "train": True}, "cpp"),
         (AMD, CAUSAL, {"length": 16}, "sdpa"),
+        (AMD, CAUSAL, {"length": 16, "train": True}, None),
         (AMD, CAUSAL, {"train": True}, "cpp"),
         (AMD, BIASED, {"length": 128}, "cpp"),
         (AMD, BIASED, {"length": 16}, None),
@@ -62,6 +63,20 @@ def test_one_query_for_each_key_head_is_left_alone(kv_heads, rewritten):
     args = *qkv(1, 8192, heads=8, kv_heads=kv_heads), padding([8192, 99], 8192)
     (site,) = check(step, *args, train=False, force=False)
     assert site.rewritten == rewritten and ("one query for each key head" in site.reason) != rewritten
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "kernel"),
+    [
+        ({"batch": 8}, {}, None),
+        ({"batch": 8}, {"force": True}, "cpp"),
+        ({"batch": 8, "train": False}, {}, "cpp"),
+        ({"batch": 8, "dim": 128}, {}, "cpp"),
+        ({"batch": 64}, {}, "cpp"),
+    ],
+)
+def test_short_rows_of_narrow_heads_need_more_scores_in_training(shape, options, kernel, choose):
+    assert choose(AMD, CAUSAL, {"length": 64, "dim": 64, "train": True} | shape, **options).kernel == kernel
 
 
 def test_without_cpp(choose):

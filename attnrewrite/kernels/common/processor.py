@@ -13,6 +13,7 @@ from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import padded_extents
 
 TINY = 2**17  # scores
+SHORT_ROW, SMALL_WITH_SHORT_ROWS = 64, 2**20  # keys and features; scores
 FEW_QUERIES = 2  # take about as long as one, since reading the keys dominates
 DECODED_QUERIES = 4  # with more, `cpp` is faster on AMD at any size that is not tiny
 SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel is over before ours has gained
@@ -56,12 +57,25 @@ def _weight_of_a_score(operands: Operands) -> float:
 
 
 def too_tiny(spec: AttentionSpec, operands: Operands) -> Offer | None:
-    """No gain, if the plain code is over before a kernel starts. A dynamic size may grow, so is not tiny."""
+    """No gain, if the plain code is over before a kernel starts."""
+    return _under(TINY, spec, operands)
+
+
+def too_small_to_train(spec: AttentionSpec, operands: Operands) -> Offer | None:
+    """No gain. In training, even `sdpa` runs behind our operator, and short rows of narrow heads save it little."""
+    if not trains(operands):
+        return None
+    is_short = max(hint(operands.k.size(2)), hint(operands.q.size(3))) <= SHORT_ROW
+    return _under(SMALL_WITH_SHORT_ROWS if is_short else TINY, spec, operands)
+
+
+def _under(limit: int, spec: AttentionSpec, operands: Operands) -> Offer | None:
+    """A dynamic size may grow, so is never under the limit."""
     batch, heads, queries, keys = padded_extents(spec, operands)
     if spec.jagged or not all(isinstance(n, int) for n in (batch, queries, keys)):
         return None
     rows, group = hint(batch * heads), hint(heads // operands.k.size(1))  # plain code also copies the keys of a group
-    if rows * max(queries, FEW_QUERIES * group) * keys * _weight_of_a_score(operands) >= TINY:
+    if rows * max(queries, FEW_QUERIES * group) * keys * _weight_of_a_score(operands) >= limit:
         return None
     return Offer(Rank.NO_GAIN, f"{rows * queries * keys:,} scores take less time than the call of a fused kernel")
 
