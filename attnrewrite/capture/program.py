@@ -29,7 +29,8 @@ aten = torch.ops.aten
 log = logging.getLogger("attnrewrite")
 ORIGIN, RESTATED = "attnrewrite_origin", "attnrewrite_restated"  # see `rewriting/restating.py`
 FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_attention`
-INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", ORIGIN, RESTATED, FLEX)
+WINDOWS = "attnrewrite_windows"  # marks a product whose windows are ours, and must never be copied out
+INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", ORIGIN, RESTATED, FLEX, WINDOWS)
 
 
 @dataclass(eq=False)
@@ -169,6 +170,7 @@ class Program:
             return None
         if isinstance(example(node), torch.Tensor):
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._unpack_shape(x, node))
+            _spell_out_sizes(node)
         inputs, result = node.all_input_nodes, example(node)
         values = [example(x) for x in inputs]
         if not all(is_plain(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in values):
@@ -360,6 +362,14 @@ class Program:
             )
             self.modes[dtensors.mark(self._views[writer, node], dtensors.of(node))] = self.modes[writer]
         return self._views[writer, node]
+
+
+def _spell_out_sizes(node: fx.Node) -> None:
+    """A size that is given as a tensor, such as `torch.div(64, 8)`, cannot be traced, though Dynamo knew its value."""
+    if calls.name_of(node) in ("view", "reshape") and node.args and all(map(is_static, shape := example(node).shape)):
+        sizes = tree_leaves([node.args[1:], node.kwargs])
+        if any(isinstance(example(x), torch.Tensor) for x in sizes):
+            node.args, node.kwargs = (node.args[0], tuple(map(int, shape))), {}
 
 
 def _is_differentiable(value: Any) -> bool:

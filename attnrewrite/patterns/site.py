@@ -12,6 +12,7 @@ from torch import fx
 
 from ..capture import Program, dtensors, liveness
 from ..capture.calls import example
+from ..capture.program import WINDOWS
 from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
 from ..spec.layout import Rearrangement
@@ -72,17 +73,20 @@ def _match(program: Program, first: Product, second: Product) -> Match:
     read = partial(_read, path, first, second, sides[0])
     roles, statistics = assign_roles(path, first, second, sides[0]), find_statistics(program, first.node, second.node)
     from_state = partial(with_state, path, (first, second), sides[0], roles, statistics, partial(_wire, program))
-    if statistics and liveness.derived_from(program, first.node, [second.node])[1]:
+    needs_windows = bool(second.node.meta.get(WINDOWS))
+    if statistics and not needs_windows and liveness.derived_from(program, first.node, [second.node])[1]:
         return from_state()
     try:
         reading = read(roles, Sizes())
     except Mismatch:
         with contextlib.suppress(Mismatch):
-            if statistics:
+            if statistics and not needs_windows:
                 return from_state()
         raise
     if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
+    if needs_windows:
+        raise Mismatch(second.node, "takes other windows of the values than of the keys")
     return _without_copies(program, reading, read)
 
 

@@ -1,4 +1,4 @@
-"""Attention without a normaliser, over edges, in native layers, and in calls of FlexAttention."""
+"""Attention without a normaliser, over edges, in chunks, in native layers, and in calls of FlexAttention."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from tests.helpers import INF, check, check_fused, compiled, grid, qkv
 from tests.kernels import test_scan as scans
 from tests.patterns.forms import test_edges as edges
+from tests.patterns.identities import test_diagonals as diagonals
 from tests.patterns.identities import test_native_layers as native
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Converting mask")]
@@ -32,6 +33,13 @@ def test_a_scan(name, dtype, dynamic):
 def test_edges(dtype, dim):
     args = (x.cuda() for x in edges.graph(900, 700, 20_000, dtype, dim=dim))
     check_fused(edges.layer(), *args, kernel="csr", compiler="aot_eager")
+
+
+@pytest.mark.parametrize(("dtype", "causal"), [(torch.bfloat16, False), (torch.float32, True)], ids=str)
+def test_diagonals_of_chunks(dtype, causal):
+    code = diagonals.Chunked(reach=96, causal=causal, adds_a_mask=True)
+    args = (x.to("cuda", dtype) for x in code.arguments(blocks=9, dim=64))
+    assert check_fused(code, *args, compiler="inductor", force=False).kernel == "triton"
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])

@@ -1,6 +1,7 @@
 """The table of identities, which restate code as the plain attention that it amounts to."""
 
 from .custom_softmax import custom_softmax
+from .diagonals import diagonals_of_chunks
 from .flex_calls import flex_calls
 from .mixes import one_product_for_each_softmax
 from .native_layers import native_layers
@@ -21,6 +22,7 @@ IDENTITIES: dict[str, Identity] = {
     "with the values of a nested tensor": pads_of_nested_tensors,
     "with a total for the unpad": unpads_without_a_total,
     "without a reshape in place": reshapes_out_of_place,
+    "with windows for the diagonals of its chunks": diagonals_of_chunks,
     "with a power as an exponential": powers,
     "with row sums as a product": row_sums,
     "with the division ahead of the product": dividing_first,
