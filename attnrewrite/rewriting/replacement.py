@@ -179,8 +179,18 @@ class Replacer:
             and may_have_nan_rows(match.wiring.spec, match.wiring.original)
         )
 
-    def build(self, match: Match, operands: Operands, provider: Implementation, target: Target) -> Built:
-        """Inserts the replacement ahead of the match's site."""
+    def build(
+        self,
+        match: Match,
+        operands: Operands,
+        provider: Implementation,
+        target: Target,
+        slices_ahead_of: int | None = None,
+    ) -> Built:
+        """Inserts the replacement ahead of the match's site.
+
+        The result of a joined loop has a first axis for its slices. In memory, that may go ahead of any other.
+        """
         program, site = self.program, match.site
         needs_copies = program.needs_grad(match.second) and program.modes[site].grad and not provider.takes_snapshots
         keeps_output = needs_copies and not _is_scaled_later(match)
@@ -189,7 +199,9 @@ class Replacer:
         if escapes and provider.writes_a_spare_output:  # which costs less than a copy
             target, keeps_output = replace(target, output_may_change=True), False
         order, with_state = wanted_order(program, match.end), bool(match.place)
-        order = (0, *(dim + 1 for dim in order)) if match.siblings else order
+        if match.siblings:
+            place = 0 if slices_ahead_of is None else (*order, len(order)).index(slices_ahead_of)
+            order = (*(dim + 1 for dim in order[:place]), 0, *(dim + 1 for dim in order[place:]))
         recipe = _Recipe(
             match.wiring, provider, target, order, self.restores_nan(match), with_state, match.peak_has_gradient
         )
@@ -216,14 +228,6 @@ class Replacer:
             args = result, program.current(shard.like), shape, recipe.order, shard.have, shard.want
             result = dtensors.mark(program.insert(dtensors.assembled, args, {}, wanted, site), dtensors.of(match.end))
         return Built(result, state)
-
-    def parts_of(self, joined: fx.Node, match: Match) -> list[fx.Node]:
-        """The result of each sibling, in memory of its own."""
-
-        def apart(x: Tensor) -> list[Tensor]:
-            return [part.clone() for part in x.unbind()]
-
-        return list(self.program.spell("parts", apart, [joined], match.site))
 
     def _assert_dtypes(self, match: Match, tensors: list[fx.Node]) -> None:
         """An export runs on other dtypes than its example's, but formulas hold the arithmetic of just those.

@@ -28,6 +28,7 @@ from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
 from .edges import EdgeRewriter
 from .empty_rows import looks_for_nan
+from .loops import apart, gather, read_gathering
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .restating import Restater
 from .sites import PRODUCTS_STORED, planned, statistics_in_words, unmatched
@@ -219,8 +220,11 @@ class _Rewriter:
         remark, size = f"one call serves {len(siblings)} slices of a loop", _score_bytes(joined)
         site = planned(candidates[0].normaliser, joined.wiring.spec, operands, chosen, size, remark)
         target = replace(target_of(program, joined, self.options), fallbacks=chosen.fallbacks)
-        out = replacer.build(joined, operands, chosen.provider, target).out
-        self.commit(program, siblings, replacer.parts_of(out, joined), redundant)
+        gathering = read_gathering(program, [x.end for x in siblings])
+        out = replacer.build(joined, operands, chosen.provider, target, gathering and gathering.dim).out
+        self.commit(program, siblings, parts := apart(program, out, joined.site), redundant)
+        if gathering:
+            gather(program, gathering, out, parts)
         self.sites |= dict.fromkeys(candidates, replace(site, bytes_avoided=site.bytes_avoided // len(siblings)))
         return True
 

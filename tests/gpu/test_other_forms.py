@@ -1,4 +1,4 @@
-"""Attention without a normaliser, over edges, in chunks, in native layers, and in calls of FlexAttention."""
+"""Attention without a normaliser, over edges, in chunks and loops, in native layers, and in calls of FlexAttention."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from tests.helpers import INF, check, check_fused, compiled, grid, qkv
 from tests.kernels import test_scan as scans
 from tests.patterns.forms import test_edges as edges
+from tests.patterns.forms import test_loops as loops
 from tests.patterns.identities import test_diagonals as diagonals
 from tests.patterns.identities import test_native_layers as native
 
@@ -40,6 +41,15 @@ def test_diagonals_of_chunks(dtype, causal):
     code = diagonals.Chunked(reach=96, causal=causal, adds_a_mask=True)
     args = (x.to("cuda", dtype) for x in code.arguments(blocks=9, dim=64))
     assert check_fused(code, *args, compiler="inductor", force=False).kernel == "triton"
+
+
+def test_a_loop_whose_result_is_edited_before_the_backward_pass():
+    def fn(q, k, v):
+        return torch.cat([loops.plain(x, k, v) for x in q.split(256, 2)], 2)
+
+    rewritten, args = compiled(fn, compiler="inductor"), (x.to("cuda", torch.bfloat16) for x in qkv(1024, dim=64))
+    sites = check(lambda *x: fn(*x).mul_(3), *args, rewritten=lambda *x: rewritten(*x).mul_(3))
+    assert "one call serves 4 slices" in sites[0].reason
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import attnrewrite
-from tests.helpers import INF, check, grid, qkv, scores
+from tests.helpers import INF, check, compiled, grid, qkv, scores
 
 N = 24
 
@@ -112,6 +112,59 @@ def test_a_loop_becomes_one_call(name):
 def test_look_alikes_keep_a_call_for_each_slice(name):
     sites = check(LOOK_ALIKES[name], *arguments(), train=name != "keys_that_change")
     assert all(site.rewritten and "one call" not in site.reason for site in sites)
+
+
+def stored(places, between=lambda out: 0, step=1):
+    def fn(q, k, v, bias):
+        out, seen = torch.zeros_like(q).repeat(1, 1, 2, 1), 0
+        for start, part in zip(places, q.split(8, 2), strict=True):
+            out[:, :, start : start + 8 * step : step] = plain(part, k, v)
+            seen = seen + between(out)
+        return out + seen
+
+    return fn
+
+
+def joined(join):
+    return lambda q, k, v, _: join([plain(x, k, v) for x in q.split(8, 2)])
+
+
+# With the number of slices that are still copied apart
+GATHERINGS = {
+    "into_a_buffer": (into_a_buffer, 0),
+    "causal_rows": (causal_rows, 0),
+    "folded_heads": (folded_heads, 0),
+    "each_head": (LOOPS["each_head"][0], 0),
+    "at an offset": (stored([5, 13, 21]), 0),
+    "along another axis": (joined(lambda x: torch.cat(x, -1)), 0),
+    "stacked last": (joined(lambda x: torch.stack(x, -1)), 0),
+    "followed by more": (joined(lambda x: torch.cat([*x, torch.ones(2, 4, 3, x[0].size(3))], 2)), 0),
+    "in another order": (joined(lambda x: torch.cat(x[::-1], 2)), 3),
+    "one of them twice": (joined(lambda x: torch.cat([*x, x[0]], 2)), 3),
+    "stored in another order": (stored([16, 8, 0]), 3),
+    "stored with gaps": (stored([0, 10, 20]), 3),
+    "stored over each other": (stored([0, 4, 8]), 3),
+    "stored with a step": (stored([0, 8, 16], step=2), 3),
+    "read meanwhile": (stored([0, 8, 16], torch.sum), 3),
+}
+
+
+@pytest.mark.parametrize("name", GATHERINGS)
+def test_slices_that_are_put_together_again_are_never_apart(name):
+    def note(graph, inputs):
+        copies.extend(graph.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default))
+        return graph
+
+    (fn, count), copies = GATHERINGS[name], []
+    assert "one call" in check(fn, *arguments(), rewritten=compiled(fn, compiler=note))[0].reason
+    assert len(copies) == count
+
+
+@pytest.mark.parametrize("fn", [causal_rows, stored([0, 8, 16]), joined(lambda x: torch.cat(x, 2))])
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_the_whole_may_be_edited_before_the_backward_pass(fn, compiler):
+    rewritten = compiled(fn, compiler=compiler)
+    check(lambda *x: fn(*x).mul_(3), *arguments(), rewritten=lambda *x: rewritten(*x).mul_(3))
 
 
 @pytest.mark.parametrize("options", [{"compiler": "inductor"}, {"verify": True}], ids=str)
