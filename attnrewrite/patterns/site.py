@@ -86,7 +86,7 @@ def _match(program: Program, first: Product, second: Product) -> Match:
     if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
     if needs_windows:
-        raise Mismatch(second.node, "takes other windows of the values than of the keys")
+        raise Mismatch(second.node, "weighs overlapping chunks of values that do not line up with those of the keys")
     return _without_copies(program, reading, read)
 
 

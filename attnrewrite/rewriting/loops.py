@@ -14,11 +14,12 @@ from torch import Tensor, fx
 from ..capture import Program, calls, liveness
 from ..capture.calls import example
 from ..compat.symbols import is_static
-from ..patterns.lifting.cuts import Cut, read_cuts, sliced
+from ..patterns.lifting.cuts import CATS, Cut, read_cuts, sliced
 from ..patterns.lifting.digits import same
+from .exposure import STORES
 
 aten = torch.ops.aten
-JOINS, STORES = {"cat", "concat", "concatenate", "stack"}, {"setitem", "copy_"}
+GATHERERS = CATS | {"stack"}
 
 
 class Gathering(NamedTuple):
@@ -30,14 +31,14 @@ class Gathering(NamedTuple):
 
 def read_gathering(program: Program, results: Sequence[fx.Node]) -> Gathering | None:
     """None unless that is all that happens to the slices' results."""
-    for user in {user for x in results for user in x.users if calls.name_of(user) in JOINS | STORES}:
+    for user in {user for x in results for user in x.users if calls.name_of(user) in GATHERERS | set(STORES)}:
         program.expand(user)
     if any(len(x.users) != 1 or program.writers(x, after=x) for x in results):
         return None
     steps = [next(iter(x.users)) for x in results]
     if not all(calls.is_aten(x) and program.modes[x] == program.modes[results[-1]] for x in steps):
         return None
-    if calls.name_of(steps[0]) in JOINS and len(set(steps)) == 1:
+    if calls.name_of(steps[0]) in GATHERERS and len(set(steps)) == 1:
         return _read_join(steps[0], results)
     return _read_stores(program, steps, results) if all(calls.name_of(x) == "copy_" for x in steps) else None
 

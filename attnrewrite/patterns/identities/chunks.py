@@ -12,7 +12,7 @@ from ...capture import Program, calls
 from ...capture.calls import example
 from ..core.products import Product, read_product
 from ..mismatch import Mismatch
-from .movement import has_fixed_layout
+from .movement import has_fixed_layout, is_plain_step
 from .weighing import PLAIN_PRODUCTS
 
 
@@ -57,19 +57,19 @@ def read_chunks(program: Program, product: Product, side: int, token: Hashable, 
     axes = [(int(example(node).size(n)), int(example(node).stride(n))) for n in map(labels.index, order)]
     *batch, (count, apart), (size, stride), features = axes
     step, rest = divmod(apart, stride) if count > 1 and stride else (size, count - 1)
-    wanted = _compact([*batch, ((count - 1) * step + size, stride), features]), example(node).storage_offset()
+    wanted = _addressing([*batch, ((count - 1) * step + size, stride), features]), example(node).storage_offset()
     fits = step > 0 and not rest and [n for n, _ in axes[:-2]] == list(example(product.node).shape[:-2])
-    storage = program.storage(node)
+    fits, storage = fits and program.modes[node] == program.modes[product.node], program.storage(node)
     while fits and program.storage(node) is storage and has_fixed_layout(node) and not storage.detached:
         x = example(node)
-        if (_compact(zip(x.shape, x.stride(), strict=True)), x.storage_offset()) == wanted:
+        if (_addressing(zip(x.shape, x.stride(), strict=True)), x.storage_offset()) == wanted:
             return Chunks(node, step)
-        if program.modes[node] != program.modes[product.node] or not node.all_input_nodes:
+        if not (node.all_input_nodes and is_plain_step(program, node, product.operands[side])):
             break
         node = node.all_input_nodes[0]
     raise Mismatch(product.node, "takes chunks that are no view of a sequence")
 
 
-def _compact(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+def _addressing(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """Sizes and strides, less those strides that address nothing."""
     return [(n, stride if n > 1 else 0) for n, stride in axes]

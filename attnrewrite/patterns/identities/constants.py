@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ...compat.dispatch import TorchDispatchMode, in_this_thread
 from ...compat.symbols import hint, is_static
 from ..mismatch import Mismatch
 
-MAX_NODES = 256
+MAX_VISITS = 256
 MAX_ELEMENTS = 2**28
 BLANK = re.compile(r"(?:new_)?(zeros|ones|empty|full)(?:_like)?")
 BLANK_VALUES = {"zeros": 0, "ones": 1, "empty": math.nan}
@@ -41,16 +42,17 @@ class Constants:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._known: dict[fx.Node, bool] = {}
+        self.value = cache(self._value)
 
     def __contains__(self, node: fx.Node) -> bool:
         if node not in self._known:
             self._known[node] = False
-            if is_torch_call(node) and _is_small(example(node)) and len(self._known) < MAX_NODES:
+            if is_torch_call(node) and _is_small(example(node)) and len(self._known) < MAX_VISITS:
                 inputs = calls.data_inputs(node) if blank_value(node) is None else []
                 self._known[node] = all(x in self for x in inputs) and not self.program.writers(node)
         return self._known[node]
 
-    def value(self, node: fx.Node) -> Any:
+    def _value(self, node: fx.Node) -> Any:
         """On the CPU. Call it where no mode is active. Raises `Mismatch` unless each call would give the same."""
         fake = example(node)
         if (fill := blank_value(node)) is not None and not math.isnan(fill):

@@ -18,7 +18,7 @@ from ..core.candidates import PRODUCTS
 from ..core.products import read_product
 from ..core.rows import read_row_operation
 from ..lifting import pointwise, views
-from ..lifting.cuts import Cut, end_to_end, sliced
+from ..lifting.cuts import CATS, Cut, end_to_end, sliced
 from ..lifting.digits import Axis, extent, is_one, leaves, same
 from ..mismatch import Mismatch
 from .restatement import again
@@ -26,7 +26,6 @@ from .trails import comes_from
 from .weighing import PLAIN_PRODUCTS
 
 aten = torch.ops.aten
-JOINS = {"cat", "concat", "concatenate"}
 ELEMENTWISE = (set(OPERATORS) - {"copy", "fill", "full", "scalar_tensor"}) | {"dropout", "nan_to_num"}
 MAX_STEPS = 48
 
@@ -37,14 +36,14 @@ def blocks_of(program: Program, tensor: fx.Node, reader: fx.Node, dim: int) -> l
         node = program.as_read(tensor, reader)
         if node is None or not calls.is_aten(node):
             break
-        if calls.name_of(node) in JOINS:
+        if calls.name_of(node) in CATS:
             parts, ndim = calls.arguments(node)["tensors"], example(node).ndim
             if calls.arguments(node)["dim"] % ndim - ndim != dim or any(example(x).ndim != ndim for x in parts):
                 break
             lengths = [example(x).size(dim) for x in parts]
             cuts = end_to_end(dim, lengths)
             return cuts if sum(comes_from(x, PRODUCTS) for x in parts) > 1 and all(map(hint, lengths)) else []
-        carriers = [x for x in calls.data_inputs(node) if comes_from(x, JOINS) and comes_from(x, PRODUCTS)]
+        carriers = [x for x in calls.data_inputs(node) if comes_from(x, CATS) and comes_from(x, PRODUCTS)]
         if views.is_view(node) and (inner := _behind_a_view(node, Cut(dim, 0, example(node).size(dim)))):
             dim = inner.dim
         elif not (pointwise.functional_name(node) in ELEMENTWISE or _softmax_dim(program, node)):
@@ -93,7 +92,7 @@ class Cutter:
 
     def _new_part(self, node: fx.Node, cut: Cut) -> fx.Node:
         program, name = self.program, pointwise.functional_name(node)
-        if name in JOINS:
+        if name in CATS:
             blocks = zip(blocks_of(program, node, node.next, cut.dim), calls.arguments(node)["tensors"], strict=False)
             if found := next((x for block, x in blocks if all(map(same, block, cut))), None):
                 return found

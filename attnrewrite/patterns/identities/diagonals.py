@@ -61,10 +61,11 @@ def _read_skew(program: Program, node: fx.Node) -> tuple[fx.Node, Movement, Chun
         raise Mismatch(node, "has its axes in another order")
     values = read_chunks(program, product, 1 - side, product.labels[side][-1], product.result[-1])
     skew = read_movement(program, product.operands[side], product.reader, lambda source: math.prod(batch))
+    weights = program.current(product.operands[side])
+    if not set(calls.data_users(weights)) <= {*skew.nodes, product.node}:
+        raise Mismatch(weights, "is used elsewhere")
     in_order = skew.leads_with_samples(range(len(batch) + 3)) and skew.places.shape[:-3].numel() == 1
-    in_order = (
-        in_order and example(program.current(product.operands[side])).shape[:-1] == example(product.node).shape[:-1]
-    )
+    in_order = in_order and example(weights).shape[:-1] == example(product.node).shape[:-1]
     if not in_order or not isolated(_is_skewed)(skew, values, math.prod(batch)):
         raise Mismatch(node, "does not weigh a window of the values for each query")
     return product.node, skew, values
@@ -117,10 +118,13 @@ def _read_band(program: Program, node: fx.Node, reader: fx.Node) -> _Band:
     feature = next((x for x in product.labels[0] if x not in product.result), None)
     side = int(product.result[-2] not in product.labels[0])
     queries, keys = (read_chunks(program, product, side ^ n, product.result[n - 2], feature) for n in (0, 1))
-    value, later = example(node), set(program.storage(node).nodes) - moved.nodes
+    value, others = example(node), set(node.users) - moved.nodes
     order = sorted(range(value.ndim), key=lambda dim: (value.size(dim) > 1, -value.stride(dim)))
-    if not set(calls.data_users(product.node)) <= moved.nodes or any(calls.name_of(x) == "as_strided" for x in later):
+    if not set(calls.data_users(product.node)) <= moved.nodes or any(x < product.node for x in others):
         raise Mismatch(node, "is used in other ways too")
+    with program.tracing(node):
+        if value.storage_offset() or not value.permute(order).is_contiguous():
+            raise Mismatch(node, "has gaps in memory, on which later views may rely")
     places = isolated(Tensor.permute)(moved.places, order)
     if not moved.leads_with_samples(order) or places.numel() != queries.length * places.size(-1):
         raise Mismatch(node, "has no row of slots for each query")
@@ -151,7 +155,8 @@ def _restate_band(program: Program, band: _Band) -> None:
     def score(q: Tensor, k: Tensor) -> Tensor:
         queries, keys, slots = q.size(-2), k.size(-2), shape[-1]
         windows = F.pad(k.to(dtype), (0, 0, before, queries + slots - 1 - before - keys)).unfold(-2, slots, 1)
-        scores = torch.einsum("...nd,...nds->...ns", q.to(dtype), windows)
+        copy = q.to(dtype).clone()  # as the product of chunks kept one, the caller may edit the queries
+        scores = torch.einsum("...nd,...nds->...ns", copy, windows)
         if fill is not None:
             key = torch.arange(queries, device=q.device)[:, None] + torch.arange(slots, device=q.device) - before
             scores = scores.masked_fill((key < 0) | (key >= keys), fill)

@@ -21,13 +21,14 @@ from ...capture.program import Storage
 from ...compat.fakes import is_plain
 from ...compat.symbols import is_static
 from ...spec.isolation import isolated
+from ..lifting.cuts import CATS
 from ..mismatch import Mismatch
-from .constants import MAX_NODES, Constants, blank_value, is_torch_call
+from .constants import Constants, blank_value, is_torch_call
 
 FIRST_NUMBER = 2.0**40 + 0.5  # so that no constant of 32 bits equals an element's number
+MAX_MOVES = 64
 MAX_SAMPLE = 2**26  # elements, of eight bytes each
-PADS = {"pad", "constant_pad_nd"}
-JOINS = {"cat", "concat"}
+AXIS_PADS = {"pad", "constant_pad_nd"}
 SELECTIONS = {"where", "masked_fill"}
 WRITES = {"copy_", "fill_", "masked_fill_"}  # an assignment by slices expands to one of these, into a view
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
@@ -55,28 +56,37 @@ def has_fixed_layout(node: fx.Node) -> bool:
     )
 
 
+def is_plain_step(program: Program, node: fx.Node, like: fx.Node) -> bool:
+    """Whether it is torch's own, with the other's mode and dtype. Otherwise even a view may stop the gradient."""
+    alike = has_fixed_layout(node) and example(node).dtype == example(like).dtype
+    return alike and is_torch_call(node) and program.modes[node] == program.modes[like]
+
+
 def is_made_by_moving(program: Program, node: fx.Node) -> bool:
     """A quick look at the name of what made its memory."""
     root = min(program.storage(node).nodes)
-    return is_torch_call(root) and (calls.name_of(root) in PADS | JOINS | SELECTIONS or blank_value(root) is not None)
+    return is_torch_call(root) and (
+        calls.name_of(root) in AXIS_PADS | CATS | SELECTIONS or blank_value(root) is not None
+    )
 
 
 def read_movement(program: Program, result: fx.Node, reader: fx.Node, samples: Callable[[fx.Node], int]) -> Movement:
     """What `reader` finds in `result`. Given the source, `samples` counts its samples.
 
-    Raises `Mismatch` unless that is elements of one tensor and at most one constant, and nothing else reads the steps.
+    Raises `Mismatch` unless that is elements of one tensor and at most one constant. Of the steps and their views, only
+    `result` may have other readers, from `reader` on.
     """
     constants = Constants(program)
-    source, steps = _trail(program, constants, result, reader, samples)
+    source, steps = _follow_back(program, constants, result, reader, samples)
     result = program.current(result)
     nodes = {x for step in steps for x in program.storage(step).nodes if x < reader} | steps
-    for node in (source, *nodes):
-        storage = program.storage(node)
-        if not has_fixed_layout(node) or example(node).dtype != example(source).dtype:
-            raise Mismatch(node, "has lengths that vary, or another dtype")
-        if storage.detached or storage.reshapers or program.modes[node] != program.modes[reader]:
-            raise Mismatch(node, "is detached, reshaped in place or made in another mode")
+    if any(x.detached or x.reshapers for x in map(program.storage, (source, *nodes))):
+        raise Mismatch(result, "is detached or reshaped in place")
+    if program.modes[source] != program.modes[reader]:
+        raise Mismatch(source, "is made in another mode")
     for node in nodes:
+        if not is_plain_step(program, node, source):
+            raise Mismatch(node, "has lengths that vary, another dtype or another mode")
         if any(x not in nodes and (node is not result or x < reader) for x in calls.data_users(node)):
             raise Mismatch(node, "is used elsewhere")
     if program.writers(source, min(steps), reader):
@@ -90,7 +100,7 @@ def read_movement(program: Program, result: fx.Node, reader: fx.Node, samples: C
     )
 
 
-def _trail(
+def _follow_back(
     program: Program, constants: Constants, result: fx.Node, reader: fx.Node, samples: Callable[[fx.Node], int]
 ) -> tuple[fx.Node, set[fx.Node]]:
     """The source, and the nodes that make or write memory on the way from it."""
@@ -100,17 +110,19 @@ def _trail(
         if node in constants or (root := min(program.storage(node).nodes)) in steps:
             continue
         if not is_made_by_moving(program, node) or _selects_by_data(root, constants):
-            sources.add(root if has_fixed_layout(root) and _starts_with(root, samples(root)) else node)
+            views = (x for x in program.storage(node).nodes if x <= node)
+            is_whole = all(is_plain_step(program, x, root) for x in views) and _starts_with(root, samples(root))
+            sources.add(root if is_whole else node)
             continue
         root = program.lower(root) if blank_value(root) is None else root
         for writer in program.writers(root, before=reader):
             program.expand(writer)
         writers = program.writers(root, before=reader)
         steps.update((root, *writers))
-        if not all(calls.is_aten(x) and calls.name_of(x) in WRITES for x in writers) or len(steps) > MAX_NODES:
+        if not all(calls.is_aten(x) and calls.name_of(x) in WRITES for x in writers) or len(steps) > MAX_MOVES:
             raise Mismatch(node, "is computed, and not only moved")
         pending += [x for step in (root, *writers) if blank_value(step) is None for x in calls.data_inputs(step)]
-    if len(sources) != 1 or not steps:
+    if len(sources) != 1 or not steps or not all(map(has_fixed_layout, sources)):
         raise Mismatch(result, "is not moved from exactly one tensor")
     return sources.pop(), steps
 
@@ -172,7 +184,7 @@ class _Replay:
         axes = self.sample_axes(step)
         if not calls.is_aten(step):
             raise Mismatch(step, "could not be traced to ATen operators")
-        if calls.name_of(step) in PADS and any(n and -1 - at // 2 in axes for at, n in enumerate(step.args[1])):  # type: ignore[arg-type]
+        if calls.name_of(step) in AXIS_PADS and any(n and -1 - at // 2 in axes for at, n in enumerate(step.args[1])):  # type: ignore[arg-type]
             raise Mismatch(step, "shifts the samples")
         return calls.run(step, {x: self._operand(x, axes) for x in step.all_input_nodes})
 

@@ -14,10 +14,10 @@ from ...compat.symbols import hint
 from ..core.candidates import PRODUCTS
 from ..core.rows import SOFTMAXES, read_row_operation
 from ..lifting import pointwise, views
-from ..lifting.cuts import CUTS, Cut, end_to_end, read_cuts, sliced
+from ..lifting.cuts import CATS, CUTS, Cut, end_to_end, read_cuts, sliced
 from ..lifting.digits import same
 from ..mismatch import Mismatch
-from .cutting import ELEMENTWISE, JOINS, Cutter, blocks_of
+from .cutting import ELEMENTWISE, Cutter, blocks_of
 from .restatement import Restatement, supersede, supersede_alike
 from .trails import comes_from, ends_a_trail
 from .weighing import PLAIN_PRODUCTS, Weighing
@@ -40,7 +40,7 @@ def one_product_for_each_block(program: Program) -> Iterator[Restatement]:
 
 
 def _looks_like_joined_weights(node: fx.Node) -> bool:
-    return comes_from(node, SOFTMAXES, 6) and comes_from(node, JOINS) and comes_from(node, PRODUCTS)
+    return comes_from(node, SOFTMAXES, 6) and comes_from(node, CATS) and comes_from(node, PRODUCTS)
 
 
 def _sum_over_blocks(program: Program, weighing: Weighing, blocks: list[Cut], dim_of_values: int) -> None:
@@ -61,7 +61,7 @@ def _sum_over_blocks(program: Program, weighing: Weighing, blocks: list[Cut], di
 def _block_of_values(program: Program, values: fx.Node, reader: fx.Node, block: Cut) -> fx.Node:
     """If they were joined likewise, that copy becomes needless."""
     node = program.as_read(values, reader)
-    if node and calls.is_aten(node) and calls.name_of(node) in JOINS and program.modes[node] == program.modes[reader]:
+    if node and calls.is_aten(node) and calls.name_of(node) in CATS and program.modes[node] == program.modes[reader]:
         parts, whole = calls.arguments(node)["tensors"], example(node)
         if calls.arguments(node)["dim"] % whole.ndim - whole.ndim == block.dim and all(
             example(x).ndim == whole.ndim for x in parts
@@ -84,7 +84,7 @@ def parts_on_their_own(program: Program) -> Iterator[Restatement]:
         if comes_from(node, PRODUCTS) and (row := read_row_operation(program, softmax := program.lower(node))):
             cuts = _cuts_of(program, softmax)
             joined = blocks_of(program, row.source, softmax, row.dim - example(softmax).ndim)
-            if cuts and (joined or not comes_from(row.source, JOINS, 4)):  # or it is a softmax with a sink
+            if cuts and (joined or not comes_from(row.source, CATS, 4)):  # or it is a softmax with a sink
                 yield Restatement(softmax, partial(_compute_apart, program, softmax, cuts))
 
 

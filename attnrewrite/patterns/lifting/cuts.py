@@ -18,6 +18,7 @@ from .lift import has_known_shape
 
 aten = torch.ops.aten
 SPLITS = {"split", "split_with_sizes", "chunk", "unbind"}
+CATS = {"cat", "concat", "concatenate"}
 CUTS = {"getitem", "slice", "narrow", "select"} | SPLITS
 
 

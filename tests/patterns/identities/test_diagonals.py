@@ -31,8 +31,10 @@ class Chunked:
     first_slot: int = 0
     value_shift: int = 0
     gap: float = 0.0  # what the skewed weights are padded with
+    after_chunks: Callable = unchanged
     after_product: Callable = unchanged
     after_band: Callable = unchanged
+    before_skew: Callable = unchanged
     after_skew: Callable = unchanged
 
     @property
@@ -49,34 +51,38 @@ class Chunked:
         count, strides = (x.size(1) - size) // self.reach + 1, x.stride()
         return x.as_strided((len(x), count, size, x.size(2)), (strides[0], strides[1] * self.reach, *strides[1:]))
 
-    def band(self, q, k):
+    def band(self, q, k, buffer=None, as_it_lies=False):
         """Chunk `n` has blocks `n` and `n + 1`, of the queries and of the keys."""
         (batch, length, heads, _), w, slots = q.shape, self.reach, self.slots
-        q, k = (self.chunks(x.transpose(1, 2).flatten(0, 1), 2 * w) for x in (q, k))
+        q, k = (self.after_chunks(self.chunks(x.transpose(1, 2).flatten(0, 1), 2 * w)) for x in (q, k))
         squares = self.after_product(q @ k.mT if self.by_matmul else torch.einsum("gcid,gcjd->gcij", q, k))
         # A row of 4w - 1 makes column c of row i the key at distance c - w.
         wide = F.pad(squares, (w, w), value=self.fill)
         skewed = F.pad(wide.flatten(2), (0, 2 * w)).unflatten(2, (2 * w, 4 * w + 1))[..., self.first_slot :]
-        band = squares.new_full((batch * heads, length // w, w, slots), self.fill)
+        band = squares.new_full((batch * heads, length // w, w, slots), self.fill) if buffer is None else buffer
         band[:, 0] = skewed[:, 0, :w, :slots]
         band[:, 1:] = skewed[:, :, w:, :slots]
         if not self.causal:  # those rows still lack the keys of the block behind them
             behind = torch.arange(w, device=q.device)[:, None] + torch.arange(slots, device=q.device) >= 2 * w
             band[:, 1:-1] = torch.where(behind, skewed[:, 1:, :w, :slots], band[:, 1:-1])
-        return self.after_band(band).view(batch, heads, length, slots).transpose(1, 2)
+        band = self.after_band(band)
+        return band if as_it_lies else band.view(batch, heads, length, slots).transpose(1, 2)
+
+    def weigh(self, weights, v):
+        w, columns = self.reach, self.slots + self.reach - 1
+        weights = F.pad(self.before_skew(weights), (0, w), value=self.gap)
+        weights = self.after_skew(weights.flatten(2)[..., : w * columns].unflatten(2, (w, columns)))
+        before, after = w + self.value_shift, self.slots - 1 - w - self.value_shift
+        values = F.pad(v.transpose(1, 2).flatten(0, 1), (0, 0, before, after), value=-1)
+        return (weights @ self.chunks(values, columns)).view(v.transpose(1, 2).shape)
 
     def __call__(self, q, k, v, padding):
-        (batch, length, heads, _), w, slots = q.shape, self.reach, self.slots
         scores = self.band(q, k)
         if self.adds_a_mask:
             padding = padding.detach()[:, :, None, None]
             scores += self.band(torch.ones_like(padding), padding)
-        weights = scores.softmax(-1).transpose(1, 2).reshape(batch * heads, length // w, w, slots)
-        columns = slots + w - 1
-        weights = F.pad(weights, (0, w), value=self.gap).flatten(2)[..., : w * columns].unflatten(2, (w, columns))
-        before, after = w + self.value_shift, slots - 1 - w - self.value_shift
-        values = F.pad(v.transpose(1, 2).flatten(0, 1), (0, 0, before, after), value=-1)
-        return (self.after_skew(weights) @ self.chunks(values, columns)).view(batch, heads, length, -1)
+        weights = scores.softmax(-1).transpose(1, 2)
+        return self.weigh(weights.reshape(len(q) * q.size(2), -1, self.reach, self.slots), v)
 
 
 def written(index, value):
@@ -134,12 +140,69 @@ def test_a_random_mask_is_no_constant():
     assert not any(site.rewritten for site in check(code, *code.arguments()))
 
 
-def test_products_that_are_returned_stay():
+@pytest.mark.parametrize("step", ["after_product", "after_band", "after_skew"])
+@pytest.mark.parametrize("use", [unchanged, lambda x: x.clamp(-9, 9).sum()], ids=["returned", "summed"])
+def test_a_step_that_is_used_again_stays(step, use):
     def fn(*args):
         kept = []
-        return Chunked(after_product=lambda x: kept.append(x) or x)(*args), *kept
+        return Chunked(**{step: lambda x: kept.append(x) or x})(*args), *map(use, kept)
 
     assert not any(site.rewritten for site in check(fn, *Chunked().arguments()))
+
+
+def without_grad(x):
+    with torch.no_grad():
+        return x.view(x.shape)
+
+
+def as_bits(x):
+    return x.view(torch.int32).view(x.dtype)
+
+
+@pytest.mark.parametrize("step", ["after_chunks", "after_product", "after_band", "before_skew", "after_skew"])
+@pytest.mark.parametrize("stop", [without_grad, as_bits, torch.detach])
+def test_a_view_that_stops_the_gradient_stays(step, stop):
+    code = Chunked(**{step: stop})
+    check(lambda q, k, v, padding: code(q, k, v, padding) + v.sum(), *code.arguments(), wide=False)
+
+
+def test_a_buffer_may_lend_its_shape_ahead_of_the_product():
+    code = Chunked(causal=True)
+
+    def fn(q, k, v, padding):
+        ones = torch.ones_like(buffer := q.new_empty(6, 5, code.reach, code.slots))
+        scores = code.band(q, k, buffer.fill_(-INF), as_it_lies=True)
+        return code.weigh(scores.softmax(-1), v), ones
+
+    check(fn, *code.arguments())
+
+
+def test_a_band_with_gaps_keeps_them():
+    """So `contiguous` copies it, and the edit does not reach it."""
+    code, wider = Chunked(causal=True), Chunked(causal=True, after_band=lambda x: F.pad(x, (0, 1))[..., :-1])
+
+    def fn(q, k, v, padding):
+        bias = wider.band(q.detach()[..., :1], k.detach()[..., :1], as_it_lies=True)
+        scores = code.band(q, k, as_it_lies=True) + bias.contiguous().mul_(3) + bias
+        return code.weigh(scores.softmax(-1), v)
+
+    check(fn, *code.arguments())
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_the_queries_may_be_edited_before_the_backward_pass(compiler):
+    """The product of chunks keeps a copy of them."""
+
+    def edited(fn):
+        def call(q, *rest):
+            out = fn(own := q.transpose(1, 2).contiguous().transpose(1, 2), *rest)
+            own.mul_(3)
+            return out
+
+        return call
+
+    code = Chunked()
+    check_fused(edited(code), *code.arguments(), rewritten=edited(compiled(code, compiler=compiler)))
 
 
 def test_lengths_that_vary_are_left_alone():

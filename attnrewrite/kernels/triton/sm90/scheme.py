@@ -118,7 +118,10 @@ class WarpSpecialised(Scheme):
 
 
 def _small_is_faster(problem: Problem) -> bool:
-    """Narrow heads gain by larger tiles only in the forward pass over many keys in a row, and backward with a bias."""
+    """Narrow heads gain by larger tiles only in the forward pass over many keys in a row, and backward with a bias.
+
+    Wide heads have a small tile only in the forward pass.
+    """
     if max(problem.widths) > 64:
         return not _has_long_sequences(problem) if problem.spec.jagged else _has_few_large_blocks(problem)
     if problem.which == "forward":
