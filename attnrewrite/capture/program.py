@@ -30,7 +30,18 @@ log = logging.getLogger("attnrewrite")
 ORIGIN, RESTATED = "attnrewrite_origin", "attnrewrite_restated"  # see `rewriting/restating.py`
 FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_attention`
 WINDOWS = "attnrewrite_windows"  # marks a product whose windows are ours, and must never be copied out
-INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", ORIGIN, RESTATED, FLEX, WINDOWS)
+OTHER_OPERANDS = "attnrewrite_other_operands"  # marks a restated product that reads other tensors than its original
+INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "source_fn_stack",
+    "custom",
+    ORIGIN,
+    RESTATED,
+    FLEX,
+    WINDOWS,
+    OTHER_OPERANDS,
+)
 
 
 @dataclass(eq=False)

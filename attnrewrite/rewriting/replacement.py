@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from ..capture import Program, calls, dtensors
 from ..capture.calls import example
+from ..capture.program import OTHER_OPERANDS
 from ..capture.sizes import size_node, size_nodes
 from ..capture.templates import signature, stand_in
 from ..compat.operators import Operator
@@ -264,7 +265,7 @@ class Replacer:
     def _was_kept(self, match: Match, source: fx.Node) -> bool:
         """Whether the original keeps the very memory that the caller has, and no copy such as `q * scale`."""
         program = self.program
-        if self._exposure.is_exposed_copy(source):
+        if self._exposure.is_exposed_copy(source) or any(OTHER_OPERANDS in x.meta for x in (match.first, match.second)):
             return False
         kept = (x for product in {match.first, match.second} for x in kept_by(program, product))
         return any(program.storage(x) is program.storage(source) for x in kept)

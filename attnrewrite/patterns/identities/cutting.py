@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls, liveness
 from ...capture.calls import example
+from ...capture.program import OTHER_OPERANDS
 from ...capture.sizes import size_nodes
 from ...capture.templates import signature
 from ...compat.symbols import hint
@@ -119,6 +120,7 @@ class Cutter:
             label = product.result[cut.dim]
             if label in labels and not is_one(example(x).size(dim := labels.index(label) - len(labels))):
                 operands[x] = sliced(self.program, x, cut._replace(dim=dim), node)
+        node.meta[OTHER_OPERANDS] = True
         return again(self.program, node, operands, node)
 
     def _part_of_a_view(self, node: fx.Node, cut: Cut, inner: Cut) -> fx.Node:

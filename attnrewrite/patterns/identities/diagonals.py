@@ -19,7 +19,7 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls, liveness
 from ...capture.calls import example
-from ...capture.program import WINDOWS
+from ...capture.program import OTHER_OPERANDS, WINDOWS
 from ...spec.isolation import isolated
 from ..mismatch import Mismatch
 from .chunks import Chunks, batch_of, overlaps_itself, read_chunked_product, read_chunks
@@ -89,7 +89,7 @@ def _restate(program: Program, product: fx.Node, skew: Movement, values: Chunks)
         weights = weights.to(dtype).reshape(*shape[:-3], -1, slots := weights.size(-1))
         return torch.einsum("...ns,...nds->...nd", weights, tokens.to(dtype).unfold(-2, slots, 1)).view(shape)
 
-    product.meta[WINDOWS] = True
+    product.meta[WINDOWS] = product.meta[OTHER_OPERANDS] = True
     take_place(program, product, program.spell((WINDOWS, shape, dtype), weigh, [skew.source, values.tokens], product))
     liveness.remove(program, skew.nodes)
     _restate_bands(program, skew.source)
@@ -155,8 +155,7 @@ def _restate_band(program: Program, band: _Band) -> None:
     def score(q: Tensor, k: Tensor) -> Tensor:
         queries, keys, slots = q.size(-2), k.size(-2), shape[-1]
         windows = F.pad(k.to(dtype), (0, 0, before, queries + slots - 1 - before - keys)).unfold(-2, slots, 1)
-        copy = q.to(dtype).clone()  # as the product of chunks kept one, the caller may edit the queries
-        scores = torch.einsum("...nd,...nds->...ns", copy, windows)
+        scores = torch.einsum("...nd,...nds->...ns", q.to(dtype), windows)
         if fill is not None:
             key = torch.arange(queries, device=q.device)[:, None] + torch.arange(slots, device=q.device) - before
             scores = scores.masked_fill((key < 0) | (key >= keys), fill)

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls, liveness
 from ...capture.calls import example
+from ...capture.program import OTHER_OPERANDS
 from ...compat.symbols import hint
 from ..core.candidates import PRODUCTS
 from ..core.rows import SOFTMAXES, read_row_operation
@@ -45,6 +46,7 @@ def _looks_like_joined_weights(node: fx.Node) -> bool:
 
 def _sum_over_blocks(program: Program, weighing: Weighing, blocks: list[Cut], dim_of_values: int) -> None:
     node, cutter, outs = weighing.node, Cutter(program), []
+    node.meta[OTHER_OPERANDS] = True
     for block in blocks:
         weights = cutter.part(weighing.weights, node, block)
         values = _block_of_values(program, weighing.values, node, block._replace(dim=dim_of_values))

@@ -255,6 +255,33 @@ def test_blocks_under_one_softmax_with_steps_on_all_of_them(dynamic):
     check_fused(attention, *qkv(), torch.randn(2, 4, 5, 16), padding([0, 9], N), count=2, dynamic=dynamic, wide=False)
 
 
+def with_joined_values(q, k, v):
+    return torch.cat([scores(q, k), scores(q, -k)], -1).softmax(-1) @ torch.cat([v, v], 2)
+
+
+def with_a_softmax_for_each_head(q, k, v):
+    weights = scores(q, k).softmax(-1)
+    return sum(weights[:, n] @ v[:, n] for n in range(2))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize(
+    ("fn", "edited", "order"), [(with_joined_values, 2, (1, 1)), (with_a_softmax_for_each_head, 1, (1, 2))]
+)
+def test_an_input_of_which_the_original_kept_a_copy_may_be_edited(fn, edited, order, compiler):
+    def editing(attend):
+        def call(*args):
+            own = [x.transpose(*order).clone(memory_format=torch.contiguous_format).transpose(*order) for x in args]
+            out = attend(*own)
+            own[edited].mul_(3)
+            return out
+
+        return call
+
+    sites = check(editing(fn), *qkv(heads=2), rewritten=editing(compiled(fn, compiler=compiler)))
+    assert sites and all(site.rewritten for site in sites)
+
+
 def test_dropout_over_blocks_keeps_its_distribution():
     def attention(q, k, v):
         weights = F.dropout(torch.cat([scores(q, k), scores(q, -k)], -1).softmax(-1), 0.5)
