@@ -62,8 +62,7 @@ def test_a_selection_that_meets_no_scores_is_left_as_it_is():
         at = torch.arange(5)
         return q[(at >= lengths - 1) & (at < lengths)] * k[0, :1], (q @ k.mT).softmax(-1) @ v
 
-    rewritten = torch.compile(f, backend="attnrewrite", fullgraph=True, options={"compiler": "eager", "strict": True})
-    check_fused(f, *torch.randn(3, 1, 5, 8), torch.tensor([[0]]), rewritten=rewritten)
+    check_fused(f, *torch.randn(3, 1, 5, 8), torch.tensor([[0]]), fullgraph=True)
 
 
 def test_a_run_that_may_be_short_is_left_as_it_is():
@@ -71,5 +70,4 @@ def test_a_run_that_may_be_short_is_left_as_it_is():
         at = torch.arange(5)
         return q[(at >= lengths - 2) & (at < lengths)].sum() + (q @ k.mT).softmax(-1) @ v
 
-    rewritten = torch.compile(f, backend="attnrewrite", fullgraph=True, options={"compiler": "eager", "strict": True})
-    check_fused(f, *torch.randn(3, 2, 5, 8), torch.tensor([[1], [4]]), rewritten=rewritten)
+    check_fused(f, *torch.randn(3, 2, 5, 8), torch.tensor([[1], [4]]), fullgraph=True)

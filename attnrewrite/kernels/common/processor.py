@@ -13,7 +13,8 @@ from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import padded_extents
 
 TINY = 2**17  # scores
-SHORT_ROW, SMALL_WITH_SHORT_ROWS = 64, 2**20  # keys and features; scores
+SHORT_ROW = 64  # keys, and features
+MORE_WITH_SHORT_ROWS = 8  # times as many scores as are tiny
 FEW_QUERIES = 2  # take about as long as one, since reading the keys dominates
 DECODED_QUERIES = 4  # with more, `cpp` is faster on AMD at any size that is not tiny
 SMALL_DENSE, SMALL_CAUSAL = 2**20, 2**18  # scores, below which PyTorch's kernel is over before ours has gained
@@ -66,7 +67,7 @@ def too_small_to_train(spec: AttentionSpec, operands: Operands) -> Offer | None:
     if not trains(operands):
         return None
     is_short = max(hint(operands.k.size(2)), hint(operands.q.size(3))) <= SHORT_ROW
-    return _under(SMALL_WITH_SHORT_ROWS if is_short else TINY, spec, operands)
+    return _under(TINY * (MORE_WITH_SHORT_ROWS if is_short else 1), spec, operands)
 
 
 def _under(limit: int, spec: AttentionSpec, operands: Operands) -> Offer | None:
