@@ -92,12 +92,8 @@ def read_movement(program: Program, result: fx.Node, reader: fx.Node, samples: C
     if program.writers(source, min(steps), reader):
         raise Mismatch(source, "changes while it is moved")
     replay = _Replay(program, constants, source, samples(source))
-    return Movement(
-        source,
-        nodes,
-        *isolated(replay.run)(sorted(x for x in steps if example(x).numel()), result),
-        replay.sample_axes(result),
-    )
+    places, fill = isolated(replay.run)(sorted(x for x in steps if example(x).numel()), result)
+    return Movement(source, nodes, places, fill, replay.sample_axes(result))
 
 
 def _follow_back(
@@ -164,12 +160,8 @@ class _Replay:
         count = len(numbers := self._memory_of(self.source))
         torch.arange(count, out=numbers).add_(FIRST_NUMBER)
         for step in steps:
-            if (
-                calls.name_of(step) in SELECTIONS
-                and len(set(map(_layout_of, aliases := self.program.storage(step).nodes))) == 1
-            ):
-                axes = self.sample_axes(next(x for x in step.all_input_nodes if x not in self.constants))
-                self._strides |= dict.fromkeys(aliases, _strides_for(example(step).shape, axes))
+            if calls.name_of(step) in SELECTIONS:
+                self._lay_out_like_its_operand(step)
             self._sample(step).copy_(self._value_of(step))
         values = self._sample(result)
         is_moved = (values >= FIRST_NUMBER) & (values < FIRST_NUMBER + count)
@@ -177,6 +169,13 @@ class _Replay:
         if not (fills == fills[:1]).all():
             raise Mismatch(result, "holds several constants, or memory that was never written")
         return torch.where(is_moved, values - FIRST_NUMBER, -1).long(), fills[0].item() if len(fills) else None
+
+    def _lay_out_like_its_operand(self, step: fx.Node) -> None:
+        """Eager may put another axis outermost than the samples."""
+        aliases = self.program.storage(step).nodes
+        moved = [x for x in step.all_input_nodes if x not in self.constants]
+        if moved and len(set(map(_layout_of, aliases))) == 1:
+            self._strides |= dict.fromkeys(aliases, _strides_for(example(step).shape, self.sample_axes(moved[0])))
 
     def _value_of(self, step: fx.Node) -> Tensor:
         if (fill := blank_value(step)) is not None:
@@ -195,7 +194,8 @@ class _Replay:
             return self._sample(node)
         value = self.constants.value(node)
         for dim in (dim for dim in axes if -dim <= value.ndim):
-            if not (value == (value := value.narrow(dim, 0, 1))).all():
+            whole, value = value, value.narrow(dim, 0, 1)
+            if not (whole == value).all():
                 raise Mismatch(node, "differs between samples")
         return value.double() if value.is_floating_point() else value
 
