@@ -72,6 +72,22 @@ def may_add_fills_to_a_whole_row(spec: AttentionSpec) -> bool:
     return any(map(_may_hold_fills, terms)) and not keeps_a_plain_score(spec)
 
 
+def may_round_fills_anew(logit: Expr) -> bool:
+    """Whether a step after a finite fill scales it inexactly. Its last bit is then worth many orders of magnitude."""
+    for x in find("mul", logit) + find("div", logit) + find("add", logit):
+        scores, other = sorted(x.args, key=lambda y: not y.uses(SCORE))
+        is_exact = not other.uses(SCORE) if x.op == "add" else other.is_const and abs(math.frexp(other.value)[0]) == 0.5
+        if not is_exact and (_may_be_filled(scores) or _may_be_filled(other)):
+            return True
+    return False
+
+
+def _may_be_filled(scores: Expr) -> bool:
+    steps = (x.args[-2:] for x in walk(scores) if x.op in ("add", "where") and x.uses(SCORE))
+    terms = (term for operands in steps for term in operands if not term.uses(SCORE))
+    return any(_may_hold_fills(x) and not _only_masks(x) for x in terms)
+
+
 def _is_the_same_in_a_row(x: Expr) -> bool:
     if x.op in STATISTICS or not x.uses(SCORE, KEY):
         return True

@@ -14,10 +14,12 @@ from ..lifting.digits import Axis, Index, flat, is_one, leaves, regroup
 from ..mismatch import Mismatch
 from .path import ScorePath
 from .roles import Roles
+from .rows import SOFTMAXES
 
 Kind = Literal["max", "sum", "logsumexp"]
 KINDS: dict[str, Kind] = {"amax": "max", "max": "max", "sum": "sum", "logsumexp": "logsumexp"}
-MAX_READERS = 32  # that are searched for the end of a gradient
+MAX_READERS = 32  # that are searched for the end of a gradient, or of a statistic's use
+NO_LONGER_LOGITS = {"exp", "exp2", "sigmoid", "square", "pow", *SOFTMAXES}
 
 
 @dataclass(frozen=True)
@@ -104,3 +106,20 @@ def gets_a_gradient(program: Program, node: fx.Node) -> bool:
             seen.add(step)
             pending += calls.data_users(step)
     return bool(pending) and program.needs_grad(node)
+
+
+def may_meet_other_scores(path: ScorePath, node: fx.Node) -> bool:
+    """Whether a maximum or logsumexp could be compared with that of another block, here or outside the graph."""
+    pending, seen = calls.data_users(node), set[fx.Node]()
+    while pending and len(seen) < MAX_READERS:
+        step = pending.pop()
+        if step.op == "output" or not all(map(path.carries, _tensors_read_by(step))):
+            return True
+        if step not in seen and calls.name_of(step) not in NO_LONGER_LOGITS:
+            seen.add(step)
+            pending += calls.data_users(step)
+    return bool(pending)
+
+
+def _tensors_read_by(node: fx.Node) -> list[fx.Node]:
+    return [x for x in calls.data_inputs(node) if isinstance(example(x), torch.Tensor)]

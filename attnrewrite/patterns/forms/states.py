@@ -30,7 +30,7 @@ from ..core.products import Product
 from ..core.reading import Reading
 from ..core.roles import Roles
 from ..core.scores import ScoreLifter
-from ..core.statistics import Statistic, gets_a_gradient
+from ..core.statistics import Statistic, gets_a_gradient, may_meet_other_scores
 from ..core.weights import peel_factors, read_spec
 from ..lifting.coords import Sizes
 from ..lifting.digits import Axis, Index, leaves
@@ -116,6 +116,10 @@ class _Reader:
             if row.kind == "max" and not row.detached and normalisers.may_add_fills_to_a_whole_row(spec):
                 reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
                 raise Mismatch(node, reason, "detach the maximum")
+            inexact = normalisers.may_round_fills_anew(logit) and not masks.keeps_a_plain_score(spec)
+            if inexact and may_meet_other_scores(self.path, node):
+                reason = "may be merged with other blocks, and a kernel would round a scaled fill otherwise than those"
+                raise Mismatch(node, reason, "scale the scores ahead of the mask or bias")
         call, gain = self._call_for(self._checked(node, spec), any_gain=statistic.kind == "max")
         return self._reduction(node, replace(row, gain=gain), index, call)
 

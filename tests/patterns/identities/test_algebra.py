@@ -97,6 +97,47 @@ def test_chunks_of_keys(name, kernel, dtype, fill):
     check_fused(attention, *on(kernel, *qkv(batch=3), keep, dtype=dtype), count=3, kernel=kernel)
 
 
+MASKED_THEN_SCALED = {
+    "filled": lambda s, keep: s.masked_fill(~keep, -1e9) * 0.3 / 6**0.5,
+    "added": lambda s, keep: (s + (~keep).to(s.dtype) * -1e9) * 0.3 / 6**0.5,
+    "summed": lambda s, keep: (x := s.masked_fill(~keep, -1e9)).detach() + 0.5 * x,
+}
+SCALED_SAFELY = {
+    "scaled_first": lambda s, keep: (s * 0.3 / 6**0.5).masked_fill(~keep, -1e9),
+    "by_a_power_of_two": lambda s, keep: s.masked_fill(~keep, -1e9) / 8,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("steps", [*MASKED_THEN_SCALED, *SCALED_SAFELY])
+@pytest.mark.parametrize("name", ["running", "stacked", "joined"])
+def test_a_row_of_fills_in_chunks_that_are_not_all_fused(name, steps, dtype):
+    """The last chunk has one key and stays as written. Its fill must tie with those of the other chunks."""
+
+    def attention(q, k, v, keep):
+        finish = (MASKED_THEN_SCALED | SCALED_SAFELY)[steps]
+        return IN_CHUNKS[name](lambda keys: finish(q @ k[:, :, keys].mT, keep[..., keys]), v, 6)
+
+    sites = check(attention, *on("cpp", *qkv(7), padding([7, 0], 7), dtype=dtype), train=False)
+    assert any(site.rewritten for site in sites) == (steps in SCALED_SAFELY)
+
+
+def test_a_statistic_that_leaves_the_graph_may_be_merged_there():
+    def attention(q, k, v, keep):
+        return STATES["whole_state"](MASKED_THEN_SCALED["filled"](q @ k.mT, keep), v)
+
+    (site,) = check(attention, *qkv(), padding([N, 0], N), train=False)
+    assert not site.rewritten and site.advice == "scale the scores ahead of the mask or bias"
+
+
+@pytest.mark.parametrize("name", ["z_loss", "gated_by_logsumexp", "large_epsilon"])
+def test_a_scaled_fill_does_not_matter_to_a_statistic_that_meets_no_other(name):
+    def attention(q, k, v, keep):
+        return STATES[name](MASKED_THEN_SCALED["filled"](q @ k.mT, keep), v)
+
+    check_fused(attention, *qkv(), padding([N, 7], N))
+
+
 @pytest.mark.parametrize("kernel", ["cpp", TRITON])
 @pytest.mark.parametrize("size", [1e3, 1e7])
 def test_a_running_softmax_of_huge_scores(size, kernel):
