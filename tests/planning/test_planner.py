@@ -17,6 +17,7 @@ from attnrewrite.planning.planner import plan
 from attnrewrite.spec import AttentionSpec, Operands
 from attnrewrite.spec import algebra as al
 from attnrewrite.spec.expr import BATCH, KEY, QUERY, SCORE, const, load
+from attnrewrite.spec.jagged import Jagged, Sequences
 from tests.doubles import pretend
 
 HOPPER, AMPERE, ROCM = Target("cuda", (9, 0)), Target("cuda", (8, 0)), Target("cuda")
@@ -194,6 +195,16 @@ def test_flash_attn_by_version_and_gpu(installed, spec, shape, target, variant, 
     pretend(monkeypatch, target, *installed)
     provider = plan(*of_fixed_lengths(spec, operands(**shape)), target, Options()).provider
     assert (provider.variant, provider.name == "triton") == (variant, variant is None)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize(("target", "kernel"), [(HOPPER, "triton"), (BLACKWELL, "flash_attn")])
+def test_flash_attn_takes_no_packed_sequences_from_our_hopper_kernels(target, kernel, train, monkeypatch):
+    pretend(monkeypatch, target, *ALL)
+    side = Sequences(load(0, "int", (BATCH,)), const(8192), uncut=True)
+    offsets = torch.empty(3, dtype=torch.int32, device="meta")
+    values = operands(128, 12_000, train=train, batch=1)._replace(tensors=[offsets])
+    assert plan(replace(CAUSAL, jagged=Jagged(side, side)), values, target, Options()).kernel == kernel
 
 
 @pytest.mark.parametrize(

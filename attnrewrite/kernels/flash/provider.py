@@ -113,10 +113,10 @@ class FlashAttention(KernelPairProvider):
             return Offer(Rank.GENERAL, f"{self.title} waits for the GPU to seed its dropout", skips)
         if self.version == 2 and (9, 0) <= (target.capability or (0, 0)) < (12, 0):
             return Offer(Rank.GENERAL, f"{self.title} does not use this GPU's matrix instructions", skips)
-        if target.is_hopper and (target.lengths_vary or not (simple and queries >= MANY_QUERIES and keys >= MANY_KEYS)):
-            return Offer(
-                Rank.GENERAL, f"{self.title} wins on this GPU only with long, dense or causal sequences", skips
-            )
+        long = queries >= MANY_QUERIES and keys >= MANY_KEYS
+        if target.is_hopper and (target.lengths_vary or spec.jagged or not (simple and long)):
+            wins = "long, dense or causal sequences of one length"
+            return Offer(Rank.GENERAL, f"{self.title} wins on this GPU only with {wins}", skips)
         return Offer(Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
 
     def _dims(self, operands: Operands) -> tuple[int, int]:
