@@ -72,22 +72,6 @@ def may_add_fills_to_a_whole_row(spec: AttentionSpec) -> bool:
     return any(map(_may_hold_fills, terms)) and not keeps_a_plain_score(spec)
 
 
-def may_round_fills_anew(logit: Expr) -> bool:
-    """Whether a step after a finite fill scales it inexactly. Its last bit is then worth many orders of magnitude."""
-    for x in find("mul", logit) + find("div", logit) + find("add", logit):
-        scores, other = sorted(x.args, key=lambda y: not y.uses(SCORE))
-        is_exact = not other.uses(SCORE) if x.op == "add" else other.is_const and abs(math.frexp(other.value)[0]) == 0.5
-        if not is_exact and (_may_be_filled(scores) or _may_be_filled(other)):
-            return True
-    return False
-
-
-def _may_be_filled(scores: Expr) -> bool:
-    steps = (x.args[-2:] for x in walk(scores) if x.op in ("add", "where") and x.uses(SCORE))
-    terms = (term for operands in steps for term in operands if not term.uses(SCORE))
-    return any(_may_hold_fills(x) and not _only_masks(x) for x in terms)
-
-
 def _is_the_same_in_a_row(x: Expr) -> bool:
     if x.op in STATISTICS or not x.uses(SCORE, KEY):
         return True
@@ -205,14 +189,14 @@ def _drop_row_shift(x: Expr, last: bool = True) -> Expr:
         a, b = sorted(x.args, key=_is_row_statistic)
         if _is_row_statistic(b):
             return _drop_row_shift(a, last) if last or not _may_hold_fills(a) else x
-        return al.add(_drop_row_shift(a, last and _only_masks(b)), _drop_row_shift(b, last and _only_masks(a)))
+        return al.add(_drop_row_shift(a, last and only_masks(b)), _drop_row_shift(b, last and only_masks(a)))
     if x.op == "where" and masks.is_void(x.args[2]):  # no shift brings the scores near such a fill
         return al.where(x.args[0], _drop_row_shift(x.args[1], last and x.args[2] is MINUS_INF), x.args[2])
     gain, rest = masks.factor(x)
     return al.mul(_drop_row_shift(rest, last), const(gain)) if rest is not x else x
 
 
-def _only_masks(term: Expr) -> bool:
+def only_masks(term: Expr) -> bool:
     return set(al.choices(term) or [None]) <= {0.0, MINUS_INF.value}
 
 

@@ -20,6 +20,7 @@ Kind = Literal["max", "sum", "logsumexp"]
 KINDS: dict[str, Kind] = {"amax": "max", "max": "max", "sum": "sum", "logsumexp": "logsumexp"}
 MAX_READERS = 32  # that are searched for the end of a gradient, or of a statistic's use
 NO_LONGER_LOGITS = {"exp", "exp2", "sigmoid", "square", "pow", *SOFTMAXES}
+QUOTIENTS = {"div", "reciprocal"}
 
 
 @dataclass(frozen=True)
@@ -108,14 +109,15 @@ def gets_a_gradient(program: Program, node: fx.Node) -> bool:
     return bool(pending) and program.needs_grad(node)
 
 
-def may_meet_other_scores(path: ScorePath, node: fx.Node) -> bool:
-    """Whether a maximum or logsumexp could be compared with that of another block, here or outside the graph."""
-    pending, seen = calls.data_users(node), set[fx.Node]()
+def may_meet_other_scores(path: ScorePath, statistic: Statistic) -> bool:
+    """Whether it could be compared with that of another block, or added to it, here or outside the graph."""
+    pending, seen = calls.data_users(statistic.node), set[fx.Node]()
+    ends = NO_LONGER_LOGITS | (QUOTIENTS if statistic.kind == "sum" else set())
     while pending and len(seen) < MAX_READERS:
         step = pending.pop()
         if step.op == "output" or not all(map(path.carries, _tensors_read_by(step))):
             return True
-        if step not in seen and calls.name_of(step) not in NO_LONGER_LOGITS:
+        if step not in seen and calls.name_of(step) not in ends:
             seen.add(step)
             pending += calls.data_users(step)
     return bool(pending)

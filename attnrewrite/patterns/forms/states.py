@@ -25,6 +25,7 @@ from ...spec import algebra as al
 from ...spec.expr import KEY, MINUS_INF, SCORE, TRUE, Expr, const, find
 from ...spec.layout import Rearrangement
 from ..core import normalisers
+from ..core.fill_rounding import may_round_fills_anew
 from ..core.path import ScorePath
 from ..core.products import Product
 from ..core.reading import Reading
@@ -54,6 +55,9 @@ def with_state(
     indices = [x.index_in(path, roles) for x in statistics]  # which may split axes, so it comes first
     reader = _Reader(path, first, second, roles, statistics)
     reductions = [reader.read_weights(side), *map(reader.read_statistic, statistics, indices)]
+    if reader.may_misround_a_row and (merged := next((x for x in statistics if may_meet_other_scores(path, x)), None)):
+        reason = "may be merged with other blocks, and a kernel would round the steps after a fill otherwise than those"
+        raise Mismatch(merged.node, reason, "scale the scores first, and apply the mask last")
     matches = [wire(x) for x in reader.readings()]
     inputs = {x for found in matches for x in (*found.qkv, *found.tensors)}
     place = place_ahead_of(program, [x.node for x in reductions], inputs, first.node)
@@ -70,6 +74,7 @@ class _Reader:
         self.inner_path = ScorePath(path.program, first.node, ends=[x.node for x in statistics])
         self.sizes, self.captured = Sizes(), list[fx.Node]()
         self.specs: list[AttentionSpec] = []  # of the calls; the first is the one with the values
+        self.may_misround_a_row = False  # of fills, in a statistic or in weights that are not normalised
         dtypes = (x.dtype for x in statistics if x.kind != "sum")
         self.rounding = max((torch.finfo(x).eps for x in dtypes), default=0.0)
 
@@ -112,14 +117,10 @@ class _Reader:
                 raise Mismatch(node, "sums weights that a gate or dropout has changed")
         else:
             logit, shift = self._separate(formula)
-            spec, row = _softmax_of(node, logit, lifter), replace(row, shift=shift)
+            spec, row = self._softmax_of(node, logit, lifter), replace(row, shift=shift)
             if row.kind == "max" and not row.detached and normalisers.may_add_fills_to_a_whole_row(spec):
                 reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
                 raise Mismatch(node, reason, "detach the maximum")
-            inexact = normalisers.may_round_fills_anew(logit) and not masks.keeps_a_plain_score(spec)
-            if inexact and may_meet_other_scores(self.path, node):
-                reason = "may be merged with other blocks, and a kernel would round a scaled fill otherwise than those"
-                raise Mismatch(node, reason, "scale the scores ahead of the mask or bias")
         call, gain = self._call_for(self._checked(node, spec), any_gain=statistic.kind == "max")
         return self._reduction(node, replace(row, gain=gain), index, call)
 
@@ -134,8 +135,15 @@ class _Reader:
             read_spec(weight, lifter.steps(), None)  # which may know a more exact reason
             raise Mismatch(node, "needs statistics of each row, but its weights are no exponentials")
         logit, shift = self._separate(logit)
-        spec = replace(_softmax_of(node, logit, lifter), gate=gate, dropout=dropout)
+        spec = replace(self._softmax_of(node, logit, lifter), gate=gate, dropout=dropout)
         return spec, replace(row, shift=shift, factor=factor, zeroes=nonzero is not TRUE or core.op != "exp")
+
+    def _softmax_of(self, node: fx.Node, logit: Expr, lifter: ScoreLifter) -> AttentionSpec:
+        softmax = Expr("softmax", "float", (logit,))
+        spec = read_spec(softmax, [*lifter.steps(), (node, softmax)], lifter.sum_dtype)[0]
+        inexact = may_round_fills_anew(logit, adds_in_half=bool(lifter.sum_dtype))
+        self.may_misround_a_row |= inexact and not masks.keeps_a_plain_score(spec)
+        return spec
 
     def _is_late(self, x: Expr) -> bool:
         """Whether it reads what follows from the statistics, and so is not there yet when the kernel runs."""
@@ -194,11 +202,6 @@ class _Reader:
         row = replace(row, axis_sizes=tuple(axis_sizes), layout=Rearrangement(tuple(source), tuple(target)))
         nodes, symbols = [self.captured[n] for n in tensors], [self.sizes.symbols[n] for n in sizes]
         return Reduction(node, row, tuple(nodes), tuple(symbols), call)
-
-
-def _softmax_of(node: fx.Node, logit: Expr, lifter: ScoreLifter) -> AttentionSpec:
-    softmax = Expr("softmax", "float", (logit,))
-    return read_spec(softmax, [*lifter.steps(), (node, softmax)], lifter.sum_dtype)[0]
 
 
 def _without_stop(x: Expr) -> Expr:

@@ -101,10 +101,15 @@ MASKED_THEN_SCALED = {
     "filled": lambda s, keep: s.masked_fill(~keep, -1e9) * 0.3 / 6**0.5,
     "added": lambda s, keep: (s + (~keep).to(s.dtype) * -1e9) * 0.3 / 6**0.5,
     "summed": lambda s, keep: (x := s.masked_fill(~keep, -1e9)).detach() + 0.5 * x,
+    "clamped": lambda s, keep: s.masked_fill(~keep, -INF).clamp(min=-1e9) * 0.3 / 6**0.5,
+    "capped": lambda s, keep: torch.minimum(s, torch.where(keep, 1e9, -1e9).to(s.dtype)) * 0.3 / 6**0.5,
+    "as_a_distance": lambda s, keep: -(-s).masked_fill(~keep, 1e9) * 0.3 / 6**0.5,
 }
 SCALED_SAFELY = {
     "scaled_first": lambda s, keep: (s * 0.3 / 6**0.5).masked_fill(~keep, -1e9),
     "by_a_power_of_two": lambda s, keep: s.masked_fill(~keep, -1e9) / 8,
+    "clamped_last": lambda s, keep: (s * 0.3).masked_fill(~keep, -INF).clamp(min=-1e9),
+    "added_last": lambda s, keep: s * 0.3 + (1 - keep.to(s.dtype)) * -1e9,
 }
 
 
@@ -122,12 +127,38 @@ def test_a_row_of_fills_in_chunks_that_are_not_all_fused(name, steps, dtype):
     assert any(site.rewritten for site in sites) == (steps in SCALED_SAFELY)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["running", "joined"])
+def test_a_term_after_a_fill_is_merged_only_in_float32(name, dtype):
+    def attention(q, k, v, keep):
+        return IN_CHUNKS[name](lambda keys: scores(q, k[:, :, keys]).masked_fill(~keep[..., keys], -1e4) + 30, v, 6)
+
+    sites = check(attention, *on("cpp", *qkv(7), padding([7, 0], 7), dtype=dtype), train=False)
+    assert any(site.rewritten for site in sites) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize("fill", [-1e6, -1e9])
+@pytest.mark.parametrize("peak_comes_first", [False, True])
+def test_a_fill_that_is_scaled_only_in_the_exponent(peak_comes_first, fill):
+    """The maximum is of unscaled scores. It comes from each chunk, or from a pass over all keys."""
+
+    def attention(q, k, v, keep):
+        chunks = [slice(n, n + 6) for n in (0, 6)]
+        blocks = [(q @ k[:, :, keys].mT).masked_fill(~keep[..., keys], fill) for keys in chunks]
+        peak = top((q @ k.mT).masked_fill(~keep, fill)) if peak_comes_first else top(blocks[0])
+        weights = [(s * 0.3 / 6**0.5 - peak * 0.3 / 6**0.5).exp() for s in blocks]
+        return sum(e @ v[:, :, keys] for e, keys in zip(weights, chunks, strict=True)) / sum(map(total, weights))
+
+    sites = check(attention, *qkv(7), padding([7, 0], 7), train=False)
+    assert sites and not any(site.rewritten for site in sites)
+
+
 def test_a_statistic_that_leaves_the_graph_may_be_merged_there():
     def attention(q, k, v, keep):
         return STATES["whole_state"](MASKED_THEN_SCALED["filled"](q @ k.mT, keep), v)
 
     (site,) = check(attention, *qkv(), padding([N, 0], N), train=False)
-    assert not site.rewritten and site.advice == "scale the scores ahead of the mask or bias"
+    assert not site.rewritten and site.advice == "scale the scores first, and apply the mask last"
 
 
 @pytest.mark.parametrize("name", ["z_loss", "gated_by_logsumexp", "large_epsilon"])
