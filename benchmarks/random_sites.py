@@ -3,24 +3,22 @@
 import argparse
 import json
 import math
-import multiprocessing
 import random
 import statistics
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import attnrewrite
-from benchmarks.attention import OURS, Row, speedup, step
-from benchmarks.measure import Step, median_times, relative_error
+from benchmarks.attention import OURS, Row, step
+from benchmarks.measure import Step, relative_error
+from benchmarks.site_races import describe, race_sites
 
 MOST_SCORES = {"cuda": 2**27, "cpu": 2**23}
 MOST_FEATURES = {"cuda": 2**26, "cpu": 2**22}  # of the queries, or of the keys with their heads repeated
@@ -115,32 +113,6 @@ def compiled_steps(site: Site, device: str) -> tuple[dict[str, Step], Row]:
     return steps, verdict | {"right": errors[0] <= 2 * max(errors[1:]) + FLOORS[site.dtype], "errors": errors}
 
 
-def job(device: str, barrier: Any, turn: Any, seeds: Sequence[int]) -> list[Row]:
-    """Nothing is timed while another job compiles or cleans up."""
-    ready, rows = [], []
-    for seed in seeds:
-        title = {"seed": seed, "site": str(site := Site.draw(seed, device))}
-        try:
-            ready.append((title, *compiled_steps(site, device)))
-        except Exception as error:
-            rows.append(title | {"speedup": 1.0, "ms": {}, "kernel": None, "right": False, "reason": repr(error)})
-    barrier.wait()
-    with turn:
-        for title, steps, verdict in ready:
-            times = median_times(steps, device, rounds=7 if device == "cuda" else 15)
-            rows.append(title | {"speedup": speedup(times), "ms": times, **verdict})
-            print(describe(rows[-1]), flush=True)
-        torch.cuda.empty_cache()
-    barrier.wait()
-    return rows
-
-
-def describe(row: Row) -> str:
-    times = "  ".join(f"{who} {ms:.3f}" for who, ms in row["ms"].items()) or row["reason"][:200]
-    outcome = f"{row['speedup']:5.2f}x" if row["right"] else "WRONG "
-    return f"{row['seed']:4} {row['site']} {outcome} {row['kernel'] or 'none':7} {times}"
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
@@ -152,10 +124,8 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if min(args.jobs, args.sites) < 1:
         parser.error("--jobs and --sites must be at least 1")
-    seeds, spawn = range(args.first, args.first + args.sites), multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(args.jobs, spawn) as pool:
-        work = partial(job, args.device, manager.Barrier(args.jobs), manager.Lock())
-        rows = [row for share in pool.map(work, [seeds[n :: args.jobs] for n in range(args.jobs)]) for row in share]
+    sites = {seed: Site.draw(seed, args.device) for seed in range(args.first, args.first + args.sites)}
+    rows = race_sites(sites, compiled_steps, args.device, args.jobs)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=2))
     failed = [x for x in rows if not x["right"] or (x["kernel"] and x["speedup"] < args.floor)]
