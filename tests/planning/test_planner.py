@@ -135,6 +135,28 @@ def test_choice(spec, shape, target, kernel, reason):
     assert reason in chosen.reason
 
 
+@pytest.mark.parametrize(
+    ("spec", "queries", "keys", "train", "kernel"),
+    [
+        (DENSE, (2, 16, 4096, 128), (2, 16, 1024, 128), False, "triton"),
+        (DENSE, (16, 8, 420, 96), (16, 8, 2048, 96), False, None),
+        (DENSE, (16, 8, 654, 64), (16, 8, 2048, 64), True, "triton"),
+        (DENSE, (8, 12, 454, 128), (8, 12, 2048, 128), True, None),
+        (DENSE, (2, 16, 4096, 128), (2, 2, 1024, 128), True, None),
+        (CAUSAL, (2, 16, 4096, 128), (2, 16, 2048, 128), True, None),
+        (CAUSAL, (1, 32, 4096, 128), (1, 8, 4096, 128), True, "triton"),
+        (CAUSAL, (2, 32, 4096, 128), (2, 4, 4096, 128), True, None),
+        (CAUSAL, (2, 32, 4096, 64), (2, 4, 4096, 64), True, "triton"),
+        (CAUSAL, (1, 8, 4096, 64), (1, 2, 4096, 64), True, None),
+    ],
+)
+def test_sdpa_calls_across_sequences_or_with_grouped_heads(spec, queries, keys, train, kernel):
+    q, k, v = (torch.empty(x, dtype=torch.half, device="meta", requires_grad=train) for x in (queries, keys, keys))
+    site = of_fixed_lengths(spec, Operands(q, k, v, None, [], []))
+    chosen = plan(*site, HOPPER, Options(), "unmasked sdpa")
+    assert (chosen.provider and chosen.provider.name) == kernel
+
+
 @pytest.mark.parametrize("provider", [gpu.Cudnn(), gpu.Flash(), gpu.Efficient()], ids=lambda x: x.variant)
 def test_the_gpu_operators_take_our_arguments_and_differentiate(provider):
     values = operands(train=True)
@@ -171,8 +193,10 @@ ALL = "flash_attn_2", "flash_attn_3", "flash_attn_4"
 @pytest.mark.parametrize(
     ("installed", "spec", "shape", "target", "variant"),
     [
-        (ALL, CHUNK, {"length": 8192}, HOPPER, "flash_attn_4"),
-        (ALL[:2], CHUNK, {"length": 8192}, HOPPER, "flash_attn_3"),
+        (ALL, CHUNK, {"length": 8192}, HOPPER, None),
+        (ALL, CHUNK, {"length": 8192, "train": True, "dim": 256}, HOPPER, None),
+        (ALL[:2], CHUNK, {"length": 8192}, HOPPER, None),
+        (ALL, CHUNK, {"length": 8192}, BLACKWELL, "flash_attn_4"),
         (ALL[:1], CHUNK, {"length": 8192}, HOPPER, None),
         (ALL, CHUNK, {}, HOPPER, None),
         (ALL, WINDOW, {"length": 8192}, HOPPER, None),
@@ -195,6 +219,14 @@ def test_flash_attn_by_version_and_gpu(installed, spec, shape, target, variant, 
     pretend(monkeypatch, target, *installed)
     provider = plan(*of_fixed_lengths(spec, operands(**shape)), target, Options()).provider
     assert (provider.variant, provider.name == "triton") == (variant, variant is None)
+
+
+@pytest.mark.parametrize(("installed", "variant"), [(ALL, "flash_attn_4"), (ALL[:2], "flash_attn_3")])
+def test_the_newest_flash_attn_takes_long_sites_where_our_hopper_kernels_cannot_run(installed, variant, monkeypatch):
+    pretend(monkeypatch, HOPPER, *installed)
+    monkeypatch.setattr("attnrewrite.kernels.triton.sm90.scheme.has_gluon", lambda: False)
+    site = of_fixed_lengths(CHUNK, operands(length=8192))
+    assert plan(*site, HOPPER, Options()).provider.variant == variant
 
 
 @pytest.mark.parametrize("train", [False, True])

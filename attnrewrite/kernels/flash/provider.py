@@ -28,6 +28,7 @@ from ..adapters.large_scores import CHECKED_BACKWARD, SPLITS, UNREPEATABLE, Redo
 from ..adapters.limits import beyond_flash_backward, beyond_the_grid
 from ..adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm, accepted_score_form, read_softmax_form
 from ..tiled import TILED
+from ..triton.sm90 import scheme as sm90
 from .alibi import read_alibi
 
 MAX_DIM = 256
@@ -113,10 +114,9 @@ class FlashAttention(KernelPairProvider):
             return Offer(Rank.GENERAL, f"{self.title} waits for the GPU to seed its dropout", skips)
         if self.version == 2 and (9, 0) <= (target.capability or (0, 0)) < (12, 0):
             return Offer(Rank.GENERAL, f"{self.title} does not use this GPU's matrix instructions", skips)
-        long = queries >= MANY_QUERIES and keys >= MANY_KEYS
-        if target.is_hopper and (target.lengths_vary or spec.jagged or not (simple and long)):
-            wins = "long, dense or causal sequences of one length"
-            return Offer(Rank.GENERAL, f"{self.title} wins on this GPU only with {wins}", skips)
+        suited = simple and queries >= MANY_QUERIES and keys >= MANY_KEYS and not target.lengths_vary
+        if target.is_hopper and (sm90.has_gluon() or not suited):  # it beats only our portable scheme
+            return Offer(Rank.GENERAL, f"{self.title} is not measured to beat `triton` here", skips)
         return Offer(Rank.VENDOR, f"{self.title} is tuned for this GPU", skips)
 
     def _dims(self, operands: Operands) -> tuple[int, int]:

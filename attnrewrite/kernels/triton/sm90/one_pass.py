@@ -56,7 +56,7 @@ class OnePass(Scheme):
         if not trains(operands) or lengths_vary(spec) or not sm90.was_raced(spec, operands):
             return False
         (batch, kv_heads, keys, dim), heads = map(hint, operands.k.shape), hint(operands.q.size(1))
-        if not _takes_heads(dim, hint(operands.v.size(3))):
+        if hint(operands.q.size(2)) != keys or not _takes_heads(dim, hint(operands.v.size(3))):
             return False
         long_rows = keys >= _fewest_keys(spec, dim) * (1 if spec.mask is TRUE else 2)
         return long_rows and kv_heads == heads and _fills_the_gpu(batch * kv_heads, keys, operands.q.device)

@@ -48,6 +48,7 @@ MIN_WIDTH = 32
 MIN_KEYS_FOR_LONG_STEPS = 1024
 LONG_SEQUENCE_QUERIES, LONG_SEQUENCE_KEYS = 384, 1536
 REGISTERS = 2**16  # of a multiprocessor
+MIN_GROUPED_KEYS = 2**14  # over all samples and key heads: about a block of 128 for each multiprocessor
 RACED = (64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)  # sizes of keys and of values
 KERNELS: Kernels = {
     "forward": ("sm90.skeleton.forward", "hopper_forward_kernel"),
@@ -95,18 +96,23 @@ class WarpSpecialised(Scheme):
         return max(int(hint(x.size(3))) for x in (operands.q, operands.v)) > 64 and may_run(spec, operands)
 
     def beats_cudnn(self, spec: AttentionSpec, operands: Operands) -> bool:
-        """`python -m benchmarks.lengths` shows it. Where lengths vary, cuDNN builds a plan for each."""
+        """The benchmarks `lengths` and `sdpa_calls` show it. Where lengths vary, cuDNN builds a plan for each."""
         q, k, v = operands[:3]
         if lengths_vary(spec):
             narrow = max(hint(x.size(3)) for x in (q, v)) <= 128
             return q.itemsize == 2 and not spec.dropout and narrow and has_gluon()
         if not was_raced(spec, operands):
             return False
-        keys, dim = hint(k.size(2)), hint(q.size(3))
+        (batch, key_heads, keys, dim), (_, heads, queries, _) = map(hint, k.shape), map(hint, q.shape)
+        if queries != keys:
+            is_long = min(queries, keys) >= (512 if trains(operands) else 1024)
+            return is_long and spec.mask is TRUE and key_heads == heads
         if not trains(operands):
             return keys >= 1024 or (dim == 64 and 2 * CELL < keys <= 4 * CELL)
-        suited = keys <= (1024 if spec.mask is TRUE else 4096) if dim in (64, 128) else keys >= 512
-        return suited and hint(k.size(1)) == hint(q.size(1))
+        if key_heads < heads:  # a block of keys then serves its whole group, so few blocks leave the GPU idle
+            is_spread = batch * key_heads * keys >= MIN_GROUPED_KEYS and (heads <= 4 * key_heads or dim <= 80)
+            return is_spread and keys >= 512
+        return keys <= (1024 if spec.mask is TRUE else 4096) if dim in (64, 128) else keys >= 512
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         own: dict[str, Any] = {"Counters": new_counter(problem.draft), "Sums": None}
@@ -187,10 +193,10 @@ def _described(problem: Problem, tile: Tile, name: str) -> Descriptor:
 
 
 def was_raced(spec: AttentionSpec, operands: Operands) -> bool:
-    """Whether it is a large self-attention of the kind that was timed beside cuDNN."""
+    """Whether it is a large attention of the kind that was timed beside cuDNN."""
     batch, heads, queries, keys = map(hint, operands.extents)
     dims = hint(operands.q.size(3)), hint(operands.v.size(3))
-    usual = operands.q.itemsize == 2 and dims in RACED and queries == keys and not spec.dropout
+    usual = operands.q.itemsize == 2 and dims in RACED and not spec.dropout
     return usual and has_gluon() and batch * heads * queries * keys >= scheme.MIN_SCORES_FOR_TMA
 
 
