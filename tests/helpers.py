@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnrewrite
 from attnrewrite.functional import shortcuts
-from attnrewrite.kernels.triton import choosing, csr, redo
+from attnrewrite.kernels.triton import choosing, csr, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
 from attnrewrite.runtime import bindings
@@ -113,7 +113,7 @@ def check_left_alone(fn, *args, because, **options):
 
 
 def forget_plans():
-    for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, shortcuts._plans):
+    for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
 
 

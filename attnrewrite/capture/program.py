@@ -7,7 +7,7 @@ import logging
 import operator
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from ..compat.fakes import faking, is_plain
-from ..compat.nodes import was_erased
+from ..compat.nodes import ENTER_AUTOCAST, EXIT_AUTOCAST, was_erased
 from ..compat.operators import Operator, written_arguments
 from ..compat.symbols import is_static, symbolic
 from ..compat.tensors import storage_id, was_written
@@ -31,6 +31,7 @@ ORIGIN, RESTATED = "attnrewrite_origin", "attnrewrite_restated"  # see `rewritin
 FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_attention`
 WINDOWS = "attnrewrite_windows"  # marks a product whose windows are ours, and must never be copied out
 OTHER_OPERANDS = "attnrewrite_other_operands"  # marks a restated product that reads other tensors than its original
+CANCELS = "attnrewrite_cancels"  # on a float32 product whose result may cancel: the half precision of its original
 INHERITED = (
     "stack_trace",
     "nn_module_stack",
@@ -219,6 +220,16 @@ class Program:
         """A context for computing on example values as the graph would at that node."""
         with faking(self._any_tensor), self.modes[at].autocasting():
             yield
+
+    @contextlib.contextmanager
+    def without_autocast(self, at: fx.Node, device: torch.device) -> Iterator[None]:
+        """What is inserted ahead of the node meanwhile runs in a region that switches autocast off."""
+        mode, region = self.modes[at], (device.type, None, False, None)
+        entry = self.insert(ENTER_AUTOCAST, region, {}, None, at)
+        self.modes[at] = replace(mode, autocasts=(*mode.autocasts, region))
+        yield
+        self.insert(EXIT_AUTOCAST, (entry,), {}, None, at)
+        self.modes[at] = mode
 
     def template(self, key: Hashable, fn: Callable[..., Any], inputs: Sequence[fx.Node], at: fx.Node) -> Template:
         """Traces new code. `key` must say everything about `fn`."""

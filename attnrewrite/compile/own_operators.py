@@ -16,12 +16,11 @@ from ..kernels.triton.ahead import build_ahead
 from ..kernels.triton.skipping.tile_map import TILE_MAP
 from ..runtime import derivatives
 from ..runtime.calls import Inputs
-from ..runtime.operators import CAPTURABLE
+from ..runtime.operators import BACKWARD, CAPTURABLE
 from ..runtime.snapshots import SNAPSHOT
 from ..spec.isolation import isolated
 
 SUMMARIES = 1 + Inputs._fields.index("summaries")  # the route comes first
-BACKWARD = torch.ops.attnrewrite.attention_backward.default
 
 
 @cache

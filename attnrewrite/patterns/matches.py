@@ -27,6 +27,7 @@ class Wiring:
     inputs: tuple[Rearrangement, ...]  # for queries, keys and values
     result: Rearrangement
     original: Original
+    unrounded: bool = False  # if so, the values stay float32; see `Operands.unrounded`
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Match:
     tail: tuple[fx.Node, ...] = ()  # see `Reading`
     with_copies: Match | None = None  # the same attention on padded or gathered tokens, for kernels that need that
     with_products: Match | None = None  # the same attention, computing the further products that this one loads
+    in_half: Match | None = None  # the same float32 results, from products in half precision
     products: frozenset[fx.Node] = frozenset()  # in that one, those products and the nodes that follow from them
     remark: str = ""
     shard: Shard | None = None  # on DTensors, where the wiring describes this rank's part

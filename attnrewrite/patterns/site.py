@@ -12,7 +12,7 @@ from torch import fx
 
 from ..capture import Program, dtensors, liveness
 from ..capture.calls import example
-from ..capture.program import WINDOWS
+from ..capture.program import CANCELS, WINDOWS
 from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
 from ..spec.layout import Rearrangement
@@ -104,6 +104,8 @@ def _without_copies(program: Program, reading: Reading, read: Callable[[Roles, S
         return replace(_on_pools(_wire(program, paged[0]), paged[1]), with_copies=padded)
     if further := with_products(program, reading):
         return replace(padded, with_products=replace(_wire(program, further[0]), products=frozenset(further[1])))
+    if (half := reading.second.meta.get(CANCELS)) is reading.roles.q.dtype is reading.roles.k.dtype:
+        return replace(padded, in_half=replace(padded, wiring=replace(padded.wiring, dtype=half, unrounded=True)))
     return padded
 
 

@@ -196,6 +196,8 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("it would need the pages gathered")
     if holds_products(request.spec.score) and not provider.takes_products:
         return Refusal("it would need the further products stored")
+    if request.operands.unrounded and not provider.gives_remainders:
+        return Refusal("it would round results that must cancel")
     if request.with_lse and not provider.gives_logsumexp:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)

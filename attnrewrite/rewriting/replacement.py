@@ -85,7 +85,8 @@ def make_operands(match: Match, values: Sequence[Any], half_sinks: bool = False)
     wiring, split = match.wiring, 3 + len(match.tensors)
     sizes = list(values[split:])
     axes = _axis_sizes(match, values)
-    q, k, v = (arrange(_cast(x, wiring.dtype), axes) for arrange, x in zip(wiring.inputs, values, strict=False))
+    casts = map(_cast, values, (wiring.dtype, wiring.dtype, torch.float32 if wiring.unrounded else wiring.dtype))
+    q, k, v = (arrange(x, axes) for arrange, x in zip(wiring.inputs, casts, strict=True))
     tensors = [on_device(x, q.device) for x in values[3:split]]
     sink = None
     if wiring.sink:
@@ -194,7 +195,7 @@ class Replacer:
         """
         program, site = self.program, match.site
         needs_copies = program.needs_grad(match.second) and program.modes[site].grad and not provider.takes_snapshots
-        keeps_output = needs_copies and not _is_scaled_later(match)
+        keeps_output = needs_copies and not (_is_scaled_later(match) or match.wiring.unrounded)
         keeps_output = keeps_output and provider.keeps_output(match.wiring.spec, operands)
         escapes = keeps_output and self._exposure.escapes(*(x.end for x in match.siblings or [match]))
         if escapes and provider.writes_a_spare_output:  # which costs less than a copy

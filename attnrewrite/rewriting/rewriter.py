@@ -231,11 +231,17 @@ class _Rewriter:
     def _form_of(self, replacer: Replacer, found: Match) -> Match:
         if found.with_copies and self._needs_copies(replacer, found):
             return found.with_copies
+        if found.in_half and self._gains_in_half(replacer.program, found.in_half):
+            return found.in_half
         if not found.with_products:
             return found
         if self._computes_products(replacer, found, found.with_products):
             return found.with_products
         return replace(found, remark=PRODUCTS_STORED)
+
+    def _gains_in_half(self, program: Program, found: Match) -> bool:
+        unforced = replace(self.options, force=False) if calls.example(found.second).is_cpu else self.options
+        return not self.for_a_file and bool(self._plan_by(self.planner, unforced, program, found)[0].provider)
 
     def _computes_products(self, replacer: Replacer, storing: Match, computing: Match) -> bool:
         if self.for_a_file or replacer.restores_nan(computing):

@@ -96,6 +96,8 @@ class Binding:
         later = self.route.fallbacks[self.route.fallbacks.index(key) + 1 :]
         provider, target = provider_of(key), replace(Target.of(operands.q.device), fallbacks=later)
         operands = operands._replace(sink=None if operands.sink is None else operands.sink.float())
+        if self.route.remainders:
+            operands = operands._replace(q=operands.q.float(), k=operands.k.float(), v=operands.v.float())
         with reused(seed) if provider.draws_a_seed else seeded(seed):
             if self.route.with_peak:
                 return list(provider.state(self.route.spec, operands, target, False))
@@ -106,7 +108,8 @@ class Binding:
         with like_user_code(), torch.no_grad():
             out, *rows = self._attend(inputs.operands, inputs.seed, key, self.route.with_lse)
         targets = results.out, results.spare, results.lse, results.peak
-        for target, result in zip(targets, (out, out, *rows), strict=False):
+        second = _remainder(out, inputs.q.dtype) if self.route.remainders else out
+        for target, result in zip(targets, (out, second, *rows), strict=False):
             if target is not None:
                 target.copy_(result)
         results.stats.fill_(MARK)
@@ -117,15 +120,21 @@ class Binding:
             return (x.clone() if x.is_inference() else x.detach()).requires_grad_(learned)
 
         with like_user_code(), torch.enable_grad():
-            q, k, v, sink = (None if x is None else leaf(x) for x in (inputs.q, inputs.k, inputs.v, inputs.sink))
+            values = inputs.v.float() if self.route.remainders else inputs.v
+            q, k, v, sink = (None if x is None else leaf(x) for x in (inputs.q, inputs.k, values, inputs.sink))
             tensors = [leaf(x, n in upstream.learned) for n, x in enumerate(inputs.tensors)]
             leaves = [x for x in (q, k, v, sink, *(tensors[n] for n in upstream.learned)) if x is not None]
             operands = inputs._replace(q=q, k=k, v=v, sink=sink, tensors=tensors).operands
             given = [x for x in (upstream.grad, upstream.lse_grad) if x is not None]
             results = self._attend(operands, inputs.seed, key, upstream.lse_grad is not None)
             grads = torch.autograd.grad(results[: len(given)], leaves, given, materialize_grads=True)
-        into = Gradients.empty(inputs.operands, upstream.learned).as_list()
+        into = Gradients.empty(inputs.operands, upstream.learned, self.route.remainders).as_list()
+        grads += (_remainder(grads[2], inputs.v.dtype),) if self.route.remainders else ()
         return [target.copy_(result) for target, result in zip(into, grads, strict=True)]
+
+
+def _remainder(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x - x.to(dtype)
 
 
 def _kind(inputs: Inputs) -> Hashable:

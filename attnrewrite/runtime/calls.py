@@ -13,7 +13,7 @@ from ..files import fingerprint
 from ..spec import AttentionSpec, Operands, parse
 from .numbers import example_of
 
-FLAGS = "heads_last", "with_lse", "spare", "tunes", "with_peak"
+FLAGS = "heads_last", "with_lse", "spare", "tunes", "with_peak", "remainders"
 
 
 class Route(NamedTuple):
@@ -28,6 +28,11 @@ class Route(NamedTuple):
     tunes: bool = False
     with_peak: bool = False  # each row's largest logit too, without a gradient. The logsumexp is then given less that
     rehearsed: tuple[int, ...] = ()  # with dropout, the slots whose gradients the backward pass is tried with
+    remainders: bool = False  # of the output, in place of its spare, and of the values' gradient; see `unrounded.py`
+
+    @property
+    def has_second_output(self) -> bool:
+        return self.spare or self.remainders
 
 
 @lru_cache(maxsize=1024)
@@ -82,13 +87,13 @@ class Results(NamedTuple):
     out: Any
     stats: Any  # float32, for the backward pass
     lse: Any  # float32 [batch, heads, queries]
-    spare: Any
+    spare: Any  # a copy of the output, or its remainder
     peak: Any = None  # like `lse`
 
     @staticmethod
     def from_list(route: Route, results: Sequence[Any]) -> Results:
         out, stats, *more = results
-        flags = route.with_lse, route.spare, route.with_peak
+        flags = route.with_lse, route.has_second_output, route.with_peak
         return Results(out, stats, *(more.pop(0) if flag else None for flag in flags))
 
     def as_list(self) -> list[Any]:
@@ -121,16 +126,26 @@ class Gradients(NamedTuple):
     v: Tensor
     sink: Tensor | None
     tensors: dict[int, Tensor]  # float32 sums, by slot
+    v_remainder: Tensor | None = None
 
     @staticmethod
-    def empty(operands: Operands, learned: Sequence[int]) -> Gradients:
+    def empty(operands: Operands, learned: Sequence[int], remainder: bool = False) -> Gradients:
         q, k, v, sink, tensors, _ = operands
         sums = {n: torch.zeros_like(tensors[n], dtype=torch.float32) for n in learned}
         dsink = None if sink is None else sink.new_empty(sink.shape)
-        return Gradients(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsink, sums)
+        return Gradients(
+            torch.empty_like(q),
+            torch.empty_like(k),
+            torch.empty_like(v),
+            dsink,
+            sums,
+            torch.empty_like(v) if remainder else None,
+        )
 
     def as_list(self) -> list[Tensor]:
-        return [x for x in (self.q, self.k, self.v, self.sink, *self.tensors.values()) if x is not None]
+        return [
+            x for x in (self.q, self.k, self.v, self.sink, *self.tensors.values(), self.v_remainder) if x is not None
+        ]
 
 
 def allocate_output(q: Any, k: Any, v: Any, heads_last: bool, paged: bool = False) -> Any:

@@ -12,6 +12,7 @@ from .calls import Call, Gradients, Inputs, Results, Route, route_text, split_ar
 from .plans import LaunchPlan
 from .provider import PlannedPasses, State, Target
 from .seeds import draw_seed
+from .unrounded import UNROUNDED
 
 
 class PlannedProvider(PlannedPasses):
@@ -58,7 +59,9 @@ class PlannedProvider(PlannedPasses):
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
         rehearsed = tuple(n for n, x in enumerate(operands.tensors) if spec.dropout and x.requires_grad)
         flags = heads_last, with_lse, target.output_may_change, target.tunes, with_peak
-        route = Route(spec, self.key, target.fallbacks, *flags, rehearsed)
+        route = Route(spec, self.key, target.fallbacks, *flags, rehearsed, operands.unrounded)
+        if route.remainders:
+            return Results(UNROUNDED(route_text(route), *operands, summaries, seed), None, None, None)
         operator = operators.UNCAPTURED if self.reads_on_host(spec) else operators.CAPTURABLE
         return Results.from_list(route, operator(route_text(route), *operands, summaries, seed))
 

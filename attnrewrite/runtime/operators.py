@@ -35,12 +35,16 @@ def _empty_results(route: str, *arguments: Any) -> list[Tensor]:
 
 def _empty_gradients(route: str, *arguments: Any) -> list[Tensor]:
     inputs, upstream = split_arguments(arguments)
-    return Gradients.empty(inputs.operands, upstream.learned).as_list()
+    return Gradients.empty(inputs.operands, upstream.learned, bind(route).route.remainders).as_list()
 
 
 def _recorded(backward: Function, run: Function, route: str, *arguments: Any) -> list[Tensor]:
-    x = Inputs(*arguments)
-    return list(_Attention.apply((run, backward, route, x), x.q, x.k, x.v, x.sink, *x.tensors))
+    return recorded_for((x := Inputs(*arguments)).v, run, backward, route, x)
+
+
+def recorded_for(values: Tensor, run: Function, backward: Function, route: str, x: Inputs) -> list[Tensor]:
+    """`values` gets the gradient of `x.v`, which may be a rounded copy of it."""
+    return list(_Attention.apply((run, backward, route, x), x.q, x.k, values, x.sink, *x.tensors))
 
 
 class _Attention(torch.autograd.Function):
@@ -56,17 +60,19 @@ class _Attention(torch.autograd.Function):
         ctx.mark_non_differentiable(*(x for x in (results.stats, results.spare, results.peak) if x is not None))
         ctx.set_materialize_grads(False)  # or it would fill a tensor with zeros for each of those
         keeps_output = binding.provider.keeps_output(binding.route.spec, inputs.operands)
-        out = (results.out if results.spare is None else results.spare) if keeps_output else None
-        ctx.save_for_backward(inputs.seed, out, results.stats, *differentiable, *inputs.summaries)
+        out = (results.spare if binding.route.spare else results.out) if keeps_output else None
+        ctx.save_for_backward(inputs.seed, out, results.stats, *inputs[:4], *inputs.tensors, *inputs.summaries)
         return tuple(results.as_list())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = Results.from_list(bind(ctx.route).route, grads)
+        binding = bind(ctx.route)
+        upstream = Results.from_list(binding.route, grads)
         seed, out, stats, q, k, v, sink, *rest = ctx.saved_tensors
         inputs = Inputs(q, k, v, sink, rest[: ctx.captured], ctx.sizes, rest[ctx.captured :], seed)
         grad = q.new_zeros((*q.shape[:3], v.size(3))) if upstream.out is None else upstream.out
         dq, dk, dv, *more = ctx.operator(ctx.route, *inputs, out, stats, grad, upstream.lse, ctx.learned)
+        dv = dv.float() + more.pop().float() if binding.route.remainders else dv
         dsink = None if sink is None else more.pop(0)
         dtensors = [more.pop(0).to(x.dtype) if n in ctx.learned else None for n, x in enumerate(inputs.tensors)]
         return None, dq, dk, dv, dsink, *dtensors
@@ -80,4 +86,5 @@ def _define_pair(name: str, *tags: torch.Tag) -> Function:
 
 
 CAPTURABLE = _define_pair("attention")
+BACKWARD = torch.ops.attnrewrite.attention_backward.default
 UNCAPTURED = _define_pair("attention_uncaptured", torch.Tag.cudagraph_unsafe)

@@ -100,6 +100,7 @@ class Provider(ABC):
     draws_a_seed = False  # whether its dropout follows `draw_seed`, and not PyTorch's generator
     gives_logsumexp = False  # whether it has `PlannedPasses` that heed `Route.with_lse` and `with_peak`
     writes_a_spare_output = False  # whether it has `PlannedPasses` that heed `Route.spare`
+    gives_remainders = False  # whether it has `PlannedPasses` that heed `Route.remainders`
     reads_half_sinks = False  # whether a sink that needs no gradient may have the dtype of the queries
     takes_any_lengths = False  # whether one offer holds for all batch sizes, lengths and strides
     takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
@@ -172,7 +173,7 @@ class PlannedPasses(Provider):
         q, new_output = inputs.q, partial(allocate_output, *inputs[:3], route.heads_last, bool(route.spec.pages))
         out, stats, wanted = new_output(), self.new_statistics(q), (route.with_lse, route.with_peak)
         lse, peak = (q.new_empty(q.shape[:3], dtype=torch.float32) if x else None for x in wanted)
-        return Results(out, stats, lse, new_output() if route.spare else None, peak)
+        return Results(out, stats, lse, new_output() if route.has_second_output else None, peak)
 
 
 def provider_of(key: str) -> Provider:

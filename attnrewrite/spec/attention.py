@@ -168,6 +168,11 @@ class Operands(NamedTuple):
     sizes: list[int]  # their dynamic sizes
 
     @property
+    def unrounded(self) -> bool:
+        """float32 values beside half-precision queries are multiplied in half precision, but give float32 results."""
+        return self.v.dtype != self.q.dtype
+
+    @property
     def extents(self) -> tuple[int, int, int, int]:
         """The lengths of the axes b, h, i and j."""
         return self.q.size(0), self.q.size(1), self.q.size(2), self.k.size(2)

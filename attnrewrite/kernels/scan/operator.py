@@ -1,4 +1,4 @@
-"""Computes a `LinearForm`. The operator is made of PyTorch's own, so compilers see through it and fuse its steps."""
+"""Computes a `LinearForm`. Compilers see through this operator, and fuse the steps around the products."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ...spec.algebra import ONE
 from ...spec.distances import widened
 from ...spec.evaluate import Block, evaluate_size
 from ...spec.expr import HEAD, TRUE
+from . import fused
 from .chunks import Decay, scan
 from .form import LinearForm, Side, read_linear_form
 from .steps import product, shifted
@@ -24,20 +25,22 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[Any], spec: str) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[Any], spec: str, heads_last: bool
+) -> Tensor:
     form, dtype = read_linear_form(parse(spec)), q.dtype
     assert isinstance(form, LinearForm)
-    extents = Operands(q, k, v, None, tensors, sizes).extents
-    block = Block.whole(extents, list(map(widened, tensors)), sizes, q.device)
-    q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
+    operands = Operands(q, k, v, None, tensors, sizes)
+    block = Block.whole(operands.extents, list(map(widened, tensors)), sizes, q.device)
+    if not (is_fused := fused.takes(form, operands)):
+        q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
     if form.shift or any(x.uses(HEAD) for x in (form.scale, form.key.factor, form.key.mask)):
         k, v = (x[:, :, None].expand(-1, -1, q.size(1) // x.size(1), -1, -1).flatten(1, 2) for x in (k, v))
     k, live = _weighed_keys(k, form.key, block), _live_rows(form, block, q.size(2))
     q = q if live is None else torch.where(live, q, 0)
     if form.shift:
-        out = scan(
-            q, k, v, block(form.scale)[..., None], evaluate_size(form.shift, sizes), form.strict, _decay(form, block)
-        )
+        causal = block(form.scale)[..., None], evaluate_size(form.shift, sizes), form.strict, _decay(form, block)
+        out = fused.scan(q, k, v, *causal, heads_last) if is_fused else scan(q, k, v, *causal)
     else:
         rows, state = q.unflatten(1, (k.size(1), -1)).flatten(2, 3), product(k.mT, v)
         state = state if form.scale is ONE else (state * block(form.scale)).to(q.dtype)
@@ -75,6 +78,7 @@ def _decay(form: LinearForm, block: Block) -> Decay | None:
     return Decay(block(form.decay.rate)[..., None], block(form.decay.level)[:, :, 0] if form.decay.level else None)
 
 
-LIBRARY.define("linear_attention(Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] sizes, str spec) -> Tensor")
+ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] sizes, str spec, bool heads_last"
+LIBRARY.define(f"linear_attention({ARGUMENTS}) -> Tensor")
 LIBRARY.impl("linear_attention", _attend, "CompositeImplicitAutograd")
 OPERATOR = torch.ops.attnrewrite.linear_attention.default

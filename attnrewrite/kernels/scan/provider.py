@@ -10,6 +10,7 @@ from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, 
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import evaluate_size
 from ..common.processor import too_tiny
+from . import fused
 from .chunks import chunk_size
 from .form import LinearForm, read_linear_form
 from .operator import OPERATOR
@@ -27,18 +28,14 @@ class Scan(Provider):
             return form
         if any(map(will_depend_on_data, (*operands.extents, *operands.sizes))):
             return Refusal("a size depends on data, and PyTorch cannot trace its chunks for that")
-        if (
-            form.decay
-            and target.device != "cpu"
-            and has_backward(operands)
-            and not all(map(is_static, operands.extents))
-        ):
+        in_steps_on_a_gpu = target.device != "cpu" and not fused.takes(form, operands)
+        if in_steps_on_a_gpu and form.decay and has_backward(operands) and not all(map(is_static, operands.extents)):
             return Refusal("on a GPU, Inductor can fail on the backward pass of a decay if sizes are dynamic")
         if refusal := too_long(spec, operands) or _misplaced_queries(form, operands):
             return refusal
         if (saving := _saving(form, operands)) < LEAST_SAVING:
             return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
-        leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and target.device != "cpu" else LEADING_SAVING
+        leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and in_steps_on_a_gpu else LEADING_SAVING
         rank = Rank.TAILORED if saving >= leading else Rank.GENERAL
         if not form.shift:
             return Offer(rank, "multiplies the keys and values first, in time linear in the length")
@@ -47,7 +44,7 @@ class Scan(Provider):
         return Offer(rank, "scans chunks of tokens, in time linear in the length")
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        return OPERATOR(*operands[:3], operands.tensors, operands.sizes, spec.text)
+        return OPERATOR(*operands[:3], operands.tensors, operands.sizes, spec.text, heads_last)
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False

@@ -70,6 +70,7 @@ class Passes:
             verdicts=self.chooser.verdicts,
             only_if=self.only_if,
             exact_peak=self.chooser.route.with_peak,
+            remainders=self.chooser.route.remainders,
         )
 
     def forward(self, results: Results) -> None:
@@ -86,6 +87,7 @@ class Passes:
             vectors["DLse"] = stats.new_empty((*stats.shape[:2], stats.size(3)))
             draft.run(copy_padded, vectors["DLse"], upstream.lse_grad)
         grads: dict[str, Any] = {"DQ": into.q, "DK": into.k, "DV": into.v}
+        grads |= {"DVRemainder": into.v_remainder} if into.v_remainder else {}
         if self.chooser.can_add(whole := self._problem("backward", {"DOut": grad, **grads}, vectors, sums)):
             return self.chooser.add(whole)
         out = readable(upstream.out) if upstream.out else grad
@@ -124,11 +126,12 @@ class Passes:
         self.draft.run(_note_not_finite, self.only_if, results)
 
 
-def empty_gradients(inputs: Inputs, learned: list[Any]) -> Gradients:
+def empty_gradients(inputs: Inputs, learned: list[Any], remainder: bool) -> Gradients:
     """The same as `Gradients.empty` gives."""
     dq, dk, dv = (x.empty_like() for x in (inputs.q, inputs.k, inputs.v))
     sums = {n: dq.draft.apply(_zero_sums, inputs.tensors[n]) for n in map(int, learned)}
-    return Gradients(dq, dk, dv, inputs.sink and inputs.sink.new_empty(inputs.sink.shape), sums)
+    dsink = inputs.sink and inputs.sink.new_empty(inputs.sink.shape)
+    return Gradients(dq, dk, dv, dsink, sums, inputs.v.empty_like() if remainder else None)
 
 
 def _zero_sums(x: Tensor) -> Tensor:

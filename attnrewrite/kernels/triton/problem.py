@@ -33,8 +33,8 @@ from .skipping.tiling import Tiling, tiling_of
 
 MANY_KEYS = 4 * CELL
 MIN_POOLED_HEADS = 1024  # where lengths vary, fewer are not worth another kernel
-OVER_KEYS = ("K", "V", "DK", "DV")
-AS_WIDE_AS_VALUES = ("V", "Out", "Spare", "DOut", "DV")
+OVER_KEYS = ("K", "V", "DK", "DV", "DVRemainder")
+AS_WIDE_AS_VALUES = ("V", "Out", "Spare", "DOut", "DV", "DVRemainder")
 
 
 def lengths_vary(spec: AttentionSpec) -> bool:
@@ -79,6 +79,7 @@ class Problem:
     verdicts: dict[Hashable, bool]  # what a scheme has judged once for all calls of the route
     only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results
     exact_peak: bool  # whether each row's peak must be its largest logit
+    remainders: bool  # see `Route.remainders`
 
     def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
@@ -182,6 +183,7 @@ class Problem:
             learned=tuple(self.sums),
             owned=tuple(n for n in self.sums if is_read_once(self.spec, n, *self.extents[:2])),
             exact_peak=self.exact_peak,
+            remainders=self.remainders,
             early=self.draft.launches_early,
             product_dims=tuple(x.features(self.operands.tensors) for x in further_products(self.spec.score)),
         )

@@ -65,6 +65,7 @@ class Triton(PlannedProvider):
     takes_products = True
     takes_any_lengths = True
     writes_a_spare_output = True
+    gives_remainders = True
     reads_half_sinks = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
@@ -156,7 +157,7 @@ class Triton(PlannedProvider):
     def _backward(self, chooser: Chooser, *arguments: Any) -> list[Any]:
         """A second go leaves the learned gradients alone, as only the pairs that the mask keeps have added to them."""
         inputs, upstream = split_arguments(arguments)
-        passes, into = Passes(chooser, inputs), empty_gradients(inputs, upstream.learned)
+        passes, into = Passes(chooser, inputs), empty_gradients(inputs, upstream.learned, chooser.route.remainders)
         passes.backward(upstream, into)
         if chooser.route.spec.confines_nan:
             passes.only_if_not_finite([into.q, into.k, into.v])
@@ -203,6 +204,7 @@ def _lacking_for_wide_heads(spec: AttentionSpec, operands: Operands) -> str | No
     kinds = {
         "jagged sequences": spec.jagged,
         "pages": spec.pages,
+        "results that must cancel": operands.unrounded,
         "neighbourhoods or copied windows": tiling_of(spec).walks or spec.confines_nan,
         "further products to train": has_backward(operands)
         and any(x not in joined for x in further_products(spec.score)),

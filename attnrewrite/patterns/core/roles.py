@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ...capture.calls import example
+from ...capture.program import CANCELS
 from ...spec.expr import POSITION, Expr
 from ..lifting.coords import Coord, Sizes
 from ..lifting.digits import Axis, Index, check_head_sizes, extent, flat, head_size, leaves, regroup
@@ -97,7 +98,8 @@ def assign_roles(path: ScorePath, first: Product, second: Product, side: int) ->
     if not feature <= set(q.axes) & set(k.axes):
         raise Mismatch(first.node, "sums over an axis that only one of its operands has")
     q, k = (peel(program, x, first.reader, site, scales=True) for x in (q, k))
-    v = replace(peel(program, v, second.reader, site, scales=False), dtype=v.dtype)  # the weights keep their precision
+    if CANCELS not in site.meta:  # or the gradient must reach the float32 values
+        v = replace(peel(program, v, second.reader, site, scales=False), dtype=v.dtype)  # for the weights' precision
     return sort_axes(first.node, (q, k, v), scores, weights, result, leaves(keys), flat(tuple(features.values())))
 
 

@@ -51,7 +51,8 @@ def join_loops(program: Program, matches: Sequence[Match]) -> Iterator[Match]:
 
 
 def _is_plain(found: Match) -> bool:
-    return not (found.state or found.shard or found.tail or found.with_copies or found.with_products)
+    has_other_forms = found.with_copies or found.with_products or found.in_half
+    return not (found.state or found.shard or found.tail or has_other_forms)
 
 
 class _Loop:

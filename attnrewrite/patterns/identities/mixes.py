@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -12,6 +13,8 @@ from torch import Tensor, fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
+from ...capture.program import CANCELS
+from ...compat.dynamo import is_compiling_a_frame
 from ..core.candidates import SOFTMAXES
 from ..lifting import pointwise
 from ..mismatch import Mismatch
@@ -80,18 +83,32 @@ def _may_cancel(terms: list[_Term]) -> bool:
     return math.hypot(*gains) > MAX_CANCELLATION * abs(sum(gains))
 
 
+def _cast(program: Program, tensor: fx.Node, dtype: torch.dtype, at: fx.Node) -> fx.Node:
+    return program.spell(("to", dtype), lambda x: x.to(dtype), [tensor], at)
+
+
+def _products_in_float32(program: Program, weighing: Weighing, terms: list[_Term]) -> list[fx.Node]:
+    """They share one copy of the values, so that the gradients of those are added up in float32 too."""
+    node, wanted, outs = weighing.node, example(weighing.node), []
+    autocasts = program.modes[node].may_autocast(wanted.device)
+    if autocasts and not is_compiling_a_frame():
+        raise Mismatch(node, "weighs by softmaxes that may cancel, and autocast would round each product")
+    with program.without_autocast(node, wanted.device) if autocasts else contextlib.nullcontext():
+        values = _cast(program, weighing.values, torch.float32, node)
+        for term in terms:
+            weights = _cast(program, term.weights, torch.float32, node)
+            outs.append(weighing.with_operands(program, weights, values, node, torch.float32))
+            outs[-1].meta[CANCELS] = wanted.dtype
+    return outs
+
+
 def _distribute(program: Program, weighing: Weighing, terms: list[_Term]) -> None:
-    node, labels = weighing.node, (weighing.labels, weighing.product.result)
-    dtype, wanted, outs = example(weighing.weights).dtype, example(node), []
-    values = program.current(weighing.values)
-    if widens := wanted.itemsize == 2 and _may_cancel(terms):
-        if program.modes[node].may_autocast(wanted.device):
-            raise Mismatch(node, "weighs by softmaxes that may cancel, and autocast would round each product")
-        dtype = torch.float32
-        values = program.spell(("to", dtype), lambda x: x.to(dtype), [values], node)
-    for term in terms:
-        weights = program.spell(("to", dtype), lambda x: x.to(dtype), [term.weights], node)
-        outs.append(weighing.with_operands(program, weights, values, node, dtype if widens else None))
+    node, labels, wanted = weighing.node, (weighing.labels, weighing.product.result), example(weighing.node)
+    if wanted.itemsize == 2 and _may_cancel(terms):
+        outs = _products_in_float32(program, weighing, terms)
+    else:
+        weights = (_cast(program, x.weights, example(weighing.weights).dtype, node) for x in terms)
+        outs = [weighing.with_operands(program, x, program.current(weighing.values), node) for x in weights]
     given = list(dict.fromkeys(x for term in terms for x in term.factors if isinstance(x, fx.Node)))
     recipe = tuple(tuple((given.index(x),) if x in given else x for x in term.factors) for term in terms)
 

@@ -28,6 +28,8 @@ from attnrewrite.kernels.triton.sm90.one_pass import MIN_KEYS_FOR_A_QUERY
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
 from tests.kernels import cases
+from tests.kernels.test_remainders import differential
+from tests.kernels.test_scan import retention
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 DRIVER_CALLS = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress"
@@ -68,6 +70,10 @@ def packed(dim, tokens=N, limit=N):
         return functional.attention(q, k, v, cu_seqlens_q=offsets, max_seqlen_q=limit)
 
     return fn, [*(x.bfloat16() for x in programs.tokens(tokens, 4, dim, dim)), programs.offsets_of([tokens - 99, 99])]
+
+
+def difference(dim):
+    return model_sized(lambda q, k, v: differential(q, k, v[:, :4], 0.9), dim, heads=8, value_dim=2 * dim)
 
 
 CAUSAL = cases.masked_by(lambda i, j: j <= i)
@@ -112,6 +118,11 @@ MODEL_SIZED = {
         torch.ones(N),
         torch.ones(4),
         KEEP,
+    ),
+    "difference_64": lambda: difference(64),
+    "difference_128": lambda: difference(128),
+    "scan_128": lambda: model_sized(
+        lambda q, k, v: retention(scores(q, k), *grid(q, k), -0.01, None) @ v, 128, batch=1, heads=1
     ),
     "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
@@ -178,6 +189,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.compat.triton_compiler.load", return_value=(1, 1024)),
         mock.patch("attnrewrite.runtime.driver.library", return_value=library),
         mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
+        mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.sm90.scheme.sharing_pays", return_value=True),
         mock.patch("attnrewrite.kernels.triton.sm90.one_pass._pays", return_value=one_pass),
@@ -201,7 +213,9 @@ def main(arch, names, one_pass):
             torch._dynamo.reset()
             fn, args = MODEL_SIZED[name]() if name in MODEL_SIZED else cases.build(name, torch.float16)
             seen, lines = set(), []
-            results(compiled(fn, kernel="csr" if name.startswith("csr") else "triton"), args, train=True)
+            kernel = next((x for x in ("csr", "scan") if name.startswith(x)), "triton")
+            with mock.patch.dict(os.environ, ATTNREWRITE_KERNEL=kernel):
+                results(compiled(fn, kernel=kernel), args, train=True)
             print(*sorted(lines), sep="\n", flush=True)
 
 

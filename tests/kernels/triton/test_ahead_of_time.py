@@ -50,6 +50,14 @@ def test_the_backward_pass_of_five_products_compiles():
 
 
 @needs_triton
+def test_remainders_and_the_scan_compile():
+    rows = compiled_for("sm_90", "difference_64", "scan_128")
+    kernels = ("difference_64", "hopper_forward_kernel"), ("difference_64", "hopper_key_grad_kernel")
+    for row in map(rows.__getitem__, (*kernels, ("scan_128", "scan_kernel"))):
+        assert not row["fault"] and row["pipelined"] and row["overlaps_products"] and row["spilled"] < 96
+
+
+@needs_triton
 def test_heads_of_other_sizes_take_the_hopper_kernels():
     rows = compiled_for("sm_90", "causal_72", "latent_192", "padded_256")
     ours = {key: row for key, row in rows.items() if key[1].endswith(("forward_kernel", "grad_kernel"))}

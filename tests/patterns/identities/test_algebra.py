@@ -304,14 +304,6 @@ def test_a_difference_cancels_what_the_values_have_in_common(gain, dtype):
     check_fused(attention, *on("cpp", q, k, v + 3, dtype=dtype), count=2)
 
 
-def test_a_difference_that_may_cancel_stays_under_autocast():
-    def attention(q, k, v):
-        with torch.autocast("cpu", torch.bfloat16):
-            return (scores(q, k).softmax(-1) - scores(q.flip(-1), k).softmax(-1)) @ v
-
-    assert not any(site.rewritten for site in check(attention, *qkv(), wide=False))
-
-
 @pytest.mark.parametrize("name", MIXES)
 def test_mixes_of_the_same_scores(name):
     check_fused(causal(MIXES[name]), *qkv(), count=2)

@@ -53,6 +53,7 @@ class Variant:
     product_dims: tuple[int, ...] = ()  # the features of each further product
     confined: bool = False  # what is not finite reaches only the pairs that the mask keeps; for the plain scheme
     exact_peak: bool = False  # it must not lag
+    remainders: bool = False
 
 
 def _partial_score(spec: AttentionSpec) -> Expr:
@@ -88,6 +89,7 @@ def attention_source(variant: Variant) -> Source:
         "PEAK_IN_BITS": in_bits,
         "MARKS_HUGE_ROWS": in_bits and masks.factor(plain_score)[1] is SCORE and not tiling.revisits,
         "CONFINED": variant.confined,
+        "REMAINDERS": variant.remainders,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
         **dropout_constants(spec.dropout),

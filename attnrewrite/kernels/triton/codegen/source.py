@@ -46,8 +46,9 @@ def module(
     constants: Mapping[str, Any], walks: Walks | None, functions: Sequence[str], cell: int = CELL, gluon: bool = False
 ) -> Source:
     """Adds what every kernel needs, and the imports."""
-    defaults = {"JAGGED": False, "PAGED": False, "APPROXIMATE_TANH": False, "INTERPRETED": is_interpreted()}
-    constants = {**defaults, **constants, "CELL": cell, "GLUON": gluon, "SPATIAL": walks is not None}
+    defaults = {"JAGGED": False, "PAGED": False, "APPROXIMATE_TANH": False, "REMAINDERS": False}
+    constants = {**defaults, "INTERPRETED": is_interpreted(), **constants}
+    constants |= {"CELL": cell, "GLUON": gluon, "SPATIAL": walks is not None}
     constants["RAGGED"] = walks is None or not all(walk.fills_double_cells for walk in walks)
     if walks:
         places = branch("SIDE == QUERY_SIDE", *map(_place, walks))

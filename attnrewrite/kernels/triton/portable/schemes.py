@@ -91,7 +91,7 @@ class Portable(Scheme):
 
     def _matrices(self, problem: Problem, tile: Tile) -> dict[str, Any]:
         """Each as a descriptor, or as a pointer and strides. For jagged sequences, a start takes the place of `b`."""
-        arguments, jagged = dict[str, Any](Spare=None), bool(problem.spec.jagged)
+        arguments, jagged = dict[str, Any](Spare=None, DVRemainder=None), bool(problem.spec.jagged)
         for name, x in problem.matrices.items():
             if self.uses_tma(problem) and has_aligned_rows(x) and is_describable(x):
                 rows = tile.other if (name in OVER_KEYS) != problem.side else tile.own

@@ -6,6 +6,7 @@ INTERPRETED: bool
 GATED: bool
 ZERO_NAN_ROWS: bool
 CONFINED: bool  # see `Variant.confined`
+REMAINDERS: bool  # `Spare` takes the remainder of the output; see `runtime/unrounded.py`
 DROP_BELOW: int  # a weight is dropped if its 31 random bits are less than this
 DROP_SCALE: float
 DIM: int
@@ -57,6 +58,11 @@ LAGGING_PEAK: bool  # see `weighing.py`
 FOLDED_HEADS: int  # see `Descriptor.in_boxes`
 STAGED: bool  # the copy engine brings the tiles of a mask or bias
 STAGED_IF_FULL: bool  # full tiles need them too
+
+# For the scan
+REVERSE: bool
+STRICT: bool
+MAX_BITS: float  # of a decay's exponent
 
 # For keys and values in pages
 PAGED: bool

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .constants import APPROXIMATE_TANH, GLUON, INTERPRETED
+from .constants import APPROXIMATE_TANH, GLUON, INTERPRETED, REMAINDERS
 
 
 @triton.jit
@@ -47,6 +47,17 @@ def rounded_to_bfloat16(x: tl.tensor) -> tl.tensor:
         ROUND: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
         result = tl.inline_asm_elementwise(ROUND, "=r,f", [x], tl.int32, True, 1).to(tl.float32, bitcast=True)
     return result
+
+
+@triton.jit
+def remainder(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What rounding a float32 to that dtype drops."""
+    return x - x.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def second_output(out: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return remainder(out, DTYPE) if REMAINDERS else out
 
 
 @triton.jit

@@ -171,7 +171,7 @@ def launch_programs(
     items, arguments = blocks(problem, tile, variant)
     listings = problem.tile_map.with_side(tile.own) if problem.tile_map else None
     arguments = {**common_arguments(problem, tile, listings), **arguments, **own}
-    arguments |= {"Spare": None, "Staged": 0, "items": items}
+    arguments |= {"Spare": None, "DVRemainder": None, "Staged": 0, "items": items}
     arguments |= {name: _described(problem, tile, name) for name in problem.matrices}
     if staged:
         queries, keys = (tile.other, CELL) if problem.side else (CELL, tile.other)

@@ -52,7 +52,7 @@ from ...skeleton.formulas import (
     zero_factor_grads,
 )
 from ...skeleton.rows import load_rows, store_rows
-from ...skeleton.scalars import compare, opaque, unfused_difference
+from ...skeleton.scalars import compare, opaque, remainder, unfused_difference
 from ...skeleton.softmax import TO_BITS, fast_exponent, load_sink
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import (
@@ -399,7 +399,7 @@ def sum_over_heads(
 
 @triton.jit(do_not_specialize=["low", "high", "wave", "last_wave"])
 def key_grad_kernel(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor, DVRemainder: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides,
     dout_strides: Strides, dk_strides: Strides, dv_strides: Strides, listing_strides: ListingStrides,
@@ -439,3 +439,5 @@ def key_grad_kernel(
             )  # fmt: skip
     store_rows(DK, dk_strides, b, kv_head, first, inputs, KEY_SIDE, dk * GRAD_GAIN, DIM)
     store_rows(DV, dv_strides, b, kv_head, first, inputs, KEY_SIDE, dv, VALUE_DIM)
+    if DVRemainder is not None:
+        store_rows(DVRemainder, dv_strides, b, kv_head, first, inputs, KEY_SIDE, remainder(dv, v.dtype), VALUE_DIM)

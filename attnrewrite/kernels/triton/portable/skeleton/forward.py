@@ -11,6 +11,7 @@ from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import load_factors, load_tiles, place, product_tiles, with_products
 from ...skeleton.rows import load_rows, store_rows
+from ...skeleton.scalars import second_output
 from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, real_keys, schedule, tile_at
@@ -115,4 +116,4 @@ def forward_kernel(
     out = finish(state.acc, state.peak, state.total, revisited, Stats, pair, i, inputs)
     store_rows(Out, out_strides, b, h, first, inputs, QUERY_SIDE, out, VALUE_DIM)
     if Spare is not None:
-        store_rows(Spare, out_strides, b, h, first, inputs, QUERY_SIDE, out, VALUE_DIM)
+        store_rows(Spare, out_strides, b, h, first, inputs, QUERY_SIDE, second_output(out, q.dtype), VALUE_DIM)

@@ -22,6 +22,7 @@ from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import add_learned_grads, load_tiles
 from ...skeleton.rows import load_rows, store_rows
+from ...skeleton.scalars import remainder, second_output
 from ...skeleton.softmax import empty_rows, finish, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import pair_of, pitch_of
@@ -52,12 +53,13 @@ def pooled_forward_kernel(
         out = finish(acc, peak, total, None, Stats, pair_of(b, h, heads), tl.arange(0, OWN), inputs)
         store_rows(Out, out_strides, b, h, 0, inputs, QUERY_SIDE, out, VALUE_DIM)
         if Spare is not None:
-            store_rows(Spare, out_strides, b, h, 0, inputs, QUERY_SIDE, out, VALUE_DIM)
+            store_rows(Spare, out_strides, b, h, 0, inputs, QUERY_SIDE, second_output(out, v.dtype), VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=["low", "high", "batch"])
 def pooled_backward_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DQ: tl.tensor, DK: tl.tensor, DV: tl.tensor,
+    DVRemainder: tl.tensor,
     Stats: tl.tensor, DLse: tl.tensor, Sink: Sinks, DSink: tl.tensor, sums: tl.tuple,
     Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides, dout_strides: Strides,
@@ -97,5 +99,7 @@ def pooled_backward_kernel(
         store_rows(DQ, dq_strides, b, h, 0, inputs, QUERY_SIDE, dq * GRAD_GAIN, DIM)
         store_rows(DK, dk_strides, b, h, 0, inputs, KEY_SIDE, dk * GRAD_GAIN, DIM)
         store_rows(DV, dv_strides, b, h, 0, inputs, KEY_SIDE, dv, VALUE_DIM)
+        if DVRemainder is not None:
+            store_rows(DVRemainder, dv_strides, b, h, 0, inputs, KEY_SIDE, remainder(dv, v.dtype), VALUE_DIM)
     if POOLED:
         add_learned_grads(pooled, pooled, pooled, inside, Pairs(0, h, i, j, inputs, shared), sums)

@@ -12,6 +12,7 @@ from ...skeleton.constants import DIM, DIM_BLOCK, PITCH, REVISIT, STATISTICS, VA
 from ...skeleton.dropout import dropout_keys
 from ...skeleton.early import admit_next_kernel, await_inputs
 from ...skeleton.rows import row_pointers
+from ...skeleton.scalars import second_output
 from ...skeleton.softmax import Running, empty_rows, finish, needs_revisit, score_bound
 from ...skeleton.structures import QUERY_SIDE, Place
 from ...skeleton.tiles import INF, pair_of, pitch_of, schedule, tile_at
@@ -135,7 +136,9 @@ def split_forward_kernel(
     clear_padding(Stats, pair_of(b, h, heads), inputs)
     out = finish(state.acc, state.peak, state.total, revisited, Stats, pair_of(b, h, heads), i, inputs)
     features = tl.arange(0, VALUE_BLOCK)[None, :]
-    out, inside = out.to(Out.dtype.element_ty), real[:, None] & (features < VALUE_DIM)
-    tl.store(row_pointers(Out, out_strides, b, heads_down, rows.token, features), out, inside)
+    DTYPE: tl.constexpr = Out.dtype.element_ty
+    inside = real[:, None] & (features < VALUE_DIM)
+    tl.store(row_pointers(Out, out_strides, b, heads_down, rows.token, features), out.to(DTYPE), inside)
     if Spare is not None:
-        tl.store(row_pointers(Spare, out_strides, b, heads_down, rows.token, features), out, inside)
+        second = second_output(out, DTYPE).to(DTYPE)
+        tl.store(row_pointers(Spare, out_strides, b, heads_down, rows.token, features), second, inside)

@@ -11,11 +11,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides, Sinks
-from ...skeleton.constants import KEY_PARTS, LAGGING_PEAK, REVISIT, VALUE_BLOCK, VALUE_DIM, VALUE_PARTS
+from ...skeleton.constants import KEY_PARTS, LAGGING_PEAK, REMAINDERS, REVISIT, VALUE_BLOCK, VALUE_DIM, VALUE_PARTS
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import logit, token_conditions
 from ...skeleton.rows import corner
+from ...skeleton.scalars import remainder
 from ...skeleton.softmax import (
     Logits,
     empty_rows,
@@ -147,8 +148,10 @@ def end_rows(
         if ticket % 2 == 1:  # or the first attempt's output could land after this one
             await_stores()
     out, peak, total = settled(acc, peak, total, inputs)
-    targets = (Out,) if Spare is None else (Out, Spare)
-    store_tile(targets, corner(b, h, first, inputs, QUERY_SIDE), QUERY_SIDE, outs.index(GROUP), out, VALUE_DIM)
+    targets, at = (Out,) if Spare is None or REMAINDERS else (Out, Spare), corner(b, h, first, inputs, QUERY_SIDE)
+    store_tile(targets, at, QUERY_SIDE, outs.index(GROUP), out, VALUE_DIM)
+    if Spare is not None and REMAINDERS:
+        store_tile((Spare,), at, QUERY_SIDE, outs.index(GROUP), remainder(out, Out.dtype), VALUE_DIM)
     # Only now, or the fence in `store_tile` would wait for them.
     store_statistics(peak, total, revisited, Stats, pair_of(b, h, heads), tokens, inputs)
 

@@ -29,6 +29,7 @@ from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
+from ...skeleton.scalars import remainder
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE
 from ...skeleton.tiles import real_queries
 from .around_sums import PIECES, first_piece
@@ -159,14 +160,15 @@ def add_queries(
 
 @gluon.jit
 def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
-    DK, DV, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work = arguments
+    DK, DV, DVRemainder, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work = arguments
     QUERIES: gl.constexpr = rings.q.buffers.shape[1]
     GROUPS: gl.constexpr = dk_buffers.shape[0]
     HELD: gl.constexpr = features(KEY_PARTS) + features(VALUE_PARTS) <= 160  # keys and values fit in registers
     ADDS_LAST_PIECE: gl.constexpr = Sums is not None and GROUP < PIECES
     KEY_WIDTH: gl.constexpr = dk_buffers.shape[2]
     VALUE_WIDTH: gl.constexpr = dv_buffers.shape[2]
-    OTHER_BLOCKS: gl.constexpr = min(KEY_WIDTH, VALUE_WIDTH) // 64 if Sums is None else 0  # between a buffer's stores
+    TAKE_TURNS: gl.constexpr = Sums is None and DVRemainder is None  # the two buffers
+    OTHER_BLOCKS: gl.constexpr = min(KEY_WIDTH, VALUE_WIDTH) // 64 if TAKE_TURNS else 0  # between a buffer's stores
     heads, group, turn = work.heads, work.group, gl.to_tensor(0)
     uses = Uses(turn, turn)
     ticket = read_number(take(queue, turn))
@@ -208,6 +210,9 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         if ADDS_LAST_PIECE:
             add_piece(Sums, piece, waiting, GROUP)
         store_tile((DK,), at, KEY_SIDE, dk_buffers.index(GROUP), joined(dk, KEY_WIDTH) * GRAD_GAIN, DIM, OTHER_BLOCKS)
+        if DVRemainder is not None:
+            rest = remainder(joined(dv, VALUE_WIDTH), DV.dtype)
+            store_tile((DVRemainder,), at, KEY_SIDE, dv_buffers.index(GROUP), rest, VALUE_DIM)
         turn += 1
         ticket = read_number(take(queue, turn))
     tma.store_wait(0)
@@ -215,7 +220,8 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
 
 @gluon.jit(do_not_specialize=["low", "high", "wave", "last_wave", "items"])
 def hopper_key_grad_kernel(
-    Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor, Sums: gl.tensor,
+    Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor, DVRemainder: gl.tensor,
+    Sums: gl.tensor,
     Stats: gl.tensor, Delta: gl.tensor, Revisited: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
     Staged: gl.tensor, Counters: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
     heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
@@ -240,6 +246,7 @@ def hopper_key_grad_kernel(
     streamed = QueryStreams(Q, DOut, Staged, Stats, Delta)
     await_inputs()
     specialise(
-        work_on_items, (DK, DV, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work),
+        work_on_items,
+        (DK, DV, DVRemainder, Sums, Seed, k_ring, v_ring, rings, exchange, dk_buffers, dv_buffers, queue, work),
         load_items, ((K, V), (k_ring, v_ring), (), streamed, rings, Counters, queue, work), GROUPS, KEY_SIDE,
     )  # fmt: skip

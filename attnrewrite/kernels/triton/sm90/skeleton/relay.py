@@ -42,6 +42,7 @@ from ...skeleton.dropout import DropoutKeys, dropout_factors, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import token_conditions
 from ...skeleton.rows import corner
+from ...skeleton.scalars import remainder
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE
 from ...skeleton.tiles import pair_of, pitch_of, real_keys, real_queries
 from .backward_loader import load_items, new_vector_ring, read_vector
@@ -243,7 +244,7 @@ def work_on_queries(arguments: gl.tuple, IS_GRADER: gl.constexpr) -> None:
 @gluon.jit
 def work_on_keys(arguments: gl.tuple, IS_GRADER: gl.constexpr) -> None:
     """The weigher owns the keys and sums for the values, and the grader does the reverse."""
-    DK, DV, Seed, k_ring, v_ring, rings, handover, outs, queue, work = arguments
+    DK, DV, DVRemainder, Seed, k_ring, v_ring, rings, handover, outs, queue, work = arguments
     OWN_PARTS: gl.constexpr = VALUE_PARTS if IS_GRADER else KEY_PARTS
     SUMMED_PARTS: gl.constexpr = KEY_PARTS if IS_GRADER else VALUE_PARTS
     HELD: gl.constexpr = fits_registers(OWN_PARTS, SUMMED_PARTS)
@@ -267,6 +268,9 @@ def work_on_keys(arguments: gl.tuple, IS_GRADER: gl.constexpr) -> None:
             store_tile((DK,), at, KEY_SIDE, outs.index(1), joined(sums, DIM_BLOCK) * GRAD_GAIN, DIM)
         else:
             store_tile((DV,), at, KEY_SIDE, outs.index(0), joined(sums, VALUE_BLOCK), VALUE_DIM)
+            if DVRemainder is not None:
+                rest = remainder(joined(sums, VALUE_BLOCK), DV.dtype)
+                store_tile((DVRemainder,), at, KEY_SIDE, outs.index(0), rest, VALUE_DIM)
         turn += 1
         ticket = read_number(take(queue, turn))
     tma.store_wait(0)
@@ -301,7 +305,7 @@ def relay_query_grad_kernel(
 
 @gluon.jit(do_not_specialize=["low", "high", "wave", "last_wave", "items"])
 def relay_key_grad_kernel(
-    Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor,
+    Q: gl.tensor, K: gl.tensor, V: gl.tensor, DOut: gl.tensor, DK: gl.tensor, DV: gl.tensor, DVRemainder: gl.tensor,
     Stats: gl.tensor, Delta: gl.tensor, Revisited: gl.tensor, Seed: gl.tensor, Listings: gl.tensor, inputs: Inputs,
     Staged: gl.tensor, Counters: gl.tensor, items: gl.tensor, listing_strides: ListingStrides,
     heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
@@ -320,6 +324,6 @@ def relay_key_grad_kernel(
     streamed = QueryStreams(Q, DOut, Staged, Stats, Delta)
     await_inputs()
     specialise(
-        work_on_keys, (DK, DV, Seed, k_ring, v_ring, rings, handover, outs, queue, work),
+        work_on_keys, (DK, DV, DVRemainder, Seed, k_ring, v_ring, rings, handover, outs, queue, work),
         load_items, ((K, V), (k_ring, v_ring), (), streamed, rings, Counters, queue, work), 2, KEY_SIDE,
     )  # fmt: skip
