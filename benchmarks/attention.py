@@ -18,14 +18,15 @@ from benchmarks.measure import Step, loop_milliseconds, median_times, race, rela
 from benchmarks.rivals import Attention
 from benchmarks.workloads import WORKLOADS, Workload
 
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # against eager in the same dtype
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # against eager in the same dtype
 OURS, ROUNDS = "attnrewrite", 15
 Row = dict[str, Any]
 
 
 def step(fn: Attention, inputs: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
     out = fn(*inputs)
-    return [out] if upstream is None else [out.detach(), *torch.autograd.grad(out, inputs, upstream)]
+    leaves = [x for x in inputs if x.is_floating_point()]
+    return [out] if upstream is None else [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
 
 
 def check(steps: dict[str, Step], want: list[Tensor]) -> None:

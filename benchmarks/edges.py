@@ -2,10 +2,12 @@
 
 import argparse
 import itertools
-import time
 
 import torch
 import torch.nn.functional as F
+
+from benchmarks.attention import OURS
+from benchmarks.site_races import compiled_apart, contenders, race_sites
 
 SHAPES = [  # nodes, edges for each, heads, features
     (256, 8, 4, 16),
@@ -14,6 +16,7 @@ SHAPES = [  # nodes, edges for each, heads, features
     (20000, 10, 1, 7),
     (50000, 10, 4, 16),
 ]
+LARGE_SHAPES = [(20000, 16, 8, 32), (170000, 7, 8, 32), (50000, 100, 4, 16)]
 
 
 def softmax_by_target(scores, target, nodes):
@@ -39,38 +42,29 @@ def neighbours(q, k, v, source, target):
     return (weights[..., None] * v[nearest]).sum(1)
 
 
-def milliseconds(functions, args, trains, seconds=2.0):
-    """The best time of each. They take turns, so that a busy machine slows all alike."""
+FORMS = {x.__name__: x for x in (dot_scores, additive_scores, neighbours)}
 
-    def step(fn):
-        start = time.perf_counter()
-        out = fn(*args)
-        if trains:
-            torch.autograd.grad(out, args[:3], out.detach())
-        if out.is_cuda:
-            torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start)
 
-    rounds, end = [list(map(step, functions))], time.perf_counter() + seconds
-    while time.perf_counter() < end or len(rounds) < 6:
-        rounds.append(list(map(step, functions)))
-    return map(min, zip(*rounds, strict=True))
+def prepare(site, device):
+    name, mode, (nodes, degree, heads, dim) = site
+    inputs = [
+        *torch.randn(3, nodes, heads, dim, device=device),
+        *torch.randint(nodes, (2, nodes * degree), device=device),
+    ]
+    ours = compiled_apart(FORMS[name], backend=OURS, options={"force": True})
+    return contenders(
+        {"inductor": compiled_apart(FORMS[name]), OURS: ours}, [x.clone() for x in inputs], mode == "train"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", default="dot_scores,additive_scores,neighbours")
-    options = parser.parse_args()
-    functions = [x for x in (dot_scores, additive_scores, neighbours) if x.__name__ in options.only]
-    for fn, trains, (nodes, degree, heads, dim) in itertools.product(functions, (False, True), SHAPES):
-        torch.compiler.reset()
-        qkv = [torch.randn(nodes, heads, dim, device=options.device, requires_grad=trains) for _ in range(3)]
-        args = [*qkv, *torch.randint(nodes, (2, nodes * degree), device=options.device)]
-        ours = torch.compile(fn, backend="attnrewrite", options={"force": True})
-        plain, fused = milliseconds((torch.compile(fn), ours), args, trains)
-        label = f"{fn.__name__}, {'training' if trains else 'inference'}, {nodes} x {degree} x {heads} x {dim}"
-        print(f"{label:55} Inductor {plain:8.3f} ms, csr {fused:8.3f} ms, {plain / fused:5.2f}x", flush=True)
+    parser.add_argument("--only", nargs="+", choices=FORMS, default=list(FORMS))
+    parser.add_argument("--jobs", type=int, default=1, help="how many sites compile at once")
+    args = parser.parse_args()
+    sites = itertools.product(args.only, ("infer", "train"), SHAPES + LARGE_SHAPES * (args.device != "cpu"))
+    race_sites(dict(enumerate(sites)), prepare, args.device, args.jobs)
 
 
 if __name__ == "__main__":

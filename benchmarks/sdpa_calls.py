@@ -5,18 +5,15 @@ import json
 import math
 import random
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from types import FunctionType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import attnrewrite
-from benchmarks.attention import OURS, TOLERANCES, Row, step
-from benchmarks.measure import Step, relative_error
-from benchmarks.site_races import race_sites
+from benchmarks.attention import OURS, Row
+from benchmarks.measure import Step
+from benchmarks.site_races import compiled_apart, contenders, race_sites
 
 SCORES, MOST_FEATURES = range(2**26, 2**31), 2**25
 
@@ -67,19 +64,11 @@ def compiled_steps(call: Call, device: str) -> tuple[dict[str, Step], Row]:
         return F.scaled_dot_product_attention(*heads_first, is_causal=call.causal, enable_gqa=grouped).transpose(1, 2)
 
     shapes = [(call.queries, call.heads), (call.keys, call.key_heads), (call.keys, call.key_heads)]
-    inputs = [
-        torch.randn(call.batch, *x, call.dim, device=device).bfloat16().requires_grad_(call.trains) for x in shapes
-    ]
-    upstream = torch.randn_like(inputs[0]) if call.trains else None
-    own_code = FunctionType(attend.__code__.replace(), attend.__globals__, closure=attend.__closure__)
-    ours = torch.compile(own_code, backend=OURS, dynamic=False, options={"kernel": "triton", "force": True})
-    steps: dict[str, Step] = {
-        who: partial(step, fn, inputs, upstream) for who, fn in {"sdpa": attend, OURS: ours}.items()
-    }
-    with attnrewrite.record() as report:
-        error = relative_error(steps[OURS](), steps["sdpa"]())
+    inputs = [torch.randn(call.batch, *x, call.dim, device=device).bfloat16() for x in shapes]
+    ours = compiled_apart(attend, backend=OURS, options={"kernel": "triton", "force": True})
+    ready = contenders({"sdpa": attend, OURS: ours}, inputs, call.trains)
     torch.cuda.empty_cache()
-    return steps, {"kernel": report.sites[0].kernel, "right": error <= TOLERANCES[torch.bfloat16]}
+    return ready
 
 
 def main(argv: list[str] | None = None) -> None:

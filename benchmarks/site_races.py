@@ -4,12 +4,14 @@ import multiprocessing
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from benchmarks.attention import Row, speedup
-from benchmarks.measure import Step, median_times
+import attnrewrite
+from benchmarks.attention import OURS, TOLERANCES, Row, speedup, step
+from benchmarks.measure import Step, median_times, relative_error
 
 Prepare = Callable[[Any, str], tuple[dict[str, Step], Row]]  # from a site and a device, its contenders and its verdict
 
@@ -40,6 +42,27 @@ def _job(prepare: Prepare, device: str, barrier: Any, turn: Any, sites: list[tup
         torch.cuda.empty_cache()
     barrier.wait()
     return rows
+
+
+def contenders(
+    functions: Mapping[str, Callable[..., torch.Tensor]], inputs: list[torch.Tensor], trains: bool
+) -> tuple[dict[str, Step], Row]:
+    """For a `Prepare`. Ours is checked against the first of the functions."""
+    inputs = [x.requires_grad_(trains and x.is_floating_point()) for x in inputs]
+    first = next(iter(functions.values()))
+    upstream = torch.randn_like(first(*inputs)) if trains else None
+    steps: dict[str, Step] = {who: partial(step, fn, inputs, upstream) for who, fn in functions.items()}
+    with attnrewrite.record() as report:
+        got = steps[OURS]()
+    want, *_ = [run() for run in steps.values()]
+    kernel = report.sites[0].kernel if report.sites else None
+    return steps, {"kernel": kernel, "right": relative_error(got, want) <= TOLERANCES[got[0].dtype]}
+
+
+def compiled_apart(fn: Any, **arguments: Any) -> Any:
+    """With a copy of the code, so that other sites neither share its graphs nor use up its compilations."""
+    own = FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
+    return torch.compile(own, dynamic=False, **arguments)
 
 
 def describe(row: Row) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compat.dynamo import is_compiling_a_frame
 from ..compat.symbols import always, guard, hint, is_static, must_stay_dynamic
 from ..kernels.common.reach import reached_share
+from ..kernels.scan import fused
 from ..kernels.scan.chunks import MAX_CHUNKS_AT_ONCE, chunk_size
 from ..kernels.scan.form import LinearForm, Side, read_linear_form
 from ..kernels.scan.operator import working_dtype
@@ -37,7 +38,11 @@ LIVE_BY_DATA = 0.75  # a guess at the share that a mask which is read as data le
 LIVE_IN_A_CACHE = 0.5  # the same for a single query: while it fills, a KV cache is on average half full
 UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the host
 
-# A scan. These are reasoned from Inductor's code, and not fitted.
+# The Triton kernel of a scan, in seconds. They are fitted to `python -m benchmarks.scans`.
+FUSED_SCAN_START, FUSED_SCAN_FOR_A_FEATURE = 22e-6, 1.7e-12
+FUSED_SCANS_IN_TRAINING = 3.6
+
+# Any other scan. These are reasoned from Inductor's code, and not fitted.
 STREAMED_BYTES_PER_SECOND = 2.6e12  # as each step finds a part of its input in the cache
 LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 12, 2
 SCAN_LAUNCH = 2e-6
@@ -200,9 +205,21 @@ def _as_a_matrix(work: Work) -> float:
 
 
 def on_a_scan(work: Work, spec: AttentionSpec, operands: Operands) -> float:
-    """In seconds. Its steps are short products and elementwise passes, which mostly wait for memory."""
-    form, dtype = read_linear_form(spec), working_dtype(operands.q.dtype)
+    """In seconds."""
+    form = read_linear_form(spec)
     assert isinstance(form, LinearForm)
+    return _on_the_fused_scan(work) if fused.takes(form, operands) else _in_steps(work, form, spec, operands)
+
+
+def _on_the_fused_scan(work: Work) -> float:
+    features = work.heads * work.keys * (max(work.dim, SIDE) + max(work.value_dim, SIDE))
+    one_scan = FUSED_SCAN_START + features * FUSED_SCAN_FOR_A_FEATURE * max(1, work.dim / 128)
+    return one_scan * (FUSED_SCANS_IN_TRAINING if work.trains else 1)
+
+
+def _in_steps(work: Work, form: LinearForm, spec: AttentionSpec, operands: Operands) -> float:
+    """Those are short products and elementwise passes, which mostly wait for memory."""
+    dtype = working_dtype(operands.q.dtype)
     dim, value_dim, width = work.dim, work.value_dim, work.dim + work.value_dim
     if form.shift:
         tokens, chunk, launches = work.keys, chunk_size(dim, value_dim), LAUNCHES_IN_CHUNKS

@@ -22,6 +22,7 @@ from .options import Options
 # Below these, an SDPA call is over before a kernel of ours is launched.
 UPGRADE_SCORES, UPGRADE_SCORES_ON_CPU = 2**26, 2**22
 UPGRADE_QUERIES = 64
+FEW_KEYS = 128
 # Ratios of the estimates in `costs.py`
 OUTRUN = 1.25  # a kernel that is this much slower than another loses its rank
 LEAST_GAIN = 1.2  # as an estimate is often off by a quarter
@@ -246,6 +247,8 @@ def _by_rules(offer: Offer, request: _Request) -> Offer:
     Without a mask, SDPA skips all that we do, apart from the padding of jagged sequences and the copies of pages.
     """
     original = "sdpa" if request.original == "unmasked sdpa" and request.spec.jagged else request.original
+    if request.spec.pages and has_few_keys(request.spec) and not request.options.insists:
+        return Offer(Rank.NO_GAIN, "a query with so few keys would leave its tiles nearly empty")
     if request.spec.pages or offer.rank is Rank.NO_GAIN:
         return offer
     if original == "matrix":
@@ -260,6 +263,11 @@ def _by_rules(offer: Offer, request: _Request) -> Offer:
     if original == "sdpa" and _is_small_call(request.spec, request.operands, request.target):
         return SMALL_CALL
     return offer
+
+
+def has_few_keys(spec: AttentionSpec) -> bool:
+    """As nearest neighbours have, which look like pages of one token."""
+    return bool(spec.hints.lengths and spec.hints.lengths[1] <= FEW_KEYS)
 
 
 def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> bool:

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from ..capture import Program
-from ..capture.calls import example
+from ..capture.calls import example, name_of
 from ..compat.symbols import hint
 from ..compat.unbacked import depends_on_data
-from ..kernels import CSR
+from ..kernels import CSR, Target
 from ..kernels.csr import edge_loops
 from ..patterns import Candidate, Mismatch, match
 from ..patterns.forms.edges import EdgeCandidate, EdgeProduct, match_edges, reads_a_gather
 from ..patterns.lifting.digits import extent
+from ..planning.edges import EdgeWork, doubt
 from ..planning.options import Options
-from ..planning.planner import USE_FORCE
+from ..planning.planner import USE_FORCE, has_few_keys
 from ..report import Site
 from .edge_products import EdgeReplacer
 from .sites import unmatched
 
-# Gathered numbers in all, and for each edge. `python -m benchmarks.edges` measures them.
-LEAST_ON_THREADS, LEAST_ON_ONE_THREAD = (2**17, 4), (2**19, 64)
 REASON = "its products read the nodes through the list of edges, and keep no features for each edge"
 SCORES_STAY = "its scores are no dot product of gathered rows, and are computed as written"
 
@@ -44,7 +41,8 @@ class EdgeRewriter:
             products = match_edges(self.program, candidate)
         except Mismatch:
             return None
-        if len(products) < 2 or self._doubt(products[0]) or self._needs_no_copies(candidate):
+        copies_nothing = name_of(products[0].node) == "sum" and not example(products[0].node).is_cpu  # under Inductor
+        if len(products) < 2 or (self._doubt(products) and not copies_nothing) or self._needs_no_copies(candidate):
             return None
         return self._rewrite(candidate, products)
 
@@ -53,8 +51,8 @@ class EdgeRewriter:
         site = replace(site, mask="edge list" if sums.near.picks else "gathered neighbours")
         if obstacle := self._obstacle():
             return replace(site, reason=obstacle)
-        if doubt := self._doubt(sums):
-            return replace(site, reason=f"no gain expected ({doubt}); {USE_FORCE}", advice=USE_FORCE)
+        if why := self._doubt(products):
+            return replace(site, reason=f"no gain expected ({why}); {USE_FORCE}", advice=USE_FORCE)
         avoided = sum(extent(x.edges + x.heads + x.features) * example(x.node).itemsize for x in products)
         avoided = 0 if depends_on_data(avoided) else hint(avoided)
         self.replacer.replace(products)
@@ -70,20 +68,14 @@ class EdgeRewriter:
             return f"only `csr` takes edges, and it is ruled out by {self.options.pinned_by}"
         return None
 
-    def _doubt(self, sums: EdgeProduct) -> str | None:
-        """Inductor fuses the gathers too. It loses by its scatters, which on several threads are atomic."""
+    def _doubt(self, products: list[EdgeProduct]) -> str | None:
         if self.options.insists:
             return None
-        if not example(sums.node).is_cpu:
-            return "`csr` is measured on edges only on the CPU"
-        has_threads = torch.get_num_threads() > 1
-        if not sums.near.picks and not (self.program.trains(sums.node) and has_threads):
-            return "without atomic sums of gradients, Inductor reads gathered neighbours as fast"
-        least_floats, least_width = LEAST_ON_THREADS if has_threads else LEAST_ON_ONE_THREAD
-        floats = extent(sums.edges) * (width := extent(sums.heads + sums.features))
-        if hint(width) < least_width or (not depends_on_data(floats) and hint(floats) < least_floats):
-            return "gathering so few numbers takes less time than sorting the edges and calling a kernel"
-        return edge_loops.obstacle(hint(extent(sums.features)))
+        sums, device = products[0], example(products[0].node).device
+        edges = None if depends_on_data(extent(sums.edges)) else hint(extent(sums.edges))
+        width, trains = hint(extent(sums.heads + sums.features)), self.program.trains(sums.node)
+        found = doubt(EdgeWork(edges, width, bool(sums.near.picks), len(products) > 1, trains), Target.of(device))
+        return found or (edge_loops.obstacle(hint(extent(sums.features))) if device.type == "cpu" else None)
 
     def _needs_no_copies(self, candidate: Candidate) -> bool:
         """Whether the gather is a pad, a window that is a formula, or pages on a GPU. Other kernels do better."""
@@ -92,4 +84,5 @@ class EdgeRewriter:
         except Mismatch:
             return False
         spec, on_the_cpu = found.wiring.spec, example(found.second).is_cpu
-        return found.wiring.original != "matrix" or bool(spec.jagged or (spec.pages and not on_the_cpu))
+        is_paged = spec.pages and not on_the_cpu and not has_few_keys(spec)
+        return found.wiring.original != "matrix" or bool(spec.jagged or is_paged)

@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from tests.helpers import INF, check, check_fused, compiled, grid, qkv
+from attnrewrite.kernels.scan import fused
+from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, qkv
 from tests.kernels import test_scan as scans
+from tests.kernels.test_fused_scan import with_constants
 from tests.patterns.forms import test_edges as edges
 from tests.patterns.forms import test_loops as loops
 from tests.patterns.identities import test_diagonals as diagonals
@@ -22,7 +24,8 @@ def test_a_scan(name, dtype, dynamic):
         return scans.weighed(scans.TAKEN[name])(q, k, v, -rate.abs(), g)
 
     *args, rate, g = (x.cuda() for x in scans.inputs(1000, dim=64, dtype=dtype))
-    trains = not dynamic or name in ("padding", "causal")
+    is_fused = dtype != torch.float32 and fused.runs_on(rate.device)
+    trains = not dynamic or is_fused or name in ("padding", "causal")
     check_fused(attend, *args, kernel="scan", compiler="inductor", dynamic=dynamic, train=trains)
     if not trains:
         torch._dynamo.reset()
@@ -30,10 +33,27 @@ def test_a_scan(name, dtype, dynamic):
         assert site.kernel == "triton"
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("dim", "value_dim"), [(8, 24), (32, 1), (72, 136), (128, 128), (256, 40)])
+def test_a_scan_with_heads_of_any_size(dim, value_dim, dtype, recwarn):
+    weigh, shape = scans.TAKEN["gated" if dim == 72 else "retention"], {"dim": dim, "value_dim": value_dim}
+    check_fused(*with_constants(weigh, 1777, dtype=dtype, kv_heads=2, **shape), kernel="scan")
+    assert not [x for x in recwarn if "attnrewrite" in str(x.message)]
+
+
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 20), (torch.float32, 136), (torch.bfloat16, 64)], ids=str)
 def test_edges(dtype, dim):
     args = (x.cuda() for x in edges.graph(900, 700, 20_000, dtype, dim=dim))
     check_fused(edges.layer(), *args, kernel="csr", compiler="aot_eager")
+
+
+def test_gathered_neighbours_are_not_taken_for_pages():
+    def attend(q, k, v, nearest):
+        weights = ((q[:, None] * k[nearest]).sum(-1) / 8).softmax(1)
+        return (weights[..., None] * v[nearest]).sum(1)
+
+    args = *torch.randn(3, 2000, 4, 64, device="cuda"), torch.randint(2000, (2000, 30), device="cuda")
+    check_left_alone(attend, *args, because="Inductor reads gathered neighbours as fast", force=False, train=False)
 
 
 @pytest.mark.parametrize(("dtype", "causal"), [(torch.bfloat16, False), (torch.float32, True)], ids=str)

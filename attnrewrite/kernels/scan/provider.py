@@ -28,7 +28,7 @@ class Scan(Provider):
             return form
         if any(map(will_depend_on_data, (*operands.extents, *operands.sizes))):
             return Refusal("a size depends on data, and PyTorch cannot trace its chunks for that")
-        in_steps_on_a_gpu = target.device != "cpu" and not fused.takes(form, operands)
+        in_steps_on_a_gpu = not (is_fused := fused.takes(form, operands)) and target.device != "cpu"
         if in_steps_on_a_gpu and form.decay and has_backward(operands) and not all(map(is_static, operands.extents)):
             return Refusal("on a GPU, Inductor can fail on the backward pass of a decay if sizes are dynamic")
         if refusal := too_long(spec, operands) or _misplaced_queries(form, operands):
@@ -36,7 +36,7 @@ class Scan(Provider):
         if (saving := _saving(form, operands)) < LEAST_SAVING:
             return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
         leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and in_steps_on_a_gpu else LEADING_SAVING
-        rank = Rank.TAILORED if saving >= leading else Rank.GENERAL
+        rank = Rank.TAILORED if is_fused or saving >= leading else Rank.GENERAL
         if not form.shift:
             return Offer(rank, "multiplies the keys and values first, in time linear in the length")
         if target.device == "cpu" and (tiny := too_tiny(spec, operands)):

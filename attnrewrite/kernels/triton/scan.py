@@ -22,9 +22,8 @@ from .layout import ALIGNMENT, Unspecialised, widths
 from .scheme import with_strides
 from .shapes import CELL
 
-VALUE_BLOCK = 64  # features of the values, for one program
-RESIDENTS = 2  # programs for each multiprocessor
-STAGES = 2
+MAX_VALUE_BLOCK, MAX_STATE = 64, 2**13  # for one program: features of the values, and floats in its registers
+STAGES = 3
 
 
 @lru_cache
@@ -45,7 +44,8 @@ def _launch(draft: KernelDraft, constants: dict[str, Any], qkv: list[Buffer], ou
     (batch, heads, queries, _), keys = out.shape, qkv[1].size(2)
     dim, value_dim = int(qkv[0].size(3)), int(out.size(3))
     width, value_width = widths(dim, value_dim)
-    block, first_query, first_key = min(value_width, VALUE_BLOCK), greatest(shift, 0), greatest(-shift, 0)
+    block = min(value_width, MAX_VALUE_BLOCK, MAX_STATE // width)
+    first_query, first_key = greatest(shift, 0), greatest(-shift, 0)
     places, programs = greatest(first_query + queries, first_key + keys), batch * heads * cdiv(value_dim, block)
     segments = cdiv(places, span := _span(cdiv(places, CELL), programs, draft.device) * CELL)
     sizes = {"heads": heads, "segments": segments, "span": span, "places": places, "queries": queries, "keys": keys}
@@ -57,13 +57,14 @@ def _launch(draft: KernelDraft, constants: dict[str, Any], qkv: list[Buffer], ou
     given["States"] = draft.new_scratch([greatest(programs * (segments - 1), 1), width, block], torch.float32)
     constants |= {"DIM": dim, "VALUE_DIM": value_dim, "DIM_BLOCK": width, "VALUE_BLOCK": block}
     kernels = build(module(constants | {"ALIGNMENT": ALIGNMENT, "WIDE": True}, None, []), "portable.skeleton.scan")
-    options: dict[str, Any] = {"num_warps": 8 if width * block > 2**13 else 4, "num_stages": STAGES}
     for sums_states in (True, False):
         count = programs * (segments - sums_states)
-        draft.launch(kernels, "scan_kernel", count, given | {"SUMS_STATES": sums_states}, **options)
+        draft.launch(
+            kernels, "scan_kernel", count, given | {"SUMS_STATES": sums_states}, num_warps=4, num_stages=STAGES
+        )
 
 
 def _span(chunks: Size, programs: Size, device: torch.device) -> Size:
     """The chunks of a segment. Segments fill the GPU, but each program goes through the states of all earlier ones."""
-    wanted = least(RESIDENTS * multiprocessors(device) // programs, math.isqrt(2 * next_power_of_two(chunks)))
+    wanted = least(multiprocessors(device) // programs, math.isqrt(2 * next_power_of_two(chunks)))
     return cdiv(chunks, greatest(wanted, 1))

@@ -49,7 +49,8 @@ MIN_KEYS_FOR_LONG_STEPS = 1024
 LONG_SEQUENCE_QUERIES, LONG_SEQUENCE_KEYS = 384, 1536
 REGISTERS = 2**16  # of a multiprocessor
 MIN_GROUPED_KEYS = 2**14  # over all samples and key heads: about a block of 128 for each multiprocessor
-RACED = (64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)  # sizes of keys and of values
+# Sizes of keys and of values
+RACED = (64, 64), (64, 128), (72, 72), (80, 80), (96, 96), (128, 128), (128, 256), (192, 128), (256, 256)
 KERNELS: Kernels = {
     "forward": ("sm90.skeleton.forward", "hopper_forward_kernel"),
     "query_grad": ("sm90.skeleton.query_grad", "hopper_query_grad_kernel"),
