@@ -15,6 +15,7 @@ from .tuning import plan_by_timing
 
 LEAST_SCORES_ON_CPU = 2**20
 LEAST_LIVE_SCORES_ON_A_GPU = 3 * 2**23
+LEAST_PLAIN_SCORES_ON_A_GPU, LEAST_PLAIN_LENGTH = 2**29, 4096  # without a `score_mod`
 
 
 def plan_site(
@@ -46,7 +47,8 @@ def _doubt(provider: Provider, spec: AttentionSpec, operands: Operands, target: 
     if on_cpu:
         return None
     if masks.plain_scale(spec):
-        return "FlexAttention has its blocks listed, so without a `score_mod` a sparse mask may be as fast there"
+        is_large = math.prod(extents) >= LEAST_PLAIN_SCORES_ON_A_GPU and min(extents[2:]) >= LEAST_PLAIN_LENGTH
+        return None if is_large else "without a `score_mod`, a small call with a sparse mask is faster there"
     if math.prod(extents) * Work.of(spec, operands, "flex").live < LEAST_LIVE_SCORES_ON_A_GPU:
         return "the mask keeps too few pairs for a faster kernel to pay"
     return None

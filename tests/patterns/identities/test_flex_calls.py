@@ -139,17 +139,18 @@ def test_a_stored_program_keeps_the_call():
 
 
 @pytest.mark.parametrize(
-    ("capability", "score", "dtype", "replaced"),
+    ("capability", "score", "dtype", "length", "replaced"),
     [
-        ((9, 0), al.apply("tanh", SCORE), torch.bfloat16, True),
-        ((9, 0), SCORE, torch.bfloat16, False),
-        ((9, 0), al.apply("tanh", SCORE), torch.float32, False),
-        ((8, 0), al.apply("tanh", SCORE), torch.bfloat16, False),
+        ((9, 0), al.apply("tanh", SCORE), torch.bfloat16, 2048, True),
+        ((9, 0), SCORE, torch.bfloat16, 2048, False),
+        ((9, 0), SCORE, torch.bfloat16, 4096, True),
+        ((9, 0), al.apply("tanh", SCORE), torch.float32, 4096, False),
+        ((8, 0), al.apply("tanh", SCORE), torch.bfloat16, 4096, False),
     ],
 )
-def test_a_gpu_takes_only_what_is_measured(capability, score, dtype, replaced):
-    q = torch.empty(2, 16, 4096, 128, dtype=dtype, device="meta")
-    spec, target = AttentionSpec(score).with_hints(lengths=(4096, 4096)), Target("cuda", capability)
+def test_a_gpu_takes_only_what_is_measured(capability, score, dtype, length, replaced):
+    q = torch.empty(2, 16, length, 128, dtype=dtype, device="meta")
+    spec, target = AttentionSpec(score).with_hints(lengths=(length, length)), Target("cuda", capability)
     chosen = plan_site(spec, Operands(q, q, q, None, [], []), replace(target, assumed=True), Options(), "flex", False)
     assert bool(chosen.provider) == replaced, chosen.reason
 
