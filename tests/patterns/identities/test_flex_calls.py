@@ -150,7 +150,8 @@ def test_a_stored_program_keeps_the_call():
 )
 def test_a_gpu_takes_only_what_is_measured(capability, score, dtype, length, replaced):
     q = torch.empty(2, 16, length, 128, dtype=dtype, device="meta")
-    spec, target = AttentionSpec(score).with_hints(lengths=(length, length)), Target("cuda", capability)
+    window = al.apply("le", al.apply("abs", al.sub(QUERY, KEY)), const(1024))
+    spec, target = AttentionSpec(score, window).with_hints(lengths=(length, length)), Target("cuda", capability)
     chosen = plan_site(spec, Operands(q, q, q, None, [], []), replace(target, assumed=True), Options(), "flex", False)
     assert bool(chosen.provider) == replaced, chosen.reason
 
