@@ -31,6 +31,7 @@ ORIGIN, RESTATED = "attnrewrite_origin", "attnrewrite_restated"  # see `rewritin
 FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_attention`
 WINDOWS = "attnrewrite_windows"  # marks a product whose windows are ours, and must never be copied out
 OTHER_OPERANDS = "attnrewrite_other_operands"  # marks a restated product that reads other tensors than its original
+NEEDS_GRAD = "attnrewrite_needs_grad"  # where the example value does not tell. A copy of the graph keeps it
 INHERITED = (
     "stack_trace",
     "nn_module_stack",
@@ -72,7 +73,6 @@ class Program:
         self._templates = templates
         self._replaced: dict[fx.Node, fx.Node] = {}
         self._storages: dict[fx.Node, Storage] = {}
-        self._needs_grad: dict[fx.Node, bool] = {}
         self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
         self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
@@ -105,7 +105,7 @@ class Program:
         return found.union(*(x.free_symbols for x in found if len(x.free_symbols) == 1 and x.is_polynomial()))
 
     def needs_grad(self, node: fx.Node) -> bool:
-        return self._needs_grad.get(node, getattr(example(node), "requires_grad", False))
+        return node.meta.get(NEEDS_GRAD, getattr(example(node), "requires_grad", False))
 
     def trains(self, node: fx.Node) -> bool:
         """Whether autograd records it."""
@@ -121,7 +121,7 @@ class Program:
             given = isinstance(example(node), torch.Tensor) and (
                 not node.op.startswith("call") or self.storage(node).written
             )
-            self._needs_grad[node] = _is_differentiable(example(node)) if given else self._inherits_gradient(node)
+            node.meta[NEEDS_GRAD] = _is_differentiable(example(node)) if given else self._inherits_gradient(node)
 
     def current(self, node: fx.Node) -> fx.Node:
         """The node that stands for one that has been expanded or replaced."""
@@ -277,7 +277,7 @@ class Program:
         self.modes[node] = self.modes[before]
         if is_plain(value):
             self._join(node, storage or Storage())
-        self._needs_grad[node] = self._inherits_gradient(node)
+        node.meta[NEEDS_GRAD] = self._inherits_gradient(node)
         for read in set(map(self.storage, node.all_input_nodes)):
             if read.suspects is not None and read.may_be_written_by(node):
                 insort(read.suspects, node)
@@ -287,8 +287,8 @@ class Program:
         """`new` takes over the users of `old`, and its aliases."""
         old.replace_all_uses_with(new)
         self._replaced[old] = new
-        if new in self._needs_grad and new not in old.all_input_nodes:
-            self._needs_grad[new] = self.needs_grad(old)
+        if NEEDS_GRAD in new.meta and new not in old.all_input_nodes:
+            new.meta[NEEDS_GRAD] = self.needs_grad(old)
         if self.storage(new) is not (storage := self.storage(old)):
             storage.suspects = None
             for alias in list(self.storage(new).nodes):
