@@ -78,6 +78,7 @@ class Program:
         self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
         self.by_products: list[fx.Node] = []  # that matching has added; those that stay unused are pruned
         self.distance_vectors: dict[Hashable, fx.Node] = {}  # see `distances.py` in `patterns/lifting/`
+        self.later_shifts: dict[fx.Node, set[fx.Node] | None] = {}  # see `cancelling.py` in `patterns/core/`
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)

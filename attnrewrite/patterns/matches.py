@@ -73,9 +73,15 @@ class RowFormula:
     gain: float = 1.0  # of the logits whose maximum is wanted, over those of the call
     zeroes: bool = False  # whether a mask follows the exponential, so that a row without keys is never NaN
     detached: bool = False
+    cancels: bool = False  # for a maximum whose gradient is proven to be zero
     rounding: float = 0.0  # the `eps` of the dtype in which eager holds the maximum or logsumexp
     axis_sizes: tuple[Expr, ...] = ()
     layout: Rearrangement = Rearrangement((), ())  # noqa: RUF009, as it is frozen
+
+    @property
+    def needs_the_largest_key(self) -> bool:
+        """Which then gets the gradient of the maximum."""
+        return self.kind == "max" and not (self.detached or self.cancels)
 
 
 @dataclass(frozen=True)

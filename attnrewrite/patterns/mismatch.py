@@ -20,6 +20,10 @@ class Unfusable(Mismatch):
     """Raised for a mask, bias or gate that would give wrong results even if the kernel loaded it as data."""
 
 
+class GradientOfMaximum(Mismatch):
+    """All that stands in the way of a kernel's state, and so the reason to report."""
+
+
 class Unproven(Mismatch):
     """A stored program cannot be compiled anew for other shapes, so nothing may be assumed of its dynamic sizes."""
 

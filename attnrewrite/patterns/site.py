@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -37,7 +36,7 @@ from .lifting.digits import Axis, extent, flat, head_size, leaves
 from .lifting.frozen import with_frozen_hints
 from .lifting.numbering import grouping
 from .matches import Match, Wiring
-from .mismatch import Mismatch
+from .mismatch import GradientOfMaximum, Mismatch
 
 
 def match(program: Program, candidate: Candidate) -> Match:
@@ -78,11 +77,13 @@ def _match(program: Program, first: Product, second: Product) -> Match:
         return from_state()
     try:
         reading = read(roles, Sizes())
-    except Mismatch:
-        with contextlib.suppress(Mismatch):
-            if statistics and not needs_windows:
-                return from_state()
-        raise
+    except Mismatch as as_plain_attention:
+        if not statistics or needs_windows:
+            raise
+        try:
+            return from_state()
+        except Mismatch as as_a_state:
+            raise (as_a_state if isinstance(as_a_state, GradientOfMaximum) else as_plain_attention) from None
     if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
     if needs_windows:

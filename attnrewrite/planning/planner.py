@@ -127,16 +127,6 @@ def too_many_calls(count: int, operands: Operands, options: Options) -> Plan[Pro
     return Plan(None, None, f"no gain expected (its statistics would take {count} calls); {USE_FORCE}", {}, USE_FORCE)
 
 
-def too_coarse_for_a_peak(operands: Operands, options: Options) -> Plan[Provider] | None:
-    """A peak's gradient comes from a call of its own. In a row with one large weight, it cancels that of the first."""
-    if operands.q.itemsize > 2 or options.insists:
-        return None
-    advice = "detach the maximum"
-    return Plan(
-        None, None, f"in half precision, the gradient of a row's maximum would be imprecise; {advice}", {}, advice
-    )
-
-
 def plan_for_all_ranks(
     spec: AttentionSpec, operands: Operands, target: Target, options: Options, original: Original, with_lse: bool
 ) -> Plan[Provider]:

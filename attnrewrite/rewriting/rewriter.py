@@ -21,7 +21,7 @@ from ..compat.unbacked import NeedsData
 from ..kernels import TRITON, Target
 from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, join_loops, match, with_edge_lists
 from ..planning.options import PIN, Options
-from ..planning.planner import Plan, plan, plan_for_all_ranks, too_coarse_for_a_peak, too_many_calls
+from ..planning.planner import Plan, plan, plan_for_all_ranks, too_many_calls
 from ..planning.products import computes_products
 from ..report import Site
 from ..spec import AttentionSpec, Operands, Original, parse
@@ -175,8 +175,6 @@ class _Rewriter:
         plans, operands = zip(*(self._plan(program, found) for found in (*matches, *further)), strict=True)
         declined, sites = next((x for x in plans if x.provider is None), None), {}
         declined = declined or too_many_calls(matches[0].call_count, operands[0], self.options)
-        if any(x.peak_has_gradient for x in (*matches, *further)):
-            declined = declined or too_coarse_for_a_peak(operands[0], self.options)
         for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=False):
             size, remark = _score_bytes(found), statistics_in_words(found, state) if state else found.remark
             sites[candidate] = planned(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -23,7 +24,7 @@ FLOAT32_ROUNDING = 2**-21  # of a peak, after a few steps
 
 def reduce_states(program: Program, reductions: Sequence[Reduction], built: Sequence[Built]) -> fx.Node:
     """Gives the replacement of the second product. Each statistic is left to reduce one number for each row."""
-    product, *statistics = reductions
+    product, *statistics = reductions = _reading_float32(program, reductions)
     rows_for = partial(_rows_for, program, reductions, built)
     rows = [rows_for(x, Statistic(x.node).dtype) for x in statistics]
     out = built[0].out
@@ -33,6 +34,19 @@ def reduce_states(program: Program, reductions: Sequence[Reduction], built: Sequ
     for statistic, source in zip(statistics, rows, strict=True):
         statistic.node.replace_input_with(calls.arguments(statistic.node)["input"], source)
     return out
+
+
+def _reading_float32(program: Program, reductions: Sequence[Reduction]) -> list[Reduction]:
+    """A shift's gradients from the output and from the sum nearly cancel, so they must meet before they are rounded."""
+    widened: dict[fx.Node, fx.Node] = {}
+    changed: dict[Reduction, Reduction] = {}
+    for reduction in sorted((x for x in reductions if program.trains(x.node)), key=lambda x: x.node):
+        for node in reduction.tensors:
+            is_half = getattr(calls.example(node), "itemsize", None) == 2 and program.needs_grad(node)
+            if is_half and node not in widened and not program.writers(node, reduction.node):
+                widened[node] = program.spell("float", lambda x: x.float(), [node], reduction.node)
+        changed[reduction] = replace(reduction, tensors=tuple(widened.get(x, x) for x in reduction.tensors))
+    return [changed.get(x, x) for x in reductions]
 
 
 def _scaled(order: tuple[int, ...], out: Tensor, factor: Tensor) -> Tensor:
@@ -65,13 +79,21 @@ def _for_each_row(row: RowFormula, block: Block, log_total: Tensor, peak: Tensor
     assert row.shift
     shift = block(row.shift)
     if row.kind == "max":
-        return peak * row.gain + shift
+        return (_following(peak, log_total) if row.cancels else peak) * row.gain + shift
     if row.kind == "logsumexp":
         return _logsumexp(peak + shift, log_total, shift + log_total)
     empty, exponent = peak == -math.inf, _without_rounding(peak + shift, peak, row.rounding)
     if not row.zeroes:
         return (exponent + log_total).exp() * block(row.factor)
     return torch.where(empty, 0.0, (exponent.masked_fill(empty, 0.0) + log_total).exp() * block(row.factor))
+
+
+def _following(peak: Tensor, log_total: Tensor) -> Tensor:
+    """The peak with the gradient of the logsumexp, for a maximum whose own gradient is zero but for rounding.
+
+    That remainder is the negative of the error in the sum of the row's gradients, and in eager it removes this error.
+    """
+    return peak.detach() + (log_total - log_total.detach())
 
 
 def _logsumexp(peak: Tensor, log_total: Tensor, varying: Tensor) -> Tensor:

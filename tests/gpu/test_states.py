@@ -25,7 +25,10 @@ def scaled(q, k):
     return q @ k.mT * q.size(3) ** -0.5
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("largest_of_each_head", torch.float16), ("whole_state", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("largest_of_each_head", torch.float16), ("whole_state_with_a_detached_maximum", torch.bfloat16)],
+)
 @pytest.mark.parametrize("scheme", SHAPES)
 def test_each_scheme_gives_the_state(scheme, name, dtype):
     """The scores rise along the keys, so that a peak which lags would show."""
@@ -35,7 +38,7 @@ def test_each_scheme_gives_the_state(scheme, name, dtype):
         check_fused(lambda q, k, v: STATES[name](scaled(q, k), v), q, k, v, kernel="triton", compiler="aot_eager")
 
 
-@pytest.mark.parametrize("name", ["running", "stacked", "joined"])
+@pytest.mark.parametrize("name", ["running", "stacked_with_live_maxima", "joined"])
 def test_chunks_of_keys_with_rows_of_fills(name):
     def attention(q, k, v, keep):
         return IN_CHUNKS[name](lambda keys: scaled(q, k[:, :, keys]).masked_fill(~keep[..., keys], -1e9), v, 2100)

@@ -33,8 +33,8 @@ def gated_by_logsumexp(s, v):
     return (s.softmax(-1) @ v) * (s.logsumexp(-1, keepdim=True) - 1).sigmoid()
 
 
-def whole_state(s, v):
-    peak = s.amax(-1, keepdim=True)
+def whole_state(s, v, shift=lambda s: s.amax(-1, keepdim=True)):
+    peak = shift(s)
     e = (s - peak).exp()
     return e @ v, peak, total(e)
 
@@ -72,6 +72,7 @@ STATES = {
     "transposed_logsumexp": lambda s, v: (s.softmax(-1) @ v, s.mT.logsumexp(-2)),
     "gated_by_logsumexp": gated_by_logsumexp,
     "whole_state": whole_state,
+    "whole_state_with_a_detached_maximum": lambda s, v: whole_state(s, v, top),
     "maximum_of_other_scores": maximum_of_other_scores,
     "maximum_without_gradient": maximum_without_gradient,
 }
@@ -115,6 +116,55 @@ def stacked(scores_of, v, step):
     return (outs * shares).sum(0) / (sums * shares).sum(0)
 
 
+def chunks_of(scores_of, v, step):
+    return [(scores_of(slice(n, n + step)), v[:, :, n : n + step]) for n in range(0, v.size(2), step)]
+
+
+def without_keepdim(scores_of, v, step):
+    """It gives the logsumexp too, in which the maximum cancels by a sum."""
+    out, peak, sums = torch.zeros_like(v[:, :, :1]), v.new_full((), -INF), 0
+    for s, values in chunks_of(scores_of, v, step):
+        higher = torch.maximum(peak, s.max(-1).values)
+        e, shrink = (s - higher.unsqueeze(-1)).exp(), (peak - higher).exp()
+        out = out * shrink[..., None] + torch.einsum("bhij,bhjd->bhid", e, values)
+        sums, peak = sums * shrink + e.sum(-1), higher
+    return out / sums[..., None], peak + sums.log()
+
+
+def accumulated_in_place(scores_of, v, step):
+    chunks = chunks_of(scores_of, v, step)
+    rows = chunks[0][0].shape[:3]
+    out, sums, peak = v.new_zeros(*rows, v.size(3)), v.new_zeros(*rows, 1), v.new_full((*rows, 1), -INF)
+    for s, values in chunks:
+        higher = torch.max(peak, s.max(-1, keepdim=True)[0])
+        e, shrink, peak = (s - higher).exp(), (peak - higher).exp(), higher
+        out *= shrink
+        out += e @ values
+        sums.mul_(shrink).add_(total(e))
+    return out / sums
+
+
+def normalised_at_each_step(scores_of, v, step):
+    """As in the first FlashAttention paper, each chunk has a maximum of its own. Here it is kept finite."""
+    out, peak, sums = 0, v.new_full((), -INF), 0
+    for s, values in chunks_of(scores_of, v, step):
+        own = s.amax(-1, keepdim=True)
+        own = torch.where(own == -INF, torch.finfo(torch.float16).min, own)
+        e, higher = (s - own).exp(), torch.maximum(peak, own)
+        old, new = (peak - higher).exp() * sums, (own - higher).exp()
+        sums, peak = old + new * total(e), higher
+        out = sums.reciprocal() * (old * out + new * (e @ values))
+    return out
+
+
+def stacked_with_live_maxima(scores_of, v, step):
+    states = [whole_state(*chunk) for chunk in chunks_of(scores_of, v, step)]
+    outs, peaks, sums = zip(*states, strict=True)
+    peaks, sums = torch.cat(peaks, -1), torch.cat(sums, -1)
+    shares = (peaks - peaks.max(-1, keepdim=True).values).exp()
+    return (torch.stack(outs, -2) * shares[..., None]).sum(-2) / total(sums * shares)
+
+
 def joined(scores_of, v, step):
     return torch.cat([scores_of(slice(n, n + step)) for n in range(0, v.size(2), step)], -1).softmax(-1) @ v
 
@@ -125,10 +175,11 @@ def joined_and_split(scores_of, v, step):
 
 
 # Each takes a function from a slice of the keys to scores, the values, and the length of a slice
-IN_CHUNKS = {
-    "running": running,
+CANCELLING = {  # their maxima are not detached
     "running_with_a_live_maximum": lambda *args: running(*args, detach=False),
-    "stacked": stacked,
-    "joined": joined,
-    "joined_and_split": joined_and_split,
+    **{f.__name__: f for f in (without_keepdim, accumulated_in_place, normalised_at_each_step)},
+    "stacked_with_live_maxima": stacked_with_live_maxima,
 }
+IN_CHUNKS = {"running": running, **CANCELLING, **{f.__name__: f for f in (stacked, joined, joined_and_split)}}
+# Their maxima have a gradient that does not cancel, so they are not trained fused in half precision
+NEED_THE_LARGEST_KEY = {"large_epsilon_and_a_live_maximum", "whole_state", "stacked"}

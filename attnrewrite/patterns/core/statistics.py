@@ -43,6 +43,13 @@ class Statistic:
         return next((x for x in self.node.users if calls.is_item_of_tuple(x) and x.args[1] == 0), self.node)
 
     @property
+    def has_values(self) -> bool:
+        """Whether one node holds them for all readers. Code may take them from the tuple twice, or not at all."""
+        if not self.picks_one_key:
+            return True
+        return all(map(calls.is_item_of_tuple, self.node.users)) and [x.args[1] for x in self.node.users].count(0) == 1
+
+    @property
     def picks_one_key(self) -> bool:
         """`max(dim)` does. Other maxima share their gradient between equal scores."""
         return isinstance(example(self.node), tuple | list)

@@ -25,6 +25,7 @@ from ...spec import algebra as al
 from ...spec.expr import KEY, MINUS_INF, SCORE, TRUE, Expr, const, find
 from ...spec.layout import Rearrangement
 from ..core import normalisers
+from ..core.cancelling import cancels
 from ..core.fill_rounding import may_round_fills_anew
 from ..core.path import ScorePath
 from ..core.products import Product
@@ -36,7 +37,7 @@ from ..core.weights import peel_factors, read_spec
 from ..lifting.coords import Sizes
 from ..lifting.digits import Axis, Index, leaves
 from ..matches import Match, Reduction, RowFormula, State
-from ..mismatch import Mismatch
+from ..mismatch import GradientOfMaximum, Mismatch
 from .hoisting import place_ahead_of
 
 
@@ -61,7 +62,7 @@ def with_state(
     matches = [wire(x) for x in reader.readings()]
     inputs = {x for found in matches for x in (*found.qkv, *found.tensors)}
     place = place_ahead_of(program, [x.node for x in reductions], inputs, first.node)
-    learning = {x.call for x in reductions if x.row.kind == "max" and not x.row.detached}
+    learning = {x.call for x in reductions if x.row.needs_the_largest_key}
     main, *others = (replace(x, place=place, peak_has_gradient=n in learning) for n, x in enumerate(matches))
     return replace(main, state=State(tuple(others), tuple(reductions)))
 
@@ -109,8 +110,8 @@ class _Reader:
         formula, lifter = self._lift(statistic.source, node, statistic.values, index)
         if not gets_a_gradient(self.program, node):
             formula, row = al.transform(formula, _without_stop), replace(row, detached=True)
-        elif statistic.picks_one_key:
-            raise Mismatch(node, "gives its gradient to the first of equal scores", "detach it, or use `amax`")
+        elif statistic.kind == "max":
+            row = replace(row, cancels=cancels(self.program, statistic))
         if statistic.kind == "sum":
             spec, row = self._read_exponentials(node, formula, lifter, row)
             if spec.gate is not al.ONE or spec.dropout:
@@ -118,11 +119,21 @@ class _Reader:
         else:
             logit, shift = self._separate(formula)
             spec, row = self._softmax_of(node, logit, lifter), replace(row, shift=shift)
-            if row.kind == "max" and not row.detached and normalisers.may_add_fills_to_a_whole_row(spec):
-                reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
-                raise Mismatch(node, reason, "detach the maximum")
+            if row.needs_the_largest_key:
+                self._check_gradient_of(statistic, spec)
         call, gain = self._call_for(self._checked(node, spec), any_gain=statistic.kind == "max")
         return self._reduction(node, replace(row, gain=gain), index, call)
+
+    def _check_gradient_of(self, maximum: Statistic, spec: AttentionSpec) -> None:
+        """It comes from a call of its own. In a row with one large weight, it nearly cancels that of the first call."""
+        node, advice = maximum.node, "detach the maximum"
+        if self.roles.dtype.itemsize == 2:
+            raise GradientOfMaximum(node, "has a gradient, which would be imprecise in half precision", advice)
+        if maximum.picks_one_key:
+            raise GradientOfMaximum(node, "gives its gradient to the first of equal scores", "detach it, or use `amax`")
+        if normalisers.may_add_fills_to_a_whole_row(spec):
+            reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
+            raise GradientOfMaximum(node, reason, advice)
 
     def _read_exponentials(
         self, node: fx.Node, weight: Expr, lifter: ScoreLifter, row: RowFormula

@@ -6,7 +6,18 @@ import torch.nn.functional as F
 
 import attnrewrite
 from tests.helpers import INF, TRITON_DEVICE, check, check_fused, compiled, grid, needs_triton, padding, qkv, scores
-from tests.patterns.algebra import IN_CHUNKS, LOOK_ALIKES, MIXES, SOFTMAXES, STATES, afterwards, running, top, total
+from tests.patterns.algebra import (
+    IN_CHUNKS,
+    LOOK_ALIKES,
+    MIXES,
+    NEED_THE_LARGEST_KEY,
+    SOFTMAXES,
+    STATES,
+    afterwards,
+    running,
+    top,
+    total,
+)
 
 TRITON = pytest.param("triton", marks=needs_triton)
 N = 24
@@ -23,6 +34,10 @@ def causal(finish):
 def on(kernel, *tensors, dtype=torch.float32):
     device = TRITON_DEVICE if kernel == "triton" else "cpu"
     return [x.to(device, dtype if x.is_floating_point() else None) for x in tensors]
+
+
+def trainable(name, dtype):
+    return torch.float32 if name in NEED_THE_LARGEST_KEY else dtype
 
 
 @pytest.mark.parametrize("name", SOFTMAXES)
@@ -42,12 +57,14 @@ def test_a_softmax_in_disguise_is_one_plain_call(name):
 )
 @pytest.mark.parametrize("name", STATES)
 def test_statistics_come_from_the_state(name, kernel, dtype):
-    site = check_fused(causal(STATES[name]), *on(kernel, *qkv(heads=2), dtype=dtype), kernel=kernel)
+    site = check_fused(causal(STATES[name]), *on(kernel, *qkv(heads=2), dtype=trainable(name, dtype)), kernel=kernel)
     assert "also gives each row's" in site.reason
 
 
 @needs_triton
-@pytest.mark.parametrize("name", ["largest_of_each_head", "z_loss", "large_epsilon", "whole_state"])
+@pytest.mark.parametrize(
+    "name", ["largest_of_each_head", "z_loss", "large_epsilon", "whole_state_with_a_detached_maximum"]
+)
 def test_a_peak_in_bits(name):
     check_fused(causal(STATES[name]), *on("triton", *qkv(70, heads=2), dtype=torch.float16), kernel="triton")
 
@@ -94,7 +111,7 @@ def test_chunks_of_keys(name, kernel, dtype, fill):
         return IN_CHUNKS[name](lambda keys: scores(q, k[:, :, keys]).masked_fill(~keep[..., keys], fill), v, 10)
 
     keep = padding([N, 7, 0 if fill > -INF else 15], N)
-    check_fused(attention, *on(kernel, *qkv(batch=3), keep, dtype=dtype), count=3, kernel=kernel)
+    check_fused(attention, *on(kernel, *qkv(batch=3), keep, dtype=trainable(name, dtype)), count=3, kernel=kernel)
 
 
 MASKED_THEN_SCALED = {
@@ -251,10 +268,11 @@ def test_wide_heads_do_not_compute_their_scores_several_times(dim, rewritten):
     assert site.rewritten == rewritten and "3 calls" in site.reason
 
 
+@pytest.mark.parametrize("options", [{"force": False}, {"force": True}, {"kernel": "tiled"}], ids=str)
 @pytest.mark.parametrize(("name", "rewritten"), [("large_epsilon", True), ("large_epsilon_and_a_live_maximum", False)])
-def test_half_precision_keeps_a_maximum_with_a_gradient_as_written(name, rewritten):
+def test_half_precision_keeps_a_maximum_with_a_gradient_as_written(name, rewritten, options):
     q, k, v = on("cpp", *qkv(256), dtype=torch.float16)
-    (site,) = check(causal(STATES[name]), q * 4, k, v, force=False)
+    (site,) = check(causal(STATES[name]), q * 4, k, v, **options)
     assert site.rewritten == rewritten and (rewritten or site.advice == "detach the maximum")
 
 
