@@ -20,8 +20,16 @@ class Unfusable(Mismatch):
     """Raised for a mask, bias or gate that would give wrong results even if the kernel loaded it as data."""
 
 
-class GradientOfMaximum(Mismatch):
-    """All that stands in the way of a kernel's state, and so the reason to report."""
+class ImpreciseState(Mismatch):
+    """The code reads as a kernel's state, which would not be as exact. That says more than why it is no softmax."""
+
+
+class MovedScores(Mismatch):
+    """The scores are cut, or overwritten in part. What the user could change depends on the kind of attention."""
+
+    def __init__(self, node: fx.Node, problem: str, advice: str) -> None:
+        super().__init__(node, problem, advice)
+        self.node, self.problem = node, problem
 
 
 class Unproven(Mismatch):

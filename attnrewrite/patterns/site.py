@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import fx
 
-from ..capture import Program, dtensors, liveness
+from ..capture import Program, calls, dtensors, liveness
 from ..capture.calls import example
 from ..capture.program import WINDOWS
 from ..compat.symbols import is_static
@@ -22,7 +22,7 @@ from .core.products import Product, read_product
 from .core.reading import Reading, check_site, original_of
 from .core.roles import Roles, assign_roles
 from .core.scores import ScoreLifter
-from .core.statistics import find_statistics
+from .core.statistics import find_statistics, leads_to_the_weights
 from .core.weights import read_spec
 from .forms.jagged import without_padding
 from .forms.pages import with_pages
@@ -36,7 +36,7 @@ from .lifting.digits import Axis, extent, flat, head_size, leaves
 from .lifting.frozen import with_frozen_hints
 from .lifting.numbering import grouping
 from .matches import Match, Wiring
-from .mismatch import GradientOfMaximum, Mismatch
+from .mismatch import ImpreciseState, Mismatch, MovedScores
 
 
 def match(program: Program, candidate: Candidate) -> Match:
@@ -48,13 +48,24 @@ def match(program: Program, candidate: Candidate) -> Match:
     check_site(program, second.node, second.operands)
     if second.bias is not None or program.written_by(second.node):
         raise Mismatch(second.node, "adds to or writes into another tensor", "do that after a plain product")
-    failures = []
+    failures = {}
     for first in sorted(candidate.firsts, key=lambda x: not _reads_the_values(program, x, second)):
         try:
             return _match(program, read_product(program, first), second)
         except Mismatch as failure:
-            failures.append(failure)
-    raise failures[0]
+            failures[first] = failure
+    raise _most_telling(program, failures, second)
+
+
+def _most_telling(program: Program, failures: dict[fx.Node, Mismatch], second: Product) -> Mismatch:
+    """In a running softmax, the products of earlier chunks are tried too, as the maximum comes from them."""
+    own = (x for first, x in failures.items() if len(failures) == 1 or leads_to_the_weights(program, first, second))
+    failure = next(own, next(iter(failures.values())))
+    views = {calls.name_of(alias) for x in second.operands for alias in program.storage(program.current(x)).nodes}
+    if isinstance(failure, MovedScores) and views & {"as_strided", "unfold"}:
+        advice = "overlapping chunks need fixed sizes, and moves that do no more than give each query a band of keys"
+        return Mismatch(failure.node, failure.problem, advice)
+    return failure
 
 
 def _reads_the_values(program: Program, first: fx.Node, second: Product) -> bool:
@@ -83,7 +94,7 @@ def _match(program: Program, first: Product, second: Product) -> Match:
         try:
             return from_state()
         except Mismatch as as_a_state:
-            raise (as_a_state if isinstance(as_a_state, GradientOfMaximum) else as_plain_attention) from None
+            raise (as_a_state if isinstance(as_a_state, ImpreciseState) else as_plain_attention) from None
     if dtensors.of(second.node) is None and (windows := without_windows(program, reading)):
         return _wire(program, windows)
     if needs_windows:

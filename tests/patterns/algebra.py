@@ -1,9 +1,13 @@
 """Attention that is the same few sums combined otherwise. Each function takes scores and values."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
 from tests.helpers import INF
+
+LOG2_E = math.log2(math.e)
 
 
 def top(s):
@@ -39,6 +43,11 @@ def whole_state(s, v, shift=lambda s: s.amax(-1, keepdim=True)):
     return e @ v, peak, total(e)
 
 
+def logsumexp_in_bits(s, v):
+    peak = s.amax(-1, keepdim=True)
+    return (s - (peak + total((s - peak).exp2()).log2())).exp2() @ v
+
+
 def maximum_of_other_scores(s, v):
     e = (s - top(s)).exp().tril()
     return e / (total(e) + 1e-3) @ v
@@ -60,6 +69,8 @@ SOFTMAXES = {
     "clamped_sum": lambda s, v: (e := (s - top(s)).exp()) / total(e).clamp(min=1e-9) @ v,
     "one_in_the_denominator": lambda s, v: (e := s.tanh().exp()) / (1 + total(e)) @ v,
     "plus_one": plus_one,
+    "in_bits": lambda s, v: (e := (s - s.amax(-1, keepdim=True)).exp2()) / total(e) @ v,
+    "afterwards_in_bits": lambda s, v: (e := ((s - top(s)) * LOG2_E).exp2()) @ v / total(e),
     "zero_column": lambda s, v: F.pad(s, (0, 1)).softmax(-1)[..., :-1] @ v,
     "column_ahead": lambda s, v: F.pad(s, (1, 0), value=2.0).softmax(-1)[..., 1:] @ v,
 }
@@ -73,6 +84,8 @@ STATES = {
     "gated_by_logsumexp": gated_by_logsumexp,
     "whole_state": whole_state,
     "whole_state_with_a_detached_maximum": lambda s, v: whole_state(s, v, top),
+    "large_epsilon_in_bits": lambda s, v: (e := (s - top(s)).exp2()) @ v / (total(e) + 0.3),
+    "logsumexp_in_bits": logsumexp_in_bits,
     "maximum_of_other_scores": maximum_of_other_scores,
     "maximum_without_gradient": maximum_without_gradient,
 }
@@ -155,6 +168,16 @@ def normalised_at_each_step(scores_of, v, step):
         sums, peak = old + new * total(e), higher
         out = sums.reciprocal() * (old * out + new * (e @ values))
     return out
+
+
+def running_in_bits(scores_of, v, step):
+    """As in Triton's tutorial, the scale comes after the maximum of a chunk."""
+    out, peak, sums = 0, v.new_full((), -INF), 0
+    for s, values in chunks_of(scores_of, v, step):
+        higher = torch.maximum(peak, s.max(-1, keepdim=True).values * LOG2_E)
+        e, shrink, peak = (s * LOG2_E - higher).exp2(), (peak - higher).exp2(), higher
+        out, sums = out * shrink + e @ values, sums * shrink + total(e)
+    return out / sums, peak + sums.log2()
 
 
 def stacked_with_live_maxima(scores_of, v, step):

@@ -18,7 +18,16 @@ NEVER_HUGE = frozenset(["tanh", "sigmoid", "exp", "log", "sqrt"])  # of a fill
 
 def may_round_fills_anew(logit: Expr, adds_in_half: bool) -> bool:
     """False only if each step that a fill can pass through is known to round it as eager does."""
-    is_exact: dict[Expr, bool] = {}  # of the parts that may be a fill
+    return not _exactness_of_fills(logit, adds_in_half).get(logit, True)
+
+
+def may_be_a_fill(logit: Expr) -> bool:
+    return logit in _exactness_of_fills(logit, adds_in_half=False)
+
+
+def _exactness_of_fills(logit: Expr, adds_in_half: bool) -> dict[Expr, bool]:
+    """For each part that may be a fill."""
+    is_exact: dict[Expr, bool] = {}
     for x in walk(logit):
         if x.kind != "float" or x.op in NEVER_HUGE:
             continue
@@ -27,7 +36,11 @@ def may_round_fills_anew(logit: Expr, adds_in_half: bool) -> bool:
             is_exact[x] = True
         elif filled and not _scales_plain_scores(x, filled):
             is_exact[x] = _rounds_alike(x, adds_in_half) and all(is_exact[y] for y in filled)
-    return not is_exact.get(logit, True)
+    return is_exact
+
+
+def scales_exactly(factor: float) -> bool:
+    return abs(math.frexp(factor)[0]) == 0.5
 
 
 def _is_huge(x: Expr) -> bool:
@@ -51,5 +64,5 @@ def _rounds_alike(x: Expr, adds_in_half: bool) -> bool:
         return not term.uses(SCORE) and not (adds_in_half and _selects_a_fill(scores) and not only_masks(term))
     if x.op == "mul" and (factor := x.args[1]).is_const:
         makes_a_fill = _is_huge(factor) and not x.uses(SCORE) and al.round_to(factor, "float32") is factor
-        return makes_a_fill or abs(math.frexp(factor.value)[0]) == 0.5
+        return makes_a_fill or scales_exactly(factor.value)
     return x.op in SELECTIONS or (x.op == "mul" and not x.uses(SCORE))

@@ -13,7 +13,7 @@ from ...compat.symbols import hint
 from ..lifting import views
 from ..lifting.digits import Axis, Index, broadcast, is_one, same
 from ..lifting.lift import has_known_shape
-from ..mismatch import Mismatch
+from ..mismatch import Mismatch, MovedScores
 from .rows import read_row_operation
 
 
@@ -34,7 +34,7 @@ class ScorePath:
         source = self.program.as_read(node, reader)
         if source is None:
             writer = self.program.writers(node, before=reader)[-1]
-            raise Mismatch(
+            raise MovedScores(
                 writer,
                 "overwrites a part of the scores, or a detached alias of them",
                 "use masked_fill or where on the whole matrix",
@@ -83,7 +83,9 @@ class ScorePath:
         if views.is_view(source):
             inner = views.source_index(source, index)
             if inner is None:
-                raise Mismatch(source, "cuts the scores or mixes their axes", "apply it to the queries or keys instead")
+                raise MovedScores(
+                    source, "cuts the scores or mixes their axes", "apply it to the queries or keys instead"
+                )
             return calls.arguments(source)["input"], source, inner
         shape = example(source).shape
         carriers = [x for x in calls.data_inputs(source) if _fits(example(x), shape) and self.source(x, source)]

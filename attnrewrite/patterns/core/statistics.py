@@ -13,6 +13,7 @@ from ...capture.calls import example
 from ..lifting.digits import Axis, Index, flat, is_one, leaves, regroup
 from ..mismatch import Mismatch
 from .path import ScorePath
+from .products import Product
 from .roles import Roles
 from .rows import SOFTMAXES
 
@@ -101,6 +102,13 @@ def find_statistics(program: Program, first: fx.Node, second: fx.Node) -> list[S
             return []
         if not any(map(program.expand, ends.reductions)):
             return [Statistic(x) for x in sorted(ends.reductions)] if all(map(calls.is_aten, ends.reductions)) else []
+
+
+def leads_to_the_weights(program: Program, first: fx.Node, second: Product) -> bool:
+    """Other than through a statistic."""
+    first = program.current(first)
+    derived, _ = liveness.derived_from(program, first, _Ends(first, program.current(second.node)))
+    return not derived.isdisjoint(map(program.current, second.operands))
 
 
 def gets_a_gradient(program: Program, node: fx.Node) -> bool:

@@ -26,7 +26,7 @@ from ...spec.expr import KEY, MINUS_INF, SCORE, TRUE, Expr, const, find
 from ...spec.layout import Rearrangement
 from ..core import normalisers
 from ..core.cancelling import cancels
-from ..core.fill_rounding import may_round_fills_anew
+from ..core.fill_rounding import may_be_a_fill, may_round_fills_anew, scales_exactly
 from ..core.path import ScorePath
 from ..core.products import Product
 from ..core.reading import Reading
@@ -37,7 +37,7 @@ from ..core.weights import peel_factors, read_spec
 from ..lifting.coords import Sizes
 from ..lifting.digits import Axis, Index, leaves
 from ..matches import Match, Reduction, RowFormula, State
-from ..mismatch import GradientOfMaximum, Mismatch
+from ..mismatch import ImpreciseState, Mismatch
 from .hoisting import place_ahead_of
 
 
@@ -56,9 +56,12 @@ def with_state(
     indices = [x.index_in(path, roles) for x in statistics]  # which may split axes, so it comes first
     reader = _Reader(path, first, second, roles, statistics)
     reductions = [reader.read_weights(side), *map(reader.read_statistic, statistics, indices)]
+    if reader.may_fill_a_row and reader.scales_a_shift:
+        reason = "shifts scores that are then scaled, as by `exp2`, and a kernel would round a row of fills otherwise"
+        raise ImpreciseState(statistics[0].node, reason, "mask with -inf, or use `exp` and scale ahead of the mask")
     if reader.may_misround_a_row and (merged := next((x for x in statistics if may_meet_other_scores(path, x)), None)):
         reason = "may be merged with other blocks, and a kernel would round the steps after a fill otherwise than those"
-        raise Mismatch(merged.node, reason, "scale the scores first, and apply the mask last")
+        raise ImpreciseState(merged.node, reason, "scale the scores first, and apply the mask last")
     matches = [wire(x) for x in reader.readings()]
     inputs = {x for found in matches for x in (*found.qkv, *found.tensors)}
     place = place_ahead_of(program, [x.node for x in reductions], inputs, first.node)
@@ -75,7 +78,9 @@ class _Reader:
         self.inner_path = ScorePath(path.program, first.node, ends=[x.node for x in statistics])
         self.sizes, self.captured = Sizes(), list[fx.Node]()
         self.specs: list[AttentionSpec] = []  # of the calls; the first is the one with the values
-        self.may_misround_a_row = False  # of fills, in a statistic or in weights that are not normalised
+        self.may_fill_a_row = False  # in a statistic, or in weights that are not normalised
+        self.may_misround_a_row = False  # of such fills
+        self.scales_a_shift = False  # inexactly, so that it no longer cancels a fill to the last bit
         dtypes = (x.dtype for x in statistics if x.kind != "sum")
         self.rounding = max((torch.finfo(x).eps for x in dtypes), default=0.0)
 
@@ -128,12 +133,12 @@ class _Reader:
         """It comes from a call of its own. In a row with one large weight, it nearly cancels that of the first call."""
         node, advice = maximum.node, "detach the maximum"
         if self.roles.dtype.itemsize == 2:
-            raise GradientOfMaximum(node, "has a gradient, which would be imprecise in half precision", advice)
+            raise ImpreciseState(node, "has a gradient, which would be imprecise in half precision", advice)
         if maximum.picks_one_key:
-            raise GradientOfMaximum(node, "gives its gradient to the first of equal scores", "detach it, or use `amax`")
+            raise ImpreciseState(node, "gives its gradient to the first of equal scores", "detach it, or use `amax`")
         if normalisers.may_add_fills_to_a_whole_row(spec):
             reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
-            raise GradientOfMaximum(node, reason, advice)
+            raise ImpreciseState(node, reason, advice)
 
     def _read_exponentials(
         self, node: fx.Node, weight: Expr, lifter: ScoreLifter, row: RowFormula
@@ -152,8 +157,9 @@ class _Reader:
     def _softmax_of(self, node: fx.Node, logit: Expr, lifter: ScoreLifter) -> AttentionSpec:
         softmax = Expr("softmax", "float", (logit,))
         spec = read_spec(softmax, [*lifter.steps(), (node, softmax)], lifter.sum_dtype)[0]
-        inexact = may_round_fills_anew(logit, adds_in_half=bool(lifter.sum_dtype))
-        self.may_misround_a_row |= inexact and not masks.keeps_a_plain_score(spec)
+        if may_be_a_fill(logit) and not masks.keeps_a_plain_score(spec):
+            self.may_fill_a_row = True
+            self.may_misround_a_row |= may_round_fills_anew(logit, adds_in_half=bool(lifter.sum_dtype))
         return spec
 
     def _is_late(self, x: Expr) -> bool:
@@ -177,6 +183,7 @@ class _Reader:
             return al.where(x.args[0], logit, MINUS_INF), shift
         gain, rest = masks.factor(x)
         logit, shift = (x, al.ZERO) if rest is x else self._separate(rest)
+        self.scales_a_shift |= shift is not al.ZERO and not scales_exactly(gain)
         return al.mul(logit, const(gain)), al.mul(shift, const(gain))
 
     def _without_shift(self, x: Expr) -> Expr:

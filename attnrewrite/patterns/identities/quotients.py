@@ -14,7 +14,7 @@ from .restatement import Restatement, supersede_alike
 from .trails import before_casts, comes_from
 from .weighing import PLAIN_PRODUCTS, Weighing, relabelled, varies_only_along
 
-EXPONENTIALS = {"exp", "exp_"}
+EXPONENTIALS = {"exp", "exp_", "exp2", "exp2_"}
 
 
 def dividing_first(program: Program) -> Iterator[Restatement]:

@@ -15,6 +15,7 @@ from tests.patterns.algebra import (
     STATES,
     afterwards,
     running,
+    running_in_bits,
     top,
     total,
 )
@@ -168,6 +169,25 @@ def test_a_fill_that_is_scaled_only_in_the_exponent(peak_comes_first, fill):
 
     sites = check(attention, *qkv(7), padding([7, 0], 7), train=False)
     assert sites and not any(site.rewritten for site in sites)
+
+
+IN_BITS = {
+    "running": lambda scores_of, v: running_in_bits(scores_of, v, 8),
+    "large_epsilon": lambda scores_of, v: STATES["large_epsilon_in_bits"](scores_of(slice(None)), v),
+    "logsumexp": lambda scores_of, v: STATES["logsumexp_in_bits"](scores_of(slice(None)), v),
+}
+
+
+@pytest.mark.parametrize("fill", [-INF, -1e6])
+@pytest.mark.parametrize("name", IN_BITS)
+def test_exp2_scales_a_fill(name, fill):
+    """Each chunk is reported by what stops it, and not by the chunks from which its maximum comes."""
+
+    def attention(q, k, v, keep):
+        return IN_BITS[name](lambda keys: scores(q, k[:, :, keys]).masked_fill(~keep[..., keys], fill), v)
+
+    sites = check(attention, *qkv(), padding([7, 0 if fill > -INF else 15], N))
+    assert sites and all(x.rewritten if fill == -INF else x.advice.startswith("mask with -inf") for x in sites)
 
 
 def test_a_statistic_that_leaves_the_graph_may_be_merged_there():

@@ -131,7 +131,8 @@ def test_the_chunks_go(name):
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
-    assert not any(site.rewritten for site in check(LOOK_ALIKES[name], *LOOK_ALIKES[name].arguments()))
+    (site,) = check(LOOK_ALIKES[name], *LOOK_ALIKES[name].arguments())
+    assert not site.rewritten and "a band of keys" in site.advice
 
 
 def test_a_random_mask_is_no_constant():
@@ -206,7 +207,8 @@ def test_the_queries_may_be_edited_before_the_backward_pass(compiler):
 
 
 def test_lengths_that_vary_are_left_alone():
-    assert not any(site.rewritten for site in check(Chunked(), *Chunked().arguments(), dynamic=True))
+    (site,) = check(Chunked(), *Chunked().arguments(), dynamic=True)
+    assert not site.rewritten and "fixed sizes" in site.advice
 
 
 @campaign(0.15)
