@@ -32,6 +32,7 @@ FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_atte
 WINDOWS = "attnrewrite_windows"  # marks a product whose windows are ours, and must never be copied out
 OTHER_OPERANDS = "attnrewrite_other_operands"  # marks a restated product that reads other tensors than its original
 CANCELS = "attnrewrite_cancels"  # on a float32 product whose result may cancel: the half precision of its original
+NEEDS_GRAD = "attnrewrite_needs_grad"  # where the example value does not tell. A copy of the graph keeps it
 INHERITED = (
     "stack_trace",
     "nn_module_stack",
@@ -73,12 +74,12 @@ class Program:
         self._templates = templates
         self._replaced: dict[fx.Node, fx.Node] = {}
         self._storages: dict[fx.Node, Storage] = {}
-        self._needs_grad: dict[fx.Node, bool] = {}
         self._views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._any_tensor: Any = None
         self.size_holders: dict[Any, fx.Node] = {}  # see `sizes.py`
         self.by_products: list[fx.Node] = []  # that matching has added; those that stay unused are pruned
         self.distance_vectors: dict[Hashable, fx.Node] = {}  # see `distances.py` in `patterns/lifting/`
+        self.later_shifts: dict[fx.Node, set[fx.Node] | None] = {}  # see `cancelling.py` in `patterns/core/`
         known: dict[int, Storage] = {}
         for node in graph.nodes:
             dtensors.show_whole(node)
@@ -106,7 +107,7 @@ class Program:
         return found.union(*(x.free_symbols for x in found if len(x.free_symbols) == 1 and x.is_polynomial()))
 
     def needs_grad(self, node: fx.Node) -> bool:
-        return self._needs_grad.get(node, getattr(example(node), "requires_grad", False))
+        return node.meta.get(NEEDS_GRAD, getattr(example(node), "requires_grad", False))
 
     def trains(self, node: fx.Node) -> bool:
         """Whether autograd records it."""
@@ -122,7 +123,7 @@ class Program:
             given = isinstance(example(node), torch.Tensor) and (
                 not node.op.startswith("call") or self.storage(node).written
             )
-            self._needs_grad[node] = _is_differentiable(example(node)) if given else self._inherits_gradient(node)
+            node.meta[NEEDS_GRAD] = _is_differentiable(example(node)) if given else self._inherits_gradient(node)
 
     def current(self, node: fx.Node) -> fx.Node:
         """The node that stands for one that has been expanded or replaced."""
@@ -288,7 +289,7 @@ class Program:
         self.modes[node] = self.modes[before]
         if is_plain(value):
             self._join(node, storage or Storage())
-        self._needs_grad[node] = self._inherits_gradient(node)
+        node.meta[NEEDS_GRAD] = self._inherits_gradient(node)
         for read in set(map(self.storage, node.all_input_nodes)):
             if read.suspects is not None and read.may_be_written_by(node):
                 insort(read.suspects, node)
@@ -298,8 +299,8 @@ class Program:
         """`new` takes over the users of `old`, and its aliases."""
         old.replace_all_uses_with(new)
         self._replaced[old] = new
-        if new in self._needs_grad and new not in old.all_input_nodes:
-            self._needs_grad[new] = self.needs_grad(old)
+        if NEEDS_GRAD in new.meta and new not in old.all_input_nodes:
+            new.meta[NEEDS_GRAD] = self.needs_grad(old)
         if self.storage(new) is not (storage := self.storage(old)):
             storage.suspects = None
             for alias in list(self.storage(new).nodes):
