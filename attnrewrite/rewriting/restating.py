@@ -79,7 +79,8 @@ class Restater:
 
 
 def _uses(candidate: Candidate) -> Iterable[Use]:
-    return (use for node in (candidate.normaliser, candidate.second) for use in node.meta.get(RESTATED, ()))
+    nodes = candidate.normaliser, candidate.second, *candidate.firsts
+    return (use for node in nodes for use in node.meta.get(RESTATED, ()))
 
 
 def _copied(graph: fx.Graph) -> fx.Graph:

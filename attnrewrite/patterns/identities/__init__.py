@@ -2,6 +2,7 @@
 
 from .custom_softmax import custom_softmax
 from .diagonals import diagonals_of_chunks
+from .einsums import long_einsums
 from .flex_calls import flex_calls
 from .mixes import one_product_for_each_softmax
 from .native_layers import native_layers
@@ -21,6 +22,7 @@ IDENTITIES: dict[str, Identity] = {
     "from a custom softmax": custom_softmax,
     "with the values of a nested tensor": pads_of_nested_tensors,
     "with a total for the unpad": unpads_without_a_total,
+    "with an einsum in steps": long_einsums,
     "without a reshape in place": reshapes_out_of_place,
     "with windows for the diagonals of its chunks": diagonals_of_chunks,
     "with a power as an exponential": powers,
