@@ -15,6 +15,10 @@ def argument_names(op: Operator) -> list[tuple[str, Any]]:
     return [(a.name, a.default_value) for a in op._schema.arguments]
 
 
+def places_of_lists(op: Operator) -> list[int]:
+    return [n for n, a in enumerate(op._schema.arguments) if isinstance(a.type, torch.ListType)]
+
+
 def written_arguments(op: Operator) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 

@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, needs_gradient
 from ..compat.dispatch import is_watched
+from ..compat.operators import places_of_lists
 
 LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
 INSTEAD = "use the plain attention code there, which torch.compile leaves as it is"
@@ -33,10 +34,12 @@ def define(schema: str, kernel: Function, fake: Function, recorded: Function | N
     name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
     operator = getattr(torch.ops.attnrewrite, name).default
 
+    dispatched = partial(_with_empty_lists, kernel, lists) if (lists := places_of_lists(operator)) else kernel
+
     def autograd_kernel(keys: Any, *arguments: Any) -> Any:
         refuse_tangents(arguments)
         if not (torch.is_grad_enabled() and needs_gradient(*arguments)):
-            return call_below_autograd(operator, kernel, keys, *arguments)
+            return call_below_autograd(operator, dispatched, keys, *arguments)
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
         assert recorded
@@ -46,11 +49,19 @@ def define(schema: str, kernel: Function, fake: Function, recorded: Function | N
         return operator(*arguments) if in_forward_ad() or is_watched() else kernel(*arguments)
 
     setattr(FOR_INDUCTOR, name, without_dispatcher)
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
     if recorded:
         LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     return operator
+
+
+def _with_empty_lists(kernel: Function, places: list[int], *arguments: Any) -> Any:
+    """An AOTInductor package passes None for an empty list."""
+    filled = list(arguments)
+    for n in places:
+        filled[n] = filled[n] or []
+    return kernel(*filled)
 
 
 def refuse_tangents(values: Any) -> None:
