@@ -8,13 +8,15 @@ import numbers
 import torch
 from torch import Tensor
 
+from ..compat.fakes import is_traced
+from ..compat.tensors import assert_async
 from ..runtime.numbers import Number
 from ..runtime.plans import Buffer
 from ..spec import DTYPES
 
 
 def checked(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, may_lack_tokens: bool = False
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, may_lack_tokens: bool = False, paged: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, float]:
     """The tensors in autocast's dtype, if that is on, and a positive scale."""
     for name, x in (("query", query), ("key", key), ("value", value)):
@@ -32,7 +34,9 @@ def checked(
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"query, key and value have the dtypes {query.dtype}, {key.dtype} and {value.dtype}")
-    if key.shape[:-1] != value.shape[:-1] or query.ndim != key.ndim or query.size(-1) != key.size(-1):
+    if paged and key.ndim != 4:
+        raise ValueError(f"with a page table, key must be [pages, page size, heads, dim], not {tuple(key.shape)}")
+    if key.shape[:-1] != value.shape[:-1] or not (paged or query.ndim == key.ndim) or query.size(-1) != key.size(-1):
         raise ValueError(f"{shapes(query, key, value)} do not fit together")
     if scale is None:
         return query, key, value, 1 / math.sqrt(query.size(-1))
@@ -79,6 +83,22 @@ def check_offsets(name: str, x: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} needs one entry more than there are sequences, but has {x.size(0)}")
 
 
+def check_floats(name: str, x: Tensor, device: torch.device) -> None:
+    if not isinstance(x, Tensor) or x.layout != torch.strided or x.dtype not in (*DTYPES, torch.float64):
+        found = f"{x.dtype} with layout {x.layout}" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a dense floating-point tensor, not {found}")
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device}, and the query on {device}")
+
+
+def require(holds: Tensor, complaint: str) -> None:
+    """On a GPU it is a device-side assertion, so that the host does not wait."""
+    if is_traced(holds) or holds.device.type != "cpu":
+        assert_async(holds, complaint)
+    elif not holds:
+        raise ValueError(complaint)
+
+
 def without_tokens(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Zeros that stay in the graph of all three `[tokens, heads, dim]`."""
-    return (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype).expand(*q.shape[:2], v.size(2)).contiguous()
+    return (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype).expand(*q.shape[:2], v.size(-1)).contiguous()

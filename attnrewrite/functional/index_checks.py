@@ -1,4 +1,4 @@
-"""Raises where a `mask_mod` would index a tensor out of range, without making the host wait for a GPU."""
+"""Raises where a `mask_mod` or a `score_mod` would index a tensor out of range, without making the host wait."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def check(
     sizes: Sequence[int],
     offsets: Sequence[Tensor],
     traced: bool,
+    name: str,
 ) -> None:
     """An index must lie in `[-length, length)` for every pair of a real query and a real key."""
     for slot, dim, index in indices:
@@ -44,7 +45,7 @@ def check(
             values, real = _values(index, Block(spans, tensors, sizes, device), counts)
             holds = (((values >= -length) & (values < length)) | ~real).all()
             inside = holds if inside is None else inside & holds
-        complaint = f"mask_mod indexes dimension {dim} of a {tensors[slot].ndim}-D tensor out of range"
+        complaint = f"{name} indexes dimension {dim} of a {tensors[slot].ndim}-D tensor out of range"
         if traced or device.type != "cpu":
             assert_async(inside, complaint)  # type: ignore[arg-type]
         elif not inside:

@@ -46,16 +46,17 @@ def choose(
     spec: AttentionSpec, operands: Operands, with_lse: bool = False, exclude: Names = (), kernel: Names = ()
 ) -> Choice:
     """A kernel that the environment pins is taken even if `exclude` names it."""
-    q, k, v, _, tensors, sizes = operands
+    q, k, v, sink, tensors, sizes = operands
     if type(q) is not Tensor or torch.compiler.is_dynamo_compiling():
         return _plan(spec, operands, with_lse, exclude, kernel, False)
-    gradients = torch.is_grad_enabled() and tuple([x.requires_grad for x in (q, k, v, *tensors)])
+    inputs = (q, k, v, *tensors) if sink is None else (q, k, v, sink, *tensors)
+    gradients = torch.is_grad_enabled() and tuple([x.requires_grad for x in inputs])
     precision = q.dtype is torch.float32 and cuda.matmul.fp32_precision
     modes = gradients, precision, torch.are_deterministic_algorithms_enabled(), os.environ.get(PIN)
-    kind = remembered(spec, with_lse, exclude, kernel, modes, q.dtype, q.device, q.size(3), v.size(3))
+    kind = remembered(spec, sink is None, with_lse, exclude, kernel, modes, q.dtype, q.device, q.size(3), v.size(3))
     if kind.choice:
         return kind.choice
-    layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (q, k, v, *tensors)]
+    layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in inputs]
     shaped = remembered(kind, *layouts, *sizes, *(enabled() for enabled in SDPA_FLAGS))
     if not shaped.choice:
         kind.shapes += 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import and_masks, or_masks
 
-from attnrewrite.functional import attention, mask_mods
+from attnrewrite.functional import attention, mask_mods, steps
 from benchmarks.measure import peak_mib
 from tests.doubles import device_for, kernels
 from tests.helpers import INF, TRITON_DEVICE, assert_within_contract, needs_triton, results
@@ -234,7 +234,7 @@ def test_mask_mod_reads_its_closure_in_every_call():
     for reach in range(3, 8):
         ids[reach * 4] += 1
         compare(args, mask_mod=lambda b, h, i, j: (ids[i] == ids[j]) | (j < reach))  # noqa: B023
-        specs.add(mask_mods._formula.cache_info().misses)
+        specs.add(steps.formula_of.cache_info().misses)
     assert len(specs) <= 2
 
 
@@ -291,7 +291,7 @@ ENDS = offsets([4, 5])
         ([[9], [8]], {"cu_seqlens_q": ENDS}, "cu_seqlens_k is needed"),
         ([[9]], {"cu_seqlens_q": ENDS, "cu_seqlens_k": ENDS[1:]}, "has 3 entries"),
         ([[9]], {"cu_seqlens_q": [0, 9]}, "int32 or int64 tensor"),
-        ([[9]], {"cu_seqlens_q": ENDS, "max_seqlen_q": ENDS.max()}, "max_seqlen_q must be an integer"),
+        ([[9]], {"cu_seqlens_q": ENDS, "max_seqlen_q": ENDS.max().float()}, "max_seqlen_q must be an integer"),
         ([[2, 9]], {"causal": "top_left"}, "`align` chooses"),
         ([[2, 9]], {"align": "left"}, "'top_left' or 'bottom_right'"),
         ([[2, 9]], {"window": 4}, "a pair"),

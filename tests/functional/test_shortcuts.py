@@ -55,6 +55,32 @@ def test_packed_sequences(checks):
     assert_right(checks, *tokens(0, 0, ()), causal=True, cu_seqlens_q=offsets * 0)
 
 
+def test_a_plan_serves_no_call_with_further_arguments(checks):
+    args, ones = tokens(9, 9), torch.ones(2, device=TRITON_DEVICE)
+    for _ in range(2):
+        for options in ({}, {"softcap": 1.0}, {"softcap": 2.0}):
+            assert_right(checks, *args, **options)
+    assert checks.call_count == 3
+    table, lengths = ones[:1, None].long() - 1, ones[:1].long()
+    for options in (
+        {"bias": args[1][0, :, 0, 0]},
+        {"sinks": ones},
+        {"score_mod": lambda s, b, h, i, j: -s},
+        {"page_table": table, "seqused_k": lengths},
+    ):
+        assert_right(checks, *args, **options)
+    for options in ({"aux_tensors": [ones]}, {"seqused_k": lengths}):
+        with pytest.raises(ValueError, match="needs"):
+            attention(*args, **options)
+
+
+def test_a_length_in_a_tensor_takes_the_shortcut(checks):
+    offsets = offsets_of([5, 9]).to(TRITON_DEVICE)
+    for limit in (9, offsets.diff().max()):
+        assert_right(checks, *tokens(14, 14, ()), cu_seqlens_q=offsets, max_seqlen_q=limit)
+    assert checks.call_count == 1
+
+
 def test_other_layouts_and_scales(checks):
     q, k, v = tokens(20, 20, dim=32)
     for scale in (None, 0.3, 0.4, -0.5):
