@@ -22,7 +22,8 @@ from . import packing
 from .changing import attend
 from .common import check_heads, checked, shapes
 
-PerAxis = int | Sequence[int]
+PerAxis = int | Sequence[int] | Sequence[Sequence[int]]
+WHOLE_AXIS = -1
 Settings = Sequence[Sequence[Any]]  # the fields of a `Window` for each axis
 
 
@@ -33,7 +34,7 @@ def neighborhood_attention(
     kernel_size: PerAxis,
     stride: PerAxis = 1,
     dilation: PerAxis = 1,
-    is_causal: bool | Sequence[bool] = False,
+    is_causal: bool | Sequence[bool] | Sequence[Sequence[bool]] = False,
     *,
     scale: float | None = None,
     return_lse: bool = False,
@@ -42,7 +43,8 @@ def neighborhood_attention(
     """Each token attends to a window around it, which shifts inwards at a border. The arguments are NATTEN's.
 
     Tensors are `[batch, *grid, heads, dim]`. With `grid_shapes` they are `[tokens, heads, dim]`, and hold those grids
-    one after another, each in row-major order. The logsumexp is float32, and has the output's shape without `dim`.
+    one after another, each in row-major order; an argument may then also be a list with a tuple for each grid. A
+    `kernel_size` of -1 is the whole axis. The logsumexp is float32, and has the output's shape without `dim`.
     """
     query, key, value, scale = checked(query, key, value, scale)
     if query.shape[:-2] != key.shape[:-2]:
@@ -51,8 +53,11 @@ def neighborhood_attention(
     grids = _grids(query, grid_shapes)
     rank = len(grids[0])
     named = ("kernel_size", kernel_size), ("stride", stride), ("dilation", dilation), ("is_causal", is_causal)
-    per_axis = [_per_axis(name, given, rank) for name, given in named]
-    settings = [[_check_axis(axis, n, *[x[axis] for x in per_axis]) for axis, n in enumerate(grid)] for grid in grids]
+    per_grid = [_per_grid(name, given, rank, len(grids), grid_shapes is not None) for name, given in named]
+    settings = [
+        [_check_axis(axis, length, *[x[n][axis] for x in per_grid]) for axis, length in enumerate(grid)]
+        for n, grid in enumerate(grids)
+    ]
     if grid_shapes is None:
         results = _attend_on_a_grid(query, key, value, settings[0], scale, return_lse)
     else:
@@ -81,6 +86,14 @@ def _grids(query: Tensor, grid_shapes: Any) -> list[Sequence[int]]:
     return list(grid_shapes)
 
 
+def _per_grid(name: str, given: Any, rank: int, grids: int, packed: bool) -> list[list[Any]]:
+    if not (packed and isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)):
+        return [_per_axis(name, given, rank)] * grids
+    if len(given) != grids:
+        raise ValueError(f"{name} has entries for {len(given)} grids, but grid_shapes has {grids}")
+    return [_per_axis(name, own, rank) for own in given]
+
+
 def _per_axis(name: str, given: Any, rank: int) -> list[Any]:
     values = list(given) if isinstance(given, list | tuple) else [given] * rank
     if not all(isinstance(x, bool) if name == "is_causal" else _is_int(x) for x in values):
@@ -92,8 +105,15 @@ def _per_axis(name: str, given: Any, rank: int) -> list[Any]:
 
 
 def _check_axis(axis: int, length: int, size: int, stride: int, dilation: int, causal: bool) -> tuple[Any, ...]:
-    if size < 1 or dilation < 1:
-        raise ValueError(f"kernel_size and dilation must be positive, but are {size} and {dilation} on axis {axis}")
+    if (size < 1 and size != WHOLE_AXIS) or dilation < 1:
+        found = f"{size} and {dilation} on axis {axis}"
+        raise ValueError(f"kernel_size and dilation must be positive, or the first -1, but are {found}")
+    if size == WHOLE_AXIS:  # as large as the longest group of the dilation, so that no stride moves it
+        if stride < 1 or dilation > length:
+            found = f"{stride} and {dilation} on axis {axis} of length {length}"
+            raise ValueError(f"stride must be positive, and dilation at most the length, but they are {found}")
+        length, dilation = operator.index(length), operator.index(dilation)
+        return length, (length + dilation - 1) // dilation, 1, dilation, causal
     if not 1 <= stride <= size:
         raise ValueError(f"stride must lie between 1 and kernel_size {size}, but is {stride} on axis {axis}")
     if size * dilation > length:

@@ -98,6 +98,30 @@ def test_a_packed_grid_with_an_axis_of_one_token():
     torch.testing.assert_close(neighborhood_attention(q, k, v, (3, 1), grid_shapes=[(8, 1)]), want)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_a_whole_axis(dilation, causal):
+    i, j = torch.arange(7)[:, None], torch.arange(7)
+    keep = torch.kron(
+        ((i - j) % dilation == 0) & ((j <= i) | (not causal)), natten_mask((9,), kernel_size=3).contiguous()
+    )
+    ours = partial(neighborhood_attention, kernel_size=(-1, 3), stride=(9, 1), dilation=(dilation, 1), return_lse=True)
+    ours = partial(ours, is_causal=(causal, False))
+    compare(ours, partial(masked_attention, keep=keep), args := tensors(1, 7, 9))
+    packed = ours(*(x.flatten(0, 2) for x in args), grid_shapes=[(7, 9)])[0]
+    torch.testing.assert_close(packed, ours(*args)[0].flatten(0, 2))
+
+
+def test_a_window_for_each_packed_grid():
+    grids, sizes, dilations = [(9, 14), (4, 7)], [(3, 5), (-1, 2)], [(2, 1), (1, 3)]
+    first = natten_mask(grids[0], kernel_size=(3, 5), dilation=(2, 1), stride=2)
+    keep = torch.block_diag(first, natten_mask(grids[1], kernel_size=(4, 2), dilation=(1, 3), stride=2))
+    ours = partial(neighborhood_attention, kernel_size=sizes, stride=2, dilation=dilations, grid_shapes=grids)
+    compare(ours, lambda *args: masked_attention(*(x[None] for x in args), keep)[0][0], args := tensors(len(keep)))
+    with pytest.raises(ValueError, match="kernel_size has entries for 1 grids, but grid_shapes has 2"):
+        ours(*args, kernel_size=sizes[:1])
+
+
 def test_autocast_and_a_negative_scale():
     q, k, v = tensors(1, 20)
     with torch.autocast("cpu", torch.bfloat16):
@@ -112,6 +136,9 @@ def test_autocast_and_a_negative_scale():
         ({"kernel_size": 9}, "exceeds the length 8 of axis 1"),
         ({"dilation": 3}, "kernel_size 3 times dilation 3"),
         ({"kernel_size": 0}, "must be positive"),
+        ({"kernel_size": -2}, "or the first -1"),
+        ({"kernel_size": -1, "dilation": 9}, "dilation at most the length"),
+        ({"kernel_size": [(3, 3)]}, "must be an integer"),
         ({"kernel_size": (3, 3, 3)}, "3 entries, but the grid has 2 axes"),
         ({"kernel_size": 2.5}, "must be an integer"),
         ({"stride": (1, 4)}, "between 1 and kernel_size 3, but is 4 on axis 1"),
