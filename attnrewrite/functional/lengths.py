@@ -70,8 +70,8 @@ def paged_layout_of(
         queries = _longest("max_seqlen_q", max_q, cu_q, query.size(0))
     batch = cu_q.size(0) - 1
     if table.ndim != 2 or table.size(0) != batch or table.size(1) == 0 or table.device != query.device:
-        found = f"{tuple(table.shape)} on {table.device}"
-        raise ValueError(f"page_table must be [{batch} sequences, pages] on {query.device}, not {found}")
+        wanted = f"[{batch} sequences, pages] on {query.device}"
+        raise ValueError(f"page_table must be {wanted}, not {tuple(table.shape)} on {table.device}")
     room = table.size(1) * key.size(1)
     if used is None:
         used = table.new_full((batch,), room)

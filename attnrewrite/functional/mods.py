@@ -75,7 +75,7 @@ def _with_numbers(recording: Recording, device: torch.device, compiled: bool) ->
         formula = steps.formula_of(recording.steps, recording.result, outline, leaves, scoring, deepest)
         if isinstance(formula, Expr):
             return formula, tensors, sizes
-    raise ValueError(refusal(formula) if scoring else "mask_mod divides by zero")
+    raise ValueError(refusal(str(formula)) if scoring else "mask_mod divides by zero")
 
 
 def in_kernel_precision(x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MaskMod = ScoreMod = Callable[..., Tensor]
+MaskMod = Callable[..., Tensor]
+ScoreMod = Callable[..., Tensor]
 # ("step", n), where the indices and any score come first; ("tensor", n); ("number", n); or ("other", value)
 Reference = tuple[str, Any]
 Step = tuple[str, torch.dtype, tuple[Reference, ...], tuple[tuple[str, Reference], ...]]  # name, result, arguments

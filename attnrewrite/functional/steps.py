@@ -98,7 +98,8 @@ def _on_floats(name: str, dtype: torch.dtype, args: list[Any], named: dict[str, 
 
     if dtype.itemsize < 2:
         raise _Unknown
-    match name, *map(operand, args):
+    step: list[Any] = [name, *map(operand, args)]
+    match step:
         case (cast, x, *_) if cast in FLOAT_CASTS:
             return al.round_to(x, str(dtype).removeprefix("torch.")) if dtype.itemsize == 2 else x
         case ("where", _, x, y):

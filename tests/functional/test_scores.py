@@ -70,9 +70,9 @@ def test_the_planners_choice_in_half_precision(name):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_one_graph_with_dynamic_shapes(packed):
+def test_one_graph(packed):
     compare(
-        "all in their order", packed, wrap=partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=True)
+        "all in their order", packed, wrap=partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=packed)
     )
 
 

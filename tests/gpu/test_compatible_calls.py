@@ -62,7 +62,9 @@ def test_a_learned_bias_and_sinks(backend):
         return fn(q, k, v, causal=True, bias=bias, sinks=sinks)
 
     ours = partial(layer if backend is None else torch.compile(layer, backend=backend, fullgraph=True), attention)
-    assert_like(ours, partial(layer, reference), [*batch(), randn(4, 1100, 1300, dtype=DTYPE), randn(4) + 6])
+    assert_like(
+        ours, partial(layer, reference), [*batch(), randn(4, 1100, 1300, dtype=DTYPE), randn(4, dtype=DTYPE) + 6]
+    )
 
 
 def test_functions_with_auxiliary_tensors_on_packed_sequences():
@@ -70,7 +72,7 @@ def test_functions_with_auxiliary_tensors_on_packed_sequences():
         return aux[0][info.offset_k + j] <= aux[0][info.offset_q + i]
 
     def by_distance(score, b, h, i, j, info, aux):
-        return score + aux[1][h, (j - i).clamp(-32, 32) + 32]
+        return score + aux[1].float()[h, (j - i).clamp(-32, 32) + 32]
 
     def ours(q, k, v, table, sinks):
         return attention(
@@ -86,7 +88,9 @@ def test_functions_with_auxiliary_tensors_on_packed_sequences():
 
     ends, blocks = offsets(QUERIES, DEVICE), torch.arange(sum(QUERIES), device=DEVICE) // 100
     layout = {"cu_seqlens_q": ends, "max_seqlen_q": max(QUERIES), "return_lse": True}
-    assert_like(ours, plain, [*tensors([sum(QUERIES)], heads=4, **SHAPE), randn(4, 65), randn(4) + 4])
+    assert_like(
+        ours, plain, [*tensors([sum(QUERIES)], heads=4, **SHAPE), randn(4, 65, dtype=DTYPE), randn(4, dtype=DTYPE) + 4]
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 4])
