@@ -173,5 +173,6 @@ def _check_slopes(slopes: Tensor, batch: int, q: Tensor) -> None:
 def _alibi(
     score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor, info: SeqlenInfo, aux: Sequence[Tensor]
 ) -> Tensor:
+    """The distance is a difference of floats, as converting it for each pair makes the Hopper kernels spill."""
     slope = aux[0][h] if aux[0].ndim == 1 else aux[0][b, h]
-    return score - slope * (i + (info.seqlen_k - info.seqlen_q) - j).abs()
+    return score - slope * ((i + (info.seqlen_k - info.seqlen_q)).float() - j.float()).abs()

@@ -130,9 +130,10 @@ def test_natten_with_additional_keys():
 
 @pytest.mark.parametrize("name", ["CSR", "boolean for each head", "added and repeated"])
 def test_masks_in_the_style_of_xformers(name):
-    mask = test_xformers.MASKS[name]().to(DEVICE)
-    calls = (partial(fn, att_mask=mask) for fn in (scaled_dot_product_attention, test_xformers.plain))
-    assert_like(*calls, test_xformers.tokens(device=DEVICE))
+    mask = test_xformers.MASKS[name]()
+    ours = partial(scaled_dot_product_attention, att_mask=mask.to(DEVICE))
+    plain = partial(test_xformers.plain, att_mask=mask.to_dense().to(DEVICE))
+    assert_like(ours, plain, test_xformers.tokens(device=DEVICE))
 
 
 def assert_agree(ours, theirs):
