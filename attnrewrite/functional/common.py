@@ -8,7 +8,6 @@ import numbers
 import torch
 from torch import Tensor
 
-from ..compat.fakes import is_traced
 from ..compat.tensors import assert_async
 from ..runtime.numbers import Number
 from ..runtime.plans import Buffer
@@ -92,8 +91,8 @@ def check_floats(name: str, x: Tensor, device: torch.device) -> None:
 
 
 def require(holds: Tensor, complaint: str) -> None:
-    """On a GPU it is a device-side assertion, so that the host does not wait."""
-    if is_traced(holds) or holds.device.type != "cpu":
+    """On a GPU and in traced code it is an assertion on the device, so that the host does not wait."""
+    if torch.compiler.is_dynamo_compiling() or type(holds) is not Tensor or holds.device.type != "cpu":
         assert_async(holds, complaint)
     elif not holds:
         raise ValueError(complaint)
