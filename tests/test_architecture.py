@@ -48,6 +48,7 @@ MAY_IMPORT = {
         "runtime",
         "spec",
     },
+    "integrations": {"compat", "functional", "report", "spec"},
     "api": {"compile", "functional", "offline", "report"},
     "__init__": {"api"},
     "cli": {"__init__", "api", "compat", "compile", "files", "kernels", "offline", "planning", "report", "spec"},
@@ -165,6 +166,15 @@ def test_the_public_names():
     assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record", "rewrite"]
     calls = ["attention", "cached_hstu_attention", "hstu_attention", "neighborhood_attention", "sparse_attention"]
     assert attnrewrite.functional.__all__ == calls
+
+
+def test_no_room_imports_an_integration_or_its_library():
+    hosts = {"accelerate", "diffusers", "peft", "timm", "transformers"}
+    assert not any("integrations" in rooms for rooms in MAY_IMPORT.values())
+    for module in (x for x in SOURCES if x[0] != "integrations"):
+        names = [x.module for x in nodes_of(module) if isinstance(x, ast.ImportFrom) and not x.level]
+        names += [alias.name for x in nodes_of(module) if isinstance(x, ast.Import) for alias in x.names]
+        assert not hosts & {name.split(".")[0] for name in names}, SOURCES[module]
 
 
 def test_torch_alone_is_enough_and_no_import_is_needed(tmp_path):

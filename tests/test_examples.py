@@ -8,7 +8,10 @@ import torch
 import attnrewrite
 from attnrewrite import functional
 from examples import demo, hstu_ranker, mixed_model, sliding_window_lm, video_window
+from tests.integrations.conftest import kernel_calls
 from tests.production.programs import python
+
+__all__ = ["kernel_calls"]
 
 
 def test_demo(capsys):
@@ -53,17 +56,47 @@ def test_long_sequence():
     assert float(printed.split()[-1]) < 1e-5
 
 
-@pytest.mark.pretrained
-def test_pretrained_gpt2():
-    transformers = pytest.importorskip("transformers")
-    from examples import pretrained_gpt2
-
+def pretrained_example(name, *libraries):
+    transformers, *_ = map(pytest.importorskip, ("transformers", *libraries))
+    example = importlib.import_module(f"examples.{name}")
     try:
-        transformers.AutoConfig.from_pretrained(pretrained_gpt2.NAME)
+        transformers.AutoConfig.from_pretrained(example.NAME)
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    report, error = pretrained_gpt2.main()
+    return example
+
+
+@pytest.mark.pretrained
+def test_pretrained_gpt2():
+    report, error = pretrained_example("pretrained_gpt2").main()
     assert [site.rewritten for site in report.sites] == [True] * 12
+    assert error < 1e-5
+
+
+@pytest.mark.pretrained
+def test_generate(kernel_calls):
+    texts, eager = pretrained_example("hf_generate").main(tokens=4)
+    assert texts == eager and len(kernel_calls) == 6 * 4
+
+
+@pytest.mark.pretrained
+def test_trainer(kernel_calls):
+    losses, eager = pretrained_example("hf_trainer", "accelerate").main(steps=2, layers=1)
+    assert losses == pytest.approx(eager, rel=1e-4) and losses[1] < losses[0] and len(kernel_calls) == 2
+
+
+@pytest.mark.pretrained
+def test_lora(kernel_calls):
+    losses, eager = pretrained_example("peft_lora", "peft").main(steps=2)
+    assert losses == pytest.approx(eager, rel=1e-4) and losses[1] < losses[0] and len(kernel_calls) == 6 * 2
+
+
+def test_diffusers_pipeline():
+    pytest.importorskip("diffusers")
+    from examples import diffusers_pipeline
+
+    report, error = diffusers_pipeline.main(size=16, options={"compiler": "eager", "force": True})
+    assert [site.rewritten for site in report.sites if site.module.endswith("attn2")] == [True] * 2
     assert error < 1e-5
 
 
