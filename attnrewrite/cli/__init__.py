@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +15,12 @@ import click
 
 from .. import __version__
 from ..offline.archive.container import BadFile, check_head
+from . import launching
 from .failure import Failure
+from .requests import Request
 
 FILE = click.Path(path_type=Path, readable=False)
+MODEL_FILES = ".pt2", ".pt", ".pth", ".py", ".bin", ".ckpt", ".onnx", ".safetensors", ".zip"
 WORDS = "attnrewrite.words"  # the arguments of a command, in the order given
 
 
@@ -83,10 +87,33 @@ def _check_output_is_meant(source: Path, output: Path) -> None:
         raise Failure(f"{output} may be a model's source; name a .pt2 file")
 
 
+def _is_code(source: str) -> bool:
+    module, _, name = source.partition(":")
+    return not os.path.exists(source) and all(x.isidentifier() for x in f"{module}.{name}".split("."))
+
+
+def _is_published(source: str) -> bool:
+    """Whether it is a folder, or has the form of an id on the Hugging Face Hub and not that of a file's name."""
+    if os.path.exists(source):
+        return os.path.isdir(source)
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)) and Path(source).suffix.lower() not in MODEL_FILES
+
+
 class _KeepsWords(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[WORDS] = list(args)
         return super().parse_args(ctx, args)
+
+
+def _kernels(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--force", is_flag=True, help="Also rewrite where no gain is expected at the example's size."),
+        click.option("--kernel", multiple=True, metavar="NAME", help="Use this kernel; repeat it to rank several."),
+        click.option("--exclude", multiple=True, metavar="NAME", help="Never use this kernel."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def _planning(command: Callable[..., None]) -> Callable[..., None]:
@@ -99,10 +126,8 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--portable", is_flag=True, help="Use only PyTorch's own operators, so that the file needs no attnrewrite."
         ),
-        click.option("--force", is_flag=True, help="Also rewrite where no gain is expected at the example's size."),
-        click.option("--kernel", multiple=True, metavar="NAME", help="Use this kernel; repeat it to rank several."),
-        click.option("--exclude", multiple=True, metavar="NAME", help="Never use this kernel."),
     ]
+    command = _kernels(command)
     for option in reversed(options):
         command = option(command)
     return command
@@ -114,7 +139,7 @@ _trust = click.option("--trust", is_flag=True, help="Load a file even if it coul
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="attnrewrite")
 def main() -> None:
-    """Fuses plain attention code in exported PyTorch programs, and says what it did.
+    """Fuses plain attention code in PyTorch scripts, models and exported programs, and says what it did.
 
     The exit status is 1 if a check fails, and 2 for bad input.
     """
@@ -136,8 +161,45 @@ def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **plan
     _commands(source).rewrite(source, output, report, trust, planning)
 
 
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for `python -m`.")
+@click.option("--report", type=FILE, help="Also write the report after each graph, as .json, .html or .txt.")
+@click.option("--verify", is_flag=True, help="Check each rewritten site on its first real inputs.")
+@_kernels
+def run(script: str, arguments: tuple[str, ...], is_module: bool, report: Path | None, **options: Any) -> None:
+    """Run a script, and send its torch.compile calls through attnrewrite.
+
+    All that follows SCRIPT is passed to it. The report goes to the standard error when the script ends, and the exit
+    status is the script's.
+    """
+    if not is_module and not os.path.exists(script):
+        raise Failure(f"{script} does not exist; check the path, or put -m before the name of a module")
+    if str(report) == "-":
+        raise Failure("--report writes a file, and not to '-'; name a file")
+    _check_outputs([report], [Path(script)])
+    _check_reports(report=report)
+    environment = dict(os.environ)  # before any import changes it
+    if options["kernel"] or options["exclude"]:
+        _commands().check_kernels(options)
+    launching.become_python(["-m" if is_module else "--", script, *arguments], environment, options, report)
+
+
 @main.command()
-@click.argument("source", metavar="FILE.pt2|MODULE:FACTORY", required=False)
+@click.argument("source", metavar="FILE.pt2|MODEL_ID|FOLDER|MODULE:NAME", required=False)
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="[NAME=]SHAPE[:DTYPE]",
+    help="An input of the model, such as 2x3x224x224 or input_ids=1x512; repeat it for each.",
+)
+@click.option(
+    "--arg", "settings", multiple=True, metavar="NAME=VALUE", help="For the constructor, or the model's configuration."
+)
+@click.option("--device", help="Move the model and its inputs there, such as cuda.")
+@click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast the model to it.")
 @click.option(
     "--json", "as_json", type=FILE, is_flag=False, flag_value="-", help="Write JSON to this file, or print it."
 )
@@ -146,26 +208,38 @@ def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **plan
 @_planning
 @_trust
 def explain(
-    source: str | None, as_json: Path | None, html: Path | None, fail_on_missed: bool, trust: bool, **planning: Any
+    source: str | None,
+    inputs: tuple[str, ...],
+    settings: tuple[str, ...],
+    device: str | None,
+    dtype: str | None,
+    as_json: Path | None,
+    html: Path | None,
+    fail_on_missed: bool,
+    trust: bool,
+    **planning: Any,
 ) -> None:
     """Report what would be rewritten, and why.
 
-    A factory is a function that returns (model, args) or (model, args, kwargs). The model is called once under
-    torch.compile.
+    A model id or folder of transformers, timm or diffusers is built from its configuration, with random weights.
+    MODULE:NAME is a constructor, whose model gets each --input, or a factory that returns (model, args) or
+    (model, args, kwargs). The model is called once under torch.compile.
     """
     if source is None:
         if str(as_json) in ("None", "-"):
-            raise click.UsageError("Name a .pt2 file or a module:factory.")
+            raise click.UsageError("Name a .pt2 file, a model's id or folder, or a module:factory.")
         source, as_json = str(as_json), Path("-")  # as in `explain --json model.pt2`
-    module, _, factory = source.partition(":")
-    is_factory = not os.path.exists(source) and all(x.isidentifier() for x in f"{module}.{factory}".split("."))
+    request = Request.parse(inputs, settings, device, dtype)
     _check_outputs([as_json, html], [Path(source)])
     _check_reports(json=as_json, html=html)
-    commands = _commands() if is_factory else _commands(Path(source))
-    if is_factory:
-        report = commands.explain_factory(module, factory, planning)
+    if _is_code(source):
+        report = (commands := _commands()).explain_code(source, request, planning)
+    elif _is_published(source):
+        report = (commands := _commands()).explain_published(source, request, planning)
+    elif any(request):
+        raise Failure(f"{source} is taken for a .pt2 file, which is fixed; leave out --input, --arg, --device, --dtype")
     else:
-        report = commands.explain_file(Path(source), trust, planning)
+        report = (commands := _commands(Path(source))).explain_file(Path(source), trust, planning)
     commands.present(report, as_json, html)
     if fail_on_missed and (report.warnings or not report.sites or any(site.missed for site in report.sites)):
         raise SystemExit(1)

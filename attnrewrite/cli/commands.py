@@ -8,13 +8,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import click
+import torch
 from rich.console import Console
 from torch.export import ExportedProgram
 
@@ -26,8 +27,9 @@ from ..offline.programs import rewrite as rewrite_program
 from ..planning.options import parse_offline_options
 from ..report import Report, record, save, start_logging
 from ..report.table import plain
-from . import comparison, diagnosis
+from . import comparison, diagnosis, models, published
 from .failure import Failure
+from .requests import Request
 
 STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
@@ -39,6 +41,8 @@ def _step(doing: str, complaint: str) -> Iterator[None]:
     try:
         with console.status(plain(doing)) if console.is_terminal else contextlib.nullcontext():
             yield
+    except Failure:
+        raise
     except BadFile as error:
         raise Failure(f"{complaint} {error}") from error
     except (Exception, SystemExit) as error:  # a factory that exits must not look like success
@@ -70,9 +74,13 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _options(planning: dict[str, Any]) -> dict[str, Any]:
-    options = {name: planning[name] for name in ("kernel", "exclude", "force")}
-    if planning["portable"] and (options["kernel"] or options["exclude"]):
+    if planning["portable"] and (planning["kernel"] or planning["exclude"]):
         raise Failure("a portable file has no choice of kernels; leave out --kernel and --exclude")
+    return check_kernels(planning)
+
+
+def check_kernels(given: dict[str, Any]) -> dict[str, Any]:
+    options = {name: given[name] for name in ("kernel", "exclude", "force")}
     try:
         start_logging()
         parse_offline_options(options)
@@ -109,25 +117,34 @@ def explain_file(source: Path, trust: bool, planning: dict[str, Any]) -> Report:
     return _rewrite(source, trust, planning)[1]
 
 
-def explain_factory(module: str, factory: str, planning: dict[str, Any]) -> Report:
-    name, options = f"{module}:{factory}", _options(planning)
+def explain_code(source: str, request: Request, planning: dict[str, Any]) -> Report:
+    def make() -> models.Call:
+        module, _, name = source.partition(":")
+        sys.path.insert(0, os.getcwd())
+        with _step("importing", source):
+            maker: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+        with _step("making the model", source):
+            return models.from_code(source, maker, request)
+
+    return _explain(source, make, planning)
+
+
+def explain_published(source: str, request: Request, planning: dict[str, Any]) -> Report:
+    def make() -> models.Call:
+        with _step("making the model", source):
+            return models.prepared(*published.build(source, request), request)
+
+    return _explain(source, make, planning)
+
+
+def _explain(source: str, make: Callable[[], models.Call], planning: dict[str, Any]) -> Report:
+    options = _options(planning)
     if planning["target"] or planning["portable"]:
-        raise Failure("--target and --portable are for .pt2 files; a factory's model is planned for its own device")
-    sys.path.insert(0, os.getcwd())
+        raise Failure("--target and --portable are for .pt2 files; any other model is planned for its own device")
     with contextlib.redirect_stdout(sys.stderr):  # which may carry JSON
-        with _step("importing", name):
-            make = reduce(getattr, factory.split("."), importlib.import_module(module))
-        with _step("making the model", name):
-            made = make()  # type: ignore[operator]
-        if not isinstance(made, tuple | list) or len(made) not in (2, 3) or not callable(made[0]):
-            raise Failure(f"{name} must return (model, args) or (model, args, kwargs), not {type(made).__name__}")
-        model, inputs, *more = made
-        if isinstance(inputs, Mapping) and not more:
-            inputs, more = (), [inputs]
-        with _step("running the model", name):
-            return explain_with(
-                options, model, inputs if isinstance(inputs, tuple | list) else (inputs,), *more or [{}]
-            )
+        call = make()
+        with _step("running the model", source), torch.set_grad_enabled(call.may_train):
+            return explain_with(options, call.model, call.args, call.kwargs)
 
 
 def present(report: Report, as_json: Path | None, html: Path | None) -> None:
