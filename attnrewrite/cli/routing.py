@@ -1,4 +1,4 @@
-"""In a script under the command `run`: gives each `torch.compile` call our backend, and prints the report at the end."""
+"""In a script under the command `run`: gives `torch.compile` calls our backend, and prints the report at the end."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils.import_utils import is_exporting
 from transformers.utils.output_capturing import _active_collector
 
 from ...compat.deferred import Deferred
@@ -42,7 +41,7 @@ def _uncompiled(
     terms, dropout = terms_of(options), (options.get("dropout") or 0.0) if module.training else 0.0
     if options.get("output_attentions") or any("attentions" in name for name in _active_collector.get() or ()):
         reason = "its weights are asked for"
-    elif is_exporting(q) or not fused.can_run(q, k, v, mask, terms, dropout):
+    elif torch.jit.is_tracing() or not fused.can_run(q, k, v, mask, terms, dropout):
         reason = "no kernel takes tensors of these types and shapes"
     elif not is_usual(module, q, k, v, mask is not None, options):
         reason = "that computes more or less than its arguments say"
