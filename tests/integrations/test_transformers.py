@@ -1,7 +1,7 @@
 """`attn_implementation="attnrewrite"` against `"eager"`, on small models with random weights."""
 
 import copy
-import importlib
+import importlib.util
 import logging
 import pickle
 
@@ -80,14 +80,23 @@ def test_outputs_and_gradients_match_even_in_padding(name, kernel_calls):
     assert len(kernel_calls) == MODELS[name][1]
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("triton") or torch.cuda.is_available(), reason="for the interpreter")
+def test_the_gpus_kernel_takes_padding_and_sinks(monkeypatch, kernel_calls):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "triton")
+    inputs = {name: x[:1] for name, x in padded().items()}
+    assert_agree(pair("gpt_oss", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), inputs)
+    assert len(kernel_calls) == 1
+
+
 def test_sinks_count_after_calls_without_them():
     for name, length in [("mistral", 6), ("mistral", 7), ("mistral", 8), ("llama", 6), ("llama", 7), ("llama", 8)]:
         pair(name)[1](torch.ones(1, length, dtype=torch.int64))[0].sum().backward()
     assert_agree(pair("gpt_oss"), {"input_ids": padded()["input_ids"]})
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "llama4_text"])
-def test_no_mask_is_stored(name, monkeypatch, kernel_calls):
+@pytest.mark.parametrize(("name", "kernel"), [("llama", "cpp"), ("mistral", "tiled"), ("llama4_text", "tiled")])
+def test_no_mask_is_stored(name, kernel, monkeypatch, kernel_calls):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", kernel)
     monkeypatch.setattr("attnrewrite.compat.deferred.Recipe.elements", None)
     models, ids = pair(name), padded()["input_ids"]
     positions = torch.cat([torch.arange(n) for n in (7, 1, 5)])[None]
@@ -97,7 +106,8 @@ def test_no_mask_is_stored(name, monkeypatch, kernel_calls):
 
 
 @pytest.mark.parametrize(("name", "cache"), [("gemma2", "dynamic"), ("gemma2", "static"), ("gpt_oss", "dynamic")])
-def test_generating_with_a_cache_that_is_filled_in_chunks(name, cache, kernel_calls):
+def test_generating_with_a_cache_that_is_filled_in_chunks(name, cache, kernel_calls, monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "tiled")  # which needs no build
     inputs = {key: x[::2] for key, x in padded().items()}
     settings = {"max_new_tokens": 3, "min_new_tokens": 3, "cache_implementation": cache, "prefill_chunk_size": 7}
     want, got = (
@@ -174,7 +184,7 @@ class Odd(nn.Module):
         return function(self, x, x, x, None, scaling=0.3)[0]
 
 
-@pytest.mark.parametrize(("temperature", "fused"), [(1.0, 1), (1.05, 0)])
+@pytest.mark.parametrize(("temperature", "fused"), [(1.0, 1), (1.05, 0), (nn.Parameter(torch.ones(())), 0)])
 def test_a_layer_with_arithmetic_of_its_own_keeps_it(temperature, fused, kernel_calls):
     layer, x = Odd(temperature), torch.randn(2, 2, 9, 8)
     state = torch.get_rng_state()

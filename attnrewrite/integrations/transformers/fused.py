@@ -31,6 +31,8 @@ def can_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, terms: Terms, 
         return False
     if not q.dtype == k.dtype == v.dtype and not torch.is_autocast_enabled(q.device.type):
         return False
+    if not all(isinstance(x, int | float | None) for x in (terms.scale, terms.cap)):
+        return False
     scores = (*q.shape[:3], k.size(2))
     fits = _fits(mask, scores) and _fits(terms.bias, scores) and _fits(terms.sinks, (*scores[:3], 1))
     return fits and 0 <= dropout < 1 and (terms.cap is None or 0 < terms.cap < math.inf)

@@ -5,12 +5,10 @@ Models slice masks, add to them, and pass them to attention code of their own, s
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
@@ -22,9 +20,6 @@ from ...functional.recording import Recorder
 from ...spec import algebra as al
 from ...spec.evaluate import Block
 from ...spec.expr import HEAD, Expr, const
-
-if "q_length" not in inspect.signature(eager_mask).parameters:
-    raise ImportError(f"transformers {transformers.__version__} builds masks in an older way; upgrade it")
 
 
 class Formula(NamedTuple):

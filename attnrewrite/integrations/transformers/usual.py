@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ...compat.trees import tree_leaves
 from ...spec.isolation import isolated
 
 Eager = Callable[..., tuple[Tensor, Tensor | None]]
@@ -83,6 +84,18 @@ def is_usual(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, masked: bool, o
     return verdicts[kind]
 
 
+class _Reads(torch.overrides.TorchFunctionMode):
+    """Notes what is passed to the functions of torch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return function(*args, **kwargs or {})
+
+
 @isolated
 @torch.no_grad()
 def _agree(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, masked: bool, options: dict[str, Any]) -> bool:
@@ -104,9 +117,12 @@ def _agree(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, masked: bool, opt
         inputs = module, size * noise(heads, QUERIES, q.size(3)), keys, values, mask
         want = usual_attention(*inputs, **options)[0]
         try:
-            got = eager(*inputs, **options)[0]
+            with _Reads() as reads:
+                got = eager(*inputs, **options)[0]
         except (IndexError, RuntimeError, TypeError, ValueError):  # it depends on the real lengths or dtype
             return False
+        if any(id(x) in reads.ids for x in (*module.parameters(), *module.buffers()) if x is not options.get("s_aux")):
+            return False  # even if it has no effect yet, as with a gain that starts at 1
         if got.shape != want.shape or not torch.allclose(got.float(), want, rtol=2e-3, atol=2e-3):
             return False
     return True
