@@ -3,7 +3,7 @@
 import sys as _sys
 from pathlib import Path as _Path
 
-__all__ = ["Report", "Site", "explain", "functional", "record", "rewrite"]
+__all__ = ["Report", "Site", "explain", "functional", "package", "record", "rewrite"]
 __version__ = "0.1.0"
 
 
@@ -15,4 +15,4 @@ def _is_the_command() -> bool:
 
 
 if not _is_the_command():  # which imports them when a command runs
-    from .api import Report, Site, explain, functional, record, rewrite
+    from .api import Report, Site, explain, functional, package, record, rewrite

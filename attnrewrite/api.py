@@ -2,9 +2,10 @@
 
 from . import functional
 from .compile.backend import explain, register
+from .offline.packages import package
 from .offline.programs import rewrite
 from .report import Report, Site, record
 
-__all__ = ["Report", "Site", "explain", "functional", "record", "rewrite"]
+__all__ = ["Report", "Site", "explain", "functional", "package", "record", "rewrite"]
 
 register()

@@ -150,15 +150,24 @@ def main() -> None:
 @click.option("-o", "--output", type=FILE, required=True, help="The .pt2 file to write.")
 @click.option("--report", type=FILE, help="Also write the report, as .json, .html or .txt.")
 @_planning
+@click.option(
+    "--compile",
+    "compiles",
+    is_flag=True,
+    help="With --portable, write an AOTInductor package for this machine's device. It can carry our Triton kernels.",
+)
 @_trust
-def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **planning: Any) -> None:
+def rewrite(source: Path, output: Path, report: Path | None, compiles: bool, trust: bool, **planning: Any) -> None:
     """Rewrite the attention in a .pt2 file."""
     if "-" in (str(output), str(report)):
         raise Failure("rewrite writes files, and not to '-'; name a file")
-    _check_outputs([output, report], [] if source.resolve() == output.resolve() else [source])
+    if compiles and not planning["portable"]:
+        raise Failure("--compile writes a package that needs no attnrewrite; add --portable")
+    in_place = source.resolve() == output.resolve() and not compiles  # no program can be got back from a package
+    _check_outputs([output, report], [] if in_place else [source])
     _check_reports(report=report)
     _check_output_is_meant(source, output)
-    _commands(source).rewrite(source, output, report, trust, planning)
+    _commands(source).rewrite(source, output, report, compiles, trust, planning)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})

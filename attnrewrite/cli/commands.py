@@ -23,6 +23,7 @@ from ..compile.backend import explain_with
 from ..files import write_text
 from ..offline.archive import programs
 from ..offline.archive.container import BadFile, first_line
+from ..offline.packages import package
 from ..offline.programs import rewrite as rewrite_program
 from ..planning.options import parse_offline_options
 from ..report import Report, record, save, start_logging
@@ -53,7 +54,7 @@ def _step(doing: str, complaint: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Path, doing: str = "writing") -> Iterator[None]:
     """A signal becomes an error like any other, so that the unfinished file is removed."""
 
     def interrupt(number: int, frame: object) -> None:
@@ -63,7 +64,7 @@ def _writing(path: Path) -> Iterator[None]:
 
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {x: handler for x in numbers if (handler := signal.getsignal(x)) not in (signal.SIG_IGN, None)}
-    with _step("writing", str(path)):
+    with _step(doing, str(path)):
         try:
             for number in before:
                 signal.signal(number, interrupt)
@@ -103,10 +104,22 @@ def _rewrite(path: Path, trust: bool, planning: dict[str, Any]) -> tuple[program
     return replace(archive, program=program), report
 
 
-def rewrite(source: Path, output: Path, report_file: Path | None, trust: bool, planning: dict[str, Any]) -> None:
-    archive, report = _rewrite(source, trust, planning)
-    with _writing(output):
-        programs.save(archive, output)
+def _package(source: Path, output: Path, trust: bool, planning: dict[str, Any]) -> Report:
+    options, archive = _options(planning), _load(source, trust)
+    with _writing(output, "compiling"), record() as report:
+        package(archive.program, output, target=planning["target"], options=options)
+    return report
+
+
+def rewrite(
+    source: Path, output: Path, report_file: Path | None, compiles: bool, trust: bool, planning: dict[str, Any]
+) -> None:
+    if compiles:
+        report = _package(source, output, trust, planning)
+    else:
+        archive, report = _rewrite(source, trust, planning)
+        with _writing(output):
+            programs.save(archive, output)
     if report_file:
         with _writing(report_file):
             save(report, report_file)

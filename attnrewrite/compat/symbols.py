@@ -43,6 +43,11 @@ def always(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def sometimes(condition: Any) -> bool:
+    """Whether it may hold for some sizes in their ranges. It adds no guard."""
+    return not statically_known_true(torch.sym_not(condition))
+
+
 def settle(size: Any, known: Any) -> None:
     """Makes a size that depended on data equal another from now on."""
     if depends_on_data(size):
@@ -90,9 +95,11 @@ def ignoring_guards(example: Any) -> contextlib.AbstractContextManager[Any]:
 def refusing_guards(example: Any, error: Callable[[Any], Exception]) -> Iterator[None]:
     """Raises where code would come to depend on the example's dynamic sizes.
 
-    Under `faking`, guards are dropped instead. Those are torch's own, for example values alone.
+    `example` is a fake tensor or a symbolic size. Under `faking`, guards are dropped instead. Those are torch's own,
+    for example values alone.
     """
-    if (env := example.fake_mode.shape_env) is None:
+    env = example.node.shape_env if isinstance(example, torch.SymInt) else example.fake_mode.shape_env
+    if env is None:
         yield
         return
 
@@ -102,8 +109,11 @@ def refusing_guards(example: Any, error: Callable[[Any], Exception]) -> Iterator
         with env.suppress_guards():
             return type(env).evaluate_expr(env, expression, *args, **kwargs)
 
+    outer = vars(env).get("evaluate_expr")
     env.evaluate_expr = evaluate
     try:
         yield
     finally:
         del env.evaluate_expr
+        if outer:
+            env.evaluate_expr = outer

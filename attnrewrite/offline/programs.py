@@ -47,23 +47,28 @@ def rewrite(
         raise ValueError(f"unknown target {target!r}; the valid ones are {', '.join(TARGETS)}")
     if example_inputs is not None and not isinstance(example_inputs, tuple | list):
         raise TypeError(f"example_inputs must be a tuple of arguments, not {type(example_inputs).__name__}")
-    chosen, planner = parse_offline_options(options or {}), Planner(target, bool(portable))
-    if portable and (chosen.kernel or chosen.exclude):
-        raise ValueError("a portable program has no choice of kernels, so it takes neither `kernel` nor `exclude`")
-    start_logging()
+    chosen, planner = checked_options(options, portable), Planner(target, bool(portable))
     result: Any
     if isinstance(program, ExportedProgram):
-        result, findings = _rewrite_exported(program, planner, chosen)
+        result, findings = rewrite_exported(program, planner, chosen)
     elif _is_aten(program):
         result, findings = _rewrite_aten(program, planner, chosen)
     else:
-        exported, findings = _rewrite_exported(_export(program, example_inputs), planner, chosen)
+        exported, findings = rewrite_exported(_export(program, example_inputs), planner, chosen)
         result = exported.module() if any(site.rewritten for site in findings.sites) else copy_of(program)
     publish(findings)
     return result
 
 
-def _rewrite_exported(program: ExportedProgram, planner: Planner, options: Options) -> tuple[ExportedProgram, Report]:
+def checked_options(options: Mapping[str, Any] | None, portable: bool) -> Options:
+    chosen = parse_offline_options(options or {})
+    if portable and (chosen.kernel or chosen.exclude):
+        raise ValueError("a portable program has no choice of kernels, so it takes neither `kernel` nor `exclude`")
+    start_logging()
+    return chosen
+
+
+def rewrite_exported(program: ExportedProgram, planner: Planner, options: Options) -> tuple[ExportedProgram, Report]:
     signature = program.graph_signature
     literals = {x: name for x, name in signature.inputs_to_lifted_tensor_constants.items() if "lifted_tensor_" in name}
     constants = {x: program.constants[name] for x, name in literals.items()}

@@ -5,6 +5,8 @@ It names no kernel. That is chosen where it runs, for the device, the shapes and
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -33,7 +35,17 @@ LIBRARY.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 OPERATOR = torch.ops.attnrewrite.stored_attention.default
-_outline_only = ContextVar("outline_only", default=False)
+outline_only = ContextVar("outline_only", default=False)
+
+
+@contextmanager
+def in_outline() -> Iterator[None]:
+    """Meanwhile, the operators of a rewritten program only allocate their output."""
+    token = outline_only.set(True)
+    try:
+        yield
+    finally:
+        outline_only.reset(token)
 
 
 @lru_cache(maxsize=1024)
@@ -65,7 +77,7 @@ def _run(*arguments: Any) -> Tensor:
     outline = allocate_output(*operands[:3], heads_last)
     if (sink := operands.sink) is not None and (sink.shape, sink.dtype) != (outline.shape[:3], torch.float32):
         raise ValueError(f"a sink of shape {tuple(sink.shape)} and {sink.dtype} does not fit {tuple(outline.shape)}")
-    if _outline_only.get():
+    if outline_only.get():
         return outline
     if type(operands.q) not in PLAIN_TENSORS:  # torch 2.11 denies here that it is compiling
         add_to_cache_key(" ".join((fingerprint(), *pinned_kernels())))
@@ -96,8 +108,5 @@ class Stored:
         return False  # the operator itself copies an output that its kernel keeps
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        token = _outline_only.set(True)  # planning now would be for this machine
-        try:
+        with in_outline():  # planning now would be for this machine
             return OPERATOR(*operands, spec.text, " ".join(self.kernel), " ".join(self.exclude), heads_last)
-        finally:
-            _outline_only.reset(token)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..compat import cuda
+from ..compat.symbols import always
 from .numbers import Number, PlanSource, Size, simplest
 
 log = logging.getLogger("attnrewrite")
@@ -116,7 +117,7 @@ class Buffer:
 
     def expand(self, *shape: Size) -> Buffer:
         return self._view(
-            shape, [step if n == m else 0 for n, m, step in zip(shape, self.shape, self.strides, strict=True)]
+            shape, [step if always(n == m) else 0 for n, m, step in zip(shape, self.shape, self.strides, strict=True)]
         )
 
     def squeeze(self, dim: Literal[0]) -> Buffer:
@@ -125,7 +126,8 @@ class Buffer:
     def contiguous(self) -> Buffer:
         """The copy of a tensor that the plan allocates is made on return, so no kernel may read it."""
         dense = _dense_strides(self.shape)
-        if all(stride == step or n <= 1 for n, stride, step in zip(self.shape, self.strides, dense, strict=True)):
+        axes = zip(self.shape, self.strides, dense, strict=True)
+        if all(always(stride == step) or always(n <= 1) for n, stride, step in axes):
             return self
         if self.first_address is None:
             return replace(self, name=f"{self}.contiguous()", base=None)
@@ -146,6 +148,8 @@ class Buffer:
 
 class Draft:
     """A plan that is being written. It checks its conditions, then allocates, and then takes its steps."""
+
+    is_traced = False  # if so, its plan goes into a graph, and can neither read data on the host nor keep a result
 
     def __init__(self, arguments: Sequence[Any], device: torch.device, exact: bool = False) -> None:
         self.source, self.device, self.exact = PlanSource(), device, exact
@@ -198,6 +202,10 @@ class Draft:
         name = self.source.new_name("a")
         self.source.lines.append(f"{name} = {self.call_of(function, *arguments)}")
         return self._take(name, function(*map(examples_of, arguments)))
+
+    def is_within(self, size: Size, limit: int) -> bool:
+        """For a limit of a kernel, beyond which a call must fail."""
+        return bool(size <= limit)
 
     def depends_on(self, setting: Callable[[], bool]) -> bool:
         """Reads a global setting, which the plan then checks in each call."""

@@ -95,7 +95,9 @@ def band_limits(mask: Expr, sizes: Sequence[int], queries: int, keys: int) -> tu
     band = split_band(mask)[0]
     low = evaluate_size(band.low, sizes) if band.low else -queries
     high = evaluate_size(band.high, sizes) if band.high else keys
-    return min(max(low, -queries), keys), min(max(high, -queries), keys)
+    traced = any(isinstance(n, torch.SymInt) for n in (low, high, queries, keys))
+    least, greatest = ((TRACED_SIZE_OPERATORS if traced else SIZE_OPERATORS)[op] for op in ("minimum", "maximum"))
+    return least(greatest(low, -queries), keys), least(greatest(high, -queries), keys)
 
 
 def at(formula: Expr, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:

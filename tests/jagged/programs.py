@@ -100,7 +100,7 @@ def hstu_mask(
         keep = keep & (near | (i >= end - min_full_attn_seq_len) if min_full_attn_seq_len else near)
     if contextual_seq_len:
         keep = keep | ((i == 0) & (j < end))
-    return keep.expand(len(end), limit, limit)
+    return keep.expand(end.size(0), limit, limit)
 
 
 def hstu(limit, alpha, q, k, v, offsets, attn_scale=None, dropout_pr=0.0, spelling="fbgemm", **parts):

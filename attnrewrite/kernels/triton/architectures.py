@@ -29,6 +29,7 @@ class Architecture(NamedTuple):
     check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
     rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
     wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
+    carried_schemes: tuple[Scheme, ...] = (Pooled(), Split(), Plain())  # for a package: no descriptors, no Gluon
 
     def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
         return self.wide_schemes if has_wide_heads(operands) else self.schemes
@@ -51,6 +52,7 @@ HOPPER = Architecture(
     check=audit.check,
     rivals_cudnn=True,
     wide_schemes=(Wide(), Slabs(), Chunks()),
+    carried_schemes=(Pooled(), Split(), Plain(half_tiles=plain_tiles)),
 )
 BY_MAJOR_VERSION = {9: HOPPER, 10: WITH_TENSOR_MEMORY, 11: WITH_TENSOR_MEMORY}
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from ...runtime import faults, timings
 from ...runtime.calls import Route
 from ...runtime.constant_cache import is_capturing
 from ...runtime.numbers import make_conditions
 from ...runtime.plans import Buffer, LaunchPlan
-from .architectures import architecture_of, new_draft
+from .architectures import Architecture, architecture_of, new_draft
 from .launch import KernelDraft, Launch
 from .problem import Problem
 from .scheme import Choice
@@ -37,6 +39,7 @@ class Chooser:
 
     def __init__(self, maker: PlanMaker, draft: KernelDraft, pinned: Mapping[Pass, Choice]) -> None:
         self.route, self.verdicts, self.draft = maker.route, maker.verdicts, draft
+        self.architecture = maker.architecture(draft.device)
         self._maker, self._pinned, self.attempts = maker, pinned, list[Attempt]()
 
     def can_add(self, problem: Problem) -> bool:
@@ -75,9 +78,15 @@ class PlanMaker:
         }
         return self.plan(arguments, fastest, exact)[0]
 
+    def architecture(self, device: torch.device) -> Architecture:
+        return architecture_of(device)
+
+    def new_draft(self, arguments: Sequence[Any], exact: bool) -> KernelDraft:
+        return new_draft(arguments, arguments[0].device, exact)
+
     def choices(self, problem: Problem) -> Iterator[Choice]:
         """From the best on, without those that have failed."""
-        for scheme in architecture_of(problem.draft.device).schemes_for(problem.operands):
+        for scheme in self.architecture(problem.draft.device).schemes_for(problem.operands):
             tile = None if _key(problem, scheme) in self._rejected else scheme.tile(problem)
             while tile:
                 if _key(problem, choice := Choice(scheme, tile)) not in self._rejected:
@@ -95,7 +104,7 @@ class PlanMaker:
     ) -> tuple[LaunchPlan, list[Attempt]]:
         """A pinned choice that fails raises."""
         while True:
-            with new_draft(arguments, arguments[0].device, exact) as draft:
+            with self.new_draft(arguments, exact) as draft:
                 results = self.describe(chooser := Chooser(self, draft, pinned), *draft.arguments)
             draft.build()
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]

@@ -6,6 +6,7 @@ from typing import cast
 
 from torch import Tensor
 
+from ...compat.symbols import sometimes
 from ...runtime.plans import Buffer
 from .launch import KernelDraft
 from .layout import ALIGNMENT, has_aligned_rows
@@ -15,7 +16,7 @@ def readable(x: Buffer) -> Buffer:
     """The matrix itself if it `has_aligned_rows`, and else a copy that has. A broadcast axis stays one."""
     if has_aligned_rows(x):
         return x
-    distinct = [n if stride else 1 for n, stride in zip(x.shape[:3], x.strides, strict=False)]
+    distinct = [n if sometimes(stride != 0) else 1 for n, stride in zip(x.shape[:3], x.strides, strict=False)]
     copy = x.new_empty([*distinct, width := x.size(3) + -x.size(3) % ALIGNMENT])
     cast(KernelDraft, x.draft).run(copy_padded, copy, x)
     return copy.expand(*x.shape[:3], width)
@@ -29,4 +30,4 @@ def filled(x: Buffer, value: int) -> Buffer:
 def copy_padded(copy: Tensor, x: Tensor) -> None:
     """Its rows are padded with zeros. Where it has fewer of them, it takes the first."""
     copy[..., : x.size(-1)] = x[tuple(map(slice, copy.shape[:-1]))]
-    copy[..., x.size(-1) :] = 0
+    copy[..., x.size(-1) :].zero_()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat.symbols import always, sometimes
 from ...runtime.driver import SMALL_TENSOR_BYTES
 from ...runtime.numbers import Size
 from ...runtime.plans import Buffer
@@ -41,13 +42,14 @@ class Unspecialised:
 
 def strides_with(x: Buffer, idle: int) -> list[Size]:
     """The strides, with `idle` wherever an axis of length 1 makes a stride arbitrary."""
-    return [stride if n > 1 else idle for n, stride in zip(x.shape, x.strides, strict=True)]
+    return [stride if sometimes(n > 1) else idle for n, stride in zip(x.shape, x.strides, strict=True)]
 
 
 def has_aligned_rows(x: Buffer) -> bool:
     """Whether its rows can be loaded in wide, pipelined pieces."""
     batch, head, row, column = strides_with(x, ALIGNMENT)
-    return column == 1 and (batch | head | row | x.size(3)) % ALIGNMENT == 0 and x.starts_aligned
+    aligned = (always(n % ALIGNMENT == 0) for n in (x.size(3), row, head, batch))
+    return always(column == 1) and all(aligned) and x.starts_aligned
 
 
 def chunk_of(x: Buffer) -> tuple[int, int] | None:
@@ -56,8 +58,8 @@ def chunk_of(x: Buffer) -> tuple[int, int] | None:
     Memory is allocated in larger units, so the rest of a line's last 16 bytes can be read.
     """
     elements = 16 // x.itemsize
-    loose = [dim for dim, n in enumerate(x.shape) if x.strides[dim] % elements and n > 1]
-    fits = len(loose) == 1 and x.strides[loose[0]] == 1 and x.starts_aligned
+    loose = [dim for dim, n in enumerate(x.shape) if sometimes(x.strides[dim] % elements != 0) and sometimes(n > 1)]
+    fits = len(loose) == 1 and always(x.strides[loose[0]] == 1) and x.starts_aligned
     return (loose[0], elements) if fits else None
 
 
@@ -70,7 +72,8 @@ def captured(
     """
     loose = set(range(len(tensors))) - set(matrices) if lengths_vary else set()
     strides = [
-        tuple(Unspecialised(n) if slot in loose and n != 1 else n for n in x.strides) for slot, x in enumerate(tensors)
+        tuple(Unspecialised(n) if slot in loose and sometimes(n != 1) else n for n in x.strides)
+        for slot, x in enumerate(tensors)
     ]
     chunks = tuple(None if slot in loose else chunk_of(x) for slot, x in enumerate(tensors))
     return tuple(map(Strided, tensors, strides)), chunks
@@ -82,7 +85,7 @@ def last_offset(x: Buffer) -> Size:
 
 def needs_wide_offsets(tensors: Iterable[Buffer]) -> bool:
     """The margin covers loads that finish an aligned piece."""
-    return any(last_offset(x) >= 2**31 - 64 for x in tensors)
+    return any(sometimes(last_offset(x) >= 2**31 - 64) for x in tensors)
 
 
 def widths(dim: int, value_dim: int) -> tuple[int, int]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...runtime.calls import Gradients, Inputs, Results, Upstream, allocate_output
 from ...runtime.plans import Buffer, examples_of
-from .architectures import wants_double_cells
 from .arguments import Sinks
 from .choosing import Chooser
 from .codegen.build import Source, build
@@ -46,9 +45,11 @@ class Passes:
         if listings:
             check_tile_map(self.spec, self.draft.device, bool(TileMap.from_list(listings).double_cells))
         elif self.tiling.mapped and not self.spec.jagged:
+            schemes = chooser.architecture.schemes_for(inputs.operands)
             may_train = self.tiling.has_fixed_map  # any other map that both passes need is made in the graph
-            request = self.draft, self.spec, inputs.operands, wants_double_cells(self.spec, inputs.operands, may_train)
-            if self.tiling.has_fixed_map:
+            double_cells = any(x.wants_double_cells(self.spec, inputs.operands, may_train) for x in schemes)
+            request = self.draft, self.spec, inputs.operands, double_cells
+            if self.tiling.has_fixed_map and not self.draft.is_traced:
                 listings = fixed_tile_map(*request)
             else:
                 listings, self.example_listings = own_tile_map(*request)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...compat.symbols import always
 from ...runtime.numbers import Size
 from ...runtime.plans import Buffer
 from ...spec import AttentionSpec, Operands
@@ -47,7 +48,7 @@ def fits_its_lengths(spec: AttentionSpec, extents: Sequence[Size]) -> bool:
     Where they vary, one kernel serves all of them, as building another would stop a server for seconds. Only few
     queries with many keys, as in decoding, are worth their own.
     """
-    return not lengths_vary(spec) or (extents[2] <= CELL and extents[3] > MANY_KEYS)
+    return not lengths_vary(spec) or (always(extents[2] <= CELL) and always(extents[3] > MANY_KEYS))
 
 
 def has_wide_heads(operands: Operands) -> bool:
@@ -61,8 +62,8 @@ def is_one_tile(spec: AttentionSpec, operands: Operands) -> bool:
         return False
     if q.size(1) != k.size(1) or max(q.size(3), v.size(3)) * q.itemsize > 256:
         return False
-    short = q.size(2) <= CELL and k.size(2) <= CELL
-    return bool(short and (spec.hints.lengths or q.size(0) * q.size(1) >= MIN_POOLED_HEADS))
+    short = always(q.size(2) <= CELL) and always(k.size(2) <= CELL)
+    return bool(short and (spec.hints.lengths or always(q.size(0) * q.size(1) >= MIN_POOLED_HEADS)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +85,7 @@ class Problem:
     def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
             raise ValueError(f"the spec is for the lengths {self.spec.hints.lengths}, and the tensors have others")
-        if not all(n <= MAX_EXTENT for n in (*self.extents, *map(abs, self.operands.sizes))):
+        if not all(self.draft.is_within(n, MAX_EXTENT) for n in (*self.extents, *map(abs, self.operands.sizes))):
             raise ValueError(f"attnrewrite's Triton kernel takes axes of up to {MAX_EXTENT:,}")
 
     @cached_property

@@ -108,7 +108,7 @@ class Triton(PlannedProvider):
         if tiling.mapped and not tiling.has_fixed_map and not spec.jagged:
             summaries = tile_map(spec, operands, wants_double_cells(spec, operands, trains(operands)))
         if tiling.needs_key_norm:
-            summaries.append(torch.linalg.vector_norm(operands.k, dim=-1, dtype=torch.float32).amax(-1))
+            summaries.append(longest_key(operands.k))
         return summaries
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
@@ -141,7 +141,7 @@ class Triton(PlannedProvider):
     def _forward(self, chooser: Chooser, inputs: Inputs) -> Results:
         spec, draft = chooser.route.spec, chooser.draft
         results, passes = self.allocate(chooser.route, inputs), Passes(chooser, inputs)
-        if spec.jagged and is_interpreted():  # which skips the kernel's assertion
+        if spec.jagged and is_interpreted() and not draft.is_traced:  # the interpreter skips the kernel's assertion
             draft.run(partial(_check_offsets, spec), *inputs.operands)
         passes.forward(results)
         if spec.confines_nan:
@@ -166,6 +166,11 @@ class Triton(PlannedProvider):
 
 
 TRITON = Triton()
+
+
+def longest_key(k: Tensor) -> Tensor:
+    """Its norm, for each head."""
+    return torch.linalg.vector_norm(k, dim=-1, dtype=torch.float32).amax(-1)
 
 
 def _check_offsets(spec: AttentionSpec, *arguments: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ....compat.symbols import always, sometimes
 from ....runtime.numbers import Size, greatest, least
 from ....spec.products import holds_products
 from .. import scheme
@@ -128,7 +129,7 @@ class Plain(Portable):
         width, mapped = max(*problem.widths, 64), problem.tiling.mapped
         tile = (self.half_tiles(problem) if problem.half else SINGLE)[problem.which][width]
         rows = greatest(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
-        while (mapped and tile.own > CELL) or rows <= tile.own // 2:
+        while (mapped and tile.own > CELL) or always(rows <= tile.own // 2):
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
         return products.fitted(problem, tile, shared_operands=self.has_tma)
 
@@ -161,7 +162,7 @@ class Split(Portable):
             return None
         if products.has_tables(problem.spec):
             return None
-        if queries > self._most_rows(problem) or not (problem.fits_its_lengths or queries == 1):
+        if sometimes(queries > self._most_rows(problem)) or not (problem.fits_its_lengths or queries == 1):
             return None
         rows = max(MIN_ROWS, next_power_of_two(queries * self._heads_in_a_block(problem)))
         if self._has_few_even_blocks(problem):  # fewer and longer programs leave less to merge
@@ -173,7 +174,8 @@ class Split(Portable):
         if problem.lengths_vary or problem.tiling.mapped or problem.tiling.key_limit:
             return False
         blocks = problem.extents[0] * (problem.extents[1] // self._heads_in_a_block(problem))
-        return problem.half and max(problem.widths) <= 128 and 4 * blocks <= multiprocessors(problem.draft.device)
+        narrow = problem.half and max(problem.widths) <= 128
+        return narrow and always(4 * blocks <= multiprocessors(problem.draft.device))
 
     def _most_rows(self, problem: Problem) -> int:
         """The most rows of a block whose accumulator fits in the registers."""
@@ -195,7 +197,8 @@ class Split(Portable):
         rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
         most = least(MAX_CHUNKS, MAX_FLOATS_TO_MERGE // (rows * problem.widths[1]))
         wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), most)
-        to_fill_the_gpu = cdiv(count * tiles, multiprocessors(draft.device)) if tiles > MIN_CHUNK else MIN_CHUNK
+        is_long = sometimes(tiles > MIN_CHUNK)
+        to_fill_the_gpu = cdiv(count * tiles, multiprocessors(draft.device)) if is_long else MIN_CHUNK
         chunk = greatest(cdiv(tiles, wanted), least(to_fill_the_gpu, MIN_CHUNK))
         chunks = cdiv(tiles, chunk)
         part = rows * problem.widths[1] + max(2 * rows, 4)  # floats: the sums, peaks and totals, kept aligned
@@ -205,7 +208,7 @@ class Split(Portable):
             "chunk": chunk,
             "chunks": chunks,
             "PART": part,
-            "Parts": draft.new_scratch([count * chunks * part if chunks > 1 else 1], torch.float32),
+            "Parts": draft.new_scratch([count * chunks * part if sometimes(chunks > 1) else 1], torch.float32),
         }
         if queries == 1:  # which is worth building in
             arguments["inputs"] = inputs._replace(lengths=inputs.lengths._replace(queries=1))
@@ -214,7 +217,7 @@ class Split(Portable):
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         launch = super().launch(problem, tile)
         chunks, kernels = launch.arguments["chunks"], kernels_of(problem.variant, self.kernels["forward"][0])
-        programs = launch.programs // chunks if problem.lengths_vary or chunks > 1 else 0
+        programs = launch.programs // chunks if problem.lengths_vary or sometimes(chunks > 1) else 0
         given = launch.arguments | {"MERGES": True}
         warps = max(4, given["ROWS"] * problem.widths[1] // MERGED_FLOATS_FOR_A_WARP)
         problem.draft.launch(kernels, self.kernels["forward"][1], programs, given, True, num_stages=1, num_warps=warps)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....compat.symbols import always
 from ....runtime import faults
 from ....runtime.constant_cache import is_capturing, made_once
 from ....runtime.derivatives import define
@@ -112,7 +113,7 @@ class Mapper:
             draft.launch(survey, "classify_kernel", pairs * down * cdiv(across, width), given, num_warps=4)
         listings = [new(shape, torch.int32) for shape in self.shapes(extents)]
         given = {"Findings": findings, "listings": tuple(listings), "inputs": Inputs(lengths)}
-        given["SHORT"] = greatest(down, across) <= SHORT_LINE
+        given["SHORT"] = always(greatest(down, across) <= SHORT_LINE)
         programs = pairs * sum(count for count, _ in self.lines(*extents[2:]))
         draft.launch(build(source, "skipping.skeleton.listing"), "list_kernel", programs, given, True, num_warps=1)
         return listings

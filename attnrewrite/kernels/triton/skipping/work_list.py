@@ -27,7 +27,7 @@ ASSERTING = {"debug": True, "sanitize_overflow": False}  # Triton keeps our asse
 def add_work_list(problem: Problem, variant: Variant, rows: int) -> Buffer:
     """For blocks of so many rows, on the side that the problem's programs own."""
     (batch, _, *limits), side, (q, k) = problem.extents, problem.side, problem.operands[:2]
-    if q.size(2) > MAX_TOKENS or k.size(2) > MAX_TOKENS:
+    if not all(problem.draft.is_within(x.size(2), MAX_TOKENS) for x in (q, k)):
         raise ValueError(f"attnrewrite's Triton kernel takes up to {MAX_TOKENS:,} tokens")
     tokens, room = (q, k)[side].size(2), room_for(len(Entry) + cdiv(limits[1 - side], variant.cell))
     gaps = 2 + least(batch, tokens // (limits[side] + 1))

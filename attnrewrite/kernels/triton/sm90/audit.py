@@ -154,6 +154,6 @@ def first_fault(cubin: bytes) -> str | None:
         file.write(cubin)
         file.flush()
         done = subprocess.run([tool, "-sass", file.name], text=True, capture_output=True)
-    if "HGMMA" not in done.stdout:
+    if not LINE.search(done.stdout):
         log.warning("a kernel runs unchecked, because cuobjdump cannot read it: %s", done.stderr.strip())
     return next(Program(done.stdout).faults(), None)

@@ -1,0 +1,32 @@
+"""Compiles the kernels of packages for an H100 that is not there, from the source that Inductor copies."""
+
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import torch
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code as copied_source
+
+from attnrewrite.kernels.triton.carried import forward
+from attnrewrite.kernels.triton.carried.draft import CarriedDraft
+from attnrewrite.kernels.triton.launch import KernelDraft
+from tests.kernels.triton.ahead_of_time import absent_gpu
+from tests.offline.shipped import carrying, exported
+
+HEADER = "import triton\nimport triton.language as tl\n\n\n@triton.jit\n"
+
+
+def compile_the_copy(draft, launch):
+    copy = getattr(PyCodeCache.load(HEADER + copied_source(launch.function)), launch.function.__name__)
+    return KernelDraft.compile(draft, replace(launch, function=copy))
+
+
+if __name__ == "__main__":
+    with (
+        absent_gpu(90, lambda launch, kernel: print(kernel.name, "cp.async" in kernel.asm["ptx"])),
+        mock.patch.object(CarriedDraft, "compile", compile_the_copy),
+        mock.patch.object(forward, "missing_support", return_value=None),
+    ):
+        for name in sys.argv[1:]:
+            carrying(exported(name, torch.bfloat16))
