@@ -1,4 +1,4 @@
-"""Launches a Triton kernel so that a trace records it, and Inductor compiles it."""
+"""Launches a Triton kernel so that a trace records it, and has AOTInductor compile the trace."""
 
 from __future__ import annotations
 
@@ -7,6 +7,16 @@ from functools import cache
 from typing import Any
 
 import torch
+
+PACKAGE_OPTIONS = {
+    "compile_threads": 1,  # our kernels can be found only in this process
+    "assert_indirect_indexing": True,  # without it, they lose their own assertions too
+    "triton_kernel_default_layout_constraint": "needs_fixed_stride_order",  # they are told the strides of the trace
+}
+
+
+def compile_package(program: torch.export.ExportedProgram, path: str) -> None:
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=dict(PACKAGE_OPTIONS))
 
 
 def launch(

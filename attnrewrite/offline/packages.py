@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from ..compat.export import with_graph
+from ..compat.user_kernels import compile_package
 from ..files import replacing
 from ..kernels.triton.carried.flat import PREFIX
 from ..kernels.triton.sm90 import audit
@@ -23,9 +24,6 @@ from ..report import publish
 from .graphs import copy_of
 from .planning import Planner
 from .programs import checked_options, rewrite_exported
-
-# Our kernels can be found only in this process. Inductor would also drop their assertions with those on indices.
-INDUCTOR_OPTIONS = {"compile_threads": 1, "assert_indirect_indexing": True}
 
 
 def package(
@@ -52,9 +50,7 @@ def package(
     with replacing(path) as file, tempfile.TemporaryDirectory(prefix="attnrewrite-") as folder:
         program, findings = rewrite_exported(_moved(program, target), Planner(None, True, packages=True), chosen)
         compiled = Path(folder, "package.pt2")
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=str(compiled), inductor_configs=dict(INDUCTOR_OPTIONS)
-        )
+        compile_package(program, str(compiled))
         _audit(compiled)
         with compiled.open("rb") as source:
             shutil.copyfileobj(source, file)
