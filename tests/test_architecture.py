@@ -163,7 +163,7 @@ def test_what_counts_as_private(code, private):
 
 
 def test_the_public_names():
-    assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "record", "rewrite"]
+    assert attnrewrite.__all__ == ["Report", "Site", "explain", "functional", "package", "record", "rewrite"]
     calls = ["attention", "cached_hstu_attention", "hstu_attention", "neighborhood_attention", "sparse_attention"]
     assert attnrewrite.functional.__all__ == calls
 
