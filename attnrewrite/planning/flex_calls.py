@@ -1,4 +1,4 @@
-"""Whether to replace a call of `flex_attention`, which is fused already. The rules follow `docs/performance.md`."""
+"""Whether to replace a call of `flex_attention`, which is fused already. See `docs/contributing/measurements.md`."""
 
 from __future__ import annotations
 
