@@ -81,7 +81,7 @@ def test_the_tutorial(tmp_path):
     (site,) = [site for site in missed.report.sites if site.missed]
     assert site.module == "overall" and "weights" in site.reason
     for step in (fixed, fast):
-        assert [site.kernel for site in step.report.sites] == ["cpp"] * 4
+        assert [site.rewritten for site in step.report.sites] == [True] * 4  # the last one's kernel varies by processor
 
     assert {"3 of 4", "left alone"} <= facts(missed.printed)
     assert {"4 of 4", "the results match"} <= facts(fast.printed)
