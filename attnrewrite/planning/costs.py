@@ -17,7 +17,6 @@ from ..kernels.common.reach import reached_share
 from ..kernels.scan import fused
 from ..kernels.scan.chunks import MAX_CHUNKS_AT_ONCE, chunk_size
 from ..kernels.scan.form import LinearForm, Side, read_linear_form
-from ..kernels.scan.operator import working_dtype
 from ..kernels.sdpa.gpu import EFFICIENT_WITH_WIDE_HEADS
 from ..kernels.triton.device import uses_tf32
 from ..kernels.triton.layout import MAX_TILE_WIDTH
@@ -218,8 +217,7 @@ def _on_the_fused_scan(work: Work) -> float:
 
 
 def _in_steps(work: Work, form: LinearForm, spec: AttentionSpec, operands: Operands) -> float:
-    """Those are short products and elementwise passes, which mostly wait for memory."""
-    dtype = working_dtype(operands.q.dtype)
+    """Those are short products and elementwise passes in float32. Under TF32, each product takes three."""
     dim, value_dim, width = work.dim, work.value_dim, work.dim + work.value_dim
     if form.shift:
         tokens, chunk, launches = work.keys, chunk_size(dim, value_dim), LAUNCHES_IN_CHUNKS
@@ -236,10 +234,9 @@ def _in_steps(work: Work, form: LinearForm, spec: AttentionSpec, operands: Opera
             2 * dim * value_dim,
         )
         alone = work.keys * SECONDS_FOR_A_KEY * (work.heads < MULTIPROCESSORS)
-    widens = dtype != operands.q.dtype
-    precision = ("tf32" if uses_tf32() else "float32") if widens else work.precision
-    moving = (moved + 3 * width * widens) * dtype.itemsize / STREAMED_BYTES_PER_SECOND
-    for_a_token = moving + 2 * multiplied / (PRODUCT_TERAFLOPS[precision] * 1e12) * (precision != "half")
+    precision, passes = ("tf32", 3) if uses_tf32() else ("float32", 1)
+    moving = (passes * moved + 3 * width * (operands.q.itemsize == 2)) * 4 / STREAMED_BYTES_PER_SECOND
+    for_a_token = moving + 2 * passes * multiplied / (PRODUCT_TERAFLOPS[precision] * 1e12)
     return (work.heads * tokens * for_a_token + alone + launches * SCAN_LAUNCH) * (TRAINING if work.trains else 1)
 
 

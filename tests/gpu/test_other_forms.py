@@ -33,6 +33,14 @@ def test_a_scan(name, dtype, dynamic):
         assert site.kernel == "triton"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mask", [torch.tril, torch.clone])
+def test_queries_that_cancel_the_state_under_tf32(mask, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    args = scans.with_a_large_state(4096, dtype, "cuda")
+    check_fused(lambda q, k, v: mask(q @ k.mT / 32) @ v, *args, kernel="scan", compiler="inductor")
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("dim", "value_dim"), [(8, 24), (32, 1), (72, 136), (128, 128), (256, 40)])
 def test_a_scan_with_heads_of_any_size(dim, value_dim, dtype, recwarn):

@@ -85,3 +85,10 @@ def test_one_graph_trains_at_all_lengths(kernel_calls):
         with torch.compiler.set_stance(stance):
             check(attend, *(x.to(TRITON_DEVICE).half() for x in qkv(n, m, heads=1)), rewritten=rewritten)
     assert kernel_calls.call_count == 8
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_queries_that_cancel_the_state(dtype, kernel_calls):
+    args = scans.with_a_large_state(1024, dtype, TRITON_DEVICE)
+    check_fused(lambda q, k, v: (q @ k.mT / 32).tril() @ v, *args, kernel="scan")
+    assert kernel_calls.call_count == 4

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnrewrite
-from attnrewrite.kernels.scan import chunks
+from attnrewrite.kernels.scan import chunks, steps
 from tests.helpers import INF, check, check_fused, compiled, grid, padding, qkv, results, scores
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -306,3 +306,20 @@ def test_chains_that_are_no_attention_are_not_looked_at():
     with torch.compiler.set_stance("fail_on_recompile"):
         rewritten(torch.randn(2, 90, 16))
     assert not report.sites
+
+
+def with_a_large_state(n, dtype, device="cpu"):
+    """Keys and values share offsets, so that their state grows with the length. The queries cancel most of it."""
+    q, k, v = qkv(n, dim=32, heads=1, batch=1)
+    return [x.to(device, dtype) for x in (F.layer_norm(q, (32,)), k + 2, v + 2)]
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, HALF], ids=str)
+@pytest.mark.parametrize("mask", [torch.tril, torch.clone])
+def test_queries_that_cancel_the_state(mask, dtype):
+    check_fused(lambda q, k, v: mask(q @ k.mT / 32) @ v, *with_a_large_state(1024, dtype), kernel="scan")
+
+
+def test_the_pieces_for_tf32_add_up(monkeypatch):
+    monkeypatch.setattr(steps, "rounds_to_tf32", lambda device: True)
+    check_fused(weighed(retention), *inputs(), kernel="scan")

@@ -46,21 +46,21 @@ class Decay(NamedTuple):
 
 
 def scan(q: Tensor, k: Tensor, v: Tensor, scale: Tensor, shift: Any, strict: bool, decay: Decay | None) -> Tensor:
-    """The output in float32. All three have the same heads, and the scale has the axes of a decay's rate."""
+    """In float32. All three have the same heads, and the scale has the axes of a decay's rate."""
     queries, places, chunk = q.size(2), q.size(2) + shift, chunk_size(hint(q.size(3)), hint(v.size(3)))
     q, k, v = (_in_chunks(x, by, places, chunk) for x, by in ((q, shift), (k, 0), (v, 0)))
     start, row, column = _places(q, chunk)
     sees = column < row if strict else column <= row
     weights = product(q, k.mT) * (scale * decay(start, row, column, sees) if decay else scale)
-    out = product(torch.where(sees, weights, 0).to(v.dtype), v).float()
+    out = product(torch.where(sees, weights, 0), v)
     if decay:
-        k, spoilt = _confined((k * decay(start, chunk, row, start + chunk < places)).to(v.dtype), HUGE)
+        k, spoilt = _confined(k * decay(start, chunk, row, start + chunk < places), HUGE)
         states = product(k.mT, v)
         before = _decayed_sums(states.flatten(3), decay, chunk, places, may_group=True).view_as(states)
         out = out + product(q, before) * (scale * decay(start, row, 0)) + spoilt
     else:
         states = product(k.mT, v)
-        out = out + product(q, (_earlier_sums(states.flatten(3)).view_as(states) * scale).to(q.dtype))
+        out = out + product(q, _earlier_sums(states.flatten(3)).view_as(states) * scale)
     return shifted(out.flatten(2, 3), -shift, queries)
 
 
@@ -100,11 +100,11 @@ def _decayed_sums(states: Tensor, decay: Decay, span: int, places: Any, may_grou
     start, row, column = _places(groups, whole)
 
     def weigh(weights: Tensor) -> Tensor:
-        return product(weights.to(groups.dtype).expand(*groups.shape[:3], -1, -1).contiguous(), groups)
+        return product(weights.expand(*groups.shape[:3], -1, -1).contiguous(), groups)
 
     sums = weigh(decay(start, row, column + span, column < row))
     if not grouped:
         return sums.squeeze(2)
     totals, spoilt = _confined(weigh(decay(start, whole, column + span, start + whole < places)))
     before = _decayed_sums(totals.squeeze(3), decay, whole, places, may_group=False)[:, :, :, None]
-    return shifted((sums + before * decay(start, row, 0) + spoilt).to(sums.dtype).flatten(2, 3), 0, count)
+    return shifted((sums + before * decay(start, row, 0) + spoilt).flatten(2, 3), 0, count)

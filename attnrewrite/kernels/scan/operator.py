@@ -20,11 +20,6 @@ from .form import LinearForm, Side, read_linear_form
 from .steps import product, shifted
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """A state can exceed the range of float16 where no score and no output does."""
-    return torch.float32 if dtype == torch.float16 else dtype
-
-
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[Any], spec: str, heads_last: bool
 ) -> Tensor:
@@ -33,7 +28,7 @@ def _attend(
     operands = Operands(q, k, v, None, tensors, sizes)
     block = Block.whole(operands.extents, list(map(widened, tensors)), sizes, q.device)
     if not (is_fused := fused.takes(form, operands)):
-        q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
+        q, k, v = q.float(), k.float(), v.float()  # a state needs more range and more digits than any score
     if form.shift or any(x.uses(HEAD) for x in (form.scale, form.key.factor, form.key.mask)):
         k, v = (x[:, :, None].expand(-1, -1, q.size(1) // x.size(1), -1, -1).flatten(1, 2) for x in (k, v))
     k, live = _weighed_keys(k, form.key, block), _live_rows(form, block, q.size(2))
@@ -43,7 +38,7 @@ def _attend(
         out = fused.scan(q, k, v, *causal, heads_last) if is_fused else scan(q, k, v, *causal)
     else:
         rows, state = q.unflatten(1, (k.size(1), -1)).flatten(2, 3), product(k.mT, v)
-        state = state if form.scale is ONE else (state * block(form.scale)).to(q.dtype)
+        state = state if form.scale is ONE else state * block(form.scale)
         out = product(rows, state).reshape(*q.shape[:3], v.size(3))
     if form.query.factor is not ONE:
         out = out * (block(form.query.factor) if live is None else torch.where(live, block(form.query.factor), 0))

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...compat.symbols import always, is_static
+from ..triton.device import uses_tf32
+
+TF32_BITS = -0x2000
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -46,7 +49,19 @@ class _Product(torch.autograd.Function):
 
 def _multiply(a: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        return (b.mT @ a.mT).mT if transposed else a @ b
+        return _with_all_digits(b.mT, a.mT).mT if transposed else _with_all_digits(a, b)
+
+
+def _with_all_digits(a: Tensor, b: Tensor) -> Tensor:
+    """TF32 would round a state. That grows with the length, and queries may cancel it, but not its rounding."""
+    if not rounds_to_tf32(a.device):
+        return a @ b
+    lost_of_a, lost_of_b = (x - (x.view(torch.int32) & TF32_BITS).view(x.dtype) for x in (a.detach(), b.detach()))
+    return (a - lost_of_a) @ (b - lost_of_b) + (lost_of_a @ b + a @ lost_of_b)
+
+
+def rounds_to_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and uses_tf32()
 
 
 class _Shifted(torch.autograd.Function):

@@ -147,6 +147,8 @@ def _sums(
     program: Program, node: fx.Node, reader: fx.Node, near: Rows, operands: list[tuple[fx.Node, Index[Axis]]]
 ) -> EdgeProduct:
     (weights, per_edge), values = sorted(operands, key=lambda x: hint(example(x[0]).numel()))
+    if not hint(example(weights).numel()):
+        raise Mismatch(reader, "has no edges to weigh")
     check_readable(program, weights, reader, node)
     if not (far := read_rows(program, *values, reader, node)).picks:
         raise Mismatch(reader, "weighs values that are not plainly gathered, so each edge has features of its own")

@@ -7,6 +7,7 @@ Either product may be missing, as when the einsum gives the scores, or takes the
 
 from __future__ import annotations
 
+import string
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import combinations
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.backends import opt_einsum
 
 from ...capture import Program, calls, dtensors
 from ...capture.calls import example
@@ -33,6 +35,12 @@ class _Order(NamedTuple):
     factors: tuple[int, ...]
     values: int | None
 
+    @property
+    def is_eagers(self) -> bool:
+        """In any other order, a step could overflow float16 where eager's do not."""
+        steps = [*self.makers, *self.factors, *[self.values] * (self.values is not None)]
+        return steps == list(range(len(self.terms))) and not (opt_einsum.is_available() and opt_einsum.enabled)
+
 
 def long_einsums(program: Program) -> Iterator[Restatement]:
     for node in list(program.graph.nodes):
@@ -42,9 +50,18 @@ def long_einsums(program: Program) -> Iterator[Restatement]:
             named = calls.arguments(node)
             inputs, arrow, result = named["equation"].replace(" ", "").partition("->")
             terms = tuple(inputs.split(","))
-            is_plain = arrow and all(x.isalpha() and len(set(x)) == len(x) for x in terms)
-            if is_plain and (order := next(_orders(terms, result), None)):
+            terms, result = _without_ellipses(terms, result, [example(x).ndim for x in named["tensors"]])
+            is_plain = arrow and all(len(set(x)) == len(x) for x in terms)
+            orders = (x for x in _orders(terms, result) if example(node).dtype != torch.float16 or x.is_eagers)
+            if is_plain and (order := next(orders, None)):
                 yield Restatement(node, partial(_in_steps, program, node, order, named["tensors"]))
+
+
+def _without_ellipses(terms: tuple[str, ...], result: str, ranks: Sequence[int]) -> tuple[tuple[str, ...], str]:
+    unused = "".join(x for x in string.ascii_letters if x not in "".join(terms))
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spelled = tuple(term.replace("...", unused[:count][::-1]) for term, count in zip(terms, counts, strict=True))
+    return spelled, result.replace("...", unused[: max(counts)][::-1])
 
 
 def _count_operands(node: fx.Node) -> int:

@@ -40,7 +40,7 @@ def one_product_for_each_softmax(program: Program) -> Iterator[Restatement]:
 
 def _looks_like_a_mix(node: fx.Node) -> bool:
     node = before_casts(node)
-    if calls.name_of(node) in ("mul", "truediv", "div"):
+    if calls.name_of(node) in ("mul", "truediv", "div", "dropout"):
         return any(map(_looks_like_a_mix, node.all_input_nodes))
     return calls.name_of(node) in ("add", "sub") and sum(comes_from(x, SOFTMAXES) for x in node.args) == 2
 
@@ -61,6 +61,8 @@ def _terms(
     weights = [x for x in (a, b) if comes_from(x, SOFTMAXES) and have_one_shape(x, node)]
     if name == "to" and weights == [a] and example(a).device == example(node).device:
         return _terms(program, weighing, a, node, factors) if example(node).is_floating_point() else whole
+    if name == "dropout" and (not named["train"] or named["p"] == 0):
+        return _terms(program, weighing, a, node, factors)
     if name in ("add", "sub") and len(weights) == 2 and isinstance(named["alpha"], int | float):
         second = *factors, named["alpha"] * (1 if name == "add" else -1)
         return _terms(program, weighing, a, node, factors) + _terms(program, weighing, b, node, second)

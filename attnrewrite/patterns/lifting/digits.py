@@ -104,6 +104,8 @@ def is_one(size: Any) -> bool:
 def regroup(digits: Sequence[D], shape: Sequence[Any]) -> Index[D] | None:
     """The index in a tensor of `shape` with the same flat position; None if no splitting of digits gives one."""
     pending, index = list(leaves(digits)), []
+    if not all(map(hint, shape)):
+        return None
     for size in shape:
         taken: list[D] = []
         while not same(covered := extent(taken), size):

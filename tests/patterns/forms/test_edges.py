@@ -303,3 +303,13 @@ def test_gathered_keys_that_several_queries_share_go_to_the_tiles():
         return (q @ k[nearest].mT).softmax(-1) @ v[nearest]
 
     assert check_fused(f, torch.randn(9, 5, DIM), *torch.randn(2, 11, DIM), torch.randint(11, (9, 7))).kernel != "csr"
+
+
+def test_a_graph_without_edges_is_left_alone():
+    def attend(q, k, v, ends):
+        source, target = ends
+        e = (q[target] * k[source]).sum(-1).exp()
+        weights = e / (add_by_index(e, target, len(q))[target] + 1e-16)
+        return add_by_index(v[source] * weights[..., None], target, len(q))
+
+    check_left_alone(attend, *graph(edges=0), because="no edges")

@@ -342,6 +342,14 @@ def test_a_difference_cancels_what_the_values_have_in_common(gain, dtype):
     check_fused(attention, *on("cpp", q, k, v + 3, dtype=dtype), count=2)
 
 
+@pytest.mark.parametrize(("rate", "training", "count"), [(0.5, False, 2), (0.0, True, 2), (1.0, True, 0)])
+def test_only_an_idle_dropout_may_follow_a_difference(rate, training, count):
+    def attention(q, k, v):
+        return F.dropout(scores(q, k).softmax(-1) - 0.4 * scores(k, q).softmax(-1), rate, training) @ v
+
+    assert sum(site.rewritten for site in check(attention, *qkv())) == count
+
+
 @pytest.mark.parametrize("name", MIXES)
 def test_mixes_of_the_same_scores(name):
     check_fused(causal(MIXES[name]), *qkv(), count=2)

@@ -17,6 +17,8 @@ TAKEN = {
     "temperatures": lambda q, k, v, g: torch.einsum("bhid,bhjd,h->bhij", q, k, g[:, 0, 0]).softmax(-1) @ v,
     "gated_weights": lambda q, k, v, g: torch.einsum("bhij,hij,bhje->bihe", scores(q, k).softmax(-1), g, v).flatten(2),
     "all_in_one": lambda q, k, v, g: torch.einsum("bhid,bhjd,hij,bhje->bihe", q, k, decay(q, k), v),
+    "ellipsis": lambda q, k, v, g: torch.einsum("...id,...jd,...ij,...je->...ie", q, k, g, v),
+    "a_number": lambda q, k, v, g: torch.einsum("bhid,bhjd,->bhij", q, k, g[0, 0, 0]).softmax(-1) @ v,
     "no_factor": lambda q, k, v, g: torch.einsum("bhid,bhjd,bhje->bhie", q, k, v),
 }
 LOOK_ALIKES = {
@@ -42,3 +44,13 @@ def test_look_alikes(name):
 
 def test_lengths_that_vary():
     check_fused(TAKEN["all_in_one"], *qkv(40), None, dynamic=True, kernel="scan")
+
+
+def test_float16_keeps_the_order_that_does_not_overflow():
+    def attention(q, k, v, small, a, b):
+        return (scores(q, k) + torch.einsum("bhid,h,bhjd->bhij", a, small, b)).softmax(-1) @ v
+
+    a, b, _ = qkv(40)
+    args = [x.half() for x in (*qkv(40), torch.full((4,), 2.0**-16), 150 * a, 150 * b)]
+    assert (args[4] @ args[5].mT).isinf().any()
+    check_fused(attention, *args, train=False)

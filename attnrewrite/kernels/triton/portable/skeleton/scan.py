@@ -66,14 +66,28 @@ def decayed(
 
 
 @triton.jit
-def product_in_range(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`b` may be float32, and exceed the range of float16. TF32 has the same precision, but its products truncate."""
-    if a.dtype == tl.float16 and b.dtype == tl.float32:
-        rounded = ((b.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        result = tl.dot(a.to(tl.float32), tl.where(b == b, rounded, b), acc, input_precision="tf32")
+def rounded_like(x: tl.tensor, half: tl.tensor) -> tl.tensor:
+    """`x` is float32, and may exceed the range of float16. TF32 has the same precision, but its products truncate."""
+    if half.dtype == tl.float16:
+        result = tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
     else:
-        result = tl.dot(a, b.to(a.dtype), acc)
+        result = x.to(half.dtype)
     return result
+
+
+@triton.jit
+def product_in_range(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`b` may be float32."""
+    if b.dtype == tl.float32:
+        b = rounded_like(b, a)
+    return tl.dot(a.to(b.dtype), b, acc, input_precision="tf32")
+
+
+@triton.jit
+def product_with_state(q: tl.tensor, state: tl.tensor) -> tl.tensor:
+    """The state goes in two pieces. It grows with the length, and queries may cancel it, but not its rounding."""
+    rest = state - rounded_like(state, q).to(tl.float32)
+    return product_in_range(q, rest, product_in_range(q, state, None))
 
 
 @triton.jit
@@ -129,7 +143,7 @@ def scan_kernel(
             q = load_chunk(of_queries, start, places, feature, DIM)
             k = load_chunk(of_keys, start, places, feature, DIM)
             v = load_chunk(values, start, places, value, VALUE_DIM)
-            out = decayed(product_in_range(q, state, None), rate, Levels, start, row, 0, places) * scale
+            out = decayed(product_with_state(q, state), rate, Levels, start, row, 0, places) * scale
             weights = decayed(tl.dot(q, tl.trans(k)), rate, Levels, start, row, column, places) * scale
             out = tl.dot(tl.where(column < row if STRICT else column <= row, weights, 0.0).to(v.dtype), v, out)
             pointers, real = locate(outputs, start, places, value, VALUE_DIM)
