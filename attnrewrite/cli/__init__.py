@@ -30,7 +30,6 @@ def _commands(*inputs: Path) -> ModuleType:
             check_head(path)
         except BadFile as error:
             raise Failure(f"{path} {error}") from error
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, would log its steps
     import attnrewrite
 
     from .. import api

@@ -55,6 +55,11 @@ class Tiled(FusedProvider):
     def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
         return Speed(Pace(45, more_picoseconds=15), Pace(45, more_picoseconds=35))
 
+    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
+        """One block of float32 scores, which is all of them in a small call."""
+        scores = math.prod(map(hint, padded_extents(spec, operands)))
+        return 4 * min(scores, BLOCK_ELEMENTS.get(operands.q.device.type, BLOCK_ELEMENTS_ELSEWHERE))
+
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False
 

@@ -1,5 +1,6 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
+from .advice import Advice
 from .core.candidates import Candidate, ends_amid_attention, find_candidates
 from .forms.edges import with_edge_lists
 from .forms.loops import join_loops
@@ -12,6 +13,7 @@ from .splits import find_splits
 
 __all__ = [
     "IDENTITIES",
+    "Advice",
     "Candidate",
     "Match",
     "Mismatch",

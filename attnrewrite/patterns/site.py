@@ -15,6 +15,7 @@ from ..capture.program import CANCELS, WINDOWS
 from ..compat.symbols import is_static
 from ..spec.algebra import ZERO, compact
 from ..spec.layout import Rearrangement
+from .advice import Advice
 from .core.candidates import Candidate
 from .core.normalisers import epsilon_reaches_gradients
 from .core.path import ScorePath
@@ -47,7 +48,7 @@ def match(program: Program, candidate: Candidate) -> Match:
     second = read_product(program, candidate.second)
     check_site(program, second.node, second.operands)
     if second.bias is not None or program.written_by(second.node):
-        raise Mismatch(second.node, "adds to or writes into another tensor", "do that after a plain product")
+        raise Mismatch(second.node, "adds to or writes into another tensor", Advice.ADD_AFTERWARDS)
     failures = {}
     for first in sorted(candidate.firsts, key=lambda x: not _reads_the_values(program, x, second)):
         try:
@@ -63,8 +64,8 @@ def _most_telling(program: Program, failures: dict[fx.Node, Mismatch], second: P
     failure = next(own, next(iter(failures.values())))
     views = {calls.name_of(alias) for x in second.operands for alias in program.storage(program.current(x)).nodes}
     if isinstance(failure, MovedScores) and views & {"as_strided", "unfold"}:
-        advice = "overlapping chunks need fixed sizes, and moves that do no more than give each query a band of keys"
-        return Mismatch(failure.node, failure.problem, advice)
+        limit = "overlapping chunks need fixed sizes, and moves that do no more than give each query a band of keys"
+        return Mismatch(failure.node, f"{failure.problem} ({limit})")
     return failure
 
 
@@ -131,7 +132,7 @@ def _read(path: ScorePath, first: Product, second: Product, side: int, roles: Ro
     lifter = ScoreLifter(path, first, second.node, roles, sizes)
     weight = lifter.weight(second.operands[side], second.reader, roles.locate(roles.weights, lifter.coords))
     if example(first.node).dtype == torch.float32 and epsilon_reaches_gradients(weight):
-        raise Mismatch(second.node, "takes weights whose epsilon changes the gradients", "use one of 1e-7 or less")
+        raise Mismatch(second.node, "takes weights whose epsilon changes the gradients")
     spec, sink = read_spec(weight, lifter.steps(), lifter.sum_dtype)
     spec = replace(spec, bfloat16_scores=example(first.node).dtype == torch.bfloat16)
     spec = spec.with_hints(rounds_sums=bool(lifter.sum_dtype) and not lifter.adds_in_float32)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from ..compat.symbols import hint, is_static
+from ..compat.unbacked import depends_on_data
 from ..kernels import KERNELS, PROVIDERS, SCAN, TILED, Offer, Provider, Rank, Refusal, Target
 from ..kernels.common import processor
 from ..runtime import faults
@@ -33,6 +34,8 @@ SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this m
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
 USE_FORCE = "the option `force` rewrites it anyway"
+ALLOW_OTHERS = "allow other kernels"
+ALLOW_OTHERS_AND_FORCE = f"{ALLOW_OTHERS}, and set the option `force` if no gain is then expected"
 Chosen = TypeVar("Chosen", covariant=True)
 
 
@@ -45,6 +48,7 @@ class Plan(Generic[Chosen]):
     advice: str | None = None  # for a site that is left alone
     fallbacks: tuple[str, ...] = ()  # see `Target`
     seconds: float | None = None  # the estimate for the kernel
+    held_bytes: int = 0  # see `Provider.held_bytes`
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,12 @@ def plan(
         bids = _in_order(bids, spec)
     ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in asked}
     if not bids:
-        advice = "name other kernels, or none" if options.kernel or options.exclude else None
-        subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
-        return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out, advice)
+        return _refused(request, others, ruled_out)
     best, (provider, offer, seconds) = next(iter(bids.items()))
     if offer.rank is Rank.NO_GAIN and not options.insists:
         others = {name: bid.offer.reason for name, bid in bids.items()} | others
-        here = {name for x in PROVIDERS if x.runs_on(target.device) for name in (x.name, x.variant)}
-        for_this_device = {name: why for name, why in others.items() if name in here}
-        return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {USE_FORCE}", others, USE_FORCE)
+        closest = min(bids, key=lambda name: (name == TILED.name, bids[name].seconds or math.inf))
+        return Plan(None, None, f"no gain expected ({closest}: {others[closest]}); {USE_FORCE}", others, USE_FORCE)
     others |= {name: f"ranked after {best}: {bid.offer.reason}" for name, bid in bids.items() if name != best}
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"
@@ -99,7 +100,25 @@ def plan(
         reason += f"; estimated to be {gain:.1f} times as fast as the code as written"
         reason += "" if spec.hints.lengths or not work else f", at {work.queries:,} queries and {work.keys:,} keys"
     worthwhile = [bid.provider for bid in bids.values() if options.kernel or bid.offer.rank is not Rank.NO_GAIN]
-    return Plan(provider, best, reason, others | ruled_out, None, stand_ins(provider, worthwhile, options), seconds)
+    fallbacks, held = stand_ins(provider, worthwhile, options), held_by(provider, spec, operands)
+    return Plan(provider, best, reason, others | ruled_out, None, fallbacks, seconds, held)
+
+
+def held_by(provider: Provider, spec: AttentionSpec, operands: Operands) -> int:
+    """Nothing is counted at sizes that depend on data."""
+    return 0 if any(map(depends_on_data, padded_extents(spec, operands))) else provider.held_bytes(spec, operands)
+
+
+def _refused(request: _Request, refusals: dict[str, str], ruled_out: dict[str, str]) -> Plan[Provider]:
+    """It gives the refusals of the kernels that the user named, or else that of the one that takes the most."""
+    options, device = request.options, request.target.device
+    general = "triton" if device == "cuda" else "cpp" if device == "cpu" else TILED.name
+    subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
+    telling = "; ".join(f"{name}: {refusals[name]}" for name in options.kernel or [general])
+    others_can = isinstance(_assess(TILED, replace(request, options=replace(options, exclude=()))), _Bid)
+    advice = (ALLOW_OTHERS if options.force else ALLOW_OTHERS_AND_FORCE) if others_can else None
+    reason = "; ".join(filter(None, (f"{subject} can run it ({telling})", advice)))
+    return Plan(None, None, reason, refusals | ruled_out, advice)
 
 
 def _in_order(bids: dict[str, _Bid], spec: AttentionSpec) -> dict[str, _Bid]:
@@ -267,7 +286,3 @@ def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> b
     queries, keys = (max(hint(n), TYPICAL_LENGTH) if may_grow and not is_static(n) else hint(n) for n in lengths)
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
     return hint(batch) * hint(heads) * queries * keys < least or queries < UPGRADE_QUERIES
-
-
-def _listing(reasons: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())

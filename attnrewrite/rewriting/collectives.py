@@ -15,13 +15,10 @@ from torch import Tensor, fx
 
 from ..capture import Program, calls, dtensors
 from ..capture.dtensors import REPLICATED, SUMMED, Place, Take
-from ..patterns import Match, Mismatch
+from ..patterns import Advice, Match, Mismatch
 from ..patterns.matches import Shard
 
-ADVICE = (
-    "redistribute its inputs ahead of it, such as keys and values to `Replicate()`; "
-    "the option `force` fuses it anyway, if no rank can fall back to eager alone"
-)
+ADVICE = Advice.REDISTRIBUTE
 
 
 def check_collectives(program: Program, match: Match, shard: Shard, from_scores: Collection[fx.Node]) -> None:

@@ -19,7 +19,17 @@ from ..compat.dynamo import add_global_guard
 from ..compat.trees import tree_leaves
 from ..compat.unbacked import NeedsData
 from ..kernels import TRITON, Target
-from ..patterns import Candidate, Match, Mismatch, find_candidates, fix_selections, join_loops, match, with_edge_lists
+from ..patterns import (
+    Advice,
+    Candidate,
+    Match,
+    Mismatch,
+    find_candidates,
+    fix_selections,
+    join_loops,
+    match,
+    with_edge_lists,
+)
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks, too_many_calls
 from ..planning.products import computes_products
@@ -305,6 +315,6 @@ def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
     derived, way_out = liveness.derived_from(program, first, [*(found.second for found in matches), *statistics])
     inputs = (program.current(x) for found in matches for x in (*found.qkv, *found.tensors))
     if way_out := way_out or next((x for x in inputs if x in derived), None):
-        advice = "they must exist in full, so fusing would add work; drop that use, or do not return them"
-        raise Mismatch(way_out, "makes the scores or weights needed outside the attention", advice)
+        problem = "makes the scores or weights needed outside the attention, so they must exist in full"
+        raise Mismatch(way_out, problem, Advice.DROP_THE_OTHER_USE)
     return derived.union(*(found.products for found in matches))

@@ -45,7 +45,7 @@ def planned(
     stored = rewritten and not spec.jagged and stored_like_scores(spec, operands)
     count = rewritten * len(further_products(spec.score))
     computed = f"computes {count} further product{'s' * (count > 1)} in the kernel" if count else ""
-    reason = "; ".join(filter(None, (plan.reason, computed, STILL_QUADRATIC if stored else "", remark)))
+    reason = "; ".join(filter(None, (plan.reason, computed, STILL_QUADRATIC if stored else "", remark * rewritten)))
     site = replace(
         unmatched(node, reason, plan.advice, rewritten or not score_bytes),
         rewritten=rewritten,
@@ -54,7 +54,7 @@ def planned(
         alternatives=dict(plan.alternatives),
         formula=formula(spec, operands.sink is not None),
         shape=shape,
-        bytes_avoided=math.prod(shape) * score_bytes * rewritten,
+        bytes_avoided=max(0, math.prod(shape) * score_bytes - plan.held_bytes) * rewritten,
     )
     if any(map(depends_on_data, padded_extents(spec, operands))):  # the example does not show them
         return replace(site, shape=None, bytes_avoided=0)

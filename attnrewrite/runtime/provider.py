@@ -132,6 +132,10 @@ class Provider(ABC):
         """On an H100, for a site that it has made an offer for. Without one, its rank alone counts."""
         return None
 
+    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
+        """What it builds in memory in place of the scores at the example's size, such as a mask as a bias."""
+        return 0
+
     def confines_nan(self, spec: AttentionSpec) -> bool:
         """Whether it honours `spec.confines_nan`, in the output and in every gradient."""
         return False

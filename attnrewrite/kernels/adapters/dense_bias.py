@@ -17,7 +17,7 @@ from ...runtime.provider import Refusal, learned_slots, trains
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
 from ...spec.evaluate import Block
-from ...spec.expr import KEY, MINUS_INF, SCORE, TRUE, Expr, find, walk
+from ...spec.expr import KEY, MINUS_INF, QUERY, SCORE, TRUE, Expr, find, walk
 from ...spec.pairs import extents_of
 from .score_form import CANNOT_TRAIN_WITH_NAN_ROWS, ScoreForm
 
@@ -48,8 +48,17 @@ def refusal(spec: AttentionSpec, form: ScoreForm, operands: Operands) -> Refusal
     return CANNOT_TRAIN_WITH_NAN_ROWS if spec.zero_nan_rows and trains(operands) else None
 
 
+def elements(formula: Expr, operands: Operands) -> int:
+    return math.prod(map(hint, extents_of(formula, operands.extents)))
+
+
 def is_too_large(formula: Expr, operands: Operands) -> bool:
-    return math.prod(map(hint, extents_of(formula, operands.extents))) > MAX_BIAS
+    return elements(formula, operands) > MAX_BIAS
+
+
+def float32_bytes(formula: Expr, operands: Operands) -> int:
+    """Of the formula as a bias, which is one row if all queries share it."""
+    return 4 * elements(formula, operands) // (1 if formula.uses(QUERY) else max(1, hint(operands.extents[2])))
 
 
 def may_add_fills(form: ScoreForm) -> bool:

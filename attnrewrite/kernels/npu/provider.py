@@ -87,6 +87,11 @@ class Npu(KernelPairProvider):
             return Offer(Rank.NO_GAIN, "npu_fusion_attention would need the mask as a bias of over 2 GiB")
         return Offer(Rank.GENERAL, "npu_fusion_attention takes the whole mask or bias")
 
+    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
+        if spec.jagged or _is_sparse(spec, accepted_score_form(spec)):
+            return 0
+        return dense_bias.float32_bytes(dense_bias.logit_without_score(spec), operands)
+
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         form = read_score_form(spec)
         return bool(spec.dropout or spec.jagged) or not (form and form.is_plain and is_band(spec.mask))

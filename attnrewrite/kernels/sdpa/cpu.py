@@ -23,7 +23,7 @@ from ...spec import algebra as al
 from ...spec.evaluate import Block
 from ...spec.expr import KEY, QUERY, TRUE, Expr, const, find
 from .. import tiled
-from ..adapters.dense_bias import is_too_large
+from ..adapters.dense_bias import float32_bytes, is_too_large
 from ..adapters.score_form import accepted_score_form, read_softmax_form
 from ..common import processor
 from .stock import checkpoint_refusal
@@ -83,6 +83,9 @@ class CpuFlash(FusedProvider):
             return Offer(Rank.NO_GAIN, "PyTorch's CPU flash kernel would need the mask as a bias of over 2 GiB")
         no_gain = processor.too_tiny(spec, operands) or processor.lone_queries(operands)
         return no_gain or Offer(Rank.GENERAL, "PyTorch's CPU flash kernel takes the mask as a bias")
+
+    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
+        return 0 if (bias := _flash_form(spec).bias) is al.ZERO else float32_bytes(bias, operands)
 
     def confines_nan(self, spec: AttentionSpec) -> bool:
         return True

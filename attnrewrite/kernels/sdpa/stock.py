@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...compat.symbols import hint
 from ...runtime.provider import Offer, Provider, Rank, Refusal, Target, trains
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
@@ -84,6 +85,11 @@ class Stock(Provider):
             return Offer(Rank.NO_GAIN, "it would need the mask as a bias of over 2 GiB")
         return Offer(max(offer.rank, Rank.GENERAL), f"{offer.reason}, with the mask as a bias")
 
+    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
+        if spec.jagged or not needs_bias(spec, accepted_score_form(spec)):
+            return 0
+        return dense_bias.float32_bytes(dense_bias.logit_without_score(spec), operands)
+
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         form, (q, k, v) = accepted_score_form(spec), operands[:3]
         causal = spec.mask is not TRUE
@@ -149,6 +155,9 @@ class Math(Stock):
 
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer:
         return Offer(Rank.NO_GAIN, "PyTorch's math kernel holds the whole score matrix")
+
+    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
+        return 4 * math.prod(map(hint, operands.extents))
 
     def attend(self, call: SdpaCall, target: Target) -> Tensor:
         *positional, scale = call

@@ -10,6 +10,7 @@ from torch import fx
 from ...capture import Program, calls
 from ...capture.calls import example
 from ...compat.symbols import hint
+from ..advice import Advice
 from ..lifting import views
 from ..lifting.digits import Axis, Index, broadcast, is_one, same
 from ..lifting.lift import has_known_shape
@@ -37,7 +38,7 @@ class ScorePath:
             raise MovedScores(
                 writer,
                 "overwrites a part of the scores, or a detached alias of them",
-                "use masked_fill or where on the whole matrix",
+                Advice.WHOLE_MATRIX,
             )
         return source
 
@@ -83,9 +84,8 @@ class ScorePath:
         if views.is_view(source):
             inner = views.source_index(source, index)
             if inner is None:
-                raise MovedScores(
-                    source, "cuts the scores or mixes their axes", "apply it to the queries or keys instead"
-                )
+                advice = Advice.SLICE_THE_OPERANDS if self._slices_the_product(source) else None
+                raise MovedScores(source, "cuts the scores or mixes their axes", advice)
             return calls.arguments(source)["input"], source, inner
         shape = example(source).shape
         carriers = [x for x in calls.data_inputs(source) if _fits(example(x), shape) and self.source(x, source)]
@@ -93,6 +93,10 @@ class ScorePath:
             raise not_elementwise(source)
         widest = max(carriers, key=lambda x: hint(example(x).numel()))  # not a statistic of each row
         return widest, source, broadcast(index, example(widest).shape)
+
+    def _slices_the_product(self, view: fx.Node) -> bool:
+        """After a softmax, a slice of the keys would mean something else."""
+        return calls.name_of(view) == "slice" and self.source(view.all_input_nodes[0], view) is self.first
 
 
 def _fits(value: object, shape: torch.Size) -> bool:
@@ -103,8 +107,4 @@ def _fits(value: object, shape: torch.Size) -> bool:
 
 
 def not_elementwise(node: fx.Node) -> Mismatch:
-    return Mismatch(
-        node,
-        "is not a known elementwise step between the two products",
-        "scales, biases, masks, caps, casts, dropout and one softmax over the keys can be fused",
-    )
+    return Mismatch(node, "is not a known elementwise step between the two products")

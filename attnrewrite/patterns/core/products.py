@@ -10,6 +10,7 @@ from torch import fx
 
 from ...capture import Program, calls
 from ...capture.calls import example
+from ..advice import Advice
 from ..lifting.digits import D, Index, is_one
 from ..mismatch import Mismatch
 
@@ -48,8 +49,7 @@ def read_product(program: Program, node: fx.Node) -> Product:
     if not calls.is_aten(node):
         raise Mismatch(
             node,
-            "could not be traced to ATen operators",
-            "tensor subclasses, torch.func, hooks and in-place reshapes prevent that",
+            "could not be traced to ATen operators, as with tensor subclasses, torch.func, hooks or in-place reshapes",
         )
     named = calls.arguments(node)
     match calls.name_of(node):
@@ -75,7 +75,7 @@ def _trailing(count: int) -> Labels:
 def _matmul(node: fx.Node, a: fx.Node, b: fx.Node, **extras: Any) -> Product:
     ranks = example(a).ndim - 2, example(b).ndim - 2
     if min(ranks) < 0:
-        raise Mismatch(node, "has a one-dimensional operand", "give it a leading dimension of size 1")
+        raise Mismatch(node, "has a one-dimensional operand", Advice.ADD_A_DIMENSION)
     labels = (*_trailing(ranks[0]), "m", "k"), (*_trailing(ranks[1]), "k", "n")
     return Product(node, node, (a, b), labels, (*_trailing(max(ranks)), "m", "n"), **extras)
 

@@ -10,8 +10,10 @@ from torch import fx
 from ...capture import Program
 from ...capture.calls import example
 from ...capture.program import FLEX
+from ...compat.unbacked import depends_on_data
 from ...spec import DTYPES, AttentionSpec, Original
 from ...spec.expr import Expr
+from ..advice import Advice
 from ..lifting.coords import Sizes
 from ..lifting.lift import has_known_shape
 from ..mismatch import Mismatch
@@ -38,16 +40,18 @@ def original_of(product: fx.Node) -> Original:
 
 def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> None:
     if example(node).dtype not in DTYPES:
-        raise Mismatch(node, f"runs in {example(node).dtype}", "kernels take float32, float16 and bfloat16")
+        advice = Advice.USE_FLOAT32 if example(node).dtype.is_floating_point else None
+        raise Mismatch(node, f"runs in {example(node).dtype}, which no kernel takes", advice)
     if not all(has_known_shape(example(x)) for x in operands):
-        advice = "for a length from `.item()`, call `torch._check(length > 0)`"
+        from_data = any(depends_on_data(size) for x in operands for size in example(x).shape)
+        advice = Advice.CHECK_THE_LENGTH if from_data else None
         raise Mismatch(node, "has an operand that is empty, or whose shape depends on data", advice)
     check_mode(program, node)
 
 
 def check_mode(program: Program, node: fx.Node) -> None:
     if program.modes[node].vmaps:
-        raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", "use a batch dimension instead")
+        raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", Advice.BATCH_WITHOUT_VMAP)
     if program.modes[node].forward_ad:
         raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")
     if program.modes[node].inner_gradients and program.needs_grad(node):

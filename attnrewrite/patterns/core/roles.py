@@ -120,7 +120,7 @@ def sort_axes(
     query = whole_dims[-1] if whole_dims else tuple(free)
     shared = [axis for axis in rest if axis not in free]
     if not query and any((axis in k.axes) != (axis in v.axes) for axis in shared):
-        raise Mismatch(first, "mixes scores instead of making them", "heads that talk to each other cannot be fused")
+        raise Mismatch(first, "mixes scores instead of making them, as heads that talk to each other do")
     leads = len(shared) == 1 and shared[0] in leaves(weights[0])
     kv_head = () if leads else tuple(shared[-1:])
     return Roles(

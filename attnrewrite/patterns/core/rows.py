@@ -14,6 +14,7 @@ from ...spec.expr import Expr, const
 from ..lifting.digits import is_one, same
 from ..lifting.pointwise import is_cast
 
+NOT_OVER_THE_KEYS = "does not run over exactly the keys, or the next product sums over another axis, such as the heads"
 SOFTMAXES = {"softmax": "softmax", "_softmax": "softmax", "_safe_softmax": "softmax", "special_softmax": "softmax"}
 SOFTMAXES |= {"log_softmax": "log_softmax"}
 REDUCTIONS = {"amax": "row_max", "max": "row_max", "sum": "row_sum", "logsumexp": "row_logsumexp"}

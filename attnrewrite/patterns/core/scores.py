@@ -12,6 +12,7 @@ from ...capture.calls import example
 from ...spec import algebra as al
 from ...spec import masks
 from ...spec.expr import KEY, MAX_DEPTH, SCORE, Expr, const
+from ..advice import Advice
 from ..lifting import pointwise, rounding
 from ..lifting.coords import Coord, Sizes, join
 from ..lifting.digits import Index, extent, flat, put, same
@@ -20,7 +21,7 @@ from ..mismatch import Mismatch
 from .path import ScorePath, not_elementwise
 from .products import Product
 from .roles import Roles
-from .rows import RowOperation, read_row_operation
+from .rows import NOT_OVER_THE_KEYS, RowOperation, read_row_operation
 
 MAX_NESTING = 16  # steps on the stack; a longer chain is lifted in pieces, from the first product on
 
@@ -69,7 +70,7 @@ class ScoreLifter(Lifter):
             formula = self._lift_scores(source, index)
             self._nesting -= 1
             if formula.depth > MAX_DEPTH or len(self._weights) > MAX_ELEMENTS:
-                raise Mismatch(source, "ends more steps on the scores than a kernel takes", "gather them in one bias")
+                raise Mismatch(source, "ends more steps on the scores than a kernel takes")
             operator = source.all_input_nodes[0] if calls.is_item_of_tuple(source) else source
             blocked = not can_look_through(self.program, operator, self.site)
             self._weights[source, index] = Expr("no_grad", "float", (formula,)) if blocked else formula
@@ -108,7 +109,7 @@ class ScoreLifter(Lifter):
 
     def _check_rounding(self, node: fx.Node, formula: Expr, read: rounding.Read) -> None:
         if rounding.needs_subnormals(formula):
-            raise Mismatch(node, "relies on a subnormal number, which kernels take for zero", "use a larger epsilon")
+            raise Mismatch(node, "relies on a subnormal number, which kernels take for zero", Advice.LARGER_EPSILON)
         if self.program.needs_grad(node) and rounding.whole_scores_may_miss_a_kink(node, read):
             raise Mismatch(node, "has a kink that whole scores can hit, where rounding would change the gradient")
 
@@ -126,7 +127,7 @@ class ScoreLifter(Lifter):
         score = al.mul(SCORE, al.mul(const(self.roles.scale), al.to_kind(self.number(first.alpha), "float")))
         beta = al.to_kind(self.number(first.beta), "float")
         if first.bias is not None and beta is al.ZERO and self.program.needs_grad(first.bias):
-            raise Mismatch(node, "ignores a tensor that must get a gradient of zeros", "use a plain product")
+            raise Mismatch(node, "ignores a tensor that must get a gradient of zeros", Advice.PLAIN_PRODUCT)
         if first.bias is None or beta is al.ZERO:
             return score
         return al.add(score, al.mul(self.operand(first.bias, node, index), beta))
@@ -139,7 +140,7 @@ class ScoreLifter(Lifter):
             whole_row = same(example(row.source).shape[row.dim], extent(self.keys))
             index = put(index, row.dim, self.keys)
         if not whole_row or any(digit.position.uses(KEY) for digit in flat(put(index, row.dim, ()))):
-            raise Mismatch(node, "does not run over exactly the keys", "check its `dim`")
+            raise Mismatch(node, NOT_OVER_THE_KEYS)
         operands = [self.lift(row.source, row.reader, index)]
         if row.sink:
             for inner in row.inner:

@@ -15,7 +15,7 @@ from ..mismatch import Mismatch
 from .path import ScorePath
 from .products import Product
 from .roles import Roles
-from .rows import SOFTMAXES
+from .rows import NOT_OVER_THE_KEYS, SOFTMAXES
 
 Kind = Literal["max", "sum", "logsumexp"]
 KINDS: dict[str, Kind] = {"amax": "max", "max": "max", "sum": "sum", "logsumexp": "logsumexp"}
@@ -74,7 +74,7 @@ class Statistic:
         keys = set(leaves(roles.key))
         over_keys = all(dim in reduced for dim, axes in enumerate(index) if keys.intersection(axes))
         if not (over_keys and set(flat(own)) <= set(known) and set(flat(index)) == set(flat(roles.weights))):
-            raise Mismatch(self.node, "does not run over exactly the keys", "check its `dim`")
+            raise Mismatch(self.node, NOT_OVER_THE_KEYS)
         return index
 
 

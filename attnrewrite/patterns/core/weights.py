@@ -11,27 +11,28 @@ from torch import fx
 from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import SCORE, TRUE, Expr, walk
+from ..advice import Advice
 from ..mismatch import Mismatch
 from . import normalisers
 
-NOT_LINEAR = "makes the weights more than one softmax times a gate", "keep later steps linear"
+NOT_LINEAR = "makes the weights more than one softmax times a gate", None
 # operator that may not remain -> problem and advice
-LEFT_OVER = {
+LEFT_OVER: dict[str, tuple[str, Advice | None]] = {
     "shift_by_other_maximum": (
         "can be 0/0 in a row, as the maximum that is subtracted is not that of the masked scores",
-        "mask the scores before taking their maximum, or use `softmax`",
+        Advice.USE_SOFTMAX,
     ),
     "cleaned_overflow": (
         "gives zeros, after `nan_to_num`, in rows where `exp` or its sum overflows or vanishes",
-        "subtract the maximum of the masked scores first, or use `softmax`",
+        Advice.USE_SOFTMAX,
     ),
     "logsumexp_of_fills": (
         "is no softmax in a row that a finite fill may cover, where the logsumexp rounds to the fill",
-        "use `softmax`, or mask with -inf",
+        None,
     ),
-    "no_grad": ("stops the gradient inside the attention", "detach the queries and keys instead"),
-    "dropout": ("is not linear and follows the dropout", "apply dropout last"),
-    "nan_to_zero": ("cleans up NaN elsewhere than right after the softmax", "move it there"),
+    "no_grad": ("stops the gradient inside the attention", None),
+    "dropout": ("is not linear and follows the dropout", Advice.DROPOUT_LAST),
+    "nan_to_zero": ("cleans up NaN elsewhere than right after the softmax", Advice.CLEAN_AFTER_SOFTMAX),
     **dict.fromkeys(("softmax", "log_softmax", "exp_over_sum", "exp_minus_logsumexp"), NOT_LINEAR),
     **dict.fromkeys(("row_max", "row_sum", "row_logsumexp"), NOT_LINEAR),
 }
@@ -60,9 +61,9 @@ def _split(weight: Expr) -> tuple[AttentionSpec, Expr | None]:
     return AttentionSpec(score, nonzero, gate, softmax=False, dropout=dropout), None
 
 
-def _problem(spec: AttentionSpec) -> tuple[str, str] | None:
+def _problem(spec: AttentionSpec) -> tuple[str, Advice | None] | None:
     if not spec.score.uses(SCORE):
-        return "leaves nothing of the scores", ""
+        return "leaves nothing of the scores", None
     operators = {x.op for x in walk(*spec.formulas)}
     return next((problem for op, problem in LEFT_OVER.items() if op in operators), None)
 

@@ -24,7 +24,7 @@ def place_ahead_of(
         raise Mismatch(min(readers), "runs in another mode of autograd or autocast than the product with the values")
     for node in inputs:
         if writers := program.writers(node, place.prev, max(readers)):
-            raise Mismatch(writers[0], "overwrites an input before the attention ends", "move it behind the attention")
+            raise Mismatch(writers[0], "overwrites an input before the attention ends")
     return hoist(program, inputs, place)
 
 
@@ -35,7 +35,7 @@ def hoist(program: Program, nodes: Collection[fx.Node], place: fx.Node) -> fx.No
         if (node := pending.pop()) < place or node in late:
             continue
         if node is place or len(late) > MAX_MOVES or not _can_move(program, node, place):
-            raise Mismatch(node, "gives an input of the attention too late", "compute it ahead of the scores")
+            raise Mismatch(node, "gives an input of the attention too late")
         late.add(node)
         pending += node.all_input_nodes
     for node in sorted(late):

@@ -16,6 +16,7 @@ from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import BATCH, FALSE, KEY, QUERY, SCORE, TRUE, Expr, const, find, load, var, walk
 from ...spec.jagged import Jagged, Sequences
+from ..advice import Advice
 from ..core.operands import Operand
 from ..core.reading import Reading
 from ..core.roles import Axes, Roles
@@ -112,8 +113,7 @@ def _prove_pad(
             break
     else:
         if offsets:
-            advice = "index by `(offsets[:-1, None] + positions).clamp(max=x.size(0) - 1)`"
-            raise Mismatch(move.node, "is not known to put each token at its position", advice)
+            raise Mismatch(move.node, "is not known to put each token at its position", Advice.INDEX_BY_OFFSETS)
         return None
     for node in (move.jagged, offsets.node):
         check_readable(program, node, move.node, site)
@@ -121,7 +121,7 @@ def _prove_pad(
     for step in move.steps:
         if isinstance(step, Projection):
             if example(step.source).dtype != dtype:
-                raise Mismatch(last, "casts the padded tokens ahead of a projection", "do that before padding")
+                raise Mismatch(last, "casts the padded tokens ahead of a projection")
             zeroed = _is_zeroed(lifter, element, zeroed, last) and step.keeps_zeros
             element, dtype = VALUE, example(step.node).dtype
         else:
@@ -140,7 +140,7 @@ def _projections(steps: Steps) -> list[Projection]:
 def _is_zeroed(lifter: OffsetLifter, element: Expr, was_zeroed: bool, last: fx.Node) -> bool:
     """Whether the padding is zero after some elementwise steps. Raises unless they leave real tokens as they are."""
     if lifter.within(element, KEY) is not VALUE:
-        raise Mismatch(last, "changes the padded tokens", "do that before padding")
+        raise Mismatch(last, "changes the padded tokens", Advice.CHANGE_BEFORE_PADDING)
     filled = al.substitute(element, {VALUE: al.ZERO}) if was_zeroed else element
     return al.transform(lifter.beyond(filled), _times_zero) is al.ZERO
 
@@ -153,7 +153,7 @@ def _after_step(lifter: OffsetLifter, step: Step, index: Index[Coord], element: 
         return element if is_tokens else lifter.operand(argument, node, index)
 
     if (formula := pointwise.formula(node, read, exact=False)) is None:
-        raise Mismatch(node, "changes the padded tokens", "do that before padding")
+        raise Mismatch(node, "changes the padded tokens", Advice.CHANGE_BEFORE_PADDING)
     return formula
 
 
@@ -204,8 +204,7 @@ def _logit_of_padding(reading: Reading, k: _Pad, v: _Pad, self_attention: bool) 
     logit = beyond(al.substitute(masks.logit(spec), {SCORE: al.ZERO}) if k.zeroed else masks.logit(spec))
     if spec.softmax and v.zeroed and logit.is_const and beyond(spec.mask) is TRUE:
         return al.round_to(logit, "float32").value
-    advice = "mask them with -inf by comparing their position with `offsets.diff()`"
-    raise Mismatch(k.move.node, "adds keys that are not known to be masked", advice)
+    raise Mismatch(k.move.node, "adds keys that are not known to be masked", Advice.MASK_THE_PADDING)
 
 
 def _without_length_tests(reading: Reading, pads: Mapping[Expr, _Pad]) -> AttentionSpec:
@@ -231,7 +230,7 @@ def _check_projected_once(program: Program, padded: Reading, pads: list[_Pad]) -
         if calls.name_of(node) in projections.PRODUCTS:
             derived, way_out = liveness.derived_from(program, node, [padded.first, padded.second])
             if way_out or (len(pads) < 3 and program.current(padded.roles.q.node) in derived):
-                raise Mismatch(node, "projects padded tokens that are also needed padded", "do that before padding")
+                raise Mismatch(node, "projects padded tokens that are also needed padded")
 
 
 def _as_stored(projector: Projector, roles: Roles, q: _Pad | None, k: _Pad, v: _Pad, unpad: Move | None) -> Roles:

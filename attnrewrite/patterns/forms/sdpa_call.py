@@ -29,7 +29,7 @@ def read_sdpa(program: Program, node: fx.Node) -> tuple[Reading, Callable[[Roles
         raise Mismatch(node, "runs under `sdpa_kernel`, whose choice of kernel stands")
     node = program.lower(node)
     if not calls.is_aten(node):
-        raise Mismatch(node, "could not be traced to ATen operators", "tensor subclasses and torch.func prevent that")
+        raise Mismatch(node, "could not be traced to ATen operators, as with tensor subclasses or torch.func")
     named = calls.arguments(node)
     check_site(program, node, [named[name] for name in ("query", "key", "value")])
     rate = fixed_number(example(named["dropout_p"]))

@@ -29,7 +29,6 @@ from ..matches import Match, Shard
 from ..mismatch import Mismatch
 
 ROLES = {BATCH: "batch", HEAD: "heads", QUERY: "queries"}
-ADVICE = "shard the queries on whole sequences, whole groups of heads, or tokens, and the rest alike or not at all"
 Axes = tuple[int, ...]
 
 
@@ -157,7 +156,7 @@ class _Division:
         slices = []
         for n, (old, new, cut) in enumerate(zip(have, want, self.cuts, strict=True)):
             if isinstance(old, tuple) and old != new and not (cut and cut.axis in self.roles[QUERY]):
-                raise Mismatch(node, "is sharded so that a fused kernel would have to gather it", ADVICE)
+                raise Mismatch(node, "is sharded so that a fused kernel would have to gather it")
             if cut and isinstance(new, tuple) and new[0] not in moved:
                 slices.append((*new, cut.ranks, cut.rank))
                 want[n] = SUMMED
@@ -215,5 +214,5 @@ def _mesh_of(program: Program, end: fx.Node, inputs: Sequence[fx.Node]) -> tuple
         if program.needs_grad(node) if value is None else value.device_mesh != result.device_mesh:
             raise Mismatch(node, "is no DTensor on the mesh of the attention")
         if value is not None and UNKNOWN in dtensors.places_of(value):
-            raise Mismatch(node, f"has the placements {value.placements}", ADVICE)
+            raise Mismatch(node, f"has the placements {value.placements}")
     return mesh, like

@@ -24,6 +24,7 @@ from ...spec import AttentionSpec, masks
 from ...spec import algebra as al
 from ...spec.expr import KEY, MINUS_INF, SCORE, TRUE, Expr, const, find
 from ...spec.layout import Rearrangement
+from ..advice import Advice
 from ..core import normalisers
 from ..core.cancelling import cancels
 from ..core.fill_rounding import may_be_a_fill, may_round_fills_anew, scales_exactly
@@ -58,10 +59,10 @@ def with_state(
     reductions = [reader.read_weights(side), *map(reader.read_statistic, statistics, indices)]
     if reader.may_fill_a_row and reader.scales_a_shift:
         reason = "shifts scores that are then scaled, as by `exp2`, and a kernel would round a row of fills otherwise"
-        raise ImpreciseState(statistics[0].node, reason, "mask with -inf, or use `exp` and scale ahead of the mask")
+        raise ImpreciseState(statistics[0].node, reason, Advice.FILL_WITH_INFINITY)
     if reader.may_misround_a_row and (merged := next((x for x in statistics if may_meet_other_scores(path, x)), None)):
         reason = "may be merged with other blocks, and a kernel would round the steps after a fill otherwise than those"
-        raise ImpreciseState(merged.node, reason, "scale the scores first, and apply the mask last")
+        raise ImpreciseState(merged.node, reason, Advice.MASK_LAST)
     matches = [wire(x) for x in reader.readings()]
     inputs = {x for found in matches for x in (*found.qkv, *found.tensors)}
     place = place_ahead_of(program, [x.node for x in reductions], inputs, first.node)
@@ -131,11 +132,11 @@ class _Reader:
 
     def _check_gradient_of(self, maximum: Statistic, spec: AttentionSpec) -> None:
         """It comes from a call of its own. In a row with one large weight, it nearly cancels that of the first call."""
-        node, advice = maximum.node, "detach the maximum"
+        node, advice = maximum.node, Advice.DETACH_THE_MAXIMUM
         if self.roles.dtype.itemsize == 2:
             raise ImpreciseState(node, "has a gradient, which would be imprecise in half precision", advice)
         if maximum.picks_one_key:
-            raise ImpreciseState(node, "gives its gradient to the first of equal scores", "detach it, or use `amax`")
+            raise ImpreciseState(node, "gives its gradient to the first of equal scores", advice)
         if normalisers.may_add_fills_to_a_whole_row(spec):
             reason = "has a gradient, and beside an added fill no kernel can tell which score is the largest"
             raise ImpreciseState(node, reason, advice)

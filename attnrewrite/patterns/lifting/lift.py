@@ -21,6 +21,7 @@ from ...spec import linear
 from ...spec.elementwise import kind_of
 from ...spec.expr import Expr, const, find, is_pairwise, load, walk
 from ...spec.masks import matrix_loads
+from ..advice import Advice
 from ..mismatch import Mismatch, Unfusable, Unproven
 from . import distances, frozen, indexing, pointwise, rounding, views
 from .coords import Coord, Sizes, join
@@ -97,7 +98,7 @@ class Lifter:
         """If not, the tensor is computed outside the kernel."""
         learned = self.program.needs_grad(node)
         if learned and rounding.gradient_needs_subnormals(node):
-            raise Unfusable(node, "has a gradient that needs subnormal numbers", "use an epsilon of 1e-30 or more")
+            raise Unfusable(node, "has a gradient that needs subnormal numbers", Advice.LARGER_EPSILON)
         misses_a_kink = learned and rounding.may_miss_a_kink(node, read)
         return not (misses_a_kink or rounding.needs_subnormals(formula) or rounding.may_miss_a_pole(formula))
 
@@ -227,6 +228,6 @@ def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.No
     if not is_plain(example(node)):
         raise Mismatch(node, "is not an ordinary dense tensor")
     if late := [x for x in program.storage(node).reshapers if reader < x]:
-        raise Mismatch(late[0], "changes an input in place after the attention read it", "use its out-of-place form")
+        raise Mismatch(late[0], "changes an input in place after the attention read it", Advice.OUT_OF_PLACE)
     if writers := program.writers(node, reader.prev, site):  # an in-place reader counts too
-        raise Mismatch(writers[0], "overwrites an input before the attention ends", "move it after the second product")
+        raise Mismatch(writers[0], "overwrites an input before the attention ends", Advice.WRITE_LATER)

@@ -132,7 +132,7 @@ def test_the_chunks_go(name):
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
     (site,) = check(LOOK_ALIKES[name], *LOOK_ALIKES[name].arguments())
-    assert not site.rewritten and "a band of keys" in site.advice
+    assert not site.rewritten and "a band of keys" in site.reason
 
 
 def test_a_random_mask_is_no_constant():
@@ -208,7 +208,7 @@ def test_the_queries_may_be_edited_before_the_backward_pass(compiler):
 
 def test_lengths_that_vary_are_left_alone():
     (site,) = check(Chunked(), *Chunked().arguments(), dynamic=True)
-    assert not site.rewritten and "fixed sizes" in site.advice
+    assert not site.rewritten and "fixed sizes" in site.reason
 
 
 @campaign(0.15)
