@@ -21,8 +21,8 @@ MAY_IMPORT = {
     "patterns": {"capture", "compat", "spec"},
     "runtime": {"compat", "files", "spec"},
     "kernels": {"compat", "files", "runtime", "spec"},
-    "planning": {"capture", "compat", "kernels", "runtime", "spec"},
-    "functional": {"compat", "kernels", "planning", "runtime", "spec"},
+    "planning": {"capture", "compat", "kernels", "report", "runtime", "spec"},
+    "functional": {"compat", "kernels", "planning", "report", "runtime", "spec"},
     "rewriting": {"capture", "compat", "kernels", "patterns", "planning", "report", "runtime", "spec"},
     "compile": {
         "capture",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ SIZE_READERS = {"size", "sym_size", "numel", "sym_numel", "stride", "sym_stride"
 LIKE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
 LIKE_SECOND = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
 PADS = {"jagged_to_padded_dense", "jagged_2d_to_dense", "_jagged_to_padded_dense_forward"}  # of fbgemm and of torch
+LIBRARIES = f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/"
 SDPA = "scaled_dot_product_attention"
 WHOLE = "attnrewrite_whole"  # see `dtensors.py`
 
@@ -125,9 +127,9 @@ def example(value: Any) -> Any:
 
 
 def _frame(node: fx.Node) -> tuple[str, ...]:
-    """File, line and text of the innermost frame that is not torch's own, wherever that was installed."""
+    """File, line and text of the innermost frame that is neither ours nor torch's own, wherever that was installed."""
     frames = re.findall(r'File "([^"]+)", line (\d+)[^\n]*(?:\n +(?!File ")(.*))?', node.meta.get("stack_trace") or "")
-    outside = [x for x in frames if not x[0].startswith(torch.__path__[0] + "/") and "-packages/torch/" not in x[0]]
+    outside = [x for x in frames if not x[0].startswith(LIBRARIES) and "-packages/torch/" not in x[0]]
     return (outside or frames or [()])[-1]
 
 

@@ -166,6 +166,7 @@ def rewrite(source: Path, output: Path, report: Path | None, trust: bool, **plan
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for `python -m`.")
 @click.option("--report", type=FILE, help="Also write the report after each graph, as .json, .html or .txt.")
 @click.option("--verify", is_flag=True, help="Check each rewritten site on its first real inputs.")
+@click.option("--measure", is_flag=True, help="Time each group of sites before and after, on its first real inputs.")
 @_kernels
 def run(script: str, arguments: tuple[str, ...], is_module: bool, report: Path | None, **options: Any) -> None:
     """Run a script, and send its torch.compile calls through attnrewrite.
@@ -204,6 +205,7 @@ def run(script: str, arguments: tuple[str, ...], is_module: bool, report: Path |
 )
 @click.option("--html", type=FILE, help="Write one self-contained page.")
 @click.option("--fail-on-missed", is_flag=True, help="Exit with 1 if an attention keeps its scores, or none is found.")
+@click.option("--measure", is_flag=True, help="Time each group of sites before and after, without Inductor.")
 @_planning
 @_trust
 def explain(
@@ -235,12 +237,15 @@ def explain(
         report = (commands := _commands()).explain_code(source, request, planning)
     elif _is_published(source):
         report = (commands := _commands()).explain_published(source, request, planning)
+    elif planning["measure"]:
+        raise Failure(f"{source} is taken for a .pt2 file, which explain does not run; `verify` times two files")
     elif any(request):
         raise Failure(f"{source} is taken for a .pt2 file, which is fixed; leave out --input, --arg, --device, --dtype")
     else:
         report = (commands := _commands(Path(source))).explain_file(Path(source), trust, planning)
     commands.present(report, as_json, html)
-    if fail_on_missed and (report.warnings or not report.sites or any(site.missed for site in report.sites)):
+    missed = report.warnings or report.unseen or any(site.missed for site in report.sites)
+    if fail_on_missed and (missed or not (report.sites or report.fused)):
         raise SystemExit(1)
 
 

@@ -20,6 +20,7 @@ from rich.console import Console
 from torch.export import ExportedProgram
 
 from ..compile.backend import explain_with
+from ..compile.fused_calls import find_fused_calls, other_than
 from ..files import write_text
 from ..offline.archive import programs
 from ..offline.archive.container import BadFile, first_line
@@ -100,6 +101,7 @@ def _rewrite(path: Path, trust: bool, planning: dict[str, Any]) -> tuple[program
         program = rewrite_program(
             archive.program, target=planning["target"], portable=planning["portable"], options=options
         )
+    report.fused += other_than(report.sites, find_fused_calls(archive.program.graph_module))
     return replace(archive, program=program), report
 
 
@@ -138,7 +140,7 @@ def explain_published(source: str, request: Request, planning: dict[str, Any]) -
 
 
 def _explain(source: str, make: Callable[[], models.Call], planning: dict[str, Any]) -> Report:
-    options = _options(planning)
+    options = _options(planning) | {"measure": planning["measure"]}
     if planning["target"] or planning["portable"]:
         raise Failure("--target and --portable are for .pt2 files; any other model is planned for its own device")
     with contextlib.redirect_stdout(sys.stderr):  # which may carry JSON

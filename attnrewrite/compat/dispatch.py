@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
 __all__ = [
     "TORCH_LIBRARY",
@@ -23,6 +23,7 @@ __all__ = [
     "own_pre_dispatch_modes",
     "runs_unobserved",
     "without_dispatch_modes",
+    "without_mode",
 ]
 
 TORCH_LIBRARY = torch._C.__file__  # the shared library through which ctypes finds torch's C interface
@@ -82,6 +83,19 @@ def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         _pop_mode()
+
+
+@contextlib.contextmanager
+def without_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Sets a mode of `in_this_thread` aside, if it is the innermost one of this thread."""
+    is_innermost = _get_current_dispatch_mode() is mode
+    if is_innermost:
+        _pop_mode()
+    try:
+        yield
+    finally:
+        if is_innermost:
+            _push_mode(mode)
 
 
 def is_watched() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import fx
@@ -13,6 +13,12 @@ from torch._dynamo.backends import registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 lookup_backend = registry.lookup_backend
+OURS = "a call of attnrewrite"  # the reason with which our own functions are disabled
+
+
+def outside_graphs(fn: F) -> F:
+    """`torch.compiler.disable`, with a graph break that the report can tell from the user's own."""
+    return cast(F, torch.compiler.disable(fn, reason=OURS))
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:

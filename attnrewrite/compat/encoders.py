@@ -26,6 +26,11 @@ def trace_through_encoders(backend_module: str) -> None:
         torch.compiler.substitute_in_graph(_detect, skip_signature_check=True)(_detect_unless_idle)
 
 
+def is_traced_for_us(output: Any) -> bool:
+    backend = getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn)
+    return getattr(getattr(backend, "compiler_fn", backend), "__module__", None) in _backend_modules
+
+
 def _detect_unless_idle(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
     if is_causal is None and mask is not None and not torch.is_grad_enabled() and _hint_is_idle():
         return False
@@ -36,8 +41,7 @@ def _detect_unless_idle(mask: Any, is_causal: bool | None = None, size: int | No
 def _hint_is_idle() -> bool:
     """Either answer gives the same results, so it needs no guard."""
     output = InstructionTranslator.current_tx().output
-    backend = getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn)
-    if getattr(getattr(backend, "compiler_fn", backend), "__module__", None) not in _backend_modules:
+    if not is_traced_for_us(output):
         return False
     tracer: Any = output.current_tx
     while tracer and tracer.f_code is not torch.nn.TransformerEncoder.forward.__code__:

@@ -12,7 +12,7 @@ from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 
-from .dynamo import after_compiling
+from .dynamo import OURS, after_compiling
 from .messages import deferring_messages
 
 current_frame = CompileContext.try_get  # the same object in each trace of a frame; None outside Dynamo
@@ -28,6 +28,9 @@ class GraphEnds(NamedTuple):
     is_ddp_bucket: bool  # DDP cut it out of a larger graph
     mend: Mend | None  # for the break at its end
     cause: str | None  # such as "model.py:12 (Unsupported call)"
+    source: str | None  # `file:line` of that break
+    calls_disabled_code: bool  # there, other than ours
+    meets_a_sparse_tensor: bool
 
 
 def ends_of(graph: fx.GraphModule) -> GraphEnds:
@@ -42,6 +45,9 @@ def ends_of(graph: fx.GraphModule) -> GraphEnds:
         is_ddp_bucket="DDPOptimizer" in reason,
         mend=_mend_for(reason),
         cause=f"{stack[-1].filename}:{stack[-1].lineno} ({''.join(reason.splitlines()[:1])})" if stack else None,
+        source=f"{stack[-1].filename}:{stack[-1].lineno}" if stack else None,
+        calls_disabled_code="`torch.compiler.disable()`d" in reason and f"(reason: {OURS})" not in reason,
+        meets_a_sparse_tensor="sparse tensor" in reason.partition("\n")[0].lower(),
     )
 
 

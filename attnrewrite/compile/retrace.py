@@ -12,9 +12,8 @@ from weakref import WeakKeyDictionary
 
 from torch import fx
 
-from ..capture import calls
 from ..compat.graph_breaks import count_equalities, current_frame, ends_of, retrace
-from ..patterns import ends_amid_attention, find_splits
+from ..patterns import ends_amid_attention
 from ..report import Site
 
 _to_beat: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # rewritten sites, for each retraced frame
@@ -45,15 +44,3 @@ def _mend_if_it_helps(frame: object, graph: fx.GraphModule, sites: Sequence[Site
     elif (mend := ends_of(graph).mend) and ends_amid_attention(graph.graph):
         _to_beat[frame] = rewritten
         retrace(mend)
-
-
-def split_attentions(graph: fx.GraphModule) -> list[str]:
-    """A warning for each attention of which this graph holds only a part."""
-    ends, warnings = ends_of(graph), []
-    for node, at_the_end in find_splits(graph.graph, ends.ends_in_a_break, ends.follows_a_break or ends.is_ddp_bucket):
-        where = f"at {ends.cause}" if at_the_end and ends.cause else "ahead of it"
-        advice = "move what causes it out from between the two products; fullgraph=True names the cause"
-        if ends.is_ddp_bucket:
-            where, advice = "where DDP starts a bucket", "torch._dynamo.config.optimize_ddp = False avoids that"
-        warnings.append(f"the attention at {calls.source_line(node)} is split by a graph break {where}; {advice}")
-    return list(dict.fromkeys(warnings))

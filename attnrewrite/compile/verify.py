@@ -6,7 +6,8 @@ That happens in a copy of the graph that computes both, eagerly, on copies of th
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,26 +32,33 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
         return lambda compiled: compiled
     audit = _copy_without_dropout(graph)
     pending = any(site.rewritten for site in rewrite_graphs(audit, options, _compare_instead_of_swapping))
-    examples = [dtensors.own_example(x) for x in graph.graph.find_nodes(op="placeholder")]
-    constant = [isinstance(x, torch.nn.Parameter) and not was_written(x) for x in examples]
+    copy_inputs = copying_inputs(graph)
 
     def decorate(compiled: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             nonlocal pending
             if pending:
-                copies = [
-                    x if same or not isinstance(x, Tensor) else x.clone()
-                    for x, same in zip(args, constant, strict=True)
-                ]
-                gpus = {x.device.index for x in args if isinstance(x, Tensor) and x.is_cuda}
-                with torch.random.fork_rng(gpus), torch.set_grad_enabled(torch.is_grad_enabled()):
-                    audit(*copies)
+                with keeping_random_state(args), torch.set_grad_enabled(torch.is_grad_enabled()):
+                    audit(*copy_inputs(args))
                 pending = False
             return compiled(*args)
 
         return run
 
     return decorate
+
+
+def copying_inputs(graph: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
+    """Gives arguments on which the graph can run once more without a trace."""
+    examples = [dtensors.own_example(x) for x in graph.graph.find_nodes(op="placeholder")]
+    constant = [isinstance(x, torch.nn.Parameter) and not was_written(x) for x in examples]
+    return lambda args: [
+        x if same or not isinstance(x, Tensor) else x.clone() for x, same in zip(args, constant, strict=True)
+    ]
+
+
+def keeping_random_state(args: Sequence[Any]) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng({x.device.index for x in args if isinstance(x, Tensor) and x.is_cuda})
 
 
 def _copy_without_dropout(module: fx.GraphModule) -> fx.GraphModule:

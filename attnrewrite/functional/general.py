@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..compat.dynamo import eager_unless_inlined
 from ..compat.fakes import is_traced
-from ..kernels import Target
+from ..kernels import TRITON, Target
 from ..planning import dispatch
+from ..report import is_recording, note_direct_call
 from ..runtime.numbers import make_conditions
 from ..runtime.plans import LaunchPlans
 from ..spec import AttentionSpec, Operands
@@ -78,6 +79,8 @@ def attention(
         kinds = shares_offsets, type(max_seqlen_q), type(max_seqlen_k)
         plans = shortcuts.plans_for(given[:5], window, causal, align, scale, softcap, dropout_p, return_lse, *kinds)
     if plans and (results := plans(*given)):
+        if is_recording():
+            note_direct_call(TRITON.name)
         return (results[0], results[1]) if return_lse else results[0]
     packed, paged = cu_seqlens_q is not None, page_table is not None
     query, key, value, scale = checked(query, key, value, scale, packed, paged)

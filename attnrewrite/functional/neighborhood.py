@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.dynamo import outside_graphs
 from ..planning.dispatch import STORES_THE_MASK
 from ..runtime.constant_cache import hold
 from ..spec import AttentionSpec, Operands
@@ -142,7 +143,7 @@ def _attend_on_a_grid(q: Tensor, k: Tensor, v: Tensor, settings: Settings, scale
     return [x.transpose(1, 2).unflatten(1, q.shape[1:-2]) for x in results]
 
 
-@torch.compiler.disable
+@outside_graphs
 def _attend_packed(
     q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Settings], scale: float, lse: bool
 ) -> list[Tensor]:

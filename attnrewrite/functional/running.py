@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.dynamo import eager_unless_inlined, may_break_graph
+from ..compat.dynamo import eager_unless_inlined, may_break_graph, outside_graphs
 from ..planning import dispatch
 from ..spec import AttentionSpec, Operands
 from . import changing, mask_mods, merging, mods, pages
@@ -51,7 +51,7 @@ def attend_with(
     return _attend(tensors, offsets, extents, tuple(settings), mask, stored, score)
 
 
-_attend_uncompiled = torch.compiler.disable(attend_with)
+_attend_uncompiled = outside_graphs(attend_with)
 
 
 def _must_leave_the_graph(recorder: Recorder) -> bool:

@@ -8,8 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..compat.dynamo import outside_graphs
 from ..kernels import CSR
 from ..planning.dispatch import choose, editable
+from ..report import note_direct_call
 from ..runtime.constant_cache import hold
 from ..runtime.provider import trains
 from ..spec import AttentionSpec, Hints, Operands
@@ -22,7 +24,7 @@ from .sparse_masks import SparseMask
 MAX_DENSE = 2**31  # bytes of the dense mask that tiles need
 
 
-@torch.compiler.disable
+@outside_graphs
 def sparse_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float | None = None, dropout_p: float = 0.0
 ) -> Tensor:
@@ -68,6 +70,7 @@ def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tenso
         pairs = [*mask.by_query, *(mask.by_key if trains(operands) else ())]
         hold(pairs)
         out = CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs).out
+        note_direct_call(CSR.name)
         return editable(out, CSR, plain, operands)
     hold([mask.dense])
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

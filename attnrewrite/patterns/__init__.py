@@ -8,8 +8,9 @@ from .forms.selection import fix_selections
 from .identities import IDENTITIES
 from .matches import Match, Wiring
 from .mismatch import Mismatch
+from .mixed_heads import find_mixed_heads
 from .site import match
-from .splits import find_splits
+from .splits import find_splits, may_be_scores, returned_scores
 
 __all__ = [
     "IDENTITIES",
@@ -20,9 +21,12 @@ __all__ = [
     "Wiring",
     "ends_amid_attention",
     "find_candidates",
+    "find_mixed_heads",
     "find_splits",
     "fix_selections",
     "join_loops",
     "match",
+    "may_be_scores",
+    "returned_scores",
     "with_edge_lists",
 ]

@@ -17,8 +17,11 @@ from torch import Tensor
 from torch.backends import cuda
 
 from ..capture.modes import SDPA_FLAGS
+from ..compat.fakes import PLAIN_TENSORS
 from ..kernels import Provider, Target
-from ..runtime.provider import has_backward
+from ..report import note_direct_call
+from ..runtime.bindings import latest
+from ..runtime.provider import has_backward, provider_of
 from ..runtime.snapshots import snapshot
 from ..spec import AttentionSpec, Operands
 from .options import PIN, Options, pinned_kernels
@@ -95,10 +98,11 @@ def attend(
         sink = None if operands.sink is None else snapshot(operands.sink)
         operands = operands._replace(sink=sink, tensors=list(map(snapshot, operands.tensors)))
     provider, target = choose(spec, operands, with_lse, exclude, kernel)
-    if not trains:
-        return provider.results(spec, operands, target, heads_last, with_lse)
+    latest.stand_in = None
     out, *lse = provider.results(spec, operands, target, heads_last, with_lse)
-    return [editable(out, provider, spec, operands), *lse]
+    if type(operands.q) in PLAIN_TENSORS:
+        note_direct_call(provider_of(latest.stand_in or provider.key).name)
+    return [editable(out, provider, spec, operands) if trains else out, *lse]
 
 
 def editable(out: Tensor, provider: Provider, spec: AttentionSpec, operands: Operands) -> Tensor:

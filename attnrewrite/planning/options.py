@@ -23,6 +23,7 @@ class Options:
     strict: bool = False
     force: bool = False
     verify: bool = False
+    measure: bool = False
     frozen_masks: bool = False
     tunes: bool = False  # follows from the mode, or from Inductor's option `max_autotune`
     inductor: Mapping[str, Any] = field(default_factory=dict)  # whatever is not ours
@@ -52,7 +53,7 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
         ours[name] = kernel_names(f"the option {name!r}", ours.get(name))
     if pins and not ours["kernel"] and (pinned := pinned_kernels()):
         ours |= {"kernel": pinned, "pinned_by": PIN}
-    for name in ("strict", "force", "verify", "frozen_masks"):
+    for name in ("strict", "force", "verify", "measure", "frozen_masks"):
         if not isinstance(ours.get(name, False), bool):
             raise TypeError(f"the option {name!r} must be True or False, not {ours[name]!r}")
     options = Options(**ours, inductor=theirs)

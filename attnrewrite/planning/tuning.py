@@ -40,7 +40,8 @@ def plan_by_timing(
     others = {name: why for name, why in by_rules.alternatives.items() if name != winner.name}
     others |= {name: f"timed, and slower than {best}" for name in providers if name != best}
     reason = f"{best} was the fastest of {', '.join(providers)} when timed on this GPU"
-    return Plan(winner, winner.name, reason, others, fallbacks=stand_ins(winner, providers.values(), options))
+    fallbacks = stand_ins(winner, providers.values(), options)
+    return Plan(winner, winner.name, reason, others, fallbacks=fallbacks, held_bytes=plans[best].held_bytes)
 
 
 @isolated

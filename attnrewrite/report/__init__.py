@@ -1,8 +1,25 @@
 """What was rewritten, and why."""
 
+from .entries import FusedCall, Timing, Unseen
 from .environment import save, start_logging
-from .recording import publish, record, reporting
+from .recording import amend, correct, is_recording, note, note_direct_call, publish, record, reporting
 from .records import Report
 from .sites import Site
 
-__all__ = ["Report", "Site", "publish", "record", "reporting", "save", "start_logging"]
+__all__ = [
+    "FusedCall",
+    "Report",
+    "Site",
+    "Timing",
+    "Unseen",
+    "amend",
+    "correct",
+    "is_recording",
+    "note",
+    "note_direct_call",
+    "publish",
+    "record",
+    "reporting",
+    "save",
+    "start_logging",
+]

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from ..files import write_text
@@ -37,7 +38,7 @@ def start_logging() -> None:
         log.addHandler(handler)
 
 
-def add_to_file(findings: Report) -> None:
+def edit_file(edit: Callable[[Report], None]) -> None:
     """The file is written after each graph, so it is there even if the job dies. A failure does not end the job."""
     if not (name := os.environ.get(REPORT)):
         return
@@ -46,16 +47,11 @@ def add_to_file(findings: Report) -> None:
         path = path if (rank := _rank()) is None else path.with_stem(f"{path.stem}.rank{rank}")
         with _lock:
             report = _reports.setdefault(path, Report())
-            extend(report, findings)
+            edit(report)
             path.parent.mkdir(parents=True, exist_ok=True)
             save(report, path)
     except (OSError, ValueError) as error:
         warnings.warn(f"attnrewrite cannot write {REPORT}={name}: {error}", stacklevel=1)
-
-
-def extend(report: Report, findings: Report) -> None:
-    report.sites.extend(findings.sites)
-    report.warnings.extend(x for x in findings.warnings if x not in report.warnings)
 
 
 def _rank() -> int | None:

@@ -13,7 +13,7 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 AS_CODE = ("source", "formula", "code")
 
 
-def page(sites: list[Site], warnings: list[str]) -> str:
+def page(sites: list[Site], sections: Mapping[str, list[str]], warnings: list[str]) -> str:
     root = Element("html", lang="en")
     head, body = SubElement(root, "head"), SubElement(root, "body")
     SubElement(head, "meta", charset="utf-8")
@@ -23,12 +23,18 @@ def page(sites: list[Site], warnings: list[str]) -> str:
     _add(head, "style", resources.files(__package__).joinpath("page.css").read_text())
     header = SubElement(body, "header")
     _add(header, "h1", headline(sites))
-    avoided = bytes_in_words(sum(site.bytes_avoided for site in sites))
-    _add(header, "p", f"attnrewrite avoids {avoided} of score matrices at these shapes.")
+    if avoided := max((site.bytes_avoided for site in sites), default=0):
+        _add(header, "p", f"attnrewrite avoids up to {bytes_in_words(avoided)} of scores in a site, at these shapes.")
     for warning in warnings:
         _add(body, "p", f"Warning: {warning}", "warning")
     for members in sorted(groups(sites), key=lambda members: not members[0].missed):
         _add_group(body, members)
+    for title, lines in sections.items():
+        part = _add(_add(body, "section"), "div")
+        _add(part, "h2", title.capitalize())
+        listing = _add(part, "ul")
+        for line in lines:
+            _add(listing, "li", line)
     return f"<!DOCTYPE html>\n{tostring(root, 'unicode', method='html')}\n"
 
 

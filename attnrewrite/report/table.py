@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import PurePath
 
 from rich import box
@@ -20,7 +21,7 @@ def plain(text: str, style: str = "") -> Text:
     return Text("".join(x if x.isprintable() or x == "\n" else "?" for x in text), style)
 
 
-def table(sites: list[Site], warnings: list[str]) -> Group:
+def table(sites: list[Site], sections: Mapping[str, list[str]], warnings: list[str]) -> Group:
     grid = Table(box=box.HORIZONTALS, show_lines=True, show_edge=False, pad_edge=False)
     for heading in ("sites", "", "mask", "outcome"):
         grid.add_column(heading, overflow="fold", min_width=None if heading else COLUMNS, no_wrap=not heading)
@@ -31,14 +32,15 @@ def table(sites: list[Site], warnings: list[str]) -> Group:
         grid.add_row(
             where + plain(f"\n{PurePath(site.source).name}", "not bold"), _shaded(site), plain(mask), _outcome(members)
         )
-    remarks = [plain(f"warning: {x}", "yellow") for x in warnings]
+    remarks = [plain(f"{title}: {line}") for title, lines in sections.items() for line in lines]
+    remarks += [plain(f"warning: {x}", "yellow") for x in warnings]
     return Group(*([grid] if sites else []), plain(headline(sites), "bold"), *remarks)
 
 
 def _outcome(members: list[Site]) -> Text:
-    site, avoided = members[0], sum(x.bytes_avoided for x in members)
+    site = members[0]
     verdict = plain(site.kernel or "left alone", "green" if site.rewritten else "red" if site.missed else "")
-    saving = f", avoids {bytes_in_words(avoided)} of scores" if avoided else ""
+    saving = f", avoids {bytes_in_words(site.bytes_avoided)} of scores in each" if site.bytes_avoided else ""
     return Text.assemble(verdict, plain(f"{saving}\n{site.reason}"))
 
 

@@ -38,6 +38,7 @@ from ..spec import AttentionSpec, Operands, Original, parse
 from .collectives import check_collectives
 from .edges import EdgeRewriter
 from .empty_rows import looks_for_nan
+from .footprints import Footprint, ends_of_matches, origins_of
 from .loops import apart, gather, read_gathering
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .restating import Restater
@@ -61,16 +62,20 @@ def rewrite_graphs(
     commit: Commit = swap,
     planner: Planner = plan,
     for_a_file: bool = False,
+    footprints: list[Footprint] | None = None,
 ) -> list[Site]:
     """Rewrites a graph with example values in place, and the bodies of its higher-order operators.
 
     A graph `for_a_file` may be trained whatever its examples say, and must not hold our internal operators.
+    `footprints` gets one for each rewritten site, except those over edges.
     """
     rewriter = _Rewriter(options, commit, planner, for_a_file, looks_for_nan(module))
-    sites = rewriter.rewrite(module, Mode.current(module))
+    rewriter.rewrite(module, Mode.current(module))
+    if footprints is not None:
+        footprints += rewriter.footprints
     if sdpa_is_free() and any(candidate.is_sdpa and site.rewritten for candidate, site in rewriter.sites.items()):
         add_global_guard(sdpa_is_free, "a backend of SDPA was switched off")
-    return sites
+    return rewriter.reported
 
 
 class _Rewriter:
@@ -81,20 +86,24 @@ class _Rewriter:
         self.plans: dict[Hashable, tuple[Plan[Implementation], Operands]] = {}
         self.sites: dict[Candidate, Site] = {}
         self.visited: set[fx.GraphModule] = set()
+        self.replaced: dict[Candidate, tuple[frozenset[int], Mode]] = {}  # see `Footprint`
+        self.reported: list[Site] = []
+        self.footprints: list[Footprint] = []
 
-    def rewrite(self, module: fx.GraphModule, mode: Mode) -> list[Site]:
+    def rewrite(self, module: fx.GraphModule, mode: Mode) -> None:
         self.visited.add(module)
         restater = Restater(module)
         while True:
             program, sites = self._attempt(module, mode, restater)
             if not restater.takes_back(sites):
                 break
-        reported = restater.explained(sites)
+        places = enumerate(sites, len(self.reported))
+        self.footprints += [Footprint(n, module, *self.replaced[x]) for n, x in places if x in self.replaced]
+        self.reported += restater.explained(sites)
         for node in module.graph.find_nodes(op="get_attr"):
             if program and (body := body_of(module, node)) and body not in self.visited:
                 caller = next(iter(node.users), node)
-                reported += self.rewrite(body, program.modes[caller].inside(caller))
-        return reported
+                self.rewrite(body, program.modes[caller].inside(caller))
 
     def _attempt(
         self, module: fx.GraphModule, mode: Mode, restater: Restater
@@ -199,7 +208,7 @@ class _Rewriter:
                 if x.provider
             ]
             results = [reduce_states(program, state.reductions, built)] if state else [x.out for x in built]
-            self.commit(program, matches, results, redundant)
+            self._commit(program, list(group), matches, results, redundant)
         elif self.options.pinned_by == PIN:
             warnings.warn(f"attnrewrite, {sites[candidate]}", stacklevel=1)
         self.sites |= sites
@@ -230,11 +239,26 @@ class _Rewriter:
         target = replace(target_of(program, joined, self.options), fallbacks=chosen.fallbacks)
         gathering = read_gathering(program, [x.end for x in siblings])
         out = replacer.build(joined, operands, chosen.provider, target, gathering and gathering.dim).out
-        self.commit(program, siblings, parts := apart(program, out, joined.site), redundant)
+        parts = apart(program, out, joined.site)
+        self._commit(program, candidates, siblings, parts, redundant, joined.site)
         if gathering:
             gather(program, gathering, out, parts)
         self.sites |= dict.fromkeys(candidates, replace(site, bytes_avoided=site.bytes_avoided // len(siblings)))
         return True
+
+    def _commit(
+        self,
+        program: Program,
+        candidates: list[Candidate],
+        matches: list[Match],
+        results: list[fx.Node],
+        redundant: set[fx.Node],
+        *more: fx.Node,
+    ) -> None:
+        """Also notes where the sites were. `more` are further nodes at which their replacement stands."""
+        place = origins_of([*redundant, *ends_of_matches(matches), *more]), program.modes[matches[0].second]
+        self.commit(program, matches, results, redundant)
+        self.replaced |= dict.fromkeys(candidates, place)
 
     def _form_of(self, replacer: Replacer, found: Match) -> Match:
         if found.with_copies and self._needs_copies(replacer, found):

@@ -7,15 +7,18 @@ operator, and its backward pass computes the forward one again. From then on it 
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from ..compat.dispatch import like_user_code
+from ..compat.symbols import hint
 from ..spec import Operands
 from . import faults
 from .calls import Gradients, Inputs, Results, Route, Upstream, parse_route, split_arguments
@@ -27,6 +30,24 @@ log = logging.getLogger("attnrewrite")
 MARK = -1.0  # in place of all statistics, when a stand-in ran the forward pass
 
 
+class StandIn(NamedTuple):
+    key: str
+    ran: str  # that key, or the one of its own stand-in
+    cause: str  # of the failure
+
+
+class Listener(Protocol):
+    def on_stand_in(self) -> None: ...
+
+
+class _Latest(threading.local):
+    stand_in: str | None = None  # the key of the last one that this thread has called
+
+
+latest = _Latest()
+listeners: WeakSet[Listener] = WeakSet()
+
+
 @lru_cache(maxsize=1024)
 def bind(route: str) -> Binding:
     return Binding(parse_route(route))
@@ -36,12 +57,12 @@ class Binding:
     def __init__(self, route: Route) -> None:
         self.route, self.provider = route, cast(PlannedPasses, provider_of(route.kernel))
         self.forward_plan, self.backward_plan = self.provider.plan_forward(route), self.provider.plan_backward(route)
-        self.stand_ins: dict[Hashable, str] = {}  # by `_kind`
+        self.stand_ins: dict[Hashable, StandIn] = {}  # by `kind_of`
         self._rehearses, self._rehearsed = bool(route.spec.dropout and route.fallbacks), set[Hashable]()
 
     def forward(self, *arguments: Any) -> list[Tensor]:
-        if self.stand_ins and (key := self.stand_ins.get(_kind(Inputs(*arguments)))):
-            return self._forward_by(Inputs(*arguments), key)
+        if self.stand_ins and (other := self.stand_ins.get(_kind(Inputs(*arguments)))):
+            return self._forward_by(Inputs(*arguments), other.key)
         try:
             results = self.forward_plan(*arguments)
             if self._rehearses:
@@ -53,8 +74,9 @@ class Binding:
     def backward(self, *arguments: Any) -> list[Tensor]:
         if self.stand_ins:
             inputs, upstream = split_arguments(arguments)
-            if (key := self.stand_ins.get(_kind(inputs))) and (inputs.seed is None or (upstream.stats == MARK).all()):
-                return self._backward_by(inputs, upstream, key)
+            other = self.stand_ins.get(_kind(inputs))
+            if other and (inputs.seed is None or (upstream.stats == MARK).all()):
+                return self._backward_by(inputs, upstream, other.key)
         try:
             return self.backward_plan(*arguments)
         except Exception as error:
@@ -86,13 +108,16 @@ class Binding:
                     raise
                 log.debug("the kernel %s cannot stand in: %r", key, another)
                 continue
-            self.stand_ins[_kind(inputs)] = key
+            self.stand_ins[_kind(inputs)] = StandIn(key, latest.stand_in or key, faults.cause_of(error))
+            for listener in list(listeners):
+                listener.on_stand_in()
             log.debug("the kernel %s fails", self.route.kernel, exc_info=error)
             faults.warn(f"the kernel `{self.route.kernel}`", f"`{key}`", faults.cause_of(error))
             return results
         raise error
 
     def _attend(self, operands: Operands, seed: Tensor | None, key: str, with_lse: bool) -> list[Tensor]:
+        latest.stand_in = key
         later = self.route.fallbacks[self.route.fallbacks.index(key) + 1 :]
         provider, target = provider_of(key), replace(Target.of(operands.q.device), fallbacks=later)
         operands = operands._replace(sink=None if operands.sink is None else operands.sink.float())
@@ -138,5 +163,9 @@ def _remainder(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _kind(inputs: Inputs) -> Hashable:
+    return kind_of(inputs.q, inputs.v)
+
+
+def kind_of(q: Tensor, v: Tensor) -> Hashable:
     """What a kernel is built for, beside its route."""
-    return inputs.q.dtype, inputs.q.device, inputs.q.size(3), inputs.v.size(3)
+    return q.dtype, q.device, hint(q.size(3)), hint(v.size(3))

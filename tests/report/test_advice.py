@@ -65,16 +65,6 @@ def edits_the_keys(edit, early):
     return attention
 
 
-def reshapes_its_bias(unsqueeze):
-    def attention(q, k, v):
-        bias = k[0, 0, :, 0].cumsum(0)
-        weights = (scores(q, k) + bias).softmax(-1)
-        wider = unsqueeze(bias, 0)
-        return weights @ v, wider
-
-    return attention
-
-
 def with_its_peak(peak):
     return lambda q, k, v, *bias: ((s := sum(bias, scores(q, k))).softmax(-1) @ v, peak(s))
 
@@ -230,9 +220,6 @@ CASES = {
         weighing(overwritten),
         weighing(lambda s: s.masked_fill(torch.arange(24) < 2, -INF).softmax(-1)),
     ),
-    "a bias that is reshaped in place": Case(
-        Advice.OUT_OF_PLACE, reshapes_its_bias(torch.Tensor.unsqueeze_), reshapes_its_bias(torch.Tensor.unsqueeze)
-    ),
     "overwritten keys": Case(
         Advice.WRITE_LATER, edits_the_keys(torch.Tensor.zero_, True), edits_the_keys(torch.Tensor.zero_, False)
     ),
@@ -344,7 +331,9 @@ def test_no_gain_has_one_reason_and_force_overrules_it(name):
     assert [x.rewritten for x in sites_of(fn, *arguments())] == [True]
 
 
-@pytest.mark.parametrize("options", [{"kernel": "sdpa"}, {"exclude": ["cpp", "tiled", "flex", "csr", "triton"]}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"kernel": "sdpa"}, {"exclude": ["cpp", "tiled", "flex", "csr", "triton"]}], ids=str
+)
 def test_kernels_that_are_ruled_out(options):
     fn, arguments = NO_GAIN["tiny"]
     (site,) = sites_of(fn, *arguments(), force=False, **options)

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
 from ...compat.deferred import Deferred
+from ...compat.dynamo import outside_graphs
 from ...compat.fakes import is_traced
-from ...report import start_logging
+from ...report import Unseen, note, start_logging
+from ...report.callers import current_caller
 from . import fused
 from .masks import additive
 from .usual import eager_function, is_usual, terms_of
@@ -34,7 +36,7 @@ def attention(
     return _uncompiled(module, query, key, value, attention_mask, options)
 
 
-@torch.compiler.disable
+@outside_graphs
 def _uncompiled(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
@@ -48,5 +50,7 @@ def _uncompiled(
     else:
         return fused.run(q, k, v, mask, terms, dropout), None
     start_logging()
-    log.info("%s runs its eager attention, as %s", type(module).__name__, reason)
+    reason = f"{type(module).__name__} runs its eager attention, as {reason}"
+    log.info("%s", reason)
+    note(Unseen(current_caller().source or "unknown", "eager layer", reason))
     return eager_function(module)(module, q, k, v, mask, **options)

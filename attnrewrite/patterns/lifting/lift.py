@@ -228,6 +228,6 @@ def check_readable(program: Program, node: fx.Node, reader: fx.Node, site: fx.No
     if not is_plain(example(node)):
         raise Mismatch(node, "is not an ordinary dense tensor")
     if late := [x for x in program.storage(node).reshapers if reader < x]:
-        raise Mismatch(late[0], "changes an input in place after the attention read it", Advice.OUT_OF_PLACE)
+        raise Mismatch(late[0], "changes an input in place after the attention read it")
     if writers := program.writers(node, reader.prev, site):  # an in-place reader counts too
         raise Mismatch(writers[0], "overwrites an input before the attention ends", Advice.WRITE_LATER)
