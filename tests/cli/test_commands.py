@@ -124,6 +124,12 @@ def test_fail_on_missed_for_a_file(fn, run):
     run("explain", "model.pt2", "--fail-on-missed", status=1)
 
 
+def test_a_file_that_calls_a_kernel_has_no_miss(run):
+    model = Wrapped(torch.nn.functional.scaled_dot_product_attention)
+    torch.export.save(torch.export.export(model, tuple(torch.randn(3, 1, 2, 6, 4))), "model.pt2")
+    assert "already fused" in run("explain", "model.pt2", "--fail-on-missed").output
+
+
 def test_verify_sees_edited_inputs_and_needs_numbers(run):
     for name, fn in {
         "a": lambda x: x.mul_(2) * 0,

@@ -169,6 +169,17 @@ def test_float64_runs_the_eager_code_and_says_so(caplog):
     assert "BertSelfAttention runs its eager attention, as no kernel takes" in caplog.text
 
 
+def test_the_report_lists_the_layers():
+    _, model = pair("bert")
+    with attnrewrite.record() as report:
+        model(**padded())
+    (call,) = report.fused
+    assert call.call == 'attn_implementation="attnrewrite"' and "modeling_bert.py" in call.source and call.kernel
+    with attnrewrite.record() as report:
+        model.double()(**padded())
+    assert [x.cause for x in report.unseen] == ["eager layer"] and not report.fused
+
+
 def odd_eager_attention_forward(module, query, key, value, attention_mask, scaling, **kwargs):
     weights = (query @ key.mT * scaling * module.temperature).softmax(-1)
     return (weights @ value).transpose(1, 2), weights

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import attnrewrite
 from attnrewrite import functional
 from attnrewrite.kernels import TILED
 from attnrewrite.kernels.cpp import build, run
@@ -76,6 +77,31 @@ def warned_once(fn, args, kernel, instead="tiled", cause="no way"):
     (warning,) = (str(x.message) for x in caught if "attnrewrite" in str(x.message))
     assert f"`{kernel}` fails, so `{instead}` runs in its place" in warning and cause in warning
     return outcomes
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_the_report_names_the_kernel_that_ran(stage, breaks, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_REPORT", str(file := tmp_path / "report.json"))
+    breaks("cpp", stage)
+    fn = compiled(attention, strict=False, kernel=["cpp", "tiled"], compiler="aot_eager")
+    with attnrewrite.record() as report:
+        warned_once(fn, inputs("cpp"), "cpp")
+    with attnrewrite.record() as cached:
+        results(fn, inputs("cpp"), True)
+    assert attnrewrite.Report.from_json(file.read_text()) == report == cached
+    torch._dynamo.reset()
+    with attnrewrite.record() as compiled_again:
+        results(fn, inputs("cpp"), True)
+    (site,) = report.sites
+    assert site.kernel == "tiled" and "no way" in site.alternatives["cpp"] and compiled_again.sites == [site]
+
+
+def test_the_report_names_the_kernel_that_ran_a_direct_call(breaks, monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "cpp,tiled")
+    breaks("cpp", "forward")
+    with attnrewrite.record() as report, pytest.warns(UserWarning, match="runs in its place"):
+        attnrewrite.functional.attention(*qkv(), window=(3, 0))
+    assert [x.kernel for x in report.fused] == ["tiled"]
 
 
 @EACH_STAGE

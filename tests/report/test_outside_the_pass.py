@@ -206,7 +206,7 @@ def logs_in_a_loop(q, k, v, message):
 
 @pytest.mark.parametrize("fn", [logs, logs_in_two_dimensions, logs_by_hand, logs_in_a_helper, logs_in_a_loop])
 def test_a_log_between_the_product_and_the_softmax_warns_until_it_is_moved(fn):
-    args = *qkv(), lambda s: log.info("%s", s.max())
+    args = *qkv(), lambda s: log.info("%s", s)
     for report in recorded(compiled(fn), *args), attnrewrite.explain(fn, *args):
         (warning,) = report.warnings
         assert "graph break" in warning and __file__ in warning and not report.sites

@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 import attnrewrite
 from attnrewrite import Report
+from attnrewrite.report import FusedCall, Timing, Unseen
 from attnrewrite.spec import algebra as al
 from attnrewrite.spec.expr import KEY, QUERY, const
 from attnrewrite.spec.pictures import picture_of
@@ -40,6 +41,13 @@ def test_misses():
     assert site.missed and not site.bytes_avoided and site.advice.endswith("do not return them")
     (site,) = attnrewrite.explain(lambda *x: F.scaled_dot_product_attention(*x), *qkv(), torch.rand(24, 24) < 0.5).sites
     assert not site.rewritten and not site.missed and "force" in site.advice
+
+
+@pytest.mark.parametrize(("kernel", "held"), [("cpp", 0), ("sdpa", 24 * 24), ("tiled", 4608), ("math", 4608)])
+def test_what_a_kernel_builds_is_not_avoided(kernel, held):
+    with attnrewrite.record() as report:
+        compiled(masked_by(lambda i, j: (i - j).abs() < 5), kernel=kernel)(*qkv())
+    assert [(site.rewritten, site.bytes_avoided) for site in report.sites] == [(True, 4 * (4608 - held))]
 
 
 def test_a_long_mask_is_sampled_without_missing_its_dilation():
@@ -79,6 +87,17 @@ def test_names_and_source_stay_text():
     with console.capture() as captured:
         console.print(report)
     assert "[red]?[2J" in captured.get() and "\x1b[2J" not in captured.get()
+
+
+def test_the_entries_beside_the_sites_stay_text():
+    hostile = "<script>alert(1)</script>[red]\x1b[2J"
+    timing = Timing(hostile, hostile, 1, None, hostile, hostile, False, 2.0, 1.0)
+    report = Report(fused=[FusedCall(hostile, hostile)], unseen=[Unseen(hostile, "sparse", hostile)], timings=[timing])
+    assert "<script" not in report.to_html() and report.to_html().count("&lt;script&gt;") == 8
+    console = Console(width=400)
+    with console.capture() as captured:
+        console.print(report)
+    assert captured.get().count("[red]?[2J") == 8
 
 
 def test_it_is_filled_when_caches_hit():
