@@ -44,4 +44,6 @@ class StandInFollower:
                 failed = {str(site.kernel): f"it failed ({stand_in.cause})"}
                 others = {x: why for x, why in site.alternatives.items() if x != name} | failed
                 reason = f"it stands in for `{site.kernel}`, which failed ({stand_in.cause})"
-                correct(self.findings, site, replace(site, kernel=name, reason=reason, alternatives=others))
+                avoided = max(0, site.bytes_avoided - stand_in.held_bytes)
+                new = replace(site, kernel=name, reason=reason, alternatives=others, bytes_avoided=avoided)
+                correct(self.findings, site, new)

@@ -21,6 +21,7 @@ from .splits import left_a_graph_as_scores, skipped_function
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "einsum", "linear", "sparse_sampled_addmm", "_sparse_addmm"}
 PRODUCTS |= {"_sparse_mm", "_sparse_sparse_matmul"}
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "exp", "exp_", "exp2", "exp2_"}
+NATIVE_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 SPARSE_SOFTMAX = "_sparse_softmax"
 SCORES, LEARNED = "scores", "learned"
 DISABLED = "this attention runs under `torch.compiler.disable`, and so outside any graph"
@@ -64,8 +65,11 @@ class Watcher(TorchDispatchMode):
 
     def _mark_after(self, operator: Any, inputs: list[Tensor]) -> object:
         name = operator.__name__.partition(".")[0]
-        if kernel := calls.SDPA if "scaled_dot_product" in name else foreign_kernel(operator):
-            source, own_call, _ = current_caller()
+        if name in NATIVE_LAYERS:
+            self._confirm([_Weights.here(False)])
+            return None
+        if kernel := _kernel_of(operator, name):
+            source, own_call, _ = current_caller(past_graphs=True)  # `flex_attention` makes one of its own
             if source and not own_call:
                 note(FusedCall(source, kernel))
             return None
@@ -91,6 +95,12 @@ class Watcher(TorchDispatchMode):
         for mark in marks:
             if isinstance(mark, _Weights):
                 note(mark.finding)
+
+
+def _kernel_of(operator: Any, name: str) -> str | None:
+    if "scaled_dot_product" in name:
+        return calls.SDPA
+    return name if name == "flex_attention" else foreign_kernel(operator)
 
 
 class _Weights:

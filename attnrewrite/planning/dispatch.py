@@ -98,9 +98,10 @@ def attend(
         sink = None if operands.sink is None else snapshot(operands.sink)
         operands = operands._replace(sink=sink, tensors=list(map(snapshot, operands.tensors)))
     provider, target = choose(spec, operands, with_lse, exclude, kernel)
-    latest.stand_in = None
+    if runs_now := type(operands.q) in PLAIN_TENSORS and not torch.compiler.is_dynamo_compiling():
+        latest.stand_in = None
     out, *lse = provider.results(spec, operands, target, heads_last, with_lse)
-    if type(operands.q) in PLAIN_TENSORS:
+    if runs_now:
         note_direct_call(provider_of(latest.stand_in or provider.key).name)
     return [editable(out, provider, spec, operands) if trains else out, *lse]
 

@@ -16,14 +16,15 @@ class Caller(NamedTuple):
     code: CodeType | None = None  # of the function that holds the line
 
 
-def current_caller() -> Caller:
+def current_caller(past_graphs: bool = False) -> Caller:
     """The innermost frame of this thread that is neither torch's nor ours."""
     frame, call = inspect.currentframe(), None
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_filename.startswith("<eval_with_key>"):
+        is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+        if is_generated and not past_graphs:
             return Caller(None, call)
-        if module.partition(".")[0] not in ("torch", "attnrewrite"):
+        if not is_generated and module.partition(".")[0] not in ("torch", "attnrewrite"):
             return Caller(f"{frame.f_code.co_filename}:{frame.f_lineno}", call, frame.f_code)
         if module.startswith((FUNCTIONAL, INTEGRATIONS)):
             call = public_name(module, frame.f_code.co_name)

@@ -34,6 +34,7 @@ class StandIn(NamedTuple):
     key: str
     ran: str  # that key, or the one of its own stand-in
     cause: str  # of the failure
+    held_bytes: int  # in the call that failed; see `Provider.held_bytes`
 
 
 class Listener(Protocol):
@@ -108,7 +109,9 @@ class Binding:
                     raise
                 log.debug("the kernel %s cannot stand in: %r", key, another)
                 continue
-            self.stand_ins[_kind(inputs)] = StandIn(key, latest.stand_in or key, faults.cause_of(error))
+            ran = latest.stand_in or key
+            held = provider_of(ran).held_bytes(self.route.spec, inputs.operands)
+            self.stand_ins[_kind(inputs)] = StandIn(key, ran, faults.cause_of(error), held)
             for listener in list(listeners):
                 listener.on_stand_in()
             log.debug("the kernel %s fails", self.route.kernel, exc_info=error)

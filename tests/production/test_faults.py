@@ -94,6 +94,7 @@ def test_the_report_names_the_kernel_that_ran(stage, breaks, tmp_path, monkeypat
         results(fn, inputs("cpp"), True)
     (site,) = report.sites
     assert site.kernel == "tiled" and "no way" in site.alternatives["cpp"] and compiled_again.sites == [site]
+    assert site.bytes_avoided == 0  # one block of `tiled` holds all these scores
 
 
 def test_the_report_names_the_kernel_that_ran_a_direct_call(breaks, monkeypatch):

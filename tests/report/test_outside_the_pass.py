@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import attnrewrite
 from attnrewrite import Report, functional
@@ -127,6 +128,17 @@ def test_attention_that_dynamo_does_not_capture(fn, cause, line):
     assert [(x.source, x.cause, x.is_attention) for x in report.unseen] == [(line, cause, True)]
     assert f"not seen: {line}" in str(report) and "warning" not in str(report)
     assert {(x.cause, x.is_attention) for x in recorded(compiled(model), *qkv()).unseen} == {(cause, False)}
+
+
+def test_torchs_own_layers_under_disable():
+    def layers(q, k, v):
+        return encoder(flex_attention(q, k, v)[0])
+
+    encoder = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        report = attnrewrite.explain(torch.compiler.disable(layers), *qkv())
+    assert [(x.source, x.call) for x in report.fused] == [(line_of(layers), "flex_attention")]
+    assert [(x.source, x.cause) for x in report.unseen] == [(line_of(layers), "disabled")]
 
 
 def test_other_disabled_code_is_no_attention():
