@@ -33,6 +33,7 @@ SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay
 SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
+TOO_SLOW = "it is estimated to be only"
 USE_FORCE = "the option `force` rewrites it anyway"
 ALLOW_OTHERS = "allow other kernels"
 ALLOW_OTHERS_AND_FORCE = f"{ALLOW_OTHERS}, and set the option `force` if no gain is then expected"
@@ -67,6 +68,10 @@ class _Bid(NamedTuple):
     offer: Offer
     seconds: float | None = None
 
+    @property
+    def lost_by_estimate(self) -> bool:
+        return self.offer.reason.startswith(TOO_SLOW)
+
 
 def plan(
     spec: AttentionSpec,
@@ -90,7 +95,7 @@ def plan(
     best, (provider, offer, seconds) = next(iter(bids.items()))
     if offer.rank is Rank.NO_GAIN and not options.insists:
         others = {name: bid.offer.reason for name, bid in bids.items()} | others
-        closest = min(bids, key=lambda name: (name == TILED.name, bids[name].seconds or math.inf))
+        closest = _closest(bids, target)
         return Plan(None, None, f"no gain expected ({closest}: {others[closest]}); {USE_FORCE}", others, USE_FORCE)
     others |= {name: f"ranked after {best}: {bid.offer.reason}" for name, bid in bids.items() if name != best}
     ruled_out.pop(provider.name, None)
@@ -109,10 +114,20 @@ def held_by(provider: Provider, spec: AttentionSpec, operands: Operands) -> int:
     return 0 if any(map(depends_on_data, padded_extents(spec, operands))) else provider.held_bytes(spec, operands)
 
 
+def _closest(bids: dict[str, _Bid], target: Target) -> str:
+    """The kernel whose verdict says most about why none gains. That of `tiled` only says that it is slow."""
+    rivals = {name: bid for name, bid in bids.items() if name != TILED.name}
+    estimated = {name: bid.seconds for name, bid in rivals.items() if bid.seconds and bid.lost_by_estimate}
+    return min(estimated, key=estimated.__getitem__) if estimated else next(iter(rivals), _most_general(target))
+
+
+def _most_general(target: Target) -> str:
+    return {"cuda": "triton", "cpu": "cpp", "npu": "npu"}.get(target.device, TILED.name)
+
+
 def _refused(request: _Request, refusals: dict[str, str], ruled_out: dict[str, str]) -> Plan[Provider]:
     """It gives the refusals of the kernels that the user named, or else that of the one that takes the most."""
-    options, device = request.options, request.target.device
-    general = "triton" if device == "cuda" else "cpp" if device == "cpu" else TILED.name
+    options, general = request.options, _most_general(request.target)
     subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
     telling = "; ".join(f"{name}: {refusals[name]}" for name in options.kernel or [general])
     others_can = isinstance(_assess(TILED, replace(request, options=replace(options, exclude=()))), _Bid)
@@ -237,7 +252,7 @@ def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:
     """Under `force` or a pin, the code as written is no choice."""
     if offer.rank is Rank.NO_GAIN or request.options.insists:
         return offer
-    too_slow = Offer(Rank.NO_GAIN, f"it is estimated to be only {gain:.2f} times as fast as the code as written")
+    too_slow = Offer(Rank.NO_GAIN, f"{TOO_SLOW} {gain:.2f} times as fast as the code as written")
     if request.original == "sdpa":
         if offer.rank not in (Rank.MEASURED, Rank.TAILORED) and not offer.skips:
             return SKIPS_TOO_LITTLE

@@ -339,6 +339,5 @@ def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
     derived, way_out = liveness.derived_from(program, first, [*(found.second for found in matches), *statistics])
     inputs = (program.current(x) for found in matches for x in (*found.qkv, *found.tensors))
     if way_out := way_out or next((x for x in inputs if x in derived), None):
-        problem = "makes the scores or weights needed outside the attention, so they must exist in full"
-        raise Mismatch(way_out, problem, Advice.DROP_THE_OTHER_USE)
+        raise Mismatch(way_out, "makes the scores or weights needed outside the attention", Advice.DROP_THE_OTHER_USE)
     return derived.union(*(found.products for found in matches))
