@@ -100,7 +100,7 @@ def of_fixed_lengths(spec, values):
         (DENSE, {"dim": 512, "length": 8192, "train": True}, HOPPER, "triton", "too many to keep"),
         (DENSE, {"dim": 1032, "length": 8192}, HOPPER, "sdpa", "too many to keep"),
         (CAUSAL, {"dim": 512, "length": 4096, "train": True}, HOPPER, "triton", "as fast as the code as written"),
-        (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "less precise"),
+        (DENSE, {"dtype": torch.float32, "dim": 512, "train": True}, HOPPER, None, "slower than eager"),
         (CAUSAL, {}, Target("cuda", (9, 0), checkpointed=True), "triton", "the band"),
         (WINDOW, {}, HOPPER, "triton", "the band"),
         (BIASED, {"learned": True, "train": True, "length": 49, "batch": 2048, "dim": 32}, HOPPER, "triton", "times"),
@@ -133,6 +133,12 @@ def test_choice(spec, shape, target, kernel, reason):
     chosen = plan(*of_fixed_lengths(spec, operands(**shape)), target, Options())
     assert (chosen.provider and chosen.provider.name) == kernel
     assert reason in chosen.reason
+
+
+def test_one_verdict_is_the_reason_and_the_others_are_alternatives():
+    chosen = plan(*of_fixed_lengths(DENSE, operands(dtype=torch.float32, dim=512, train=True)), HOPPER, Options())
+    assert "less precise" in chosen.alternatives["sdpa"]
+    assert [name for name, why in chosen.alternatives.items() if why in chosen.reason] == ["triton"]
 
 
 @pytest.mark.parametrize(
