@@ -130,7 +130,9 @@ def _refused(request: _Request, refusals: dict[str, str], ruled_out: dict[str, s
     options, general = request.options, _most_general(request.target)
     subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
     telling = "; ".join(f"{name}: {refusals[name]}" for name in options.kernel or [general])
-    others_can = isinstance(_assess(TILED, replace(request, options=replace(options, exclude=()))), _Bid)
+    others_can = options.kernel and isinstance(
+        _assess(TILED, replace(request, options=replace(options, exclude=()))), _Bid
+    )
     advice = (ALLOW_OTHERS if options.force else ALLOW_OTHERS_AND_FORCE) if others_can else None
     reason = "; ".join(filter(None, (f"{subject} can run it ({telling})", advice)))
     return Plan(None, None, reason, refusals | ruled_out, advice)

@@ -337,7 +337,7 @@ def test_no_gain_has_one_reason_and_force_overrules_it(name):
 def test_kernels_that_are_ruled_out(options):
     fn, arguments = NO_GAIN["tiny"]
     (site,) = sites_of(fn, *arguments(), force=False, **options)
-    assert site.advice == planner.ALLOW_OTHERS_AND_FORCE and site.reason.endswith(site.advice)
+    assert site.advice == (planner.ALLOW_OTHERS_AND_FORCE if "kernel" in options else None)
     assert sum(f"{name}: " in site.reason for name in site.alternatives) == 1 < len(site.alternatives), site.reason
     assert [x.rewritten for x in sites_of(fn, *arguments())] == [True]
 

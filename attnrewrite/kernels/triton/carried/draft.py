@@ -69,9 +69,13 @@ class CarriedDraft(KernelDraft):
     ) -> Launch:
         function, given = getattr(module, name), {**given, "DIGEST": module.DIGEST}
         arguments = {parameter: given[parameter] for parameter in function.arg_names}
-        flat = flattened(function, arguments, set() if is_interpreted() else triton_compiler.never_specialised(function))
+        flat = flattened(
+            function, arguments, set() if is_interpreted() else triton_compiler.never_specialised(function)
+        )
         options = {name: options[name] for name in OPTIONS if name in options}
-        launch = Launch(flat.kernel, programs, arguments, {n: _example(x) for n, x in flat.arguments.items()}, options, False)
+        launch = Launch(
+            flat.kernel, programs, arguments, {n: _example(x) for n, x in flat.arguments.items()}, options, False
+        )
         if not always(programs == 0):
             self._steps.append(launch)
             self._actions.append(partial(self._start, flat, programs, options))
