@@ -7,7 +7,7 @@ import torch
 
 import attnrewrite
 from tests.helpers import compiled, qkv
-from tests.report.test_measuring import layers
+from tests.report.models import layers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
 

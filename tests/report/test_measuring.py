@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
@@ -15,21 +14,7 @@ from tests.helpers import INF, check, compiled, padding, qkv, scores
 from tests.jagged import programs as jagged
 from tests.offline.conftest import refused, run  # noqa: F401
 from tests.patterns.algebra import STATES
-
-
-class Layer(nn.Module):
-    def __init__(self, window):
-        super().__init__()
-        self.window, self.project = window, nn.Linear(16, 48)
-
-    def forward(self, x):
-        q, k, v = self.project(x).chunk(3, -1)
-        at = torch.arange(x.size(2), device=x.device)
-        return x + scores(q, k).masked_fill((at[:, None] - at).abs() > self.window, -INF).softmax(-1) @ v
-
-
-def layers():
-    return nn.Sequential(Layer(3), Layer(3), Layer(5))
+from tests.report.models import layers
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -110,7 +95,7 @@ def test_memory_that_runs_out_ends_only_the_measurement(monkeypatch):
 
 
 def test_the_flag(run, refused):  # noqa: F811
-    command = "explain", f"{__name__}:layers", "--input", "2x4x24x16", "--kernel", "tiled"
+    command = "explain", "tests.report.models:layers", "--input", "2x4x24x16", "--kernel", "tiled"
     assert [x["count"] for x in json.loads(run(*command, "--measure", "--json").stdout)["timings"]] == [2, 1]
     assert "ms before" in run(*command, "--measure").output and "ms before" not in run(*command).output
     refused("explain", "model.pt2", "--measure", because="does not run")
