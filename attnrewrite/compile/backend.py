@@ -23,13 +23,14 @@ from ..report import Report, publish, record, reporting, start_logging
 from ..rewriting.footprints import Footprint
 from ..rewriting.rewriter import rewrite_graphs
 from . import inductor
+from .custom_backward import traced_functions, with_traced_backward, with_unseen_backward
 from .double_backward import refusing_double_backward, trains_fused_attention
 from .fused_calls import find_fused_calls, other_than
 from .measuring import Measurement
 from .retrace import rewrite_or_retrace
 from .splits import marking_scores, split_attentions, warn_of_a_break_in_a_loop
 from .stand_ins import StandInFollower
-from .unseen import find_unseen, with_unseen_backward
+from .unseen import find_unseen
 from .verify import verifying
 from .watching import Watcher
 
@@ -76,9 +77,9 @@ def backend(
 
 def _rewrite(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Report, list[Footprint]]:
     warnings, fused, unseen = split_attentions(graph, inputs), find_fused_calls(graph), find_unseen(graph)
-    footprints: list[Footprint] = []
+    functions, footprints = traced_functions(graph), list[Footprint]()
     sites = rewrite_or_retrace(graph, lambda: rewrite_graphs(graph, options, planner=plan_site, footprints=footprints))
-    sites, backward = with_unseen_backward(sites)
+    sites, backward = with_unseen_backward(with_traced_backward(sites, functions))
     return Report(sites, warnings, other_than(sites, fused), unseen + backward), footprints
 
 

@@ -1,16 +1,13 @@
-"""What a graph and the call that compiles it show of code that the pass cannot reach."""
+"""What a graph shows of code that the pass cannot reach."""
 
 from __future__ import annotations
-
-from dataclasses import replace
 
 from torch import fx
 
 from ..capture import calls
-from ..compat.frames import untraced_autograd_function
 from ..compat.graph_breaks import ends_of
 from ..patterns import find_mixed_heads
-from ..report import Site, Unseen
+from ..report import Unseen
 
 MIXED_HEADS = "a linear layer mixes the scores or weights of this attention's heads, which no kernel can do"
 UNKNOWN = "so any attention in it is not seen; `attnrewrite.explain` tells whether there is one"
@@ -25,12 +22,3 @@ def find_unseen(graph: fx.GraphModule) -> list[Unseen]:
     if ends.source and ends.meets_a_sparse_tensor:
         found.append(Unseen(ends.source, "sparse", f"code on sparse tensors runs outside any graph, {UNKNOWN}", False))
     return list(dict.fromkeys(found))
-
-
-def with_unseen_backward(sites: list[Site]) -> tuple[list[Site], list[Unseen]]:
-    """Inside a custom `autograd.Function` that Dynamo could not trace, only the forward pass reaches us."""
-    if not (sites and (name := untraced_autograd_function())):
-        return sites, []
-    reason = f"the backward pass of `{name}` runs outside any graph, and holds the scores if it computes them again"
-    unseen = [Unseen(source, "backward", reason) for source in dict.fromkeys(site.source for site in sites)]
-    return [replace(site, bytes_avoided=0) for site in sites], unseen

@@ -174,6 +174,22 @@ def test_a_backward_pass_that_recomputes_outside_the_graph(trains):
     assert [(x.source, x.cause) for x in report.unseen] == [(line_of(plain), "backward")] * trains
 
 
+class RecomputingByHand(Recomputing):
+    @staticmethod
+    def backward(ctx, grad):
+        q, k, v = ctx.saved_tensors
+        weights, of_weights = scores(q, k).softmax(-1), grad @ v.mT
+        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True)) * 0.25
+        return of_scores @ k, of_scores.mT @ q, weights.mT @ grad
+
+
+def test_a_backward_pass_that_recomputes_inside_the_graph():
+    report = attnrewrite.explain(lambda *xs: RecomputingByHand.apply(*xs), *(x.requires_grad_() for x in qkv()))
+    forward, *backward = report.sites
+    assert forward.rewritten and not forward.bytes_avoided and not report.unseen
+    assert backward and all(x.missed and "backward pass" in x.reason and not x.advice for x in backward)
+
+
 def test_heads_that_a_linear_layer_mixes():
     def attention(q, k, v, mix):
         weights = F.linear(scores(q, k).permute(0, 2, 3, 1), mix).permute(0, 3, 1, 2).softmax(-1)
