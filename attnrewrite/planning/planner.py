@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from ..compat.symbols import hint, is_static
+from ..compat.unbacked import depends_on_data
 from ..kernels import KERNELS, PROVIDERS, SCAN, TILED, Offer, Provider, Rank, Refusal, Target
 from ..kernels.common import processor
 from ..runtime import faults
@@ -32,7 +33,10 @@ SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay
 SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
+TOO_SLOW = "it is estimated to be only"
 USE_FORCE = "the option `force` rewrites it anyway"
+ALLOW_OTHERS = "allow other kernels"
+ALLOW_OTHERS_AND_FORCE = f"{ALLOW_OTHERS}, and set the option `force` if no gain is then expected"
 Chosen = TypeVar("Chosen", covariant=True)
 
 
@@ -45,6 +49,7 @@ class Plan(Generic[Chosen]):
     advice: str | None = None  # for a site that is left alone
     fallbacks: tuple[str, ...] = ()  # see `Target`
     seconds: float | None = None  # the estimate for the kernel
+    held_bytes: int = 0  # see `Provider.held_bytes`
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,10 @@ class _Bid(NamedTuple):
     provider: Provider
     offer: Offer
     seconds: float | None = None
+
+    @property
+    def lost_by_estimate(self) -> bool:
+        return self.offer.reason.startswith(TOO_SLOW)
 
 
 def plan(
@@ -82,15 +91,12 @@ def plan(
         bids = _in_order(bids, spec)
     ruled_out = {name: f"ruled out by {options.pinned_by}" for name in KERNELS if name not in asked}
     if not bids:
-        advice = "name other kernels, or none" if options.kernel or options.exclude else None
-        subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
-        return Plan(None, None, f"{subject} can run it ({_listing(others)})", others | ruled_out, advice)
+        return _refused(request, others, ruled_out)
     best, (provider, offer, seconds) = next(iter(bids.items()))
     if offer.rank is Rank.NO_GAIN and not options.insists:
         others = {name: bid.offer.reason for name, bid in bids.items()} | others
-        here = {name for x in PROVIDERS if x.runs_on(target.device) for name in (x.name, x.variant)}
-        for_this_device = {name: why for name, why in others.items() if name in here}
-        return Plan(None, None, f"no gain expected ({_listing(for_this_device)}); {USE_FORCE}", others, USE_FORCE)
+        closest = _closest(bids, target)
+        return Plan(None, None, f"no gain expected ({closest}: {others[closest]}); {USE_FORCE}", others, USE_FORCE)
     others |= {name: f"ranked after {best}: {bid.offer.reason}" for name, bid in bids.items() if name != best}
     ruled_out.pop(provider.name, None)
     requested = f"named in {options.pinned_by}" if options.kernel else "forced"
@@ -99,7 +105,37 @@ def plan(
         reason += f"; estimated to be {gain:.1f} times as fast as the code as written"
         reason += "" if spec.hints.lengths or not work else f", at {work.queries:,} queries and {work.keys:,} keys"
     worthwhile = [bid.provider for bid in bids.values() if options.kernel or bid.offer.rank is not Rank.NO_GAIN]
-    return Plan(provider, best, reason, others | ruled_out, None, stand_ins(provider, worthwhile, options), seconds)
+    fallbacks, held = stand_ins(provider, worthwhile, options), held_by(provider, spec, operands)
+    return Plan(provider, best, reason, others | ruled_out, None, fallbacks, seconds, held)
+
+
+def held_by(provider: Provider, spec: AttentionSpec, operands: Operands) -> int:
+    """Nothing is counted at sizes that depend on data."""
+    return 0 if any(map(depends_on_data, padded_extents(spec, operands))) else provider.held_bytes(spec, operands)
+
+
+def _closest(bids: dict[str, _Bid], target: Target) -> str:
+    """The kernel whose verdict says most about why none gains. That of `tiled` only says that it is slow."""
+    rivals = {name: bid for name, bid in bids.items() if name != TILED.name}
+    estimated = {name: bid.seconds for name, bid in rivals.items() if bid.seconds and bid.lost_by_estimate}
+    return min(estimated, key=estimated.__getitem__) if estimated else next(iter(rivals), _most_general(target))
+
+
+def _most_general(target: Target) -> str:
+    return {"cuda": "triton", "cpu": "cpp", "npu": "npu"}.get(target.device, TILED.name)
+
+
+def _refused(request: _Request, refusals: dict[str, str], ruled_out: dict[str, str]) -> Plan[Provider]:
+    """It gives the refusals of the kernels that the user named, or else that of the one that takes the most."""
+    options, general = request.options, _most_general(request.target)
+    subject = f"no kernel named in {options.pinned_by}" if options.kernel else "no kernel"
+    telling = "; ".join(f"{name}: {refusals[name]}" for name in options.kernel or [general])
+    others_can = options.kernel and isinstance(
+        _assess(TILED, replace(request, options=replace(options, exclude=()))), _Bid
+    )
+    advice = (ALLOW_OTHERS if options.force else ALLOW_OTHERS_AND_FORCE) if others_can else None
+    reason = "; ".join(filter(None, (f"{subject} can run it ({telling})", advice)))
+    return Plan(None, None, reason, refusals | ruled_out, advice)
 
 
 def _in_order(bids: dict[str, _Bid], spec: AttentionSpec) -> dict[str, _Bid]:
@@ -218,7 +254,7 @@ def _by_estimate(offer: Offer, request: _Request, gain: float) -> Offer:
     """Under `force` or a pin, the code as written is no choice."""
     if offer.rank is Rank.NO_GAIN or request.options.insists:
         return offer
-    too_slow = Offer(Rank.NO_GAIN, f"it is estimated to be only {gain:.2f} times as fast as the code as written")
+    too_slow = Offer(Rank.NO_GAIN, f"{TOO_SLOW} {gain:.2f} times as fast as the code as written")
     if request.original == "sdpa":
         if offer.rank not in (Rank.MEASURED, Rank.TAILORED) and not offer.skips:
             return SKIPS_TOO_LITTLE
@@ -267,7 +303,3 @@ def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> b
     queries, keys = (max(hint(n), TYPICAL_LENGTH) if may_grow and not is_static(n) else hint(n) for n in lengths)
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
     return hint(batch) * hint(heads) * queries * keys < least or queries < UPGRADE_QUERIES
-
-
-def _listing(reasons: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
