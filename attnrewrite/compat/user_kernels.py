@@ -15,8 +15,10 @@ PACKAGE_OPTIONS = {
 }
 
 
-def compile_package(program: torch.export.ExportedProgram, path: str) -> None:
-    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=dict(PACKAGE_OPTIONS))
+def compile_package(program: torch.export.ExportedProgram, path: str, checks_its_inputs: bool) -> None:
+    """Inductor runs each kernel once, by default on inputs that it makes up. One that checks them needs the example."""
+    options = PACKAGE_OPTIONS | {"triton.autotune_with_sample_inputs": checks_its_inputs}
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=options)
 
 
 def launch(

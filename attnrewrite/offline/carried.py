@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from ..capture import calls
 from ..kernels import Target
 from ..kernels.triton.carried import forward
 from ..runtime.calls import allocate_output
@@ -29,6 +30,13 @@ def _run(*arguments: Any) -> Tensor:
 
 
 LIBRARY.impl("carried_attention", _run, "CompositeImplicitAutograd")
+OPERATOR = torch.ops.attnrewrite.carried_attention.default
+
+
+def checks_offsets(module: fx.GraphModule) -> bool:
+    """Whether it carries a kernel for jagged sequences."""
+    nodes = (x for graph in calls.graphs_of(module) for x in graph.nodes if x.target is OPERATOR)
+    return any(parse(calls.arguments(x)["spec"]).jagged for x in nodes)
 
 
 class Carried:
@@ -43,4 +51,4 @@ class Carried:
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
         with in_outline():
-            return torch.ops.attnrewrite.carried_attention.default(*operands, spec.text, heads_last)
+            return OPERATOR(*operands, spec.text, heads_last)

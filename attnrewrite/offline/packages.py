@@ -21,6 +21,7 @@ from ..files import replacing
 from ..kernels.triton.carried.flat import PREFIX
 from ..kernels.triton.sm90 import audit
 from ..report import publish
+from .carried import checks_offsets
 from .graphs import copy_of
 from .planning import Planner
 from .programs import checked_options, rewrite_exported
@@ -50,7 +51,7 @@ def package(
     with replacing(path) as file, tempfile.TemporaryDirectory(prefix="attnrewrite-") as folder:
         program, findings = rewrite_exported(_moved(program, target), Planner(None, True, packages=True), chosen)
         compiled = Path(folder, "package.pt2")
-        compile_package(program, str(compiled))
+        compile_package(program, str(compiled), checks_offsets(program.graph_module))
         _audit(compiled)
         with compiled.open("rb") as source:
             shutil.copyfileobj(source, file)

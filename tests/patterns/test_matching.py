@@ -40,8 +40,10 @@ def program(**changes):
 @pytest.mark.parametrize(("part", "name"), [(part, name) for part, table in TABLES.items() for name in table])
 def test_each_part_alone(part, name):
     case = program(**{part: (name,) if part in ("steps", "afterwards") else name})
-    if (part, name) not in BLOCKED:
-        check_fused(*case, count=2 if name == "two_values" else 1)
+    if name == "custom_with_another_gradient":
+        assert not any(site.rewritten for site in check(*case))
+    elif (part, name) not in BLOCKED:
+        check_fused(*case, count=2 if name in ("two_values", "over_row_sums") else 1)
     else:
         check_left_alone(*case, because=BLOCKED[part, name])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from attnrewrite.offline.carried import checks_offsets
 from tests.helpers import TRITON_DEVICE, check, needs_triton
 from tests.kernels import cases
 from tests.offline.models import Wrapped
@@ -29,6 +30,11 @@ def test_one_trace_serves_other_sizes(name):
     module = launches(exported(name))
     for batch, n in other_sizes(name):
         check(SHIPPED[name][0], *inputs_of(name, batch, n), rewritten=module, train=False)
+
+
+@pytest.mark.parametrize("name", ["capped", "jagged_hstu"])
+def test_only_offsets_need_the_example_to_compile(name):
+    assert checks_offsets(carrying(exported(name)).graph_module) == (name == "jagged_hstu")
 
 
 @pytest.mark.thinned(6)
