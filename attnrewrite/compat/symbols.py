@@ -92,11 +92,11 @@ def ignoring_guards(example: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def refusing_guards(example: Any, error: Callable[[Any], Exception]) -> Iterator[None]:
+def refusing_guards(example: Any, error: Callable[[Any], Exception], unless_faking: bool = False) -> Iterator[None]:
     """Raises where code would come to depend on the example's dynamic sizes.
 
-    `example` is a fake tensor or a symbolic size. Under `faking`, guards are dropped instead. Those are torch's own,
-    for example values alone.
+    `example` is a fake tensor or a symbolic size. With `unless_faking`, guards under `faking` are dropped instead.
+    Those are torch's own, for example values alone.
     """
     env = example.node.shape_env if isinstance(example, torch.SymInt) else example.fake_mode.shape_env
     if env is None:
@@ -104,7 +104,8 @@ def refusing_guards(example: Any, error: Callable[[Any], Exception]) -> Iterator
         return
 
     def evaluate(expression: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_faking() and expression.free_symbols and env._maybe_evaluate_static(expression) is None:
+        dropped = unless_faking and is_faking()
+        if not dropped and expression.free_symbols and env._maybe_evaluate_static(expression) is None:
             raise error(expression)
         with env.suppress_guards():
             return type(env).evaluate_expr(env, expression, *args, **kwargs)

@@ -45,7 +45,7 @@ def rewrite_copy(
     ]
     respell(module, constants)
     add_examples(module, like, parameters)
-    with refusing_guards(like, Unproven), torch.enable_grad():
+    with refusing_guards(like, Unproven, unless_faking=True), torch.enable_grad():
         found = rewrite_graphs(module, options, _swap_keeping_names, planner, for_a_file=True)
     if not any(site.rewritten for site in found):
         return copy_of(original), Report(earlier + found)

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from ...compat.symbols import is_static
 from ...runtime.numbers import Size, example_of, make_conditions
 
 
@@ -20,6 +21,14 @@ def uses_tf32() -> bool:
 
 def cdiv(a: Size, b: Size) -> Size:
     return (a + (b - 1)) // b
+
+
+def never_zero(n: Size) -> Size:
+    """For a bound or a guess that something is divided by. A package may be called with empty tensors.
+
+    Torch takes a dynamic size to be positive, and would drop a maximum.
+    """
+    return n if is_static(n) else n + 1
 
 
 def next_power_of_two(n: Size) -> int:

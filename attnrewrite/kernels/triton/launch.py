@@ -65,9 +65,7 @@ class KernelDraft(Draft):
         **options: Any,
     ) -> Launch:
         """The kernel takes from `given` what its parameters name. An `early` one must call `await_inputs`."""
-        function, given = getattr(module, name), {**given, "DIGEST": module.DIGEST}
-        arguments = {parameter: given[parameter] for parameter in function.arg_names}
-        loose = set() if is_interpreted() else triton_compiler.never_specialised(function)
+        function, arguments, loose = bound(module, name, given)
         examples = {name: _example(Unspecialised(x) if name in loose else x) for name, x in arguments.items()}
         launch = Launch(function, programs, arguments, examples, options, self.launches_early and early)
         if programs > 0:
@@ -169,6 +167,13 @@ class KernelDraft(Draft):
 
         arguments = ", ".join(map(source_of, launch.arguments.values()))
         return f"{self.source.name_of(launch.function)}[{launch.programs},]({arguments})"
+
+
+def bound(module: ModuleType, name: str, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any], set[str]]:
+    """The kernel, its arguments, and the names of those that it is never specialised on."""
+    function, given = getattr(module, name), {**given, "DIGEST": module.DIGEST}
+    arguments = {parameter: given[parameter] for parameter in function.arg_names}
+    return function, arguments, set() if is_interpreted() else triton_compiler.never_specialised(function)
 
 
 def _example(x: Any) -> Any:

@@ -16,7 +16,7 @@ from ...spec import AttentionSpec, Operands
 from .arguments import ListingStrides, Strided, Strides
 from .codegen.attention import Variant, attention_source
 from .codegen.build import Source, build
-from .device import cdiv, multiprocessors
+from .device import cdiv, multiprocessors, never_zero
 from .launch import KernelDraft, Launch
 from .layout import strides_with
 from .problem import Problem
@@ -129,7 +129,7 @@ def _last_wave(problem: Problem, streamed_bytes: Size) -> Size:
     """The heads that run together at the end. Boxes of queries gain nothing by that, and nor do learned gradients."""
     if problem.sums or (problem.tiling.walks and not problem.side):
         return 0
-    heads = cdiv(LAST_WAVE_ROWS[problem.which] * multiprocessors(problem.draft.device), problem.own_length)
+    heads = cdiv(LAST_WAVE_ROWS[problem.which] * multiprocessors(problem.draft.device), never_zero(problem.own_length))
     return least(heads, LAST_WAVE_BYTES_WITH_SUMS // streamed_bytes) if problem.which == "all_grads" else heads
 
 

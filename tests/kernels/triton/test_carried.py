@@ -7,12 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.export import Dim
 
+from attnrewrite.kernels.triton.carried import forward
 from attnrewrite.offline.carried import checks_offsets
-from tests.helpers import TRITON_DEVICE, check, needs_triton
+from attnrewrite.offline.programs import rewrite_exported
+from attnrewrite.planning.options import Options
+from attnrewrite.planning.planner import Plan
+from tests.helpers import TRITON_DEVICE, check, needs_triton, qkv
 from tests.kernels import cases
 from tests.offline.models import Wrapped
-from tests.offline.shipped import SHIPPED, carrying, exported, inputs_of, other_sizes
+from tests.offline.shipped import BATCH, LENGTH, SHIPPED, capped, carrying, exported, inputs_of, other_sizes
 
 pytestmark = [needs_triton, pytest.mark.skipif(TRITON_DEVICE == "cuda", reason="for Triton's interpreter")]
 
@@ -30,6 +35,31 @@ def test_one_trace_serves_other_sizes(name):
     module = launches(exported(name))
     for batch, n in other_sizes(name):
         check(SHIPPED[name][0], *inputs_of(name, batch, n), rewritten=module, train=False)
+
+
+@pytest.mark.parametrize("name", ["capped", "padded_hstu", "decoding"])
+def test_empty_inputs(name):
+    module, whole = launches(exported(name)), inputs_of(name, 2, 70)
+    for emptied in (BATCH, LENGTH):
+        axes = [next((axis for axis, size in sizes.items() if size is emptied), None) for sizes in SHIPPED[name][2]]
+        args = [x if axis is None else x.narrow(axis, 0, 0).clone() for x, axis in zip(whole, axes, strict=True)]
+        torch.testing.assert_close(module(*args), SHIPPED[name][0](*args))
+
+
+def test_few_queries_of_a_number_that_varies():
+    few = [({2: Dim("queries", max=8)}, None, None)]
+    module = launches(torch.export.export(Wrapped(capped), qkv(4, 300, heads=2, kv_heads=1), dynamic_shapes=few))
+    check(capped, *qkv(7, 300, heads=2, kv_heads=1), rewritten=module, train=False)
+
+
+def test_a_kernel_that_would_depend_on_a_dynamic_size_is_refused():
+    def planner(spec, operands, target, *rest):
+        return Plan(None, None, forward.refusal(spec, operands, target).reason, {})
+
+    attend, heads = cases.masked_by(lambda i, j: j <= i), [({1: Dim("heads")},) * 3]
+    program = torch.export.export(Wrapped(attend), qkv(), dynamic_shapes=heads)
+    (site,) = rewrite_exported(program, planner, Options(force=True, strict=True))[1].sites
+    assert "would depend on the example's value" in site.reason
 
 
 @pytest.mark.parametrize("name", ["capped", "jagged_hstu"])

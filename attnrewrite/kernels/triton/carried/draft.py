@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....compat import triton_compiler, user_kernels
+from ....compat import user_kernels
 from ....compat.symbols import always, hint, is_static
 from ....runtime.numbers import Size
 from ....runtime.plans import Buffer, LaunchPlan
-from ..codegen.build import is_interpreted
-from ..launch import KernelDraft, Launch
+from ..launch import KernelDraft, Launch, bound
 from .flat import Flat, flattened
 
 OPTIONS = "num_warps", "num_stages"  # those that Inductor passes on
@@ -52,8 +51,8 @@ class CarriedDraft(KernelDraft):
         return setting()
 
     def new_scratch(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
-        """A spare element keeps torch from asking whether a vector has only one."""
-        return self.new_empty([shape[0] + 1] if len(shape) == 1 else shape, dtype)
+        """Spare elements keep torch from asking whether a vector has only one."""
+        return self.new_empty([shape[0] + 2] if len(shape) == 1 else shape, dtype)
 
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
         self._actions.append(lambda tensors: function(*_resolved(arguments, tensors)))
@@ -67,11 +66,8 @@ class CarriedDraft(KernelDraft):
         early: bool = False,
         **options: Any,
     ) -> Launch:
-        function, given = getattr(module, name), {**given, "DIGEST": module.DIGEST}
-        arguments = {parameter: given[parameter] for parameter in function.arg_names}
-        flat = flattened(
-            function, arguments, set() if is_interpreted() else triton_compiler.never_specialised(function)
-        )
+        function, arguments, loose = bound(module, name, given)
+        flat = flattened(function, arguments, loose)
         options = {name: options[name] for name in OPTIONS if name in options}
         launch = Launch(
             flat.kernel, programs, arguments, {n: _example(x) for n, x in flat.arguments.items()}, options, False

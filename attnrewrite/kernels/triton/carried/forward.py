@@ -59,7 +59,7 @@ def attend(spec: AttentionSpec, operands: Operands, heads_last: bool) -> Tensor:
 
 
 def _starting_aligned(x: Tensor) -> Tensor:
-    """At 16 bytes, as Inductor makes sure of for whole tensors."""
+    """Wide loads need 16 bytes. If Inductor drops the copy, it tells Triton, which then loads in narrow pieces."""
     return x if always(x.storage_offset() * x.itemsize % 16 == 0) else x.clone()
 
 

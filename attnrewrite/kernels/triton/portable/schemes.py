@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ....compat.symbols import always, sometimes
+from ....compat.symbols import always, is_static, sometimes
 from ....runtime.numbers import Size, greatest, least
 from ....spec.products import holds_products
 from .. import scheme
 from ..arguments import Strides
-from ..device import cdiv, multiprocessors, next_power_of_two
+from ..device import cdiv, multiprocessors, never_zero, next_power_of_two
 from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
 from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
@@ -160,9 +160,9 @@ class Split(Portable):
         queries = problem.extents[2]
         if problem.which != "forward" or problem.spec.jagged or problem.spec.dropout or problem.only_if:
             return None
-        if products.has_tables(problem.spec):
+        if products.has_tables(problem.spec) or not is_static(queries):
             return None
-        if sometimes(queries > self._most_rows(problem)) or not (problem.fits_its_lengths or queries == 1):
+        if queries > self._most_rows(problem) or not (problem.fits_its_lengths or queries == 1):
             return None
         rows = max(MIN_ROWS, next_power_of_two(queries * self._heads_in_a_block(problem)))
         if self._has_few_even_blocks(problem):  # fewer and longer programs leave less to merge
@@ -193,10 +193,10 @@ class Split(Portable):
         (batch, heads, queries, keys), (low, high) = problem.extents, problem.band
         draft, pack, inputs = problem.draft, self._heads_in_a_block(problem), problem.inputs
         reach = keys if problem.tiling.mapped else least(keys, greatest(high - low, 0) + queries + CELL)
-        count, tiles = batch * (heads // pack), cdiv(reach, CELL) * (CELL // tile.other)
+        count, tiles = batch * (heads // pack), cdiv(never_zero(reach), CELL) * (CELL // tile.other)
         rows = next_power_of_two(queries * pack) if queries == 1 or not problem.lengths_vary else tile.own
         most = least(MAX_CHUNKS, MAX_FLOATS_TO_MERGE // (rows * problem.widths[1]))
-        wanted = least(cdiv(tile.wave * multiprocessors(draft.device), count), most)
+        wanted = least(cdiv(tile.wave * multiprocessors(draft.device), never_zero(count)), most)
         is_long = sometimes(tiles > MIN_CHUNK)
         to_fill_the_gpu = cdiv(count * tiles, multiprocessors(draft.device)) if is_long else MIN_CHUNK
         chunk = greatest(cdiv(tiles, wanted), least(to_fill_the_gpu, MIN_CHUNK))
@@ -233,6 +233,8 @@ class Pooled(Portable):
     def tile(self, problem: Problem) -> Tile | None:
         wave = {"forward": 8, "backward": 2}.get(problem.which)
         if not wave or problem.only_if or not is_one_tile(problem.spec, problem.operands):
+            return None
+        if not all(map(is_static, problem.extents[2:])):
             return None
         rows, columns = (max(MIN_ROWS, next_power_of_two(n)) for n in problem.extents[2:])
         return Tile(rows, columns, 4, 3, wave=wave)

@@ -16,7 +16,7 @@ from ..arguments import Entry
 from ..codegen.attention import Variant
 from ..codegen.build import build
 from ..codegen.work_list import work_list_source
-from ..device import cdiv
+from ..device import cdiv, never_zero
 from ..problem import Problem
 from ..shapes import room_for
 
@@ -32,7 +32,7 @@ def add_work_list(problem: Problem, variant: Variant, rows: int) -> Buffer:
     tokens, room = (q, k)[side].size(2), room_for(len(Entry) + cdiv(limits[1 - side], variant.cell))
     gaps = 2 + least(batch, tokens // (limits[side] + 1))
     table = problem.draft.new_scratch((tokens // rows + batch + gaps, room), torch.int32)
-    shares = greatest(1, least(cdiv(limits[side], rows), PROGRAMS // batch))
+    shares = greatest(1, least(cdiv(never_zero(limits[side]), rows), PROGRAMS // never_zero(batch)))
     arguments = {"Table": table, "inputs": problem.inputs, "queries": q.size(2), "keys": k.size(2), "batch": batch}
     arguments |= {"shares": shares, "room": room, "SIDE": side, "OWN": rows}
     kernels = build(work_list_source(variant), "skipping.skeleton.work_list")
