@@ -154,6 +154,23 @@ def test_attention_weights_are_returned_on_request(name):
     assert len(got) == 2 and all(map(torch.equal, got, want))
 
 
+@pytest.mark.parametrize("way", ["kernel", "weights", "eager", "attnrewrite"])
+def test_a_layer_that_upcasts_its_scores_does_not_overflow(way, monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "tiled")
+    models, inputs = pair("gpt2", num_hidden_layers=1, reorder_and_upcast_attn=True), padded()
+    inputs |= {"output_attentions": way == "weights", "use_cache": False}
+    with torch.no_grad():
+        for model in models:
+            model.h[0].attn.c_attn.weight[:, :64] *= 80  # products overflow float16, but not once they are scaled
+            model.half()
+        if way in ("eager", "attnrewrite"):
+            models[1].compile(backend=way, fullgraph=True, options={"compiler": "eager"} if way != "eager" else None)
+        want, got = (model(**inputs)[0].float() for model in models)
+        models[0].h[0].attn.reorder_and_upcast_attn = False
+        assert models[0](**inputs)[0].isnan().any()
+    assert error(got, want) < 2e-3
+
+
 def test_a_callers_own_mask(kernel_calls):
     (eager, fused), ids = pair(), padded()["input_ids"]
     keeps = (torch.rand(3, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
@@ -242,6 +259,18 @@ def test_under_our_backend_it_is_plain_code_in_one_graph():
     with attnrewrite.record() as report:
         assert_agree((eager, fused), inputs)
     assert [site.rewritten for site in report.sites] == [True] * 2
+
+
+def test_a_layer_alone_says_why_it_is_no_full_graph():
+    eager, fused = pair(num_hidden_layers=1)
+    fused.layers[0].compile(backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="Leave out fullgraph=True") as raised:
+        fused(**padded(), use_cache=False)
+    assert "compiler.disable" not in str(raised.value)
+    eager.layers[0].compile(backend="attnrewrite", fullgraph=True, options={"compiler": "eager", "kernel": "tiled"})
+    with attnrewrite.record() as report:
+        eager(**padded(), use_cache=False)
+    assert [site.rewritten for site in report.sites] == [True]
 
 
 def test_layers_that_are_compiled_one_by_one(kernel_calls):

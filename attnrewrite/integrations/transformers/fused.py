@@ -42,10 +42,10 @@ def _fits(x: Tensor | None, shape: Shape) -> bool:
     return x is None or (x.ndim <= 4 and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)))
 
 
-def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, terms: Terms, dropout: float) -> Tensor:
+def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, terms: Terms, dropout: float, upcasts: bool) -> Tensor:
     """From `[batch, heads, length, dim]` to `[batch, length, heads, dim]`."""
     q, k, v, scale = checked(q, k, v, terms.scale)
-    sum_dtype = q.dtype
+    sum_dtype = torch.float32 if upcasts else q.dtype
     for x in (terms.bias, mask):
         sum_dtype = sum_dtype if x is None else torch.promote_types(sum_dtype, x.dtype)
     keeps, fill, tensors, sizes = TRUE, 0.0, list[Tensor](), list[int]()
