@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .failure import Failure
+
 OPTIONS = "ATTNREWRITE_RUN_OPTIONS"
 
 
@@ -26,8 +28,23 @@ def become_python(
         OPTIONS: json.dumps({name: value for name, value in options.items() if value}),
     }
     if report:
-        environment["ATTNREWRITE_REPORT"] = str(report.absolute())
+        environment |= _fresh_report(report.absolute())
     command = [sys.executable, *arguments]
     if os.name == "nt":  # whose `exec` does not wait
         sys.exit(subprocess.call(command, env=environment))
     os.execve(sys.executable, command, environment)
+
+
+def _fresh_report(path: Path) -> dict[str, str]:
+    """The variables that send the report there."""
+    from ..report.file_names import OWNERS, claim, remove_earlier_files
+
+    try:
+        remove_earlier_files(path)
+    except OSError as error:
+        raise Failure(
+            f"cannot remove the earlier report {error.filename}: {error.strerror}; choose another name"
+        ) from error
+    if os.name != "nt":  # elsewhere the script keeps this process's id
+        claim(path)
+    return {"ATTNREWRITE_REPORT": str(path), OWNERS: os.environ.get(OWNERS, "")}

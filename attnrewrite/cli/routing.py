@@ -1,64 +1,57 @@
-"""In a script under the command `run`: gives `torch.compile` calls our backend, and prints the report at the end."""
+"""In a script under the command `run`: gives `torch.compile` calls our backend."""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import json
 import os
-import sys
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from ..compat.encoders import trace_through_encoders
 from ..compile.backend import backend
-from ..report import Report, record
+from ..report import note
+from . import summary
 from .launching import OPTIONS
 
 # What compiles the rewritten graph, for each backend that a script may name. Others may not know our operators.
-COMPILERS = {None: None, "inductor": None, "attnrewrite": None, "aot_eager": "aot_eager", "eager": "eager"}
-_recording = contextlib.ExitStack()  # stays open until the process ends
+COMPILERS = {"inductor": None, "attnrewrite": None, "aot_eager": "aot_eager", "eager": "eager"}
+COMMAND_OPTIONS = json.loads(os.environ.get(OPTIONS, "{}"))
 
 
 def route(arguments: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments to call `torch.compile` with."""
-    report, named = _report(), arguments.get("backend")
-    if isinstance(named, str | None) and named in COMPILERS and not (arguments.get("options") or {}).get("use_aoti"):
-        return arguments | {"backend": _backend(COMPILERS[named])}
-    name = getattr(named, "__name__", named) or "use_aoti"
-    if (warning := f"a torch.compile call that asks for {name} keeps its own backend") not in report.warnings:
-        report.warnings.append(warning)
+    summary.note_a_compile_call()
+    if (named := arguments.get("backend")) is None:
+        named = torch.compiler.get_default_backend() if hasattr(torch.compiler, "get_default_backend") else "inductor"
+    uses_aoti = (arguments.get("options") or {}).get("use_aoti")
+    if isinstance(named, str) and named in COMPILERS and not uses_aoti:
+        return arguments | {"backend": RoutedBackend(COMPILERS[named])}
+    name = "use_aoti" if uses_aoti else getattr(named, "__name__", named)
+    note(f"a torch.compile call that asks for {name} keeps its own backend")
     return arguments
 
 
-@cache
-def _backend(compiler: str | None) -> Callable[..., Any]:
-    """The command's options go in here, as `torch.compile` refuses `options` beside a `mode`."""
-    ours = json.loads(os.environ.get(OPTIONS, "{}"))
+@dataclass(frozen=True)
+class RoutedBackend:
+    """Adds the command's options, as `torch.compile` refuses `options` beside a `mode`.
 
-    def attnrewrite(graph: fx.GraphModule, inputs: Sequence[Any], mode: Any = None, options: Any = None) -> Any:
-        if compiler:  # those backends ignore a mode and options
-            return backend(graph, inputs, options=ours | {"compiler": compiler})
-        return backend(graph, inputs, mode=mode, options=(options or {}) | ours)
+    It is pickled with a compiled model, so a saved file refers to this class by its module and name.
+    """
 
-    attnrewrite.reset = backend.reset  # type: ignore[attr-defined]
-    trace_through_encoders(__name__)
-    return attnrewrite
+    compiler: str | None
+    __name__ = "attnrewrite"
 
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any], mode: Any = None, options: Any = None) -> Any:
+        if self.compiler:  # those backends ignore a mode and options
+            return backend(graph, inputs, options=COMMAND_OPTIONS | {"compiler": self.compiler})
+        return backend(graph, inputs, mode=mode, options=(options or {}) | COMMAND_OPTIONS)
 
-@cache
-def _report() -> Report:
-    report = _recording.enter_context(record())
-    atexit.register(_print, report, os.getpid())
-    return report
+    def reset(self) -> None:
+        backend.reset()  # type: ignore[attr-defined]
 
 
-def _print(report: Report, process: int) -> None:
-    if os.getpid() == process:  # and not in a fork
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # the script may have closed it
-            sys.stdout.flush()
-        rank = os.environ.get("RANK")
-        sys.stderr.write(f"rank {rank}: {report}\n" if rank else f"{report}\n")
+trace_through_encoders(__name__)

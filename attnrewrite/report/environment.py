@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..files import write_text
+from .file_names import claim
 from .records import Report
 
 log = logging.getLogger("attnrewrite")
@@ -43,9 +44,8 @@ def edit_file(edit: Callable[[Report], None]) -> None:
     if not (name := os.environ.get(REPORT)):
         return
     try:
-        path = Path(name).expanduser().absolute()
-        path = path if (rank := _rank()) is None else path.with_stem(f"{path.stem}.rank{rank}")
         with _lock:
+            path = claim(Path(name).expanduser().absolute(), _rank())
             report = _reports.setdefault(path, Report())
             edit(report)
             path.parent.mkdir(parents=True, exist_ok=True)

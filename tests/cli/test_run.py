@@ -2,12 +2,14 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import attnrewrite
 from attnrewrite.cli import routing
@@ -39,6 +41,18 @@ for compiled in (decorated, layer, foreign):
     torch.testing.assert_close(compiled(x), attention(x))
 print("trained")
 sys.exit(3)
+"""
+DIRECT_CALLS = """
+import os, torch
+from attnrewrite.functional import attention
+os.environ["ATTNREWRITE_KERNEL"] = "tiled"
+x = torch.randn(1, 1, 8, 4)
+if not (child := os.fork()):
+    attention(x, x, x)
+    os._exit(0)
+os.waitpid(child, 0)
+attention(x, x, x)
+print(child)
 """
 
 
@@ -81,13 +95,55 @@ def test_inductor_keeps_its_mode_and_options(monkeypatch, named):
 
     backend.reset = None
     monkeypatch.setattr(routing, "backend", backend)
-    monkeypatch.setattr(routing, "_report", attnrewrite.Report)
-    monkeypatch.setattr(routing, "_backend", routing._backend.__wrapped__)
-    monkeypatch.setenv(routing.OPTIONS, '{"force": true}')
+    monkeypatch.setattr(routing, "COMMAND_OPTIONS", {"force": True})
     routed = routing.route(named | {"mode": "max-autotune", "dynamic": True})
     assert (routed["mode"], routed["dynamic"]) == ("max-autotune", True)
     passed = routed["backend"](None, [], mode="max-autotune", options={"triton.cudagraphs": True})
     assert passed == {"mode": "max-autotune", "options": {"triton.cudagraphs": True, "force": True}}
+
+
+def test_a_compiled_model_can_be_pickled():
+    layer, x = torch.nn.Linear(2, 2), torch.randn(3, 2)
+    assert pickle.loads(pickle.dumps(torch.compile(layer, **routing.route({})))).weight.equal(layer.weight)
+    loaded = pickle.loads(pickle.dumps(torch.compile(layer, **routing.route({"backend": "eager"}))))
+    with attnrewrite.record() as report:
+        assert loaded(x).equal(layer(x))
+    assert report.graphs == 1
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_default_backend"), reason="this torch has no such setting")
+def test_a_default_backend_counts_as_named():
+    def mine(graph, inputs):
+        return graph
+
+    try:
+        torch.compiler.set_default_backend(mine)
+        with attnrewrite.record() as report:
+            assert routing.route({}) == {}
+        assert report.warnings == ["a torch.compile call that asks for mine keeps its own backend"]
+        assert routing.route({"backend": "inductor"})["backend"].compiler is None
+        torch.compiler.set_default_backend("aot_eager")
+        assert routing.route({})["backend"].compiler == "aot_eager"
+    finally:
+        torch.compiler.set_default_backend(None)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the script forks")
+def test_direct_calls_are_reported_and_each_process_has_its_file(python, tmp_path):
+    (tmp_path / "job.py").write_text(DIRECT_CALLS)
+    done = python("-m", "attnrewrite", "run", "--report", "r.json", "job.py")
+    assert done.returncode == 0 and "already fused" in done.stderr and "never called" not in done.stderr, done.stderr
+    sources = {x.name: [call["source"] for call in json.loads(x.read_text())["fused"]] for x in tmp_path.glob("r.*")}
+    lines = {name: [x.rpartition(":")[2] for x in found] for name, found in sources.items()}
+    assert lines == {"r.json": ["10"], f"r.pid{done.stdout.strip()}.json": ["7"]}
+
+
+def test_no_earlier_report_stays(python, tmp_path):
+    others = {"job.py", "r.txt", "r.ranked.json", "other.json"}
+    for name in {"r.json", "r.rank1.json", "r.pid7.json", "r.rank0.pid7.json"} | others:
+        (tmp_path / name).write_text("")
+    assert python("-m", "attnrewrite", "run", "--report", "r.json", "job.py").returncode == 0
+    assert {x.name for x in tmp_path.iterdir() if x.is_file()} == others
 
 
 def test_bad_arguments(refused):

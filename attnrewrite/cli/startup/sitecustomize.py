@@ -19,7 +19,7 @@ from typing import Any
 
 HERE = os.path.dirname(__file__)
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
-ROUTING = "attnrewrite.cli.routing"
+API, ROUTING, SUMMARY = "attnrewrite.api", "attnrewrite.cli.routing", "attnrewrite.cli.summary"
 
 
 class Finder:
@@ -30,6 +30,10 @@ class Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name == "attnrewrite":
             return PathFinder.find_spec(name, [os.path.dirname(PACKAGE)])
+        if name == API and (ours := PathFinder.find_spec(name, path)):
+            loader: Any = ours.loader
+            loader.exec_module = functools.partial(load_api, loader.exec_module)
+            return ours
         if name != "torch" or self.asking_others:
             return None
         self.asking_others = True
@@ -40,6 +44,12 @@ class Finder:
         if spec and spec.loader:
             spec.loader.exec_module = functools.partial(load_torch, spec.loader.exec_module)
         return spec
+
+
+def load_api(execute: Callable[[ModuleType], None], api: ModuleType) -> None:
+    """Direct calls need no `torch.compile`, so the report starts as soon as attnrewrite is imported."""
+    execute(api)
+    importlib.import_module(SUMMARY).start()
 
 
 def load_torch(execute: Callable[[ModuleType], None], torch: Any) -> None:
@@ -62,7 +72,7 @@ def is_the_scripts(call: Any) -> bool:
 
 
 def say_if_unused(process: int) -> None:
-    if ROUTING not in sys.modules and os.getpid() == process:
+    if os.getpid() == process and not (SUMMARY in sys.modules and sys.modules[SUMMARY].has_news()):
         print(
             "attnrewrite: the main process never called torch.compile, so nothing was rewritten in it", file=sys.stderr
         )

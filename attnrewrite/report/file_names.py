@@ -1,0 +1,31 @@
+"""Gives each process of a job a report file of its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+
+OWNERS = "ATTNREWRITE_REPORT_OWNERS"  # the process that writes each file, in a form that its children inherit
+
+
+def claim(path: Path, rank: int | None = None) -> Path:
+    """The file for this process. If an ancestor has claimed the name, it gets this process's id."""
+    path = path if rank is None else path.with_stem(f"{path.stem}.rank{rank}")
+    owners, process = json.loads(os.environ.get(OWNERS) or "{}"), os.getpid()
+    if str(path) not in owners:
+        owners[str(path)] = process
+        os.environ[OWNERS] = json.dumps(owners)
+    is_shared = path.exists() and not path.is_file()  # such as a terminal or a pipe
+    return path if owners[str(path)] == process or is_shared else path.with_stem(f"{path.stem}.pid{process}")
+
+
+def remove_earlier_files(path: Path) -> None:
+    """Those that any process of an earlier job wrote under this name."""
+    if path.is_relative_to("/dev") or path.is_relative_to("/proc"):  # such as /dev/stdout
+        return
+    pattern = re.compile(rf"{re.escape(path.stem)}(\.rank\d+)?(\.pid\d+)?{re.escape(path.suffix)}")
+    for file in list(path.parent.iterdir()):
+        if pattern.fullmatch(file.name) and file.is_file():
+            (file.resolve() if file == path else file).unlink(missing_ok=True)  # a link that the user named stays
