@@ -139,6 +139,7 @@ def explain_code(source: str, request: Request, planning: dict[str, Any]) -> Rep
         with _step("importing", source):
             maker: Any = reduce(getattr, name.split("."), importlib.import_module(module))
         with _step("making the model", source):
+            published.register_our_attention(request.settings)
             return models.from_code(source, maker, request)
 
     return _explain(source, make, planning)
@@ -147,6 +148,7 @@ def explain_code(source: str, request: Request, planning: dict[str, Any]) -> Rep
 def explain_published(source: str, request: Request, planning: dict[str, Any]) -> Report:
     def make() -> models.Call:
         with _step("making the model", source):
+            published.register_our_attention(request.settings)
             return models.prepared(*published.build(source, request), request)
 
     return _explain(source, make, planning)

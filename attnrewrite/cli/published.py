@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from ..offline.archive.container import first_line
+from .configuring import check_settings, configured
 from .failure import Failure
 from .requests import Input, Request
 
@@ -95,10 +96,11 @@ def _download(source: str, name: str) -> Path | None:
         ) from error
 
 
-def _check_settings(settings: dict[str, Any], known: Sequence[str]) -> None:
-    if unknown := [name for name in settings if name not in known]:
-        names = ", ".join(sorted(x for x in known if not x.startswith("_")))
-        raise Failure(f"the model's configuration has no {unknown[0]}; --arg takes {names}")
+def register_our_attention(settings: dict[str, Any]) -> None:
+    """Only if the settings ask for it, as it needs transformers."""
+    if settings.get("attn_implementation") == "attnrewrite":
+        _library("transformers")
+        importlib.import_module("..integrations.transformers", __package__)
 
 
 def _of_transformers(stored: dict[str, Any], settings: dict[str, Any]) -> Built:
@@ -108,9 +110,8 @@ def _of_transformers(stored: dict[str, Any], settings: dict[str, Any]) -> Built:
             f"transformers {transformers.__version__} has no model of type {kind}; "
             "upgrade it, or name a constructor as module:name"
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(stored)
-    _check_settings(settings, [*config.to_dict(), *config.attribute_map, "attn_implementation"])
-    config.update({name: value for name, value in settings.items() if name != "attn_implementation"})
+    fields = {name: value for name, value in settings.items() if name != "attn_implementation"}
+    config = configured(transformers.CONFIG_MAPPING[kind], stored, fields)
     model = transformers.AutoModel.from_config(
         config, attn_implementation=settings.get("attn_implementation"), dtype="float32", trust_remote_code=False
     )
@@ -147,7 +148,7 @@ def _of_diffusers(config: dict[str, Any], settings: dict[str, Any]) -> Built:
     kind: Any = getattr(diffusers, str(name), None)
     if not isinstance(kind, type) or not issubclass(kind, diffusers.ModelMixin):
         raise Failure(f"diffusers {diffusers.__version__} has no model {name}; upgrade it, or name a model's folder")
-    _check_settings(settings, list(inspect.signature(kind).parameters))
+    check_settings(settings, list(inspect.signature(kind).parameters))
     model = kind.from_config(config, **settings)  # type: ignore[attr-defined]
     takes, config = inspect.signature(model.forward).parameters, model.config
     if not config.get("sample_size") or not config.get("in_channels"):

@@ -46,7 +46,7 @@ def _input(text: str) -> Input:
 def _setting(text: str) -> tuple[str, Any]:
     """A value is a Python literal, or else text."""
     name, equals, value = text.partition("=")
-    if not equals or not name.isidentifier():
+    if not equals or not all(x.isidentifier() for x in name.split(".")):
         raise Failure(f"--arg {text} is not NAME=VALUE; write it as num_heads=8")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))

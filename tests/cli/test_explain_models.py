@@ -7,6 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from attnrewrite.cli.configuring import configured
+from attnrewrite.cli.failure import Failure
+
 HERE = "tests.cli.test_explain_models"
 
 
@@ -42,6 +45,44 @@ def test_a_folder_of_transformers(run):
     settings = "--arg", "num_layers=1", "--arg", "num_decoder_layers=1", "--arg", "attn_implementation=eager"
     found = sites(run, "t5", *settings, "--input", "2x24", "--input", "attention_mask=2x24")
     assert [site["kernel"] for site in found] == ["tiled"] * 3
+
+
+def test_the_text_model_takes_settings_and_our_attention(run):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4, "num_hidden_layers": 3}
+    transformers.Gemma3Config(text_config=sizes | {"vocab_size": 32}, vision_config=sizes).save_pretrained("gemma")
+    settings = "num_hidden_layers=1", "vision_config.num_hidden_layers=1", "attn_implementation=attnrewrite"
+    (site,) = sites(run, "gemma", *(f"--arg={x}" for x in settings), "--input", "1x24")
+    assert site["module"].endswith("language_model.layers.0.self_attn") and site["kernel"] == "tiled"
+
+
+WINDOWS = {"use_sliding_window": True, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen2", WINDOWS),
+        ("qwen2", WINDOWS | {"sliding_window": 64, "num_hidden_layers": 40}),
+        ("gemma3_text", {"num_hidden_layers": 30}),
+        ("llama", {"num_attention_heads": 8}),
+        ("gpt2", {"num_hidden_layers": 1}),
+    ],
+)
+def test_derived_fields_follow_the_settings(name, settings):
+    kind = pytest.importorskip("transformers").CONFIG_MAPPING[name]
+    assert configured(kind, json.loads(kind().to_json_string()), settings).to_dict() == kind(**settings).to_dict()
+
+
+def test_a_files_own_choices_stay():
+    kind, pattern = pytest.importorskip("transformers").Qwen2Config, ["sliding_attention", "full_attention"] * 2
+    stored = {"num_hidden_layers": 4, "layer_types": pattern, "sliding_window": 7}
+    config = configured(kind, stored, {"num_hidden_layers": 3, "use_sliding_window": True})
+    assert (config.layer_types, config.sliding_window) == (pattern[:3], 7)
+    with pytest.raises(Failure, match="lists layer_types for 4 layers"):
+        configured(kind, stored, {"num_hidden_layers": 5})
+    with pytest.raises(Failure, match="turns sliding_window=9 into None"):
+        configured(kind, stored, {"sliding_window": 9})
 
 
 @pytest.mark.pretrained
