@@ -31,12 +31,20 @@ def configured(kind: Any, stored: Fields, settings: Fields) -> Any:
     for part in parts:
         if part and not isinstance(_at(edited, part[:-1]).get(part[-1]), dict):
             _at(edited, part[:-1])[part[-1]] = reduce(getattr, part, original).to_dict()
+
+    def changed(fields: Fields) -> Any:
+        for part in parts:
+            own = {place[-1]: value for place, value in changes.items() if place[:-1] == part}
+            _change(_at(fields, part), reduce(getattr, part, original), own)
+        return _built(kind, fields)
+
+    underived = copy.deepcopy(edited)
     for part in parts:
-        _drop_derived(kind, edited, part)
-    for part in parts:
-        own = {place[-1]: value for place, value in changes.items() if place[:-1] == part}
-        _change(_at(edited, part), reduce(getattr, part, original), own)
-    config = _built(kind, edited)
+        _drop_derived(kind, underived, part)
+    try:
+        config = changed(underived)
+    except Exception:  # a default list of layers may have a fixed length, and then the stored one must be cut
+        config = changed(edited)
     _check_kept(config.to_dict(), changes)
     return config
 
@@ -53,6 +61,12 @@ def _parts(config: Any) -> Fields:
     return {name: x for name in config.sub_configs if hasattr(x := getattr(config, name, None), "sub_configs")}
 
 
+def _all_parts(config: Any) -> Iterator[tuple[Place, Any]]:
+    for name, part in _parts(config).items():
+        yield (name,), part
+        yield from (((name, *place), x) for place, x in _all_parts(part))
+
+
 def _places(config: Any, names: Sequence[str]) -> list[Place]:
     """A name without a part also means the field of the text model, if there is one."""
     name, parts = names[0], _parts(config)
@@ -60,7 +74,7 @@ def _places(config: Any, names: Sequence[str]) -> list[Place]:
         return [(name, *place) for place in _places(parts[name], names[1:])]
     owners: dict[Place, Any] = {(): config}
     with contextlib.suppress(ValueError):  # it has several text models
-        owners |= {(part,): x for part, x in parts.items() if x is config.get_text_config()}
+        owners |= {part: x for part, x in _all_parts(config) if x is config.get_text_config()}
     known = {part: {*x.to_dict(), *x.attribute_map} for part, x in owners.items()}
     check_settings({".".join(names): None}, list(set[str]().union(*known.values())))
     return [(*part, x.attribute_map.get(name, name)) for part, x in owners.items() if name in known[part]]

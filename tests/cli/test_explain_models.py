@@ -74,6 +74,13 @@ def test_derived_fields_follow_the_settings(name, settings):
     assert configured(kind, json.loads(kind().to_json_string()), settings).to_dict() == kind(**settings).to_dict()
 
 
+@pytest.mark.parametrize("name", ["zamba2", "colqwen2"])  # a fixed list of layers, and a text model two parts deep
+def test_fewer_layers(name):
+    kind = pytest.importorskip("transformers").CONFIG_MAPPING[name]
+    text = configured(kind, json.loads(kind().to_json_string()), {"num_hidden_layers": 2}).get_text_config()
+    assert text.num_hidden_layers == len(text.layer_types) == 2
+
+
 def test_a_files_own_choices_stay():
     kind, pattern = pytest.importorskip("transformers").Qwen2Config, ["sliding_attention", "full_attention"] * 2
     stored = {"num_hidden_layers": 4, "layer_types": pattern, "sliding_window": 7}
