@@ -37,10 +37,10 @@ def become_python(
 
 def _fresh_report(path: Path) -> dict[str, str]:
     """The variables that send the report there."""
-    from ..report.file_names import OWNERS, claim, remove_earlier_files
+    from ..report.file_names import OWNERS, claim, remove_earlier_file
 
     try:
-        remove_earlier_files(path)
+        remove_earlier_file(path)
     except OSError as error:
         raise Failure(
             f"cannot remove the earlier report {error.filename}: {error.strerror}; choose another name"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from pathlib import Path
 
 OWNERS = "ATTNREWRITE_REPORT_OWNERS"  # the process that writes each file, in a form that its children inherit
@@ -21,11 +20,7 @@ def claim(path: Path, rank: int | None = None) -> Path:
     return path if owners[str(path)] == process or is_shared else path.with_stem(f"{path.stem}.pid{process}")
 
 
-def remove_earlier_files(path: Path) -> None:
-    """Those that any process of an earlier job wrote under this name."""
-    if path.is_relative_to("/dev") or path.is_relative_to("/proc"):  # such as /dev/stdout
-        return
-    pattern = re.compile(rf"{re.escape(path.stem)}(\.rank\d+)?(\.pid\d+)?{re.escape(path.suffix)}")
-    for file in list(path.parent.iterdir()):
-        if pattern.fullmatch(file.name) and file.is_file():
-            (file.resolve() if file == path else file).unlink(missing_ok=True)  # a link that the user named stays
+def remove_earlier_file(path: Path) -> None:
+    """It would pass for this job's. Those of other processes stay, as a job on another machine may be writing them."""
+    if path.is_file() and not (path.is_relative_to("/dev") or path.is_relative_to("/proc")):  # such as /dev/stdout
+        path.resolve().unlink(missing_ok=True)  # a link that the user named stays

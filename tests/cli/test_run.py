@@ -138,9 +138,9 @@ def test_direct_calls_are_reported_and_each_process_has_its_file(python, tmp_pat
     assert lines == {"r.json": ["10"], f"r.pid{done.stdout.strip()}.json": ["7"]}
 
 
-def test_no_earlier_report_stays(python, tmp_path):
-    others = {"job.py", "r.txt", "r.ranked.json", "other.json"}
-    for name in {"r.json", "r.rank1.json", "r.pid7.json", "r.rank0.pid7.json"} | others:
+def test_the_earlier_report_goes_and_no_other_file(python, tmp_path):
+    others = {"job.py", "r.txt", "r.rank1.json", "r.pid7.json"}
+    for name in {"r.json"} | others:
         (tmp_path / name).write_text("")
     assert python("-m", "attnrewrite", "run", "--report", "r.json", "job.py").returncode == 0
     assert {x.name for x in tmp_path.iterdir() if x.is_file()} == others
