@@ -39,6 +39,13 @@ def watching_saved_tensors(note: Callable[[torch.Tensor], None]) -> Iterator[Non
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Covers the caller's hooks, if there are any, with a pair that keeps each tensor. Only the innermost pair runs."""
+    if _C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+
+
 def call_below_autograd(operator: Any, kernel: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
     """With ordinary tensors and no tracer, the dispatcher would only call `kernel`, and take microseconds for that."""
     if _leads_to_a_device(keys.raw_repr()):

@@ -22,6 +22,7 @@ __all__ = [
     "like_user_code",
     "own_pre_dispatch_modes",
     "runs_unobserved",
+    "setting_modes_aside",
     "without_dispatch_modes",
     "without_mode",
 ]
@@ -66,10 +67,16 @@ def _initial_dispatch_keys() -> tuple[Any, ...]:
 @contextlib.contextmanager
 def like_user_code() -> Iterator[None]:
     """Inside an operator's kernel: dispatches as a new thread would, with autograd and without autocast or modes."""
+    with setting_modes_aside(), torch._C._ForceDispatchKeyGuard(*_initial_dispatch_keys()):
+        yield
+
+
+@contextlib.contextmanager
+def setting_modes_aside() -> Iterator[None]:
+    """This thread's dispatch modes. Tensor subclasses, and modes that are entered meanwhile, still work."""
     modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]  # pre-dispatch ones may be another's
     try:
-        with torch._C._ForceDispatchKeyGuard(*_initial_dispatch_keys()):
-            yield
+        yield
     finally:
         for mode in reversed(modes):
             _push_mode(mode)

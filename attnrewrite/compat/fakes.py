@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .dispatch import own_pre_dispatch_modes, without_dispatch_modes
@@ -27,6 +27,11 @@ def is_plain(value: object) -> bool:
         and value.layout == torch.strided
         and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     )
+
+
+def has_no_data(values: Any) -> bool:
+    """Whether any tensor among them is fake, or wraps a fake one."""
+    return any(isinstance(x, torch.Tensor) and is_fake(x) for x in tree_leaves(values))
 
 
 def is_traced(x: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..capture import calls
 from ..capture.program import ORIGIN
+from ..compat.fakes import has_no_data
 from ..compat.trees import tree_leaves
 from ..rewriting.footprints import Footprint
 
@@ -46,7 +47,7 @@ class Excerpt:
     """Some nodes of a module's graph."""
 
     def __init__(self, module: fx.GraphModule, nodes: Collection[fx.Node]) -> None:
-        self.module, self.values = module, dict[str, Any]()
+        self.module, self.values, self.has_run = module, dict[str, Any](), False
         self.nodes = sorted(x for x in nodes if x.op.startswith("call"))
         inside = set(self.nodes)
         self.inputs = list(dict.fromkeys(x for node in self.nodes for x in node.all_input_nodes if x not in inside))
@@ -56,7 +57,9 @@ class Excerpt:
         """Makes the module note the values that the nodes take from outside, when it next runs."""
 
         def keep(*values: Any) -> None:
-            self.values = {node.name: x for node, x in zip(self.inputs, values, strict=True)}
+            if not has_no_data(values):  # `torch.cond` runs one branch, but may trace both
+                self.values = {node.name: x for node, x in zip(self.inputs, values, strict=True)}
+                self.has_run = True
 
         graph = self.module.graph
         with graph.inserting_before(graph.output_node()):

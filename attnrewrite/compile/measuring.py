@@ -5,9 +5,10 @@ Copies of the graph from before and after the pass run once, eagerly, to find th
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -22,10 +23,12 @@ from ..report.sites import groups, label
 from ..rewriting.footprints import Footprint
 from ..runtime import faults, timings
 from .excerpts import Excerpt, copy_graphs, excerpts_of
-from .verify import copying_inputs, keeping_random_state
+from .extra_runs import copying_inputs, unnoticed
 
 WARM_UPS, ROUNDS = 2, 7
+NOT_REACHED = "the first call of its graph did not reach it"
 Compiler = Callable[..., Any]
+_Group = tuple[list[int], Mode, Excerpt, Excerpt]  # the places of its sites, and one as written and as rewritten
 
 
 class Measurement:
@@ -34,14 +37,21 @@ class Measurement:
         self.before, self.copy_inputs, self.options = copy_graphs(graph), copying_inputs(graph), options
         self.on_mesh = dtensors.occur_in(graph)
         self.compilers = lookup_backend("inductor") if options.compiler == "inductor" else compiler, compiler
-        self.pending: list[tuple[list[int], Mode, Excerpt, Excerpt]] = []
+        self.pending: list[_Group] = []
 
     def cut_out(self, graph: fx.GraphModule, findings: Report, footprints: Sequence[Footprint]) -> None:
-        """Takes the rewritten graph. The last site stands for its group, as the first one also builds a shared mask."""
+        """Takes the rewritten graph."""
+        if footprints:
+            with self._warning(findings, f"the graph of {findings.sites[0].source}"):
+                self.pending = self._excerpts(graph, findings, footprints)
+
+    def _excerpts(self, graph: fx.GraphModule, findings: Report, footprints: Sequence[Footprint]) -> list[_Group]:
+        """The last site stands for its group, as the first one also builds a shared mask."""
         self.after, paths = copy_graphs(graph), {module: path for path, module in graph.named_modules()}
-        if footprints and self.on_mesh:
+        if self.on_mesh:
             findings.warnings.append("a graph with DTensors is not measured, as one rank alone cannot run its sites")
-            return
+            return []
+        pending = list[_Group]()
         by_site = {id(findings.sites[x.place]): x for x in footprints}
         for group in groups([findings.sites[x.place] for x in footprints]):
             members = list(
@@ -49,15 +59,16 @@ class Measurement:
             )  # a loop is one
             last, path = members[-1], paths[members[-1].module]
             parts = (cast(fx.GraphModule, x.get_submodule(path)) for x in (self.before, self.after))
-            self.pending.append(([x.place for x in members], last.mode, *excerpts_of(last, *parts)))
-        for _, _, before, after in self.pending:
+            pending.append(([x.place for x in members], last.mode, *excerpts_of(last, *parts)))
+        for _, _, before, after in pending:
             before.watch()
             after.watch()
+        return pending
 
     def around(self, compiled: Callable[..., Any], findings: Report) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             if self.pending:
-                with keeping_random_state(args):
+                with unnoticed(args):
                     amend(findings, self._measure(args, findings))
             return compiled(*args)
 
@@ -66,18 +77,33 @@ class Measurement:
     def _measure(self, args: Sequence[Any], findings: Report) -> Report:
         """It is tried once, and then lets go of the tensors that it has noted."""
         pending, self.pending, found = self.pending, [], Report()
-        try:
+        with self._warning(found, f"the graph of {findings.sites[0].source}"):
             for module in (self.before, self.after):
                 with torch.set_grad_enabled(torch.is_grad_enabled()):  # which a graph may switch
                     module(*self.copy_inputs(args))
             for places, mode, before, after in pending:
-                found.timings.append(self._time([findings.sites[n] for n in places], mode, before, after))
-        except Exception as error:
-            if not faults.is_out_of_memory(error):
-                raise
-            found.warnings.append(f"memory ran out in measuring the graph of {findings.sites[0].source}")
+                group = [findings.sites[n] for n in places]
+                if not (before.has_run and after.has_run):
+                    found.warnings.append(f"the attention at {group[0].source} is not measured, as {NOT_REACHED}")
+                    continue
+                with self._warning(found, f"the attention at {group[0].source}"):
+                    found.timings.append(self._time(group, mode, before, after))
         del self.before, self.after
         return found
+
+    @contextlib.contextmanager
+    def _warning(self, report: Report, what: str) -> Iterator[None]:
+        """A failure ends only this part of the measurement, unless the option `strict` is set."""
+        try:
+            yield
+        except Exception as error:
+            if faults.is_out_of_memory(error):
+                report.warnings.append(f"memory ran out in measuring {what}")
+            elif self.options.strict:
+                raise
+            else:
+                cause = f"{type(error).__name__}: {''.join(str(error).splitlines()[:1])}"
+                report.warnings.append(f"measuring {what} failed ({cause})")
 
     def _time(self, group: list[Site], mode: Mode, *excerpts: Excerpt) -> Timing:
         with torch.set_grad_enabled(mode.grad), mode.autocasting():

@@ -6,8 +6,7 @@ That happens in a copy of the graph that computes both, eagerly, on copies of th
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ from torch import Tensor, fx
 
 from ..capture import Program, calls, dtensors
 from ..compat.dynamo import is_recompiling
-from ..compat.tensors import was_written
+from ..compat.fakes import has_no_data
 from ..patterns import Match
 from ..planning.options import Options
 from ..rewriting.rewriter import rewrite_graphs
+from .extra_runs import copying_inputs, unnoticed
 
 log = logging.getLogger("attnrewrite")
 HALF = (torch.float16, torch.bfloat16)
@@ -38,7 +38,7 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
         def run(*args: Any) -> Any:
             nonlocal pending
             if pending:
-                with keeping_random_state(args), torch.set_grad_enabled(torch.is_grad_enabled()):
+                with unnoticed(args):
                     audit(*copy_inputs(args))
                 pending = False
             return compiled(*args)
@@ -46,19 +46,6 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
         return run
 
     return decorate
-
-
-def copying_inputs(graph: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
-    """Gives arguments on which the graph can run once more without a trace."""
-    examples = [dtensors.own_example(x) for x in graph.graph.find_nodes(op="placeholder")]
-    constant = [isinstance(x, torch.nn.Parameter) and not was_written(x) for x in examples]
-    return lambda args: [
-        x if same or not isinstance(x, Tensor) else x.clone() for x, same in zip(args, constant, strict=True)
-    ]
-
-
-def keeping_random_state(args: Sequence[Any]) -> AbstractContextManager[Any]:
-    return torch.random.fork_rng({x.device.index for x in args if isinstance(x, Tensor) and x.is_cuda})
 
 
 def _copy_without_dropout(module: fx.GraphModule) -> fx.GraphModule:
@@ -91,6 +78,8 @@ def _compare_instead_of_swapping(
 
 def _comparison(steps: list[fx.Node], inputs: list[fx.Node], source: str) -> Callable[..., None]:
     def compare_with_original(fused: Tensor, original: Tensor, *values: Any) -> None:
+        if has_no_data(fused):  # `torch.cond` traces its branches in training
+            return
         with torch.no_grad(), torch.autocast(fused.device.type, enabled=False):
             fused, original = dtensors.gathered(fused), dtensors.gathered(original)
             finite = original.isfinite()

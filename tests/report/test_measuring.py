@@ -1,11 +1,12 @@
 """The option `measure`. No test here asserts on speed."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import attnrewrite
 from attnrewrite import Report
@@ -92,6 +93,51 @@ def test_memory_that_runs_out_ends_only_the_measurement(monkeypatch):
     with attnrewrite.record() as report:
         check(in_place, *qkv(), measure=True)
     assert not report.timings and "memory ran out" in report.warnings[0]
+
+
+@pytest.mark.parametrize("where", ["_milliseconds", "excerpts_of"])
+def test_any_other_failure_warns_unless_strict(where, monkeypatch):
+    def broken(*_):
+        raise ValueError("a fault")
+
+    monkeypatch.setattr(f"attnrewrite.compile.measuring.{where}", broken)
+    with attnrewrite.record() as report:
+        check(in_place, *qkv(), measure=True, strict=False, kernel="tiled")
+    (warning,) = report.warnings
+    assert not report.timings and "failed (ValueError: a fault)" in warning
+    with pytest.raises(Exception, match="a fault"):
+        compiled(in_place, measure=True, kernel="tiled")(*qkv())
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_branch_that_is_not_taken(train):
+    def gated(q, k, v):
+        return F.silu(scores(q, k)) @ v
+
+    def fn(q, k, v):
+        return torch.cond(q.sum() > 1e9, gated, lambda q, k, v: scores(q, k).softmax(-1) @ v, (q, k, v))
+
+    args = [x.requires_grad_(train) for x in qkv()]
+    with attnrewrite.record() as report:
+        out = compiled(fn, measure=True, verify=True, kernel="tiled")(*args)
+    torch.testing.assert_close(out, scores(*args[:2]).softmax(-1) @ args[2])
+    (warning,), (timing,), (untaken, taken) = report.warnings, report.timings, report.sites
+    assert untaken.source in warning and "did not reach" in warning and timing.source == taken.source
+
+
+SAVING_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default, torch.ops.aten.mm.default])
+
+
+@pytest.mark.parametrize("context", [noop_context_fn, SAVING_PRODUCTS], ids=["whole", "selective"])
+@pytest.mark.parametrize("option", ["measure", "verify"])
+def test_a_checkpoint_around_the_graph_sees_no_extra_run(option, context):
+    def fn(q, k, v):
+        return in_place(q, k, v) @ v.mT
+
+    block = compiled(fn, kernel="tiled", compiler="aot_eager", **{option: True})
+    with attnrewrite.record() as report:
+        (site,) = check(fn, *qkv(), rewritten=partial(checkpoint, block, use_reentrant=False, context_fn=context))
+    assert site.rewritten and len(report.timings) == (option == "measure") and not report.warnings
 
 
 def test_the_flag(run, refused):  # noqa: F811
