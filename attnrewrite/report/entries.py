@@ -53,4 +53,4 @@ class Timing:
         where += f" ({' x '.join(map(str, self.shape))} scores)" if self.shape else ""
         passes = "forward and backward" if self.with_backward else "forward"
         times = f"{self.before_ms:,.3f} ms before and {self.after_ms:,.3f} ms after"
-        return f"{where}: {times} for each, {passes}, {self.compiler} on {self.device}"
+        return f"{where}: {times}{' for each' * (self.count > 1)}, {passes}, {self.compiler} on {self.device}"

@@ -7,7 +7,7 @@ from importlib import resources
 from itertools import groupby
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from .sites import Site, bytes_in_words, density_in_words, groups, headline, label
+from .sites import Site, bytes_in_words, density_in_words, groups, headline, in_each, label
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 AS_CODE = ("source", "formula", "code")
@@ -53,7 +53,7 @@ def _add_group(body: Element, members: list[Site]) -> None:
     _add(title, "span", f"rewritten to {site.kernel}" if site.rewritten else "left alone")
     shape = "batch {}, {} heads, {} queries, {} keys".format(*site.shape) if site.shape else None
     rows = {"source": site.source, "code": site.code, "formula": site.formula, "mask": site.mask, "shape": shape}
-    rows["scores avoided"] = f"{bytes_in_words(site.bytes_avoided)} in each" if site.bytes_avoided else None
+    rows["scores avoided"] = f"{bytes_in_words(site.bytes_avoided)}{in_each(members)}" if site.bytes_avoided else None
     rows |= {"why": site.reason.removesuffix(f"; {site.advice}"), "what to change": site.advice}
     _add_list(facts, rows)
     if site.alternatives:

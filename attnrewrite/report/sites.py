@@ -50,9 +50,15 @@ def _without_numbers(path: str | None) -> str | None:
 
 
 def label(group: list[Site]) -> str:
-    """The modules of a group, such as `layers.*.attention`."""
+    """The modules of a group, such as `layers.*.attention`, or `model[*]` for the children of a sequence."""
     paths = [re.split(r"(\d+)", site.module or "") for site in group]
-    return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*paths, strict=True))
+    path = "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*paths, strict=True))
+    return re.sub(r"^(\d+|\*)(?=\.|$)", r"model[\1]", path)
+
+
+def in_each(group: list[Site]) -> str:
+    """Follows an amount that holds for each site of the group."""
+    return " in each" if len(group) > 1 else ""
 
 
 def density_in_words(site: Site) -> str:

@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from .sites import Site, bytes_in_words, density_in_words, groups, headline, label
+from .sites import Site, bytes_in_words, density_in_words, groups, headline, in_each, label
 
 SHADES = " ░▒▓█"
 ROWS, COLUMNS = 4, 8  # of the picture
@@ -40,7 +40,7 @@ def table(sites: list[Site], sections: Mapping[str, list[str]], warnings: list[s
 def _outcome(members: list[Site]) -> Text:
     site = members[0]
     verdict = plain(site.kernel or "left alone", "green" if site.rewritten else "red" if site.missed else "")
-    saving = f", avoids {bytes_in_words(site.bytes_avoided)} of scores in each" if site.bytes_avoided else ""
+    saving = f", avoids {bytes_in_words(site.bytes_avoided)} of scores{in_each(members)}" if site.bytes_avoided else ""
     return Text.assemble(verdict, plain(f"{saving}\n{site.reason}"))
 
 

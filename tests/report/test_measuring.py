@@ -30,8 +30,8 @@ def test_each_group_is_timed_as_written_and_as_rewritten(trains):
     with torch.set_grad_enabled(trains), attnrewrite.record() as report:
         torch.testing.assert_close([fn(x), fn(x)], [model(x)] * 2)
     assert [(t.modules, t.count, t.shape) for t in report.timings] == [
-        ("*", 2, (2, 4, 24, 24)),
-        ("2", 1, (2, 4, 24, 24)),
+        ("model[*]", 2, (2, 4, 24, 24)),
+        ("model[2]", 1, (2, 4, 24, 24)),
     ]
     assert all(t.before_ms > 0 < t.after_ms and (t.with_backward, t.device) == (trains, "cpu") for t in report.timings)
     _, before, after, *_ = graphs

@@ -13,7 +13,7 @@ from rich.console import Console
 from torch._dynamo.utils import counters
 
 import attnrewrite
-from attnrewrite import Report
+from attnrewrite import Report, Site
 from attnrewrite.report import FusedCall, Timing, Unseen
 from attnrewrite.spec import algebra as al
 from attnrewrite.spec.expr import KEY, QUERY, const
@@ -68,6 +68,25 @@ def test_json_round_trips_and_the_sample_of_format_1_still_opens():
     for text, why in [('{"format": 2}', "upgrade attnrewrite"), ("[", "cannot read"), ('{"format": 1}', "lacks")]:
         with pytest.raises(ValueError, match=why):
             Report.from_json(text)
+
+
+@pytest.mark.parametrize(
+    ("modules", "title"),
+    [
+        (["0", "1", "2"], "3 x model[*]"),
+        (["3"], "1 x model[3]"),
+        (["0.attention", "1.attention"], "2 x model[*].attention"),
+        (["layers.3"], "1 x layers.3"),
+        (["2d"], "1 x 2d"),
+    ],
+)
+def test_the_wording_of_a_group(modules, title):
+    report = Report([Site("a.py:1", True, "cpp", "none", "why", module=x, bytes_avoided=2**20) for x in modules])
+    console = Console(width=400)
+    with console.capture() as captured:
+        console.print(report)
+    assert f"{title} " in captured.get() and f"{title.removeprefix('1 x ')}: " in report.to_html()
+    assert ["in each" in x for x in (captured.get(), report.to_html())] == [len(modules) > 1] * 2
 
 
 def test_names_and_source_stay_text():
