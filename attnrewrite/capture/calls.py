@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -24,6 +25,7 @@ LIKE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
 LIKE_SECOND = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
 PADS = {"jagged_to_padded_dense", "jagged_2d_to_dense", "_jagged_to_padded_dense_forward"}  # of fbgemm and of torch
 LIBRARIES = f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/"
+CALLS_THE_MODEL = f"{Path(__file__).parents[1]}/compile/"  # as `explain` does
 SDPA = "scaled_dot_product_attention"
 WHOLE = "attnrewrite_whole"  # see `dtensors.py`
 
@@ -129,8 +131,23 @@ def example(value: Any) -> Any:
 def _frame(node: fx.Node) -> tuple[str, ...]:
     """File, line and text of the innermost frame that is neither ours nor torch's own, wherever that was installed."""
     frames = re.findall(r'File "([^"]+)", line (\d+)[^\n]*(?:\n +(?!File ")(.*))?', node.meta.get("stack_trace") or "")
+    frames = [x for x in frames if not x[0].startswith(CALLS_THE_MODEL)]
     outside = [x for x in frames if not x[0].startswith(LIBRARIES) and "-packages/torch/" not in x[0]]
-    return (outside or frames or [()])[-1]
+    return (outside or frames or [_innermost_forward(node)])[-1]
+
+
+def _innermost_forward(node: fx.Node) -> tuple[str, ...]:
+    """Where that module's `forward` is defined. Dynamo notes no frame within torch's own layers."""
+    kinds = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    forward: Any = getattr(kinds[-1], "forward", None) if kinds else None
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return (code.co_filename, str(code.co_firstlineno)) if code else ()
+
+
+def captured_as(node: fx.Node) -> str | None:
+    """The name of the function or the layer of torch that Dynamo saw, of which the node may be one step."""
+    stack = node.meta.get("source_fn_stack")
+    return getattr(stack[-1][1], "__name__", None) if stack else None
 
 
 def source_line(node: fx.Node) -> str:

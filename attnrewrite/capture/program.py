@@ -32,6 +32,7 @@ FLEX = "attnrewrite_flex"  # marks the nodes that spell out a call of `flex_atte
 WINDOWS = "attnrewrite_windows"  # marks a product whose windows are ours, and must never be copied out
 OTHER_OPERANDS = "attnrewrite_other_operands"  # marks a restated product that reads other tensors than its original
 CANCELS = "attnrewrite_cancels"  # on a float32 product whose result may cancel: the half precision of its original
+MATH_PATH = "attnrewrite_math_path"  # see `math_path.py`
 NEEDS_GRAD = "attnrewrite_needs_grad"  # where the example value does not tell. A copy of the graph keeps it
 INHERITED = (
     "stack_trace",
@@ -43,6 +44,7 @@ INHERITED = (
     FLEX,
     WINDOWS,
     OTHER_OPERANDS,
+    MATH_PATH,
 )
 
 

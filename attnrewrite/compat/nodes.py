@@ -17,10 +17,15 @@ VMAP_STEPS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
 SET_SDPA_BACKENDS = "_sdpa_kernel"
 
 
+def sdpa_backends(node: fx.Node) -> set[str]:
+    """The names of those that a call switches on."""
+    backends: Any = node.args[0]
+    return {x.args[0] for x in backends}
+
+
 def narrows_sdpa(node: fx.Node) -> bool:
     """For a call that sets SDPA's backends: whether it leaves one out, or ranks them."""
-    backends: Any = node.args[0]
-    names = {x.args[0] for x in backends}
+    names = sdpa_backends(node)
     return any(node.args[1:]) or not names >= {"MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..capture.math_path import mark_math_paths
 from ..compat.autograd import in_forward_ad
 from ..compat.dispatch import in_this_thread
 from ..compat.dynamo import lookup_backend, recompile_for_forward_ad, register_backend, without_recompile_limit
@@ -25,7 +26,7 @@ from ..rewriting.rewriter import rewrite_graphs
 from . import inductor
 from .custom_backward import traced_functions, with_traced_backward, with_unseen_backward
 from .double_backward import refusing_double_backward, trains_fused_attention
-from .fused_calls import find_fused_calls, other_than
+from .fused_calls import find_fused_calls, find_unfused_calls, other_than
 from .measuring import Measurement
 from .retrace import rewrite_or_retrace
 from .splits import marking_scores, split_attentions, warn_of_a_break_in_a_loop
@@ -59,6 +60,7 @@ def backend(
         compiler = inductor.compiler(mode, chosen.inductor)
     else:
         compiler = chosen.compiler if callable(chosen.compiler) else lookup_backend(chosen.compiler)
+    mark_math_paths(graph)
     wrap = verifying(graph, chosen) if chosen.verify else None
     measurement = Measurement(graph, chosen, compiler) if chosen.measure else None
     mark_scores = marking_scores(graph)
@@ -77,9 +79,10 @@ def backend(
 
 def _rewrite(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Report, list[Footprint]]:
     warnings, fused, unseen = split_attentions(graph, inputs), find_fused_calls(graph), find_unseen(graph)
-    functions, footprints = traced_functions(graph), list[Footprint]()
+    functions, unfused, footprints = traced_functions(graph), find_unfused_calls(graph), list[Footprint]()
     sites = rewrite_or_retrace(graph, lambda: rewrite_graphs(graph, options, planner=plan_site, footprints=footprints))
     sites, backward = with_unseen_backward(with_traced_backward(sites, functions))
+    unseen += [x for x in unfused if all(x.source != site.source for site in sites)]
     return Report(sites, warnings, other_than(sites, fused), unseen + backward), footprints
 
 
@@ -96,7 +99,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def explain_with(
     options: Mapping[str, Any], model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Report:
-    watcher = Watcher()
+    watcher = Watcher((args, kwargs))
 
     def call() -> Any:
         return model(*args, **kwargs)
@@ -108,7 +111,7 @@ def explain_with(
     fresh_call = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     with record() as report, without_recompile_limit(), in_this_thread(watcher):
         torch.compile(fresh_call, backend=fresh_backend, dynamic=False)()
-    report.unseen = [x for x in report.unseen if x.is_attention]  # the watcher has looked into the rest
+    report.unseen = [x for x in report.unseen if x.is_attention] or watcher.doubts  # it has looked into the rest
     return report
 
 

@@ -9,11 +9,13 @@ from torch import fx
 
 from ..capture import calls
 from ..compat.operators import Operator, OperatorPacket
-from ..report import FusedCall, Site
+from ..patterns import stores_scores
+from ..report import FusedCall, Site, Unseen
 from ..report.callers import FUNCTIONAL, public_name
 
 OF_TORCH = {calls.SDPA, "flex_attention", "multi_head_attention_forward"}
 OF_OTHERS = re.compile(r"attn|attention|fmha|natten|flash", re.IGNORECASE)
+OPAQUE = "stores its scores here, and could not be traced, as with tensor subclasses or torch.func"
 OWN_FRAME = re.compile(r'attnrewrite[/\\]functional[/\\](\w+)\.py", line \d+, in (\w+)')
 
 
@@ -23,6 +25,12 @@ def find_fused_calls(module: fx.GraphModule) -> list[FusedCall]:
     return [FusedCall(calls.source_line(x), name, module=calls.module_path(x)) for x, name in named if name]
 
 
+def find_unfused_calls(module: fx.GraphModule) -> list[Unseen]:
+    """PyTorch's attention functions that store their scores. Those that the pass can look into become sites."""
+    found = (node for graph in calls.graphs_of(module) for node in graph.nodes if stores_scores(node))
+    return [Unseen(calls.source_line(x), "opaque", f"`{calls.name_of(x)}` {OPAQUE}") for x in found]
+
+
 def other_than(sites: Iterable[Site], found: list[FusedCall]) -> list[FusedCall]:
     """A call that the pass has considered is a site, and is not listed twice."""
     places = {(site.source, site.module) for site in sites}
@@ -30,7 +38,7 @@ def other_than(sites: Iterable[Site], found: list[FusedCall]) -> list[FusedCall]
 
 
 def kernel_called(node: fx.Node) -> str | None:
-    if node.op != "call_function":
+    if node.op != "call_function" or stores_scores(node):
         return None
     if calls.name_of(node) in OF_TORCH:
         return calls.name_of(node)

@@ -21,6 +21,7 @@ from ..rewriting.rewriter import rewrite_graphs
 from .extra_runs import copying_inputs, unnoticed
 
 log = logging.getLogger("attnrewrite")
+PLACES_OF_DROPOUT = {calls.SDPA: 4, "multi_head_attention_forward": 10}  # among their arguments
 HALF = (torch.float16, torch.bfloat16)
 FLOORS = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 2e-2}  # float32 leaves room for TF32
 
@@ -55,8 +56,8 @@ def _copy_without_dropout(module: fx.GraphModule) -> fx.GraphModule:
         if node.op == "call_function" and calls.name_of(node) == "dropout":
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
-        elif calls.name_of(node) == calls.SDPA:
-            node.args = tuple(0.0 if n == 4 else x for n, x in enumerate(node.args))
+        elif place := PLACES_OF_DROPOUT.get(calls.name_of(node)):
+            node.args = tuple(0.0 if n == place else x for n, x in enumerate(node.args))
             node.kwargs = {name: 0.0 if name == "dropout_p" else x for name, x in node.kwargs.items()}
     copy = fx.GraphModule(module, graph)
     for name, child in list(copy.named_children()):

@@ -1,7 +1,7 @@
 """From a graph to attention specs. Knows no device and no kernel."""
 
 from .advice import Advice
-from .core.candidates import Candidate, ends_amid_attention, find_candidates
+from .core.candidates import Candidate, ends_amid_attention, find_candidates, stores_scores
 from .forms.edges import with_edge_lists
 from .forms.loops import join_loops
 from .forms.selection import fix_selections
@@ -28,5 +28,6 @@ __all__ = [
     "match",
     "may_be_scores",
     "returned_scores",
+    "stores_scores",
     "with_edge_lists",
 ]

@@ -22,6 +22,7 @@ class Advice(StrEnum):
     LARGER_EPSILON = "use an epsilon of 1e-30 or more"
     MASK_LAST = "scale the scores first, and apply the mask last"
     MASK_THE_PADDING = "mask them by comparing their position with `offsets.diff()`"
+    NEED_NO_WEIGHTS = "call the layer with `need_weights=False`"
     PLAIN_PRODUCT = "use a plain product"
     REDISTRIBUTE = (
         "redistribute its inputs ahead of it, such as keys and values to `Replicate()`; "

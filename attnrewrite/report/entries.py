@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Cause = Literal["disabled", "sparse", "backward", "mixed heads", "eager layer"]
+Cause = Literal["disabled", "sparse", "backward", "mixed heads", "eager layer", "opaque"]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import fx
 
 from ..capture import Mode, Program, calls, dtensors, liveness
 from ..capture.modes import body_of, sdpa_is_free
+from ..capture.program import MATH_PATH
 from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
 from ..compat.trees import tree_leaves
@@ -42,9 +43,10 @@ from .footprints import Footprint, ends_of_matches, origins_of
 from .loops import apart, gather, read_gathering
 from .replacement import Implementation, Replacer, make_operands, target_of, values_of
 from .restating import Restater
-from .sites import PRODUCTS_STORED, planned, statistics_in_words, unmatched
+from .sites import PRODUCTS_STORED, on_the_math_path, planned, statistics_in_words, unmatched
 from .states import reduce_states
 
+LAYERS_WITH_WEIGHTS = ("MultiheadAttention", "multi_head_attention_forward", "_native_multi_head_attention")
 # Given the matches that share one score matrix, their replacements and the nodes that these make redundant.
 Commit = Callable[[Program, list[Match], list[fx.Node], set[fx.Node]], None]
 Planner = Callable[[AttentionSpec, Operands, Target, Options, Original, bool], Plan[Implementation]]  # as `plan`
@@ -115,7 +117,7 @@ class _Rewriter:
                 program.assume_gradients()
             if not restater.restate(program):
                 return None, {}
-            candidates = [x for x in find_candidates(program) if not x.is_unmasked_sdpa or self._may_beat(x.second)]
+            candidates = [x for x in find_candidates(program) if self._may_gain(x)]
             if candidates:
                 fix_selections(program, candidates)
             candidates = with_edge_lists(program, candidates)
@@ -145,10 +147,14 @@ class _Rewriter:
             module.graph.lint()
             module.recompile()
         sites = {x: self.sites[x] for x in candidates if x in self.sites}
+        sites |= {x: on_the_math_path(site) for x, site in sites.items() if x.takes_math_path}
         gone = {
             x for x in set(sites) - matched if x.firsts and all(program.is_erased(program.current(y)) for y in x.firsts)
         }
         return program, {x: site for x, site in sites.items() if x not in gone}  # those only followed a fused site
+
+    def _may_gain(self, candidate: Candidate) -> bool:
+        return not candidate.is_unmasked_sdpa or candidate.takes_math_path or self._may_beat(candidate.second)
 
     def _may_beat(self, call: fx.Node) -> bool:
         """For SDPA without a mask. The answer depends on the GPU, about which ranks could disagree."""
@@ -303,7 +309,8 @@ class _Rewriter:
     ) -> tuple[Plan[Implementation], Operands]:
         values, mode = values_of(program, found), program.modes[found.second]
         target = target_of(program, found, options)
-        key = (found.wiring, signature(values), mode, target, planner, options.force, with_state := bool(found.place))
+        original, with_state = _original_of(found), bool(found.place)
+        key = (found.wiring, signature(values), mode, target, planner, options.force, original, with_state)
         if key not in self.plans:
             try:
                 parse(found.wiring.spec.text)
@@ -311,13 +318,19 @@ class _Rewriter:
                 raise Mismatch(found.second, f"has formulas that a kernel cannot take ({error})") from error
             with program.tracing(found.second), torch.set_grad_enabled(mode.grad):
                 operands = make_operands(found, values)
-                chosen = planner(found.wiring.spec, operands, target, options, found.wiring.original, with_state)
+                chosen = planner(found.wiring.spec, operands, target, options, original, with_state)
             self.plans[key] = chosen, operands
         return self.plans[key]
 
 
+def _original_of(found: Match) -> Original:
+    """By its cost. On the math path, SDPA costs what plain code does, but keeps its own results for empty rows."""
+    is_sdpa = found.wiring.original in ("sdpa", "unmasked sdpa")
+    return "matrix" if is_sdpa and found.second.meta.get(MATH_PATH) else found.wiring.original
+
+
 def _score_bytes(found: Match) -> int:
-    return calls.example(found.first).itemsize if found.wiring.original == "matrix" else 0
+    return calls.example(found.first).itemsize if _original_of(found) == "matrix" else 0
 
 
 def _output_nodes(module: fx.GraphModule) -> list[fx.Node]:
@@ -339,5 +352,7 @@ def _redundant_nodes(program: Program, matches: list[Match]) -> set[fx.Node]:
     derived, way_out = liveness.derived_from(program, first, [*(found.second for found in matches), *statistics])
     inputs = (program.current(x) for found in matches for x in (*found.qkv, *found.tensors))
     if way_out := way_out or next((x for x in inputs if x in derived), None):
-        raise Mismatch(way_out, "makes the scores or weights needed outside the attention", Advice.DROP_THE_OTHER_USE)
+        in_a_layer = calls.captured_as(matches[0].second) in LAYERS_WITH_WEIGHTS
+        advice = Advice.NEED_NO_WEIGHTS if in_a_layer else Advice.DROP_THE_OTHER_USE
+        raise Mismatch(way_out, "makes the scores or weights needed outside the attention", advice)
     return derived.union(*(found.products for found in matches))

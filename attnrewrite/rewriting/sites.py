@@ -22,6 +22,7 @@ from ..spec.products import further_products
 
 STILL_QUADRATIC = "a mask or bias as large as the scores remains in memory"
 STATISTICS = {"max": "largest score", "sum": "sum", "logsumexp": "logsumexp"}
+ON_THE_MATH_PATH = "PyTorch runs this call on its math path, which stores the scores"
 PRODUCTS_STORED = "the further products in its scores are stored, and not computed in the kernel"
 
 
@@ -30,6 +31,10 @@ def unmatched(node: fx.Node, reason: str, advice: str | None = None, fused: bool
     source, module, code = calls.source_line(node), calls.module_path(node), calls.source_text(node)
     fused = fused or bool(node.meta.get(FLEX))
     return Site(source, False, None, None, reason, module=module, code=code, missed=not fused, advice=advice)
+
+
+def on_the_math_path(site: Site) -> Site:
+    return replace(site, missed=not site.rewritten, reason=f"{ON_THE_MATH_PATH}; {site.reason}")
 
 
 def statistics_in_words(found: Match, state: State) -> str:

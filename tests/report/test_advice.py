@@ -236,7 +236,7 @@ PADDED = {
 
 
 def test_no_advice_is_without_a_case():
-    tested_apart = {Advice.BATCH_WITHOUT_VMAP, Advice.FIX_THE_SIZE, Advice.REDISTRIBUTE}
+    tested_apart = {Advice.BATCH_WITHOUT_VMAP, Advice.FIX_THE_SIZE, Advice.NEED_NO_WEIGHTS, Advice.REDISTRIBUTE}
     assert {x.advice for x in CASES.values()} | set(PADDED) | tested_apart == set(Advice)
 
 
@@ -254,6 +254,20 @@ def test_following_the_advice_removes_the_padding(advice):
     (before,), (after,) = (sites_of(fn, *tokens(), kernel="tiled") for fn in PADDED[advice])
     assert before.reason.endswith(advice) and "jagged" not in before.mask, before.reason
     assert after.rewritten and after.mask.startswith("jagged"), after.reason
+
+
+@pytest.mark.parametrize("average", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_multihead_attention_that_returns_its_weights(trains, average):
+    layer, x = torch.nn.MultiheadAttention(16, 2, dropout=0.1, batch_first=True).train(trains), qkv()[0][0]
+    with torch.set_grad_enabled(trains):
+        (site,) = attnrewrite.explain(layer, x, x, x, average_attn_weights=average).sites
+        after = attnrewrite.explain(layer, x, x, x, average_attn_weights=average, need_weights=False)
+    assert site.missed and site.advice == Advice.NEED_NO_WEIGHTS
+    assert len(after.sites + after.fused) == 1 and not after.unseen
+    with torch.set_grad_enabled(trains):
+        sites = sites_of(lambda x: layer(x, x, x, need_weights=False), x)
+    assert [x.rewritten for x in sites] == [True] * (not after.fused)
 
 
 def test_keys_that_are_sharded_by_token():

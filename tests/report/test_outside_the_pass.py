@@ -152,6 +152,52 @@ def test_other_disabled_code_is_no_attention():
     assert not report.unseen and "no attention was found" in str(report)
 
 
+@pytest.mark.parametrize("activation", [F.silu, F.relu, torch.sigmoid])
+def test_disabled_attention_without_a_softmax(activation):
+    def hstu(q, k, v):
+        return activation(scores(q, k)).tril() @ v
+
+    disabled = torch.compiler.disable(hstu)
+    for model in disabled, lambda q, k, v: disabled(q + 1, k, v):
+        report = attnrewrite.explain(model, *(x[0, 0] for x in qkv()))
+        assert [(x.source, x.cause, x.is_attention) for x in report.unseen] == [(line_of(hstu), "disabled", True)]
+
+
+def test_disabled_products_of_another_form_are_mentioned():
+    def squared(q, k, v):
+        return scores(q, k).square() @ v
+
+    report = attnrewrite.explain(torch.compiler.disable(squared), *qkv())
+    assert [(x.source, x.is_attention) for x in report.unseen] == [(line_of(squared), False)]
+    assert "torch.compiler.disable" in str(report)
+
+
+def test_products_with_stored_matrices_are_no_attention():
+    layer, other, bias = nn.Module(), torch.randn(16, 16), torch.randn(24, 24)
+    layer.register_buffer("features", torch.randn(16, 16))
+
+    def projecting(x):
+        return torch.exp(x @ layer.features.T) @ other
+
+    def biased(x):
+        return torch.baddbmm(bias, x, x.mT).softmax(-1) @ x
+
+    assert not attnrewrite.explain(torch.compiler.disable(projecting), qkv()[0]).unseen
+    assert [x.source for x in attnrewrite.explain(torch.compiler.disable(biased), qkv()[0][0]).unseen] == [
+        line_of(biased)
+    ]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_layer_of_torch_is_its_own_source(trains):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).train(trains), qkv()[0][0]
+    for model, args in (layer, [x]), (layer.self_attn, [x, x, x]):
+        with torch.set_grad_enabled(trains):
+            reports = attnrewrite.explain(model, *args), recorded(compiled(model), *args)
+        for (site,) in (report.sites for report in reports):
+            assert "torch/nn/modules/" in site.source and "attnrewrite" not in site.reason
+
+
 class Recomputing(torch.autograd.Function):
     @staticmethod
     def forward(ctx, *inputs):

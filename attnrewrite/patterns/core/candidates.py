@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ...capture import Program, calls
+from ...capture.program import MATH_PATH
 from .chains import Chain, find_chains
 
 PRODUCTS = {"matmul", "bmm", "baddbmm", "baddbmm_", "mm", "einsum", "__matmul__"}
@@ -33,6 +34,11 @@ class Candidate:
     @property
     def is_sdpa(self) -> bool:
         return not self.firsts
+
+    @property
+    def takes_math_path(self) -> bool:
+        """It is a call of SDPA that stores its scores."""
+        return self.is_sdpa and bool(self.second.meta.get(MATH_PATH))
 
     @property
     def is_unmasked_sdpa(self) -> bool:
@@ -125,8 +131,13 @@ def _merge(trails: list[_Trail]) -> _Trail | None:
 def _hides_attention(node: fx.Node) -> bool:
     """`nn.MultiheadAttention` is one node. It attends by hand when asked for the weights, and else calls SDPA."""
     masked = any(node.kwargs.get(name) is not None for name in ("attn_mask", "key_padding_mask"))
-    by_hand = node.kwargs.get("need_weights", True) is True
-    return node.target is torch.nn.functional.multi_head_attention_forward and (by_hand or masked)
+    return node.target is torch.nn.functional.multi_head_attention_forward and (masked or stores_scores(node))
+
+
+def stores_scores(call: fx.Node) -> bool:
+    """For a call of one of PyTorch's attention functions."""
+    is_a_layer = call.target is torch.nn.functional.multi_head_attention_forward
+    return bool(call.meta.get(MATH_PATH)) or (is_a_layer and call.kwargs.get("need_weights", True) is True)
 
 
 def _is_sum_of_products(node: fx.Node, keeps_dim: bool = False) -> bool:

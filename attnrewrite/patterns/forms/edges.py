@@ -36,7 +36,7 @@ MAX_STEPS = 24
 class EdgeCandidate(Candidate):
     """Its second product is a scatter, and it may have no first."""
 
-    looks_like_attention, is_sdpa = True, False
+    looks_like_attention, is_sdpa, takes_math_path = True, False, False
 
 
 @dataclass(frozen=True)

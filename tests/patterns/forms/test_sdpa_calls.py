@@ -148,8 +148,11 @@ UNMASKED = {
 
 
 @pytest.mark.parametrize("name", UNMASKED)
-def test_calls_without_a_mask_count_only_where_we_may_beat_them(name, monkeypatch):
-    assert check(*UNMASKED[name]()) == []
+def test_calls_without_a_mask_count_only_where_we_may_gain(name, monkeypatch):
+    on_the_math_path = name in ("no_mask_by_name", "three_axes")
+    assert ["math path" in site.reason for site in check(*UNMASKED[name](), kernel="tiled")] == [
+        True
+    ] * on_the_math_path
     torch._dynamo.reset()
     monkeypatch.setattr(rewriter._Rewriter, "_may_beat", lambda self, call: True)
     check_fused(*UNMASKED[name](), kernel="tiled")
