@@ -13,8 +13,8 @@ from tests.helpers import check, check_fused, compiled, padding, qkv
 sdpa = F.scaled_dot_product_attention
 
 
-def flat(q, k, v):
-    return sdpa(q[0], k[0], v[0], is_causal=True)
+def narrow(q, k, v):
+    return sdpa(q, k, v[..., :8], is_causal=True)
 
 
 def operators_of(fn, *args):
@@ -28,11 +28,11 @@ CALLS = {
     "masked": (lambda *xs: sdpa(*xs, padding([9, 24], 24)), False),
     "grouped": (lambda q, k, v: sdpa(q, k[:, :2], v[:, :2], enable_gqa=True), False),
     "dropout": (lambda *xs: sdpa(*xs, dropout_p=0.1), True),
-    "three axes": (flat, True),
-    "narrow values": (lambda q, k, v: sdpa(q, k, v[..., :8]), True),
+    "three axes": (lambda *xs: sdpa(*(x[0] for x in xs)), torch.__version__ < "2.14"),
+    "narrow values": (narrow, True),
     "strided features": (lambda *xs: sdpa(*(x[..., ::2] for x in xs)), True),
     "learned bias": (lambda q, k, v: sdpa(q, k, v, q[0, 0, :, :1] + k[0, 0, :, 0]), True),
-    "in a checkpoint": (lambda *xs: checkpoint(flat, *xs, use_reentrant=False), True),
+    "in a checkpoint": (lambda *xs: checkpoint(narrow, *xs, use_reentrant=False), True),
 }
 
 
@@ -48,7 +48,7 @@ def test_the_report_agrees_with_the_profiler(name):
 
 
 def test_it_is_fused_unasked_and_counts_its_scores():
-    site = check_fused(flat, *qkv(256), force=False, dynamic=True)
+    site = check_fused(lambda *xs: sdpa(*xs, is_causal=True), *qkv(256, value_dim=8), force=False, dynamic=True)
     assert site.mask == "causal" and site.bytes_avoided > 0
 
 
@@ -92,5 +92,5 @@ def test_a_layer_that_cannot_be_traced():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_outside_a_graph(mode):
     with mode():
-        report = attnrewrite.explain(torch.compiler.disable(flat), *qkv())
+        report = attnrewrite.explain(torch.compiler.disable(narrow), *qkv())
     assert [x.cause for x in report.unseen] == ["disabled"] and not report.fused

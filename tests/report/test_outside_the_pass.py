@@ -220,6 +220,22 @@ def test_a_backward_pass_that_recomputes_outside_the_graph(trains):
     assert [(x.source, x.cause) for x in report.unseen] == [(line_of(plain), "backward")] * trains
 
 
+class AttendingItself(Recomputing):
+    @staticmethod
+    def forward(q, k, v):
+        return (q @ k.mT * 0.25).softmax(-1) @ v
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+
+def test_a_function_without_a_context_in_its_forward_pass():
+    report = attnrewrite.explain(lambda *xs: AttendingItself.apply(*xs), *(x.requires_grad_() for x in qkv()))
+    (site,), (unseen,) = report.sites, report.unseen
+    assert site.rewritten and not site.bytes_avoided and "`AttendingItself`" in unseen.reason
+
+
 class RecomputingByHand(Recomputing):
     @staticmethod
     def backward(ctx, grad):

@@ -149,7 +149,7 @@ UNMASKED = {
 
 @pytest.mark.parametrize("name", UNMASKED)
 def test_calls_without_a_mask_count_only_where_we_may_gain(name, monkeypatch):
-    on_the_math_path = name in ("no_mask_by_name", "three_axes")
+    on_the_math_path = name == "no_mask_by_name" or (name == "three_axes" and torch.__version__ < "2.14")
     assert ["math path" in site.reason for site in check(*UNMASKED[name](), kernel="tiled")] == [
         True
     ] * on_the_math_path
