@@ -49,7 +49,9 @@ def sites_of(fn, *args, rewritten=None, **kwargs):
 @pytest.mark.parametrize("masks", MASKS)
 def test_masks(masks):
     (site,) = sites_of(layer(), torch.randn(BATCH, LENGTH, WIDTH), **MASKS[masks])
-    assert site.rewritten and "native layer" in site.reason and site.bytes_avoided
+    assert site.rewritten and "native layer" in site.reason
+    builds_a_full_bias = site.kernel == "sdpa" and "remains in memory" in site.reason
+    assert bool(site.bytes_avoided) != builds_a_full_bias
     assert "remains in memory" not in site.reason or masks in ("for each head", "floats that cancel")
 
 
