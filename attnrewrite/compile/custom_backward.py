@@ -26,8 +26,9 @@ def traced_functions(module: fx.GraphModule) -> list[Passes]:
     """Takes the graph before it is rewritten."""
 
     def lines(owner: fx.GraphModule, name: fx.Node) -> set[str]:
-        body = body_of(owner, name)
-        return {calls.source_line(x) for graph in (calls.graphs_of(body) if body else ()) for x in graph.nodes}
+        """A saved tensor's placeholder has the line of the forward pass that made it."""
+        graphs = calls.graphs_of(body) if (body := body_of(owner, name)) else ()
+        return {calls.source_line(x) for graph in graphs for x in graph.nodes if x.op.startswith("call")}
 
     owners = [x for x in module.modules() if isinstance(x, fx.GraphModule)]
     found = ((owner, x) for owner in owners for x in owner.graph.nodes if calls.name_of(x) == "autograd_function_apply")

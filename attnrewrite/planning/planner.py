@@ -118,7 +118,9 @@ def _closest(bids: dict[str, _Bid], target: Target) -> str:
     """The kernel whose verdict says most about why none gains. That of `tiled` only says that it is slow."""
     rivals = {name: bid for name, bid in bids.items() if name != TILED.name}
     estimated = {name: bid.seconds for name, bid in rivals.items() if bid.seconds and bid.lost_by_estimate}
-    return min(estimated, key=estimated.__getitem__) if estimated else next(iter(rivals), _most_general(target))
+    if estimated:
+        return min(estimated, key=estimated.__getitem__)
+    return min(rivals, key=lambda name: rivals[name].offer is SKIPS_TOO_LITTLE, default=_most_general(target))
 
 
 def _most_general(target: Target) -> str:

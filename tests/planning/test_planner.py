@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from attnrewrite.kernels import Target
+from attnrewrite.kernels.scan import fused
 from attnrewrite.kernels.sdpa import gpu
 from attnrewrite.planning import dispatch, tuning
 from attnrewrite.planning.options import Options
@@ -397,10 +398,13 @@ RETENTION = AttentionSpec(DECAYING, al.le(KEY, QUERY), softmax=False)
 
 @pytest.mark.parametrize("target", [HOPPER, AMPERE])
 @pytest.mark.parametrize("train", [False, True])
-def test_a_scan_takes_long_rows(target, train):
+def test_a_scan_takes_long_rows(target, train, monkeypatch):
     def choice(spec, length):
         spec = spec.with_hints(lengths=(length, length))
         return plan(spec, operands(128, length, train=train, batch=4), target, Options()).kernel
 
-    assert [choice(RETENTION, n) for n in (1024, 8192, 2**17)] == ["triton", "scan", "scan"]
-    assert choice(LINEAR, 2048) == "scan" != choice(LINEAR, 128)
+    monkeypatch.setattr(fused, "runs_on", lambda device: False)
+    assert [choice(RETENTION, n) for n in (4096, 2**14, 2**17)] == ["triton", "scan", "scan"]
+    assert choice(LINEAR, 4096) == "scan" != choice(LINEAR, 128)
+    monkeypatch.setattr(fused, "runs_on", lambda device: True)
+    assert choice(RETENTION, 2048) == "scan"

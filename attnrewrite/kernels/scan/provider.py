@@ -18,6 +18,7 @@ from .operator import OPERATOR
 # How many times fewer multiplications it needs than a kernel that visits each live pair
 LEAST_SAVING = 2.0
 LEADING_SAVING, LEADING_SAVING_IN_CHUNKS_ON_A_GPU = 3.0, 8.0  # to come before that kernel, which moves fewer bytes
+LEADING_SAVING_BESIDE_TENSOR_CORES = 24.0  # which that kernel has for half precision, while the steps are in float32
 
 
 class Scan(Provider):
@@ -36,6 +37,7 @@ class Scan(Provider):
         if (saving := _saving(form, operands)) < LEAST_SAVING:
             return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
         leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and in_steps_on_a_gpu else LEADING_SAVING
+        leading = LEADING_SAVING_BESIDE_TENSOR_CORES if in_steps_on_a_gpu and operands.q.itemsize == 2 else leading
         rank = Rank.TAILORED if is_fused or saving >= leading else Rank.GENERAL
         if not form.shift:
             return Offer(rank, "multiplies the keys and values first, in time linear in the length")
