@@ -120,7 +120,8 @@ def _closest(bids: dict[str, _Bid], target: Target) -> str:
     estimated = {name: bid.seconds for name, bid in rivals.items() if bid.seconds and bid.lost_by_estimate}
     if estimated:
         return min(estimated, key=estimated.__getitem__)
-    return min(rivals, key=lambda name: rivals[name].offer is SKIPS_TOO_LITTLE, default=_most_general(target))
+    first = next(iter(rivals), general := _most_general(target))
+    return general if general in rivals and rivals[first].offer is SKIPS_TOO_LITTLE else first
 
 
 def _most_general(target: Target) -> str:
