@@ -23,10 +23,13 @@ def compile_the_copy(draft, launch):
 
 
 if __name__ == "__main__":
+    built = []  # by several threads, whose prints would mix
     with (
-        absent_gpu(90, lambda launch, kernel: print(kernel.name, "cp.async" in kernel.asm["ptx"])),
+        absent_gpu(90, lambda launch, kernel: built.append(kernel)),
         mock.patch.object(CarriedDraft, "compile", compile_the_copy),
         mock.patch.object(forward, "missing_support", return_value=None),
     ):
         for name in sys.argv[1:]:
             carrying(exported(name, torch.bfloat16))
+    for kernel in built:
+        print(kernel.name, "cp.async" in kernel.asm["ptx"])
