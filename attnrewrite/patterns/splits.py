@@ -8,9 +8,7 @@ import torch
 from torch import fx
 
 from ..capture import calls
-from .core.candidates import LAYERS, MAX_STEPS, PRODUCTS, SOFTMAXES
-
-EXPONENTIALS = {"exp", "exp_", "exp2", "exp2_"}
+from .core.candidates import EXPONENTIALS, LAYERS, MAX_STEPS, PRODUCTS, SOFTMAXES
 
 
 def find_splits(

@@ -16,6 +16,7 @@ from attnrewrite.patterns import Advice
 from attnrewrite.planning import planner
 from tests.helpers import INF, compiled, padding, qkv, scores
 from tests.jagged import programs as jagged
+from tests.offline.models import Wrapped
 from tests.patterns.algebra import STATES
 
 LIMIT = 24
@@ -284,15 +285,6 @@ def test_keys_that_are_sharded_by_token():
         ] * 2
     finally:
         dist.destroy_process_group()
-
-
-class Wrapped(torch.nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, *args):
-        return self.fn(*args)
 
 
 def stored_site(fn, args, shapes=None, **settings):

@@ -21,6 +21,7 @@ from tests.helpers import (
     refusing,
     scores,
 )
+from tests.offline.models import Wrapped
 
 KERNELS = ["sdpa", "cpp", "tiled", pytest.param("triton", marks=needs_triton)]
 COMPILERS = ["eager", "aot_eager", "inductor"]
@@ -74,15 +75,6 @@ def biased_with_sinks(q, k, v, lengths, bias, sink):
 
 def biased_args():
     return (*qkv(), torch.tensor([20, 9]), torch.randn(4, 24, 24), torch.randn(4))
-
-
-class Module(torch.nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, *args):
-        return self.fn(*args)
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -223,7 +215,7 @@ def test_stored_programs(how):
     def fn(q, k, v, keep):
         return ((q * 0.25) @ k.mT).masked_fill(keep == 0, -INF).softmax(-1) @ v
 
-    program = torch.export.export(Module(fn), padded_args())
+    program = torch.export.export(Wrapped(fn), padded_args())
     with attnrewrite.record() as report:
         ours = attnrewrite.rewrite(program, portable=how == "portable", options={"force": True}).module()
     assert report.sites[0].rewritten
@@ -231,7 +223,7 @@ def test_stored_programs(how):
 
 
 def test_the_output_of_a_portable_program_under_inductor():
-    program = attnrewrite.rewrite(torch.export.export(Module(dense), qkv()), portable=True, options={"force": True})
+    program = attnrewrite.rewrite(torch.export.export(Wrapped(dense), qkv()), portable=True, options={"force": True})
     assert "scaled_dot_product_attention" in program.graph_module.code
     check_edits(dense, torch.compile(program.module()), qkv())
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...compat.deferred import Deferred
 from ...compat.ordinary import is_ordinary
-from ...functional import changing
+from ...functional import changing, mods
 from ...functional.common import checked
 from ...spec import DTYPES, AttentionSpec, Operands, masks
 from ...spec import algebra as al
-from ...spec.expr import KEY, POSITION, QUERY, SCORE, TRUE, Expr, const, load
+from ...spec.expr import KEY, QUERY, SCORE, TRUE, Expr, const
 from .masks import Formula
 from .usual import Terms
 
@@ -55,17 +55,13 @@ def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, terms: Terms, drop
             keeps, fill, tensors, sizes = formula.keeps, torch.finfo(mask.dtype).min, formula.tensors, formula.sizes
         mask = mask.plain() if not fill else None
     added = [x.view((1,) * (4 - x.ndim) + x.shape) for x in (terms.bias, mask) if x is not None]
-    loads = tuple(_load(len(tensors) + n, x.shape) for n, x in enumerate(added))
+    loads = tuple(mods.load_of(x, len(tensors) + n) for n, x in enumerate(added))
     spec, slots, size_slots = _spec(scale, terms.cap, loads, keeps, fill, sum_dtype, dropout, q.size(2) <= k.size(2))
     sinks = None if terms.sinks is None else terms.sinks.float().expand(*q.shape[:3], 1).squeeze(3)
     tensors = [*tensors, *added]
     operands = Operands(q, k, v, sinks, [tensors[n] for n in slots], [sizes[n] for n in size_slots])
     exclude = () if sinks is None else ("sdpa",)  # which takes none, and so calls without sinks are planned apart
     return changing.attend(spec, operands, True, exclude=exclude)[0].transpose(1, 2).contiguous()
-
-
-def _load(slot: int, shape: Shape) -> Expr:
-    return load(slot, "float", tuple(axis if n > 1 else const(0) for axis, n in zip(POSITION, shape, strict=True)))
 
 
 @lru_cache(maxsize=256)

@@ -34,6 +34,9 @@ class Architecture(NamedTuple):
     def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
         return self.wide_schemes if has_wide_heads(operands) else self.schemes
 
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
+        return any(x.wants_double_cells(spec, operands, training) for x in self.schemes_for(operands))
+
 
 PORTABLE = Architecture((Pooled(), Split(), Plain()))
 # Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
@@ -63,11 +66,6 @@ def architecture_with(capability: tuple[int, int] | None) -> Architecture:
 
 def architecture_of(device: torch.device) -> Architecture:
     return architecture_with(nvidia_capability(device))
-
-
-def wants_double_cells(spec: AttentionSpec, operands: Operands, training: bool) -> bool:
-    schemes = architecture_of(operands.q.device).schemes_for(operands)
-    return any(x.wants_double_cells(spec, operands, training) for x in schemes)
 
 
 def new_draft(arguments: Sequence[Any], device: torch.device, exact: bool) -> KernelDraft:

@@ -119,11 +119,14 @@ class KernelDraft(Draft):
             _loaded[key] = _load(compiled, self._gpu)
         return compiled
 
-    def plan(self, results: Sequence[Buffer]) -> LaunchPlan:
+    def _build_or_raise(self) -> None:
         self.build()
         for step in self._steps:
             if isinstance(step, Launch) and step.error:
                 raise step.error
+
+    def plan(self, results: Sequence[Buffer]) -> LaunchPlan:
+        self._build_or_raise()
         if is_interpreted():
             return self.finish([x if isinstance(x, str) else self._interpreted(x) for x in self._steps], results)
         with torch.cuda.device(self._gpu):

@@ -45,9 +45,8 @@ class Passes:
         if listings:
             check_tile_map(self.spec, self.draft.device, bool(TileMap.from_list(listings).double_cells))
         elif self.tiling.mapped and not self.spec.jagged:
-            schemes = chooser.architecture.schemes_for(inputs.operands)
             may_train = self.tiling.has_fixed_map  # any other map that both passes need is made in the graph
-            double_cells = any(x.wants_double_cells(self.spec, inputs.operands, may_train) for x in schemes)
+            double_cells = chooser.architecture.wants_double_cells(self.spec, inputs.operands, may_train)
             request = self.draft, self.spec, inputs.operands, double_cells
             if self.tiling.has_fixed_map and not self.draft.is_traced:
                 listings = fixed_tile_map(*request)

@@ -36,7 +36,7 @@ from ...spec.jagged import MAX_TOKENS
 from ...spec.products import factor_slots, further_products
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
-from .architectures import architecture_of, architecture_with, wants_double_cells
+from .architectures import architecture_of, architecture_with
 from .biases import restated
 from .biases.joined_products import products_to_join, without
 from .choosing import Chooser, PlanMaker
@@ -106,7 +106,8 @@ class Triton(PlannedProvider):
         tiling = tiling_of(spec)
         summaries = []
         if tiling.mapped and not tiling.has_fixed_map and not spec.jagged:
-            summaries = tile_map(spec, operands, wants_double_cells(spec, operands, trains(operands)))
+            double_cells = architecture_of(operands.q.device).wants_double_cells(spec, operands, trains(operands))
+            summaries = tile_map(spec, operands, double_cells)
         if tiling.needs_key_norm:
             summaries.append(longest_key(operands.k))
         return summaries

@@ -12,7 +12,8 @@ from ...capture.program import MATH_PATH
 from .chains import Chain, find_chains
 
 PRODUCTS = {"matmul", "bmm", "baddbmm", "baddbmm_", "mm", "einsum", "__matmul__"}
-SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax", "log_softmax", "exp", "exp_", "exp2", "exp2_"}
+EXPONENTIALS = {"exp", "exp_", "exp2", "exp2_"}
+SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax", "log_softmax", *EXPONENTIALS}
 ACTIVATIONS = {"sigmoid", "sigmoid_", "silu", "silu_", "relu", "relu_"}
 LAYERS = {"linear", "addmm", "layer_norm", "rms_norm", "group_norm", "embedding", "conv1d", "_grouped_mm"}
 LAYERS |= {calls.SDPA, "rsqrt"}

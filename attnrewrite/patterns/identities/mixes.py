@@ -61,7 +61,7 @@ def _terms(
     weights = [x for x in (a, b) if comes_from(x, SOFTMAXES) and have_one_shape(x, node)]
     if name == "to" and weights == [a] and example(a).device == example(node).device:
         return _terms(program, weighing, a, node, factors) if example(node).is_floating_point() else whole
-    if name == "dropout" and (not named["train"] or named["p"] == 0):
+    if pointwise.is_idle_dropout(node):
         return _terms(program, weighing, a, node, factors)
     if name in ("add", "sub") and len(weights) == 2 and isinstance(named["alpha"], int | float):
         second = *factors, named["alpha"] * (1 if name == "add" else -1)

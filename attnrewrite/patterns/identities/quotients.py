@@ -10,11 +10,10 @@ from torch import Tensor, fx
 from ...capture import Program, calls
 from ...capture.calls import example
 from ...capture.templates import signature
+from ..core.candidates import EXPONENTIALS
 from .restatement import Restatement, supersede_alike
 from .trails import before_casts, comes_from
 from .weighing import PLAIN_PRODUCTS, Weighing, relabelled, varies_only_along
-
-EXPONENTIALS = {"exp", "exp_", "exp2", "exp2_"}
 
 
 def dividing_first(program: Program) -> Iterator[Restatement]:

@@ -103,8 +103,7 @@ def _read_scaling(program: Program, product: Product) -> _Scaling | None:
 def _keeps_values(step: fx.Node, site: fx.Node) -> bool:
     if pointwise.is_cast(step):
         return example(step).dtype in (example(site).dtype, torch.float32)
-    named = calls.arguments(step)
-    return calls.name_of(step) == "dropout" and (not named["train"] or named["p"] == 0)
+    return pointwise.is_idle_dropout(step)
 
 
 def _is_constant_over_keys(node: Any, product: Product, side: int) -> bool:

@@ -17,6 +17,11 @@ from ...spec.expr import MAX_NODES, Expr, const
 from ...spec.wholes import as_integer
 
 
+def is_idle_dropout(node: fx.Node) -> bool:
+    named = calls.arguments(node)
+    return calls.name_of(node) == "dropout" and (not named["train"] or named["p"] == 0)
+
+
 def is_cast(node: fx.Node) -> bool:
     return functional_name(node) == "to"
 

@@ -85,9 +85,7 @@ class CarriedDraft(KernelDraft):
 
     def plan(self, results: Sequence[Buffer]) -> LaunchPlan:
         """The kernels are built here too, but only to see whether they fit the GPU."""
-        self.build()
-        if error := next((x.error for x in self._steps if isinstance(x, Launch) and x.error), None):
-            raise error
+        self._build_or_raise()
 
         def call() -> list[Tensor]:
             like = next(iter(self._given.values()))

@@ -64,9 +64,8 @@ def _starting_aligned(x: Tensor) -> Tensor:
 
 
 def _plan(spec: AttentionSpec, operands: Operands, summaries: list[Tensor], heads_last: bool) -> LaunchPlan:
-    maker = _Maker(
-        Route(spec, TRITON.key, heads_last=heads_last), TRITON.forward_maker(Route(spec, TRITON.key)).describe
-    )
+    route = Route(spec, TRITON.key, heads_last=heads_last)
+    maker = _Maker(route, TRITON.forward_maker(route).describe)
     sizes = (*(n for x in (*operands[:3], *operands.tensors) for n in (*x.shape, *x.stride())), *operands.sizes)
     dynamic = next((n for n in sizes if not is_static(n)), None)
     with contextlib.nullcontext() if dynamic is None else refusing_guards(dynamic, DependsOnASize):
