@@ -15,16 +15,12 @@ from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
 from .calls import Inputs, Results, Route, allocate_output
+from .gpus import gpu_of
 from .plans import LaunchPlan
 from .speeds import Speed
 
 TYPICAL_LENGTH = 4096  # on a GPU, it stands for a length that varies
 TOO_MANY_SCORES = 2**30  # to keep in the memory of a GPU, even where that would be faster
-
-
-def nvidia_capability(device: torch.device) -> tuple[int, int] | None:
-    """None for any other device, such as an AMD GPU, which PyTorch also calls "cuda"."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.hip is None else None
 
 
 @dataclass(frozen=True)
@@ -43,11 +39,14 @@ class Target:
     any_address: bool = False  # whether traced code may later get inputs at odd addresses, which Inductor would copy
     output_may_change: bool = False  # before the backward pass; only for a provider that `writes_a_spare_output`
     shard: int | None = None  # the number of this rank's part of a sharded attention
+    amd: str | None = None  # the architecture of an AMD GPU, such as "gfx942". PyTorch calls those "cuda" too
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:
         deterministic, exporting = torch.are_deterministic_algorithms_enabled(), torch.compiler.is_exporting()
-        return Target(device.type, nvidia_capability(device), deterministic, checkpointed, any_address=exporting)
+        gpu = gpu_of(device)
+        capability, amd = gpu and gpu.capability, gpu.architecture if gpu and gpu.is_amd else None
+        return Target(device.type, capability, deterministic, checkpointed, any_address=exporting, amd=amd)
 
     @property
     def is_hopper(self) -> bool:

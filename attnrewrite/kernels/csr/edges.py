@@ -20,14 +20,14 @@ from torch import Tensor
 
 from ...compat.tensors import assert_async
 from ...runtime.derivatives import Function, define
-from ...runtime.provider import nvidia_capability
+from ...runtime.provider import Target
 from . import edge_chunks, edge_loops
 
 LISTS = "Tensor[] near_list, Tensor far_rows"
 
 
 def _implementation(device: torch.device, features: int = 1) -> ModuleType:
-    if nvidia_capability(device) and importlib.util.find_spec("triton"):
+    if Target.of(device).capability and importlib.util.find_spec("triton"):
         from . import edge_triton
 
         return edge_triton

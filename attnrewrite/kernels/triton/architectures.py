@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime.provider import nvidia_capability
+from ...runtime.gpus import gpu_of
 from ...spec import AttentionSpec, Operands
 from .launch import KernelDraft
 from .portable.schemes import Plain, Pooled, Split
@@ -65,7 +65,7 @@ def architecture_with(capability: tuple[int, int] | None) -> Architecture:
 
 
 def architecture_of(device: torch.device) -> Architecture:
-    return architecture_with(nvidia_capability(device))
+    return architecture_with((gpu := gpu_of(device)) and gpu.capability)
 
 
 def new_draft(arguments: Sequence[Any], device: torch.device, exact: bool) -> KernelDraft:

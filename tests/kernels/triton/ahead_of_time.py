@@ -25,6 +25,7 @@ from attnrewrite.kernels.triton import TRITON, architectures, scheme
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.sm90 import audit
 from attnrewrite.kernels.triton.sm90.one_pass import MIN_KEYS_FOR_A_QUERY
+from attnrewrite.runtime.gpus import Gpu
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
 from tests.kernels import cases
@@ -182,7 +183,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
     with (
         mock.patch.dict(os.environ, ATTNREWRITE_KERNEL="triton"),
         mock.patch.object(KernelDraft, "compile", compile_only),
-        mock.patch.object(architectures, "nvidia_capability", lambda device: divmod(arch, 10)),
+        mock.patch.object(architectures, "gpu_of", lambda device: Gpu(f"sm_{arch}", SHARED_MEMORY[arch])),
         mock.patch("torch.cuda.set_device"),
         mock.patch("torch.cuda.get_device_properties", return_value=properties),
         mock.patch("attnrewrite.compat.cuda.current_stream", abs),

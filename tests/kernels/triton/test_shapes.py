@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attnrewrite.kernels.triton import architectures, scheme
+from attnrewrite.runtime.gpus import Gpu
 from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, qkv
 
 DIMS = [1, 7, 8, 16, 20, 24, 32, 40, 48, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256]
@@ -34,7 +35,7 @@ def check_mix(seed, dtype, lengths, monkeypatch, masks=MASKS, dims=DIMS, kernel=
     mask, layout, value_dim = draw.choice(masks), draw.choice(LAYOUTS), draw.choice([dim, dim, draw.choice(dims)])
     monkeypatch.setattr(scheme, "MIN_SCORES_FOR_TMA", draw.choice(thresholds))
     if TRITON_DEVICE == "cpu":
-        monkeypatch.setattr(architectures, "nvidia_capability", lambda device: (9, 0))
+        monkeypatch.setattr(architectures, "gpu_of", lambda device: Gpu("sm_90", 2**18))
 
     def f(q, k, v, keep, bias):
         q, k, v = layout(q), *(layout(x).repeat_interleave(group, 1) for x in (k, v))
