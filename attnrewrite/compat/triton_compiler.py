@@ -4,12 +4,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 ENTRY = re.compile(r"\.entry \w+\((.*?)\)", re.DOTALL)
 PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
 SCRATCH_POINTERS = 2  # follow a kernel's own parameters, and are null unless it was instrumented
 DRIVER_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}  # the others have the same number in the compiler and in the driver
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Stands for any tensor of that dtype. AMD's compiler would give one of under 2 GiB short offsets."""
+
+    dtype: Any
+    is_aligned: bool
+
+    def data_ptr(self) -> int:
+        return 0 if self.is_aligned else self.dtype.itemsize
+
+    def ptr_range(self) -> int:
+        return 2**40
 
 
 def cache_folder(gpu: int) -> str:
@@ -38,6 +53,11 @@ def load(compiled: Any, gpu: int) -> tuple[int, int]:
     load_binary = triton.runtime.driver.active.utils.load_binary
     _, handle, _, _, threads = load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, gpu)
     return handle, threads
+
+
+def build_launcher(compiled: Any) -> None:
+    """Loads the kernel as its first launch would, and raises if that fails."""
+    compiled._init_handles()
 
 
 def parameters(compiled: Any, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

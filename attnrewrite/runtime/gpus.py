@@ -33,7 +33,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return None
     properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Gpu(properties.gcnArchName.partition(":")[0], properties.shared_memory_per_block)
+        return Gpu(properties.gcnArchName.partition(":")[0], 64 * KB)
     override = re.fullmatch(r"sm(\d+)", os.environ.get("TRITON_OVERRIDE_ARCH", ""))
     name = f"sm_{override[1]}" if override else "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     most = properties.shared_memory_per_block_optin

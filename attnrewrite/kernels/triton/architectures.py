@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime.gpus import gpu_of
+from ...runtime.gpus import SHARED_MEMORY, gpu_of
 from ...spec import AttentionSpec, Operands
 from .launch import KernelDraft
+from .portable import tiles
+from .portable.one_pass import PlainOnePass
 from .portable.schemes import Plain, Pooled, Split
 from .portable.teams import Teams
 from .portable.wide import Chunks, Slabs
@@ -25,11 +27,11 @@ from .sm90.wide import Wide
 
 class Architecture(NamedTuple):
     schemes: tuple[Scheme, ...]
+    carried_schemes: tuple[Scheme, ...]  # for a package: no descriptors, no Gluon
     launches_early: bool = False  # whether it has programmatic dependent launch
     check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
     rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
     wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
-    carried_schemes: tuple[Scheme, ...] = (Pooled(), Split(), Plain())  # for a package: no descriptors, no Gluon
 
     def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
         return self.wide_schemes if has_wide_heads(operands) else self.schemes
@@ -38,34 +40,33 @@ class Architecture(NamedTuple):
         return any(x.wants_double_cells(spec, operands, training) for x in self.schemes_for(operands))
 
 
-PORTABLE = Architecture((Pooled(), Split(), Plain()))
+def _portable(plain: Plain, *better: Scheme) -> Architecture:
+    return Architecture((Pooled(), Split(), *better, plain), (Pooled(), Split(), plain))
+
+
+AMPERE = _portable(Plain(tiles.AMPERE), Teams(), PlainOnePass())
+ADA = _portable(Plain(tiles.ADA), Teams(), PlainOnePass())
 # Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
-WITH_TENSOR_MEMORY = Architecture((Pooled(), Split(), Plain(reads_marks=False)))
+BLACKWELL = _portable(Plain(tiles.BLACKWELL, reads_marks=False))
+AMD = _portable(Plain(tiles.AMD))
 HOPPER = Architecture(
-    (
-        Pooled(has_tma=True),
-        Split(),
-        Teams(),
-        OnePass(),
-        WarpSpecialised(),
-        Relay(),
-        Plain(has_tma=True, half_tiles=plain_tiles),
-    ),
+    (Pooled(has_tma=True), Split(), Teams(), OnePass(), WarpSpecialised(), Relay(), Plain(plain_tiles, has_tma=True)),
+    carried_schemes=(Pooled(), Split(), Plain(plain_tiles)),
     launches_early=True,
     check=audit.check,
     rivals_cudnn=True,
     wide_schemes=(Wide(), Slabs(), Chunks()),
-    carried_schemes=(Pooled(), Split(), Plain(half_tiles=plain_tiles)),
 )
-BY_MAJOR_VERSION = {9: HOPPER, 10: WITH_TENSOR_MEMORY, 11: WITH_TENSOR_MEMORY}
-
-
-def architecture_with(capability: tuple[int, int] | None) -> Architecture:
-    return BY_MAJOR_VERSION.get(capability[0], PORTABLE) if capability else PORTABLE
+BY_MAJOR_VERSION = {9: HOPPER, 10: BLACKWELL, 11: BLACKWELL}  # Blackwell for desktops, of version 12, is like Ada
 
 
 def architecture_of(device: torch.device) -> Architecture:
-    return architecture_with((gpu := gpu_of(device)) and gpu.capability)
+    """The interpreter takes Ampere's schemes."""
+    if (gpu := gpu_of(device)) is None:
+        return AMPERE
+    if gpu.capability is None:
+        return AMD
+    return BY_MAJOR_VERSION.get(gpu.capability[0], AMPERE if gpu.shared_bytes >= SHARED_MEMORY["sm_80"] else ADA)
 
 
 def new_draft(arguments: Sequence[Any], device: torch.device, exact: bool) -> KernelDraft:

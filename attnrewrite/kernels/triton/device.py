@@ -15,6 +15,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
+def is_rocm() -> bool:
+    """Whether this build of PyTorch is for AMD's GPUs."""
+    return bool(torch.version.hip)
+
+
 def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 

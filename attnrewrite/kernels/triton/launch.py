@@ -16,9 +16,11 @@ import torch
 from ...compat import triton_compiler
 from ...runtime import driver, faults
 from ...runtime.faults import Rejected
+from ...runtime.gpus import gpu_of
 from ...runtime.numbers import Number, Size, example_of, make_conditions, simplest
 from ...runtime.plans import Buffer, Draft, LaunchPlan
 from ...spec.isolation import in_threads
+from . import device as devices
 from .codegen.build import is_interpreted
 from .layout import Descriptor, Unspecialised
 
@@ -67,6 +69,7 @@ class KernelDraft(Draft):
         """The kernel takes from `given` what its parameters name. An `early` one must call `await_inputs`."""
         function, arguments, loose = bound(module, name, given)
         examples = {name: _example(Unspecialised(x) if name in loose else x) for name, x in arguments.items()}
+        options = _for_amd(options) if devices.is_rocm() else options
         launch = Launch(function, programs, arguments, examples, options, self.launches_early and early)
         if programs > 0:
             self._steps.append(launch)
@@ -114,7 +117,10 @@ class KernelDraft(Draft):
             return launch.function
         torch.cuda.set_device(self._gpu)
         compiled = triton_compiler.compile_kernel(launch.function, launch.examples, launch.options)
-        if (key := (compiled.hash, self._gpu)) not in _loaded:
+        _check_shared_memory(compiled, self.device)
+        if devices.is_rocm():
+            triton_compiler.build_launcher(compiled)
+        elif (key := (compiled.hash, self._gpu)) not in _loaded:
             self._check(compiled)
             _loaded[key] = _load(compiled, self._gpu)
         return compiled
@@ -127,8 +133,8 @@ class KernelDraft(Draft):
 
     def plan(self, results: Sequence[Buffer]) -> LaunchPlan:
         self._build_or_raise()
-        if is_interpreted():
-            return self.finish([x if isinstance(x, str) else self._interpreted(x) for x in self._steps], results)
+        if is_interpreted() or devices.is_rocm():
+            return self.finish([x if isinstance(x, str) else self._by_triton(x) for x in self._steps], results)
         with torch.cuda.device(self._gpu):
             torch.cuda.set_device(self._gpu)  # which gives a new thread its context
             launches = driver.Launches(self.source, self._gpu)
@@ -159,7 +165,9 @@ class KernelDraft(Draft):
         kernel = _loaded[launch.compiled.hash, self._gpu]
         launches.launch(kernel, launch.programs, launch.early, [place for place, _ in given])
 
-    def _interpreted(self, launch: Launch) -> str:
+    def _by_triton(self, launch: Launch) -> str:
+        """Through its interpreter, or its own launcher."""
+
         def source_of(x: Any) -> str:
             if isinstance(x, Descriptor):
                 return self.call_of(x.describe, x.base, list(x.shape), list(x.strides))
@@ -169,7 +177,7 @@ class KernelDraft(Draft):
             return f"{self.source.name_of(make)}([{', '.join(map(source_of, x))}])"
 
         arguments = ", ".join(map(source_of, launch.arguments.values()))
-        return f"{self.source.name_of(launch.function)}[{launch.programs},]({arguments})"
+        return f"{self.source.name_of(launch.compiled)}[{launch.programs}, 1, 1]({arguments})"
 
 
 def bound(module: ModuleType, name: str, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any], set[str]]:
@@ -187,7 +195,7 @@ def _example(x: Any) -> Any:
         make_conditions(x == 1 or x % 16 == 0)
         return x.example
     if isinstance(x, Buffer):
-        return torch.empty(2, dtype=x.dtype, device="cpu")[int(not x.starts_aligned) :]
+        return triton_compiler.Pointer(x.dtype, x.starts_aligned)
     if isinstance(x, Descriptor):
         return x.example()
     if isinstance(x, tuple):
@@ -195,11 +203,19 @@ def _example(x: Any) -> Any:
     return simplest(x)
 
 
+def _for_amd(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Its compiler caps no registers, and would join a product and a sum that must round apart."""
+    return {name: x for name, x in options.items() if name != "maxnreg"} | {"enable_fp_fusion": False}
+
+
+def _check_shared_memory(compiled: Any, device: torch.device) -> None:
+    gpu, shared = gpu_of(device), compiled.metadata.shared
+    if gpu and shared > gpu.shared_bytes:
+        raise Rejected(f"{compiled.name} needs {shared:,} bytes of shared memory, and the GPU has {gpu.shared_bytes:,}")
+
+
 def _load(compiled: Any, gpu: int) -> driver.Kernel:
     shared, threads = compiled.metadata.shared, 32 * compiled.metadata.num_warps
-    properties: Any = torch.cuda.get_device_properties(gpu)
-    if shared > (limit := properties.shared_memory_per_block_optin):
-        raise Rejected(f"{compiled.name} needs {shared:,} bytes of shared memory, and the GPU has {limit:,}")
     handle, most = triton_compiler.load(compiled, gpu)
     if threads > most:
         raise Rejected(f"{compiled.name} has {threads} threads, and the registers suffice for {most}")

@@ -21,7 +21,7 @@ from ...spec.products import factor_slots, further_products, holds_products
 from . import layout
 from .arguments import Inputs, Lengths, Strided
 from .codegen.attention import Variant
-from .codegen.build import is_interpreted
+from .codegen.build import has_ptx, is_interpreted
 from .codegen.printer import Slots
 from .copies import readable
 from .device import cdiv, next_power_of_two, uses_tf32
@@ -181,6 +181,7 @@ class Problem:
             tf32=not self.half and self.draft.depends_on(uses_tf32),
             wide=layout.needs_wide_offsets([*self.matrices.values(), *self.operands.tensors, *self.sums.values()]),  # type: ignore[list-item]
             interpreted=is_interpreted(),
+            ptx=has_ptx(),
             learned=tuple(self.sums),
             owned=tuple(n for n in self.sums if is_read_once(self.spec, n, *self.extents[:2])),
             exact_peak=self.exact_peak,

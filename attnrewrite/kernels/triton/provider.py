@@ -36,7 +36,7 @@ from ...spec.jagged import MAX_TOKENS
 from ...spec.products import factor_slots, further_products
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
-from .architectures import architecture_of, architecture_with
+from .architectures import HOPPER, architecture_of
 from .biases import restated
 from .biases.joined_products import products_to_join, without
 from .choosing import Chooser, PlanMaker
@@ -53,6 +53,7 @@ from .skipping.tiling import Tiling, tiling_of
 from .speed import speed_of
 
 MAX_FAST_SINGLE_DIM = 128
+AMD_WITH_MATRIX_UNITS = "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"
 
 
 class Triton(PlannedProvider):
@@ -83,8 +84,8 @@ class Triton(PlannedProvider):
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
         if has_wide_heads(operands) and not target.is_hopper:
             return _untimed_offer(operands)
-        plain = not (target.assumed or _takes_a_mask(spec))
-        schemes = architecture_with(target.capability).schemes_for(operands) if plain else ()
+        was_raced = target.is_hopper and not (target.assumed or _takes_a_mask(spec))
+        schemes = HOPPER.schemes_for(operands) if was_raced else ()
         rank = Rank.MEASURED if any(x.beats_cudnn(spec, operands) for x in schemes) else Rank.TAILORED
         return Offer(rank, f"generated for these formulas{skipping}", skips=bool(skipping))
 
@@ -180,8 +181,11 @@ def _check_offsets(spec: AttentionSpec, *arguments: Any) -> None:
 
 
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
-    if target.device not in ("cpu", "cuda") or (target.device == "cuda" and (target.capability or (0, 0)) < (8, 0)):
-        return Refusal("it needs an NVIDIA GPU of compute capability 8.0 or more")
+    has_matrix_units = (target.capability or (0, 0)) >= (8, 0) or (target.amd or "").startswith(AMD_WITH_MATRIX_UNITS)
+    if target.device not in ("cpu", "cuda") or (target.device == "cuda" and not has_matrix_units):
+        return Refusal(
+            "it needs an NVIDIA GPU of compute capability 8.0 or more, or one of AMD from MI200 or RDNA 3 on"
+        )
     if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         return Refusal("it needs a GPU")
     try:

@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 from attnrewrite import functional
 from attnrewrite.kernels import Offer, Rank
@@ -32,7 +33,7 @@ from tests.kernels import cases
 from tests.kernels.test_remainders import differential
 from tests.kernels.test_scan import retention
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 DRIVER_CALLS = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress"
 N = 512
 
@@ -132,7 +133,7 @@ MODEL_SIZED = {
 
 class Driver:
     def __init__(self, arch):
-        self.target = GPUTarget("cuda", arch, 32)
+        self.target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
 
     def get_current_target(self):
         return self.target
@@ -145,6 +146,25 @@ class Driver:
 
 
 def resources(kernel):
+    found = on_amd(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else on_nvidia(kernel)
+    return {"kernel": kernel.name, "shared": kernel.metadata.shared} | found
+
+
+def on_amd(code):
+    def number(name):
+        return int(re.search(rf"\.{name}:\s+(\d+)", code)[1])
+
+    product = re.search("v_mfma", code)
+    registers, spilled = number("vgpr_count"), number("private_segment_fixed_size")
+    return {
+        "registers": registers,
+        "spilled": spilled,
+        "product": product and product[0],
+        "short_offsets": "buffer_load" in code,
+    }
+
+
+def on_nvidia(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -155,10 +175,8 @@ def resources(kernel):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     product = re.search(r"tcgen05\.mma|wgmma\.mma_async|mma\.sync", kernel.asm["ptx"])
     return {
-        "kernel": kernel.name,
         "registers": registers,
         "spilled": stack,
-        "shared": kernel.metadata.shared,
         "product": product and product[0],
         "pipelined": "cp.async" in kernel.asm["ptx"],
         "copy_engine": "cp.async.bulk.tensor" in kernel.asm["ptx"],
@@ -178,14 +196,16 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
 
     compile_kernel = KernelDraft.compile
     triton.runtime.driver.set_active(Driver(arch))
-    properties = mock.Mock(shared_memory_per_block_optin=SHARED_MEMORY[arch])
+    gpu = Gpu(arch, SHARED_KB[arch] * 1024)
     library = mock.Mock(**dict.fromkeys(DRIVER_CALLS, lambda *_: 0))
     with (
         mock.patch.dict(os.environ, ATTNREWRITE_KERNEL="triton"),
         mock.patch.object(KernelDraft, "compile", compile_only),
-        mock.patch.object(architectures, "gpu_of", lambda device: Gpu(f"sm_{arch}", SHARED_MEMORY[arch])),
+        mock.patch.object(architectures, "gpu_of", lambda device: gpu),
+        mock.patch("attnrewrite.kernels.triton.launch.gpu_of", lambda device: gpu),
+        mock.patch("attnrewrite.kernels.triton.device.is_rocm", lambda: gpu.is_amd),
+        mock.patch.multiple(CompiledKernel, _init_handles=mock.DEFAULT, __getitem__=lambda *_: lambda *_: None),
         mock.patch("torch.cuda.set_device"),
-        mock.patch("torch.cuda.get_device_properties", return_value=properties),
         mock.patch("attnrewrite.compat.cuda.current_stream", abs),
         mock.patch("attnrewrite.compat.triton_compiler.load", return_value=(1, 1024)),
         mock.patch("attnrewrite.runtime.driver.library", return_value=library),
@@ -193,6 +213,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.sm90.scheme.sharing_pays", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.portable.tiles.sharing_pays", return_value=True),
         mock.patch("attnrewrite.kernels.triton.sm90.one_pass._pays", return_value=one_pass),
         mock.patch.dict(MIN_KEYS_FOR_A_QUERY, dict.fromkeys(MIN_KEYS_FOR_A_QUERY, 0) if one_pass else {}),
         mock.patch("attnrewrite.kernels.triton.skipping.tile_map._sorted", lambda x, by_query: x),  # nothing wrote it
@@ -221,4 +242,4 @@ def main(arch, names, one_pass):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1].removeprefix("sm_")), [x for x in sys.argv[2:] if x != "--one-pass"], "--one-pass" in sys.argv)
+    main(sys.argv[1], [x for x in sys.argv[2:] if x != "--one-pass"], "--one-pass" in sys.argv)

@@ -25,7 +25,7 @@ def compile_the_copy(draft, launch):
 if __name__ == "__main__":
     built = []  # by several threads, whose prints would mix
     with (
-        absent_gpu(90, lambda launch, kernel: built.append(kernel)),
+        absent_gpu("sm_90", lambda launch, kernel: built.append(kernel)),
         mock.patch.object(CarriedDraft, "compile", compile_the_copy),
         mock.patch.object(forward, "missing_support", return_value=None),
     ):

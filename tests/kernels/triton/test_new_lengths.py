@@ -50,7 +50,9 @@ def build_ahead():
     forget_plans()
     ahead, later, args = set(), set(), [*(x.bfloat16() for x in qkv(300, dim=64, heads=3)), padding([300, 9], 300)]
     with (
-        absent_gpu(90, lambda launch, kernel: (ahead if torch.compiler.is_compiling() else later).add(kernel.hash)),
+        absent_gpu(
+            "sm_90", lambda launch, kernel: (ahead if torch.compiler.is_compiling() else later).add(kernel.hash)
+        ),
         torch.compiler.config.patch(force_disable_caches=True),
     ):
         results(compiled(padded_window, True, kernel="triton", compiler="inductor"), args, True)
@@ -64,7 +66,7 @@ def time_candidates():
     args = [*(x.bfloat16() for x in qkv(200, dim=128, heads=2)), padding([200, 9], 200)]
     pays = sm90.sharing_pays
     with (
-        absent_gpu(90),
+        absent_gpu("sm_90"),
         mock.patch.object(sm90, "sharing_pays", pays),
         mock.patch("attnrewrite.rewriting.rewriter.target_of", return_value=Target("cpu", tunes=True)),
         mock.patch.object(timings, "fastest", side_effect=lambda question, steps, device: next(iter(steps))) as fastest,
@@ -77,7 +79,7 @@ def main():
     from tests.kernels.triton.ahead_of_time import absent_gpu
 
     draw, kernels = random.Random(0), defaultdict(set)
-    with absent_gpu(90, lambda launch, kernel: kernels[name, kernel.name].add(kernel.hash)):
+    with absent_gpu("sm_90", lambda launch, kernel: kernels[name, kernel.name].add(kernel.hash)):
         for name, call in calls().items():  # noqa: B007
             for length in (700, 256, 1024, 1025, 64, 17, 2, *draw.sample(range(3, 1500), 10)):
                 batch = draw.randint(2, 9)

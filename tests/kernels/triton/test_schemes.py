@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from attnrewrite.kernels.triton import architectures
 from attnrewrite.kernels.triton.portable import schemes, teams
 from attnrewrite.runtime.faults import Rejected
 from attnrewrite.runtime.numbers import example_of
@@ -89,7 +88,6 @@ def test_two_samples_add_up_the_gradient_of_their_bias_together(lengths, launche
         return (scores(q, k) + bias).masked_fill(~keep, -3e4).softmax(-1) @ v if lengths else added(q, k, v, bias)
 
     monkeypatch.setattr(teams, "MIN_PROGRAMS", 0)
-    monkeypatch.setattr(architectures, "PORTABLE", architectures.Architecture((teams.Teams(), schemes.Plain())))
     args = *qkv(70, 140, heads=2, batch=3), torch.randn(2, 70, 140), padding(lengths or [1], 140)
     check_fused(f, *on_device(*args), kernel="triton")
     assert launched()["query_grad"].choice.scheme.name == "teams"

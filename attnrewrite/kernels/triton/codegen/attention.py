@@ -42,6 +42,7 @@ class Variant:
     tf32: bool = False
     wide: bool = False
     interpreted: bool = False
+    ptx: bool = True
     learned: tuple[int, ...] = ()
     owned: tuple[int, ...] = ()  # those of the learned slots whose elements each belong to one pair
     early: bool = False
@@ -84,8 +85,8 @@ def attention_source(variant: Variant) -> Source:
         "PADDING": min(max(padding_peak, -FLOAT32_MAX), FLOAT32_MAX),
         **ENTRY_FIELDS,
         "SOFTMAX": spec.softmax,
-        "APPROXIMATE_TANH": spec.bfloat16_scores and not variant.interpreted,
-        "INTERPRETED": variant.interpreted,
+        "APPROXIMATE_TANH": spec.bfloat16_scores and variant.ptx,
+        "PTX": variant.ptx,
         "PEAK_IN_BITS": in_bits,
         "MARKS_HUGE_ROWS": in_bits and masks.factor(plain_score)[1] is SCORE and not tiling.revisits,
         "CONFINED": variant.confined,
@@ -216,10 +217,13 @@ def _is_capped(score: Expr) -> bool:
 
 
 def _precision(variant: Variant) -> str:
-    """Three bfloat16 pieces hold a float32 exactly, so six products on tensor cores reach its precision."""
-    if variant.half or variant.tf32:
+    """Three bfloat16 pieces hold a float32 exactly, so six products on tensor cores reach its precision.
+
+    Triton refuses TF32 on most of AMD's GPUs, even for half precision, where it has no effect.
+    """
+    if (variant.half or variant.tf32) and variant.ptx:
         return "tf32"
-    return "ieee" if variant.interpreted else "bf16x6"
+    return "ieee" if variant.interpreted or variant.half else "bf16x6"
 
 
 def learned_shares(variant: Variant) -> dict[Expr, Expr]:

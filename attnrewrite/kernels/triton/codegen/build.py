@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from .. import arguments
+from .. import arguments, device
 
 log = logging.getLogger("attnrewrite")
 _importing = threading.Lock()
@@ -75,3 +75,7 @@ def is_interpreted() -> bool:
     import triton
 
     return bool(triton.knobs.runtime.interpret)
+
+
+def has_ptx() -> bool:
+    return not (is_interpreted() or device.is_rocm())

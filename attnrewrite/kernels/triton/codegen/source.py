@@ -13,7 +13,7 @@ from ..device import cdiv
 from ..layout import PITCH
 from ..shapes import CELL
 from ..skipping.walk import Walk, Walks
-from .build import Source, is_interpreted
+from .build import Source, has_ptx
 
 PLACES = ("rows", "columns")  # the names of what `place` gives for the queries and for the keys
 HELPERS = {  # what generated functions may call, and its module
@@ -47,7 +47,7 @@ def module(
 ) -> Source:
     """Adds what every kernel needs, and the imports."""
     defaults = {"JAGGED": False, "PAGED": False, "APPROXIMATE_TANH": False, "REMAINDERS": False}
-    constants = {**defaults, "INTERPRETED": is_interpreted(), **constants}
+    constants = {**defaults, "PTX": has_ptx(), **constants}
     constants |= {"CELL": cell, "GLUON": gluon, "SPATIAL": walks is not None}
     constants["RAGGED"] = walks is None or not all(walk.fills_double_cells for walk in walks)
     if walks:

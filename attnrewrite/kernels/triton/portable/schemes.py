@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ....compat.symbols import always, is_static, sometimes
-from ....runtime.numbers import Size, greatest, least
+from ....compat.symbols import always, hint, is_static, sometimes
+from ....runtime.numbers import Size, example_of, greatest, least
+from ....spec import AttentionSpec, Operands
 from ....spec.products import holds_products
 from .. import scheme
 from ..arguments import Strides
+from ..codegen.attention import Variant
 from ..device import cdiv, multiprocessors, never_zero, next_power_of_two
 from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
-from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
+from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile, lengths_vary
 from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of
 from ..shapes import CELL, Kernels, Table, Tile
 from . import products
+from .tiles import Tiles
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
@@ -30,12 +33,6 @@ MAX_CHUNKS = 64
 MAX_FLOATS_TO_MERGE = 2**17  # for a block, as one program reads them all
 MERGED_FLOATS_FOR_A_WARP = 512  # of each part. With more, a warp waits for the memory several times in a step
 
-# From the compiler's reports of registers and shared memory alone.
-HALF: Table = {
-    "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},
-    "query_grad": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 4, 2)},
-    "key_grad": {64: Tile(64, 32, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(32, 32, 8, 2)},
-}
 # For float32, measured on Hopper.
 SINGLE: Table = {
     "forward": {64: Tile(64, 32, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(16, 16, 4, 1)},
@@ -54,6 +51,17 @@ POOLED_KERNELS: Kernels = {
     "forward": ("portable.skeleton.pooled", "pooled_forward_kernel"),
     "backward": ("portable.skeleton.pooled", "pooled_backward_kernel"),
 }
+
+
+def cell_for(problem: Problem, tile: Tile) -> int:
+    """The side of the tile map's cells that the kernel reads."""
+    return max(tile.own, CELL) if problem.tiling.mapped else CELL
+
+
+def variant_for(problem: Problem, tile: Tile) -> Variant:
+    return replace(
+        problem.variant, cell=cell_for(problem, tile), confined=bool(problem.only_if and problem.spec.confines_nan)
+    )
 
 
 class Portable(Scheme):
@@ -79,14 +87,16 @@ class Portable(Scheme):
         return problem.lengths_vary or problem.scores * weight >= scheme.MIN_SCORES_FOR_TMA
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
+        return self.launch_with(problem, tile, {})
+
+    def launch_with(self, problem: Problem, tile: Tile, more: Mapping[str, Any]) -> Launch:
         programs, own = self.grid(problem, tile)
-        listings = problem.tile_map.cells if problem.tile_map else None
-        arguments = {**common_arguments(problem, tile, listings), **self._matrices(problem, tile), **own}
+        listings = problem.tile_map.with_side(cell_for(problem, tile)) if problem.tile_map else None
+        arguments = {**common_arguments(problem, tile, listings), **self._matrices(problem, tile), **own, **more}
         arguments["PARTIAL_STAGES"] = tile.masked_stages if tile.masked_stages < tile.stages else None
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers or None}
         module, name = self.kernels[problem.which]
-        variant = replace(problem.variant, confined=True) if problem.only_if and problem.spec.confines_nan else None
-        kernels = kernels_of(variant or problem.variant, module)
+        kernels = kernels_of(variant_for(problem, tile), module)
         early = problem.draft.launches_early and programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
         return problem.draft.launch(kernels, name, programs, arguments, early, **options)
 
@@ -113,25 +123,24 @@ class Plain(Portable):
     name = "plain"
     kernels = PLAIN_KERNELS
 
-    def __init__(
-        self,
-        has_tma: bool = False,
-        half_tiles: Callable[[Problem], Table] = lambda problem: HALF,
-        reads_marks: bool = True,
-    ) -> None:
+    def __init__(self, half_tiles: Callable[[Problem], Table], has_tma: bool = False, reads_marks: bool = True) -> None:
         """Unless it `reads_marks` of huge rows, the gradient of the keys reads two numbers for every row."""
         super().__init__(has_tma)
         self.half_tiles, self.reads_marks = half_tiles, reads_marks
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which not in HALF:
+        if problem.which not in PLAIN_KERNELS:
             return None
-        width, mapped = max(*problem.widths, 64), problem.tiling.mapped
+        width = max(*problem.widths, 64)
         tile = (self.half_tiles(problem) if problem.half else SINGLE)[problem.which][width]
         rows = greatest(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
-        while (mapped and tile.own > CELL) or always(rows <= tile.own // 2):
+        while always(rows <= tile.own // 2):
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
         return products.fitted(problem, tile, shared_operands=self.has_tma)
+
+    def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
+        is_long = lengths_vary(spec) or example_of(hint(operands.q.size(2))) > CELL
+        return isinstance(self.half_tiles, Tiles) and operands.q.itemsize == 2 and is_long
 
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         if holds_products(problem.spec.score):
@@ -146,8 +155,9 @@ class Plain(Portable):
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         products.check(problem, tile)
-        items, arguments = blocks(problem, tile, problem.variant)
-        return Blocks(items, arguments | {"OnlyIf": problem.only_if, "READS_MARKS": self.reads_marks})
+        items, arguments = blocks(problem, tile, variant_for(problem, tile))
+        arguments |= {"OnlyIf": problem.only_if, "READS_MARKS": self.reads_marks, "Sums": None, "skew": 0}
+        return Blocks(items, arguments)
 
 
 class Split(Portable):

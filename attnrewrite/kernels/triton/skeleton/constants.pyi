@@ -2,7 +2,7 @@
 
 SOFTMAX: bool
 APPROXIMATE_TANH: bool  # eager rounds the scores to bfloat16, which is coarser than the hardware's tanh
-INTERPRETED: bool
+PTX: bool  # NVIDIA's assembly can be inlined
 GATED: bool
 ZERO_NAN_ROWS: bool
 CONFINED: bool  # see `Variant.confined`

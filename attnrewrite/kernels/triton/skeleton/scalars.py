@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .constants import APPROXIMATE_TANH, GLUON, INTERPRETED, REMAINDERS
+from .constants import APPROXIMATE_TANH, GLUON, PTX, REMAINDERS
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def unfused_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """`a - b`. Written plainly, it may join a product in `a` as a multiply-add, which skips the rounding of `a`."""
-    if INTERPRETED:
+    if not PTX:  # on AMD, the compiler is told to join none
         result = a - b
     else:
         result = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1)
@@ -41,7 +41,7 @@ def unfused_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def rounded_to_bfloat16(x: tl.tensor) -> tl.tensor:
     """As float32. The instruction for a pair is faster than that for one number, and its upper half needs no shift."""
-    if INTERPRETED:
+    if not PTX:
         result = x.to(tl.bfloat16).to(tl.float32)
     else:
         ROUND: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
@@ -80,7 +80,7 @@ def compare(RELATION: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def select(condition: tl.tensor, x: tl.tensor, OTHERWISE: tl.constexpr) -> tl.tensor:
     """One instruction for each float32, where `where` may take one for each part of the condition."""
-    if INTERPRETED:
+    if not PTX:
         result = tl.where(condition, x, OTHERWISE)
     else:
         SELECT: tl.constexpr = "selp.f32 $0, $1, $2, $3;"
@@ -91,7 +91,7 @@ def select(condition: tl.tensor, x: tl.tensor, OTHERWISE: tl.constexpr) -> tl.te
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
     """The same int32 scalar. The compiler cannot tell, so it keeps no earlier result of `x` for later use."""
-    if not INTERPRETED:
+    if PTX:
         x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.int32, False, 1)
     return x
 
@@ -111,4 +111,4 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def sigmoid_of_bits(bits: tl.tensor) -> tl.tensor:
     """Takes `-x * log2(e)`. The hardware's reciprocal is good to one unit in the last place."""
     total = 1 + tl.exp2(bits)
-    return 1 / total if INTERPRETED else approximate("rcp.approx.ftz.f32 $0, $1;", total)
+    return approximate("rcp.approx.ftz.f32 $0, $1;", total) if PTX else 1 / total

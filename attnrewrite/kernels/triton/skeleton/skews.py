@@ -10,7 +10,7 @@ two such words does the merging, and half of the rotation.
 import triton
 import triton.language as tl
 
-from .constants import INTERPRETED
+from .constants import PTX
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def rotated_left(words: tl.tensor) -> tl.tensor:
 def packed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds a float32. Left to itself, the compiler would take three slower instructions for each word."""
     left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-    if INTERPRETED:
+    if not PTX:
         low, high = left.to(DTYPE).to(tl.uint16, bitcast=True), right.to(DTYPE).to(tl.uint16, bitcast=True)
         words = low.to(tl.uint32) | (high.to(tl.uint32) << 16)
     else:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from ....compat.symbols import hint
 from ....runtime.numbers import Size, example_of
+from ....runtime.plans import Buffer
 from ....runtime.provider import trains
 from ....spec import AttentionSpec, Operands
 from ....spec.expr import TRUE
-from ..arguments import Strides
 from ..device import cdiv, multiprocessors
 from ..launch import Launch
-from ..layout import ALIGNMENT, Unspecialised, strides_with, widths
+from ..layout import widths
+from ..liveness import keys_for_a_query, sharing_pays
+from ..portable.one_pass import with_sums
 from ..problem import Problem, lengths_vary
-from ..scheme import Scheme, common_arguments, kernels_of
+from ..scheme import Scheme
 from ..shapes import CELL, Tile
 from ..skipping.tiling import tiling_of
 from . import scheme as sm90
-from .liveness import keys_for_a_query, sharing_pays
 from .tiles import ONE_PASS, STRIP, fitted, parts_of
 
 MIN_KEYS_FOR_A_QUERY = {64: 1536, 128: 1024}  # with fewer, clearing and rounding the sums costs more than is saved
@@ -62,21 +62,12 @@ class OnePass(Scheme):
         return long_rows and kv_heads == heads and _fills_the_gpu(batch * kv_heads, keys, operands.q.device)
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
-        draft, (batch, heads, _, _) = problem.draft, problem.extents
-        blocks = batch * heads * cdiv(problem.places(0), 2 * CELL) * 2
-        scratch = {
-            "Sums": draft.new_scratch([blocks, CELL, problem.widths[0]], torch.float32),
-            "Counters": draft.new_scratch([1], torch.int32),
-        }
-        arguments = common_arguments(problem, tile, None) | scratch
-        for name in ("Out", "DOut", "DQ"):
-            strides: Any = map(Unspecialised, strides_with(x := problem.matrices[name], ALIGNMENT))
-            arguments |= {name: x, f"{name.lower()}_strides": Strides(*strides)}
-        around = kernels_of(problem.variant, "sm90.skeleton.around_sums")
-        draft.launch(around, "begin_sums_kernel", blocks, arguments, True, num_warps=4)
-        launch = sm90.launch_programs(problem, tile, sm90.KERNELS["key_grad"], scratch, warpgroups=2)
-        draft.launch(around, "end_sums_kernel", blocks, arguments, True, num_warps=4)
-        return launch
+        counter = problem.draft.new_scratch([1], torch.int32)
+
+        def add(sums: Buffer) -> Launch:
+            return sm90.launch_programs(problem, tile, sm90.KERNELS["key_grad"], {"Sums": sums, "Counters": counter}, 2)
+
+        return with_sums(problem, tile, counter, add)
 
 
 def _takes_heads(*dims: int) -> bool:

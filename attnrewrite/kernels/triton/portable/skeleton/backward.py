@@ -76,6 +76,7 @@ from ...skeleton.tiles import (
 )
 from ...skipping.skeleton.entries import listed_items, take_entry
 from .products import add_product
+from .query_sums import add_to_sums, padded_queries
 
 
 class Normaliser(NamedTuple):
@@ -333,8 +334,8 @@ def transposed_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
 @triton.jit
 def sum_over_queries(
     dk: tl.tensor, dv: tl.tensor, steps: StepRange, tiles: Schedule, k: tl.tensor, v: tl.tensor, Q: tl.tensor,
-    DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, q_strides: Strides, dout_strides: Strides, b: tl.tensor,
-    h: tl.tensor, columns: Place, inputs: Inputs, random: DropoutKeys, QUERIES: tl.constexpr,
+    DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, Sums: tl.tensor, q_strides: Strides, dout_strides: Strides,
+    b: tl.tensor, h: tl.tensor, columns: Place, inputs: Inputs, random: DropoutKeys, QUERIES: tl.constexpr,
     PARTIAL_STAGES: tl.constexpr, FULL: tl.constexpr, BY_MARKS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Tiles are transposed here: keys run down and queries across."""
@@ -365,16 +366,18 @@ def sum_over_queries(
         dscore = tile_grads(score, weighed, dused, delta, pairs, None, FULL).dscore
         dv = add_product(dv, weighed.used, dout, inside, pairs, FULL)
         dk = add_product(dk, dscore, q, inside, pairs, FULL)
+        if Sums is not None:
+            add_to_sums(Sums, start, dscore, k, pairs)
     return dk, dv
 
 
 @triton.jit
 def sum_over_heads(
-    k: tl.tensor, v: tl.tensor, Q: tl.tensor, DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor,
-    Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs, q_strides: Strides, dout_strides: Strides,
-    listing_strides: ListingStrides, b: tl.tensor, kv_head: tl.tensor, first: tl.tensor, heads: tl.tensor,
-    group: tl.tensor, low: tl.tensor, high: tl.tensor, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr,
-    BY_MARKS: tl.constexpr, ALL_PARTIAL: tl.constexpr,
+    k: tl.tensor, v: tl.tensor, Q: tl.tensor, DOut: tl.tensor, Stats: tl.tensor, Delta: tl.tensor, Sums: tl.tensor,
+    Revisited: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs, q_strides: Strides,
+    dout_strides: Strides, listing_strides: ListingStrides, b: tl.tensor, kv_head: tl.tensor, first: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, OTHER: tl.constexpr,
+    PARTIAL_STAGES: tl.constexpr, BY_MARKS: tl.constexpr, ALL_PARTIAL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The gradients of a block of keys and values, from all the query heads that share it."""
     OWN: tl.constexpr = k.shape[0]
@@ -388,26 +391,31 @@ def sum_over_heads(
             tiles = all_partial(tiles)
         steps = steps_to_take(tiles, Revisited, pair)
         random = dropout_keys(Seed, b * heads + h)
+        OfHead = None if Sums is None else Sums + pair * padded_queries(inputs) * DIM_BLOCK
         for phase in tl.static_range(1 if ALL_PARTIAL else 0, 2):
             dk, dv = sum_over_queries(
                 dk, dv, steps[phase], tiles, k, v, Q, DOut,
-                Stats + pair * STATISTICS * pitch, Delta + pair * pitch, q_strides, dout_strides,
+                Stats + pair * STATISTICS * pitch, Delta + pair * pitch, OfHead, q_strides, dout_strides,
                 b, h, columns, inputs, random, OTHER, PARTIAL_STAGES, phase == 0, BY_MARKS,
             )  # fmt: skip
     return dk, dv
 
 
-@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave"])
+@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave", "skew"])
 def key_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor, DVRemainder: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides,
     dout_strides: Strides, dk_strides: Strides, dv_strides: Strides, listing_strides: ListingStrides,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, last_wave: tl.tensor,
-    OnlyIf: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, READS_MARKS: tl.constexpr,
-    DIGEST: tl.constexpr,
+    OnlyIf: tl.tensor, Sums: tl.tensor, skew: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr,
+    PARTIAL_STAGES: tl.constexpr, READS_MARKS: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined."""
+    """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined.
+
+    With `Sums` it adds up the gradient of the queries. `skew` is zero, but hides their alignment from the compiler,
+    which then gives neighbouring sums to neighbouring threads, so that one atomic instruction fills whole lines.
+    """
     await_inputs()
     if OnlyIf is not None:  # noqa: SIM102, as Triton would trace the load
         if tl.load(OnlyIf) == 0:
@@ -425,15 +433,17 @@ def key_grad_kernel(
     v = load_rows(V, v_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
     BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and READS_MARKS and not CONFINED
+    if Sums is not None:
+        Sums += skew
     dk, dv = sum_over_heads(
-        k, v, Q, DOut, Stats, Delta, Revisited, Seed, Listings, inputs, q_strides, dout_strides, listing_strides,
+        k, v, Q, DOut, Stats, Delta, Sums, Revisited, Seed, Listings, inputs, q_strides, dout_strides, listing_strides,
         b, kv_head, first, heads, group, low, high, OTHER, PARTIAL_STAGES, BY_MARKS, False,
     )  # fmt: skip
     if BY_MARKS:
         total = tl.sum(tl.sum(dv, 1), 0)
         if total != total:
             dk, dv = sum_over_heads(
-                k, v, Q, DOut, Stats, Delta, Revisited, Seed, Listings, inputs, q_strides, dout_strides,
+                k, v, Q, DOut, Stats, Delta, None, Revisited, Seed, Listings, inputs, q_strides, dout_strides,
                 listing_strides, opaque(b), opaque(kv_head), opaque(first), heads, group, low, high, OTHER, 1, False,
                 True,
             )  # fmt: skip

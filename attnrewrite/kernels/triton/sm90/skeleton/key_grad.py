@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from ...arguments import Inputs, ListingStrides
+from ...portable.skeleton.around_sums import PIECES, first_piece
 from ...portable.skeleton.backward import Normaliser, along_slopes, normalised, slopes_of, tile_weights
 from ...skeleton.constants import (
     DIM,
@@ -32,7 +33,6 @@ from ...skeleton.rows import corner
 from ...skeleton.scalars import remainder
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE
 from ...skeleton.tiles import real_queries
-from .around_sums import PIECES, first_piece
 from .backward_loader import load_items, new_vector_ring, read_vector
 from .copying import new_buffers, store_tile
 from .holding import let_go

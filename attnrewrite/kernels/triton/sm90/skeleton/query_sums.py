@@ -20,9 +20,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...arguments import Inputs
+from ...portable.skeleton.around_sums import PIECE, PIECES
 from ...skeleton.constants import EVEN_KEYS
 from ...skeleton.structures import KEY_SIDE
-from .around_sums import PIECE, PIECES
 from .products import ROWS, placed, product_layout
 from .rings import anew, new_barriers, slot_of
 from .signals import synchronise

@@ -1,4 +1,4 @@
-"""The two small kernels before and after one that adds up the gradient of the queries; see `query_sums.py`.
+"""The two small kernels before and after one that adds up the gradient of the queries.
 
 Each program takes a block of queries. Both kernels go through the heads backwards, so that each begins with what the
 kernel before it has left in the L2 cache.
@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 
 from ...arguments import Inputs, Sinks, Strides
-from ...portable.skeleton.backward import settle_delta
 from ...skeleton.constants import DIM, DIM_BLOCK, GRAD_GAIN, SOFTMAX, STATISTICS, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.early import admit_next_kernel, await_inputs
 from ...skeleton.formulas import place
 from ...skeleton.rows import aligned_strides, load_rows, store_rows
 from ...skeleton.structures import QUERY_SIDE
-from ...skeleton.tiles import pair_of, pitch_of, places_of
+from ...skeleton.tiles import pair_of, pitch_of
+from .backward import settle_delta
+from .query_sums import padded_queries
 
 ROWS = tl.constexpr(64)
 PIECE, PIECES = tl.constexpr(ROWS * ROWS), tl.constexpr(DIM_BLOCK // ROWS)  # its floats, and how many make up a block
@@ -22,8 +23,8 @@ PIECE, PIECES = tl.constexpr(ROWS * ROWS), tl.constexpr(DIM_BLOCK // ROWS)  # it
 
 @triton.jit
 def blocks_of(inputs: Inputs) -> tl.tensor:
-    """In the sums of one head. With double cells, the last step may lie wholly past the queries."""
-    return tl.cdiv(places_of(inputs, QUERY_SIDE), 2 * ROWS) * 2
+    """In the sums of one head."""
+    return padded_queries(inputs) // ROWS
 
 
 @triton.jit
@@ -57,21 +58,24 @@ def begin_sums_kernel(
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
         settle_delta(delta, Delta, DLse, Sink, DSink, Stats + pair * STATISTICS * pitch, b, h, pair, i, inputs)
     tl.store(sums, 0.0)
-    tl.store(Counters, 0, tl.program_id(0) == 0)
+    if Counters is not None:
+        tl.store(Counters, 0, tl.program_id(0) == 0)
     admit_next_kernel()
 
 
 @triton.jit
 def unshuffled(sums: tl.tensor) -> tl.tensor:
-    """A block lies in memory by piece, eighth of its columns, warp, row of 8, pair of columns, half, and column."""
+    """Hopper lays a block out by piece, eighth of its columns, warp, row of 8, pair of columns, half, and column."""
     return sums.reshape(PIECES, 8, 4, 8, 4, 2, 2).permute(2, 5, 3, 0, 1, 4, 6).reshape(ROWS, DIM_BLOCK)
 
 
 @triton.jit
 def end_sums_kernel(
-    Sums: tl.tensor, DQ: tl.tensor, inputs: Inputs, dq_strides: Strides, heads: tl.tensor, DIGEST: tl.constexpr
-) -> None:
+    Sums: tl.tensor, DQ: tl.tensor, inputs: Inputs, dq_strides: Strides, heads: tl.tensor, SHUFFLED: tl.constexpr,
+    DIGEST: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs()
     b, h, first, sums = own_block(Sums, heads, inputs)
     dq = (tl.load(sums) * GRAD_GAIN).to(DQ.dtype.element_ty)
-    store_rows(DQ, aligned_strides(dq_strides), b, h, first, inputs, QUERY_SIDE, unshuffled(dq), DIM)
+    block = unshuffled(dq) if SHUFFLED else dq.reshape(ROWS, DIM_BLOCK)
+    store_rows(DQ, aligned_strides(dq_strides), b, h, first, inputs, QUERY_SIDE, block, DIM)
