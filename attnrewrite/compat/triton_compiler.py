@@ -46,13 +46,16 @@ def never_specialised(function: Any) -> set[str]:
     return {x.name for x in function.params if x.do_not_specialize}
 
 
-def load(compiled: Any, gpu: int) -> tuple[int, int]:
-    """The driver's handle, and the most threads that it can run. Triton's own way would build a launcher with gcc."""
+def load(compiled: Any, gpu: int) -> tuple[int, int, int, int]:
+    """The driver's handle, a thread's registers and spilled words, and the most threads that it can run.
+
+    Triton's own way would build a launcher with gcc.
+    """
     import triton
 
     load_binary = triton.runtime.driver.active.utils.load_binary
-    _, handle, _, _, threads = load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, gpu)
-    return handle, threads
+    _, handle, registers, spilled, threads = load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, gpu)
+    return handle, registers, spilled, threads
 
 
 def build_launcher(compiled: Any) -> None:

@@ -32,8 +32,9 @@ _failed: set[tuple[torch.dtype, int, int]] = set()  # the dtypes and head sizes 
 
 
 def runs_on(device: torch.device) -> bool:
-    """Its tiles are made for the shared memory of Hopper."""
-    return torch.cuda.is_available() and Target.of(device).is_hopper and bool(importlib.util.find_spec("triton"))
+    """It needs TF32, which most of AMD's GPUs lack."""
+    capability = torch.cuda.is_available() and Target.of(device).capability
+    return bool(capability and capability >= (8, 0) and importlib.util.find_spec("triton"))
 
 
 def takes(form: LinearForm, operands: Operands) -> bool:

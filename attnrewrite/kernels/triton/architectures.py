@@ -32,6 +32,7 @@ class Architecture(NamedTuple):
     check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
     rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
     wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
+    scan: tuple[int, int] = (2**12, 2)  # the floats of the state that a program of the scan keeps, and its stages
 
     def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
         return self.wide_schemes if has_wide_heads(operands) else self.schemes
@@ -56,6 +57,7 @@ HOPPER = Architecture(
     check=audit.check,
     rivals_cudnn=True,
     wide_schemes=(Wide(), Slabs(), Chunks()),
+    scan=(2**13, 3),
 )
 BY_MAJOR_VERSION = {9: HOPPER, 10: BLACKWELL, 11: BLACKWELL}  # Blackwell for desktops, of version 12, is like Ada
 

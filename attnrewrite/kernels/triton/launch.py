@@ -27,6 +27,8 @@ from .layout import Descriptor, Unspecialised
 log = logging.getLogger("attnrewrite")
 _building = threading.Lock()  # Triton's settings belong to the process
 _loaded: dict[tuple[str, int], driver.Kernel] = {}  # for good, as a CUDA graph may hold any of them
+_starved: set[str] = set()  # kernels that spill nearly everything, as ptxas has one do that wants too many registers
+REGISTERS, MAX_REGISTERS, STARVED_REGISTERS = 2**16, 255, 64  # of a multiprocessor, and of a thread
 
 
 @dataclass
@@ -116,7 +118,14 @@ class KernelDraft(Draft):
         if is_interpreted():
             return launch.function
         torch.cuda.set_device(self._gpu)
-        compiled = triton_compiler.compile_kernel(launch.function, launch.examples, launch.options)
+        compiled = self._compile_and_load(launch, launch.options)
+        if compiled.hash in _starved:
+            most = min(MAX_REGISTERS, REGISTERS // (32 * compiled.metadata.num_warps))
+            return self._compile_and_load(launch, {**launch.options, "maxnreg": launch.options.get("maxnreg") or most})
+        return compiled
+
+    def _compile_and_load(self, launch: Launch, options: Mapping[str, Any]) -> Any:
+        compiled = triton_compiler.compile_kernel(launch.function, launch.examples, options)
         _check_shared_memory(compiled, self.device)
         if devices.is_rocm():
             triton_compiler.build_launcher(compiled)
@@ -216,7 +225,9 @@ def _check_shared_memory(compiled: Any, device: torch.device) -> None:
 
 def _load(compiled: Any, gpu: int) -> driver.Kernel:
     shared, threads = compiled.metadata.shared, 32 * compiled.metadata.num_warps
-    handle, most = triton_compiler.load(compiled, gpu)
+    handle, registers, spilled, most = triton_compiler.load(compiled, gpu)
+    if registers <= STARVED_REGISTERS < spilled:
+        _starved.add(compiled.hash)
     if threads > most:
         raise Rejected(f"{compiled.name} has {threads} threads, and the registers suffice for {most}")
     return driver.Kernel(handle, threads, shared)

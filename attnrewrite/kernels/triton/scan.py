@@ -11,7 +11,7 @@ import torch
 
 from ...runtime.numbers import Size, greatest, least
 from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
-from .architectures import new_draft
+from .architectures import architecture_of, new_draft
 from .arguments import Strided
 from .codegen.build import build
 from .codegen.source import module
@@ -22,8 +22,7 @@ from .layout import ALIGNMENT, Unspecialised, widths
 from .scheme import with_strides
 from .shapes import CELL
 
-MAX_VALUE_BLOCK, MAX_STATE = 64, 2**13  # for one program: features of the values, and floats in its registers
-STAGES = 3
+MAX_VALUE_BLOCK = 64  # features of the values, for one program
 
 
 @lru_cache
@@ -44,7 +43,8 @@ def _launch(draft: KernelDraft, constants: dict[str, Any], qkv: list[Buffer], ou
     (batch, heads, queries, _), keys = out.shape, qkv[1].size(2)
     dim, value_dim = int(qkv[0].size(3)), int(out.size(3))
     width, value_width = widths(dim, value_dim)
-    block = min(value_width, MAX_VALUE_BLOCK, MAX_STATE // width)
+    state, stages = architecture_of(draft.device).scan
+    block = min(value_width, MAX_VALUE_BLOCK, state // width)
     first_query, first_key = greatest(shift, 0), greatest(-shift, 0)
     places, programs = greatest(first_query + queries, first_key + keys), batch * heads * cdiv(value_dim, block)
     segments = cdiv(places, span := _span(cdiv(places, CELL), programs, draft.device) * CELL)
@@ -60,7 +60,7 @@ def _launch(draft: KernelDraft, constants: dict[str, Any], qkv: list[Buffer], ou
     for sums_states in (True, False):
         count = programs * (segments - sums_states)
         draft.launch(
-            kernels, "scan_kernel", count, given | {"SUMS_STATES": sums_states}, num_warps=4, num_stages=STAGES
+            kernels, "scan_kernel", count, given | {"SUMS_STATES": sums_states}, num_warps=4, num_stages=stages
         )
 
 

@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     registers: int = 0  # a cap for each thread
     wave: int = 0  # how many programs run together; each scheme says how it counts them
     residents: int = 1  # programs on each multiprocessor, if they stay there
+    by_rows: bool = False  # whether each warp is made to take whole rows, though a block is wider than high
 
     def with_fewer_stages(self) -> Tile | None:
         return self._replace(stages=self.stages - 1) if self.stages > 1 else None

@@ -126,6 +126,9 @@ MODEL_SIZED = {
     "scan_128": lambda: model_sized(
         lambda q, k, v: retention(scores(q, k), *grid(q, k), -0.01, None) @ v, 128, batch=1, heads=1
     ),
+    "scan_256": lambda: model_sized(
+        lambda q, k, v: scores(q, k).tril() @ v, 256, dtype=torch.float16, batch=1, heads=1
+    ),
     "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
 }
@@ -164,15 +167,26 @@ def on_amd(code):
     }
 
 
-def on_nvidia(kernel):
+def dumped(kernel, what):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        disassemble = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
-        code = subprocess.check_output(disassemble, text=True) if "wgmma" in kernel.asm["ptx"] else ""
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, cubin.name], text=True)
+
+
+def registers_and_stack(kernel):
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", dumped(kernel, "-res-usage")).groups())
+
+
+def load(kernel, gpu):
+    registers, stack = registers_and_stack(kernel)
+    return 1, registers, stack // 4, 1024
+
+
+def on_nvidia(kernel):
+    code = dumped(kernel, "-sass") if "wgmma" in kernel.asm["ptx"] else ""
     overlaps_products = code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")  # or ptxas made each wait for the last
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    registers, stack = registers_and_stack(kernel)
     product = re.search(r"tcgen05\.mma|wgmma\.mma_async|mma\.sync", kernel.asm["ptx"])
     return {
         "registers": registers,
@@ -207,7 +221,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch.multiple(CompiledKernel, _init_handles=mock.DEFAULT, __getitem__=lambda *_: lambda *_: None),
         mock.patch("torch.cuda.set_device"),
         mock.patch("attnrewrite.compat.cuda.current_stream", abs),
-        mock.patch("attnrewrite.compat.triton_compiler.load", return_value=(1, 1024)),
+        mock.patch("attnrewrite.compat.triton_compiler.load", load),
         mock.patch("attnrewrite.runtime.driver.library", return_value=library),
         mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),

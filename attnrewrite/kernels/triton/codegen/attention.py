@@ -55,6 +55,7 @@ class Variant:
     confined: bool = False  # what is not finite reaches only the pairs that the mask keeps; for the plain scheme
     exact_peak: bool = False  # it must not lag
     remainders: bool = False
+    by_rows: bool = False  # see `Tile`
 
 
 def _partial_score(spec: AttentionSpec) -> Expr:
@@ -109,6 +110,7 @@ def attention_source(variant: Variant) -> Source:
         "HEADER": HEADER,
         "EARLY": variant.early,
         "PRECISION": _precision(variant),
+        "WARPS_BY_ROWS": variant.by_rows and variant.ptx,
         "MAPPED": tiling.mapped,
         "LIMITS_KEYS": bool(tiling.key_limit),
         "SORTED": tiling.has_fixed_map and not spec.jagged,

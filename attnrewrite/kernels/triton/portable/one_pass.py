@@ -48,7 +48,7 @@ class PlainOnePass(Portable):
             return None
         if holds_products(problem.spec.score) or problem.widths[0] < CELL:
             return None
-        return Tile(64, 64, 4, 2)
+        return Tile(64, 32, 4 + 4 * (max(problem.widths) > 128), 2, registers=255) if _pays(problem) else None
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         return blocks(problem, tile, variant_for(problem, tile))
@@ -56,3 +56,7 @@ class PlainOnePass(Portable):
     def launch(self, problem: Problem, tile: Tile) -> Launch:
         own = {"OnlyIf": None, "READS_MARKS": False, "skew": 0}
         return with_sums(problem, tile, None, lambda sums: self.launch_with(problem, tile, own | {"Sums": sums}))
+
+
+def _pays(problem: Problem) -> bool:
+    return False

@@ -59,9 +59,8 @@ def cell_for(problem: Problem, tile: Tile) -> int:
 
 
 def variant_for(problem: Problem, tile: Tile) -> Variant:
-    return replace(
-        problem.variant, cell=cell_for(problem, tile), confined=bool(problem.only_if and problem.spec.confines_nan)
-    )
+    confined = bool(problem.only_if and problem.spec.confines_nan)
+    return replace(problem.variant, cell=cell_for(problem, tile), confined=confined, by_rows=tile.by_rows)
 
 
 class Portable(Scheme):

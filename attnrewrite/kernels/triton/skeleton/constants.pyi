@@ -27,6 +27,7 @@ EARLY: bool  # see `early.py`
 SPATIAL: bool  # tokens are visited in boxes; see `walk.py`
 RAGGED: bool  # some places in a tile may hold no token
 PRECISION: str
+WARPS_BY_ROWS: bool  # see `deal_rows_to_warps`
 MAPPED: bool  # tiles come from a tile map
 LIMITS_KEYS: bool  # see `Tiling.key_limit`
 SORTED: bool  # see `tile_map._sorted`

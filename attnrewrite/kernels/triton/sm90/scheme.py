@@ -19,7 +19,7 @@ from ....spec.products import holds_products
 from .. import scheme
 from ..codegen.build import is_interpreted
 from ..device import cdiv, multiprocessors
-from ..launch import Launch
+from ..launch import REGISTERS, Launch
 from ..layout import Descriptor, can_fold_heads, has_aligned_rows, is_describable, widths
 from ..liveness import sharing_pays
 from ..loads import scalar_loads
@@ -47,7 +47,6 @@ GLUON_RELEASES = (3, 6), (3, 7), (3, 8)
 MIN_WIDTH = 32
 MIN_KEYS_FOR_LONG_STEPS = 1024
 LONG_SEQUENCE_QUERIES, LONG_SEQUENCE_KEYS = 384, 1536
-REGISTERS = 2**16  # of a multiprocessor
 MIN_GROUPED_KEYS = 2**14  # over all samples and key heads: about a block of 128 for each multiprocessor
 # Sizes of keys and of values
 RACED = (64, 64), (64, 128), (72, 72), (80, 80), (96, 96), (128, 128), (128, 256), (192, 128), (256, 256)

@@ -13,13 +13,13 @@ from ....runtime.numbers import Size, greatest, least
 from ....spec import AttentionSpec, Operands
 from ....spec.products import factor_slots, further_products
 from ..device import cdiv, multiprocessors, next_power_of_two
-from ..launch import Launch
+from ..launch import REGISTERS, Launch
 from ..layout import Descriptor, has_aligned_rows, is_describable
 from ..portable.wide import redo_marked_blocks
 from ..problem import Problem
 from ..scheme import Scheme, blocks, common_arguments, kernels_of, with_strides
 from ..shapes import CELL, MAX_SUMMED_FEATURES, PART_WIDTH, Tile
-from .scheme import REGISTERS, has_gluon
+from .scheme import has_gluon
 from .tiles import SHARED_MEMORY, STRIP, staged_load
 
 MAX_KEY_STRIPS = 9

@@ -75,7 +75,7 @@ from ...skeleton.tiles import (
     tile_at,
 )
 from ...skipping.skeleton.entries import listed_items, take_entry
-from .products import add_product
+from .products import add_product, deal_rows_to_warps
 from .query_sums import add_to_sums, padded_queries
 
 
@@ -250,6 +250,7 @@ def sum_over_keys(
             acc += tl.sum(tl.where(inside & keep(pairs), shares, 0.0) if CONFINED and not FULL else shares, 1)
         else:
             acc = add_product(acc, dscore, k, inside, pairs, FULL)
+            deal_rows_to_warps(dscore, k.dtype)
     if PRODUCTS and sums is not None:  # noqa: SIM102, as only the first condition is a constant
         if steps.begin < steps.end:
             finish_factor_grads(totals, b, h, rows.token, inputs, sums)
@@ -366,6 +367,7 @@ def sum_over_queries(
         dscore = tile_grads(score, weighed, dused, delta, pairs, None, FULL).dscore
         dv = add_product(dv, weighed.used, dout, inside, pairs, FULL)
         dk = add_product(dk, dscore, q, inside, pairs, FULL)
+        deal_rows_to_warps(dscore, q.dtype)
         if Sums is not None:
             add_to_sums(Sums, start, dscore, k, pairs)
     return dk, dv

@@ -16,7 +16,7 @@ from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revi
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
 from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, real_keys, schedule, tile_at
 from ...skipping.skeleton.entries import listed_items, take_entry
-from .products import add_product
+from .products import add_product, deal_rows_to_warps
 
 
 class KeysAndValues(NamedTuple):
@@ -52,6 +52,7 @@ def attend(
         acc = decayed(acc, decay)
         v = load_rows(kv.V, kv.v_strides, b, kv.head, start, inputs, KEY_SIDE, KEYS, VALUE_DIM, VALUE_BLOCK, FULL)
         acc = add_product(acc, weights, v, real_keys(pairs.j, inputs), pairs, FULL)
+        deal_rows_to_warps(weights, v.dtype)
     return Running(acc, peak, total)
 
 

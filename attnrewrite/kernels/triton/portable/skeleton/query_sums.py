@@ -25,6 +25,7 @@ def add_to_sums(Sums: tl.tensor, start: tl.tensor, dscore: tl.tensor, k: tl.tens
     """`Sums` are those of one head, and the keys of `dscore` run down. A row past the last key may be infinite."""
     if not EVEN_KEYS:
         dscore = tl.where(real_keys(pairs.j, pairs.inputs), dscore, 0.0)
-    dq = tl.dot(tl.trans(dscore.to(k.dtype)), k, input_precision=PRECISION)
-    places = tl.arange(0, dq.shape[0])[:, None] * DIM_BLOCK + tl.arange(0, DIM_BLOCK)[None, :]
+    # Between two transposes, Triton chooses the warps' shares of this product apart from those of the others.
+    dq = tl.trans(tl.dot(tl.trans(dscore.to(k.dtype)), k, input_precision=PRECISION))
+    places = tl.arange(0, dq.shape[1])[None, :] * DIM_BLOCK + tl.arange(0, DIM_BLOCK)[:, None]
     tl.atomic_add(Sums + tl.cast(start, tl.int64) * DIM_BLOCK + places, dq, sem="relaxed")
