@@ -20,9 +20,11 @@ from unittest import mock
 import torch
 
 from attnrewrite.kernels.triton import launch
+from attnrewrite.kernels.triton.architectures import AMPERE
 from attnrewrite.kernels.triton.choosing import PlanMaker
 from attnrewrite.kernels.triton.portable.one_pass import PlainOnePass
 from attnrewrite.kernels.triton.portable.schemes import Plain
+from attnrewrite.kernels.triton.problem import Problem
 from attnrewrite.kernels.triton.scheme import Choice
 from attnrewrite.kernels.triton.shapes import CELL, Tile
 from attnrewrite.runtime.faults import Rejected
@@ -54,6 +56,15 @@ CANDIDATES = {
 }
 
 
+class OnePassAnywhere(PlainOnePass):
+    def tile(self, problem: Problem) -> Tile | None:
+        takes = problem.which == "all_grads" and not (problem.spec.jagged or problem.sums) and problem.widths[0] >= 64
+        return Tile(64, 32, 4, 2, registers=255) if takes else None
+
+
+WITH_ONE_PASS = AMPERE._replace(schemes=(OnePassAnywhere(), *AMPERE.schemes))
+
+
 def causal_with(dim: int, device: str, length: int) -> Workload:
     return Workload(inputs(device, 2, 2048 // dim, length, dim), plain_with(torch.ge), {})
 
@@ -63,8 +74,7 @@ SITES = WORKLOADS | {f"causal_{dim}": partial(causal_with, dim) for dim in (64, 
 
 def choice_of(text: str, chosen: Choice) -> Choice:
     tile = Tile(*map(int, text.rstrip("rcm").split(",")), registers=255 * ("c" in text), by_rows="r" in text)
-    is_plain = isinstance(chosen.scheme, Plain)
-    return Choice(Plain(chosen.scheme.half_tiles, reads_marks="m" not in text) if is_plain else chosen.scheme, tile)
+    return chosen._replace(tile=tile._replace(reads_marks="m" not in text))
 
 
 @contextmanager
@@ -86,14 +96,14 @@ def crowded(room: int) -> Iterator[None]:
 def plans_of(maker: PlanMaker, arguments: list[Any]) -> dict[tuple[str, str, int], Any]:
     plans = {}
     for in_one_pass in (False, True):
-        with mock.patch("attnrewrite.kernels.triton.portable.one_pass._pays", return_value=in_one_pass):
+        with mock.patch.object(PlanMaker, "architecture", return_value=WITH_ONE_PASS if in_one_pass else AMPERE):
             for problem, chosen, *_ in maker.plan(arguments, {})[1]:
                 texts = CANDIDATES[max(*problem.widths, 64)].get(problem.which, "").split()
                 if not isinstance(chosen.scheme, Plain | PlainOnePass):
                     texts = []
                 choices = {"chosen": chosen} | {text: choice_of(text, chosen) for text in texts}
                 for (text, choice), room in ((x, room) for x in choices.items() for room in ROOMS):
-                    if choice.tile.own > CELL and not problem.takes_double_cells:
+                    if choice.tile.own > CELL and problem.tiling.mapped:
                         continue
                     with crowded(room):
                         try:
@@ -115,6 +125,9 @@ def job(length: int, all_compiled: Any, turn: Any, name: str) -> list[dict[str, 
             want = next(iter(plans.values()))()
             count = 3 if len(want) > 2 else 1  # the gradients, or the output
             for key, ms in median_times(plans, "cuda", lead_ms=0.2, rounds=5).items():
+                for stale in plans[key]():  # or a tile that leaves rows out could find right values in their place
+                    stale.fill_(torch.nan)
+                del stale
                 error = relative_error(plans[key]()[:count], want[:count])
                 rows.append(dict(zip(("pass", "tile", "room"), key, strict=True), site=name, ms=ms, error=error))
     return rows

@@ -41,7 +41,8 @@ UPGRADE = 8e-6  # seconds that a pass must save beside SDPA, for its time on the
 FUSED_SCAN_START, FUSED_SCAN_FOR_A_FEATURE = 22e-6, 1.7e-12
 FUSED_SCANS_IN_TRAINING = 3.6
 
-# Any other scan. These are reasoned from Inductor's code, and not fitted.
+# Any other scan. These are reasoned from Inductor's code, and checked by the same benchmark.
+SECONDS_FOR_A_KEY_IN_FLOAT32 = 25e-9  # in a product over all keys of few heads; fixed lengths are cut into segments
 STREAMED_BYTES_PER_SECOND = 2.6e12  # as each step finds a part of its input in the cache
 LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 12, 2
 SCAN_LAUNCH = 2e-6
@@ -233,7 +234,7 @@ def _in_steps(work: Work, form: LinearForm, spec: AttentionSpec, operands: Opera
             2 * width + sum(2 * n for n, x in ((dim, form.key), (value_dim, form.query)) if x != Side()),
             2 * dim * value_dim,
         )
-        alone = work.keys * SECONDS_FOR_A_KEY * (work.heads < MULTIPROCESSORS)
+        alone = work.keys * SECONDS_FOR_A_KEY_IN_FLOAT32 * (work.heads < MULTIPROCESSORS and not spec.hints.lengths)
     precision, passes = ("tf32", 3) if uses_tf32() else ("float32", 1)
     moving = (passes * moved + 3 * width * (operands.q.itemsize == 2)) * 4 / STREAMED_BYTES_PER_SECOND
     for_a_token = moving + 2 * passes * multiplied / (PRODUCT_TERAFLOPS[precision] * 1e12)

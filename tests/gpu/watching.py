@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 from attnrewrite.kernels import Target
-from attnrewrite.kernels.triton import liveness, scheme
-from attnrewrite.kernels.triton.sm90 import one_pass
+from attnrewrite.kernels.triton import scheme
+from attnrewrite.kernels.triton.sm90 import liveness, one_pass
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.helpers import noting_passes
 

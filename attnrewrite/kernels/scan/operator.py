@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.symbols import always
+from ...compat.symbols import always, hint, is_static
 from ...runtime.derivatives import LIBRARY
 from ...spec import Operands, parse
 from ...spec.algebra import ONE
@@ -18,6 +18,8 @@ from . import fused
 from .chunks import Decay, scan
 from .form import LinearForm, Side, read_linear_form
 from .steps import product, shifted
+
+PRODUCTS_TO_FILL_A_GPU, MIN_SEGMENT = 512, 256  # the latter in tokens
 
 
 def _attend(
@@ -37,12 +39,23 @@ def _attend(
         causal = block(form.scale)[..., None], evaluate_size(form.shift, sizes), form.strict, _decay(form, block)
         out = fused.scan(q, k, v, *causal, heads_last) if is_fused else scan(q, k, v, *causal)
     else:
-        rows, state = q.unflatten(1, (k.size(1), -1)).flatten(2, 3), product(k.mT, v)
+        rows = _in_segments(q.unflatten(1, (k.size(1), -1)).flatten(2, 3))
+        state = product(_in_segments(k).mT, _in_segments(v)).sum(2)
         state = state if form.scale is ONE else state * block(form.scale)
-        out = product(rows, state).reshape(*q.shape[:3], v.size(3))
+        out = product(rows, state[:, :, None].expand(*rows.shape[:3], -1, -1).contiguous())
+        out = out.reshape(*q.shape[:3], v.size(3))
     if form.query.factor is not ONE:
         out = out * (block(form.query.factor) if live is None else torch.where(live, block(form.query.factor), 0))
     return (out if live is None else torch.where(live, out, 0)).to(dtype)
+
+
+def _in_segments(x: Tensor) -> Tensor:
+    """A product that sums over all tokens of a few heads would leave most of a GPU idle."""
+    if x.is_cpu or not is_static(x.size(2)):
+        return x[:, :, None]
+    tokens, wanted = int(x.size(2)), PRODUCTS_TO_FILL_A_GPU // max(1, hint(x.size(0) * x.size(1)))
+    count = max(n for n in range(1, max(1, min(wanted, tokens // MIN_SEGMENT)) + 1) if tokens % n == 0)
+    return x.unflatten(2, (count, tokens // count))
 
 
 def _weighed_keys(k: Tensor, side: Side, block: Block) -> Tensor:

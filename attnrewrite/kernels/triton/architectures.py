@@ -45,10 +45,9 @@ def _portable(plain: Plain, *better: Scheme) -> Architecture:
     return Architecture((Pooled(), Split(), *better, plain), (Pooled(), Split(), plain))
 
 
-AMPERE = _portable(Plain(tiles.AMPERE), Teams(), PlainOnePass())
+AMPERE = _portable(Plain(tiles.AMPERE), Teams())
 ADA = _portable(Plain(tiles.ADA), Teams(), PlainOnePass())
-# Triton 3.6 cannot compile the sum that looks for a mark if the accumulator lies in tensor memory.
-BLACKWELL = _portable(Plain(tiles.BLACKWELL, reads_marks=False))
+BLACKWELL = _portable(Plain(tiles.BLACKWELL))
 AMD = _portable(Plain(tiles.AMD))
 HOPPER = Architecture(
     (Pooled(has_tma=True), Split(), Teams(), OnePass(), WarpSpecialised(), Relay(), Plain(plain_tiles, has_tma=True)),

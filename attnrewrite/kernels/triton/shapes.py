@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     wave: int = 0  # how many programs run together; each scheme says how it counts them
     residents: int = 1  # programs on each multiprocessor, if they stay there
     by_rows: bool = False  # whether each warp is made to take whole rows, though a block is wider than high
+    reads_marks: bool = True  # if not, the gradient of the keys reads two numbers for every row; see `softmax.py`
 
     def with_fewer_stages(self) -> Tile | None:
         return self._replace(stages=self.stages - 1) if self.stages > 1 else None

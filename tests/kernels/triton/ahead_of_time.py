@@ -95,6 +95,8 @@ MODEL_SIZED = {
     "causal_32": lambda: model_sized(CAUSAL, 32),
     "causal_72": lambda: model_sized(CAUSAL, 72),
     "silu_128": lambda: model_sized(lambda q, k, v: torch.nn.functional.silu(scores(q, k)).tril() / N @ v, 128),
+    "product_64": lambda: model_sized(lambda q, k, v: scores(q, k) @ v, 64),
+    "product_256": lambda: model_sized(lambda q, k, v: (scores(q, k) * k[..., 0].detach()[:, :, None]).tril() @ v, 256),
     "single_64": lambda: model_sized(CAUSAL, 64, dtype=torch.float32),
     "single_128": lambda: model_sized(CAUSAL, 128, dtype=torch.float32),
     "single_256": lambda: model_sized(CAUSAL, 256, dtype=torch.float32),
@@ -126,9 +128,7 @@ MODEL_SIZED = {
     "scan_128": lambda: model_sized(
         lambda q, k, v: retention(scores(q, k), *grid(q, k), -0.01, None) @ v, 128, batch=1, heads=1
     ),
-    "scan_256": lambda: model_sized(
-        lambda q, k, v: scores(q, k).tril() @ v, 256, dtype=torch.float16, batch=1, heads=1
-    ),
+    "scan_256": lambda: model_sized(lambda q, k, v: scores(q, k).tril() @ v, 256, dtype=torch.float16, batch=1),
     "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
 }
@@ -227,7 +227,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.sm90.scheme.sharing_pays", return_value=True),
-        mock.patch("attnrewrite.kernels.triton.portable.tiles.sharing_pays", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.portable.one_pass._pays", return_value=one_pass),
         mock.patch("attnrewrite.kernels.triton.sm90.one_pass._pays", return_value=one_pass),
         mock.patch.dict(MIN_KEYS_FOR_A_QUERY, dict.fromkeys(MIN_KEYS_FOR_A_QUERY, 0) if one_pass else {}),
         mock.patch("attnrewrite.kernels.triton.skipping.tile_map._sorted", lambda x, by_query: x),  # nothing wrote it

@@ -7,8 +7,8 @@ import torch
 
 from attnrewrite import functional
 from attnrewrite.kernels import Target
-from attnrewrite.kernels.triton import launch, liveness, scheme
-from attnrewrite.kernels.triton.sm90 import audit
+from attnrewrite.kernels.triton import launch, scheme
+from attnrewrite.kernels.triton.sm90 import audit, liveness
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.gpu.watching import one_pass_wherever_possible
 from tests.helpers import INF, check, check_fused, forget_plans, grid, noting_passes, qkv, scores

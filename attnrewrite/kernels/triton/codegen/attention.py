@@ -279,6 +279,8 @@ def _learned_grads(variant: Variant, printer: Callable[[], Printer]) -> list[str
         elif not leaf.uses(QUERY):
             share = f"tl.sum({share})"
         pointer = adding.address(leaf, f"sums[{variant.learned.index(leaf.value)}]")
+        if not (variant.early or leaf.value in variant.owned):  # an early launch tells of Hopper
+            pointer = f"one_by_one({pointer})"
         inside = "allowed" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
         write = "tl.store({}, {}, {})" if leaf.value in variant.owned else 'tl.atomic_add({}, {}, {}, sem="relaxed")'
         adding.lines.append(write.format(pointer, share, inside))

@@ -17,7 +17,7 @@ from .build import Source, has_ptx
 
 PLACES = ("rows", "columns")  # the names of what `place` gives for the queries and for the keys
 HELPERS = {  # what generated functions may call, and its module
-    **dict.fromkeys(("truth", "floor_div", "floor_mod", "compare"), ".scalars"),
+    **dict.fromkeys(("truth", "floor_div", "floor_mod", "compare", "one_by_one"), ".scalars"),
     **dict.fromkeys(("tanh", "sigmoid_of_bits", "rounded_to_bfloat16"), ".scalars"),
     **dict.fromkeys(("factor_rows", "add_to_factor", "times", "aligned_tile"), ".factors"),
     **dict.fromkeys(("Window", "distances_met", "distance_tile"), ".factors"),

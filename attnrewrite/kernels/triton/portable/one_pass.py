@@ -7,18 +7,23 @@ from typing import Any
 
 import torch
 
+from ....runtime.numbers import least
 from ....runtime.plans import Buffer
+from ....spec import masks
+from ....spec.algebra import ONE
 from ....spec.products import holds_products
 from ..arguments import Strides
-from ..device import cdiv
-from ..launch import Launch
+from ..device import cdiv, multiprocessors
+from ..launch import MAX_REGISTERS, Launch
 from ..layout import ALIGNMENT, Unspecialised, strides_with
 from ..problem import Problem
 from ..scheme import Blocks, blocks, common_arguments, kernels_of
 from ..shapes import CELL, Kernels, Tile
-from .schemes import PLAIN_KERNELS, Portable, variant_for
+from .schemes import PLAIN_KERNELS, Portable
 
 KERNELS: Kernels = {"all_grads": PLAIN_KERNELS["key_grad"]}
+TILE = Tile(2 * CELL, CELL // 2, 8, 2, registers=MAX_REGISTERS)
+MIN_KEYS = 1024  # for a query. With fewer, clearing and rounding the sums costs more than is saved
 
 
 def with_sums(problem: Problem, tile: Tile, counter: Buffer | None, add: Callable[[Buffer], Launch]) -> Launch:
@@ -38,25 +43,39 @@ def with_sums(problem: Problem, tile: Tile, counter: Buffer | None, add: Callabl
 
 
 class PlainOnePass(Portable):
-    """The gradient of the queries is added up atomically, so its rounding may differ from call to call."""
+    """The gradient of the queries is added up atomically, so its rounding may differ from call to call.
+
+    It wins where shared memory holds only one program of a two-pass kernel, as with 99 KB and heads of 128.
+    """
 
     name = "plain_one_pass"
     kernels = KERNELS
 
     def tile(self, problem: Problem) -> Tile | None:
-        if problem.which not in KERNELS or problem.spec.jagged or problem.only_if or problem.sums or not problem.half:
+        spec = problem.spec
+        if problem.which not in KERNELS or spec.jagged or problem.only_if or problem.sums or not problem.half:
             return None
-        if holds_products(problem.spec.score) or problem.widths[0] < CELL:
+        if problem.tiling.mapped or holds_products(spec.score) or masks.matrix_loads(*spec.formulas):
             return None
-        return Tile(64, 32, 4 + 4 * (max(problem.widths) > 128), 2, registers=255) if _pays(problem) else None
+        if problem.widths != (128, 128) or not _pays(problem):
+            return None
+        return None if problem.draft.depends_on(torch.are_deterministic_algorithms_enabled) else TILE
+
+    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
+        return [tile._replace(own=CELL, warps=4, by_rows=True)]
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
-        return blocks(problem, tile, variant_for(problem, tile))
+        return blocks(problem, tile, problem.variant)
 
     def launch(self, problem: Problem, tile: Tile) -> Launch:
-        own = {"OnlyIf": None, "READS_MARKS": False, "skew": 0}
+        own = {"OnlyIf": None, "READS_MARKS": False}
         return with_sums(problem, tile, None, lambda sums: self.launch_with(problem, tile, own | {"Sums": sums}))
 
 
 def _pays(problem: Problem) -> bool:
-    return False
+    """Rows must be long, and the blocks of keys fill the GPU. Where lengths vary, one kernel serves them all."""
+    if problem.lengths_vary or problem.spec.dropout or problem.spec.gate is not ONE:
+        return False
+    (batch, heads, _, keys), (low, high) = problem.extents, problem.band
+    key_blocks = batch * (heads // problem.group) * cdiv(keys, TILE.own)
+    return bool(least(keys, high - low + 1) >= MIN_KEYS and key_blocks >= 2 * multiprocessors(problem.draft.device))

@@ -10,21 +10,18 @@ from typing import Any
 
 import torch
 
-from ....compat.symbols import always, hint, is_static, sometimes
-from ....runtime.numbers import Size, example_of, greatest, least
-from ....spec import AttentionSpec, Operands
+from ....compat.symbols import always, is_static, sometimes
+from ....runtime.numbers import Size, greatest, least
 from ....spec.products import holds_products
 from .. import scheme
 from ..arguments import Strides
-from ..codegen.attention import Variant
 from ..device import cdiv, multiprocessors, never_zero, next_power_of_two
 from ..launch import Launch
 from ..layout import ALIGNMENT, Descriptor, has_aligned_rows, is_describable, strides_with
-from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile, lengths_vary
+from ..problem import AS_WIDE_AS_VALUES, OVER_KEYS, Problem, is_one_tile
 from ..scheme import Blocks, Scheme, blocks, common_arguments, kernels_of
 from ..shapes import CELL, Kernels, Table, Tile
 from . import products
-from .tiles import Tiles
 
 MIN_PROGRAMS_FOR_EARLY_LAUNCH = 1536  # fewer would pile up on the multiprocessors that are free first
 MIN_ROWS = 16  # of a product
@@ -51,16 +48,6 @@ POOLED_KERNELS: Kernels = {
     "forward": ("portable.skeleton.pooled", "pooled_forward_kernel"),
     "backward": ("portable.skeleton.pooled", "pooled_backward_kernel"),
 }
-
-
-def cell_for(problem: Problem, tile: Tile) -> int:
-    """The side of the tile map's cells that the kernel reads."""
-    return max(tile.own, CELL) if problem.tiling.mapped else CELL
-
-
-def variant_for(problem: Problem, tile: Tile) -> Variant:
-    confined = bool(problem.only_if and problem.spec.confines_nan)
-    return replace(problem.variant, cell=cell_for(problem, tile), confined=confined, by_rows=tile.by_rows)
 
 
 class Portable(Scheme):
@@ -90,12 +77,13 @@ class Portable(Scheme):
 
     def launch_with(self, problem: Problem, tile: Tile, more: Mapping[str, Any]) -> Launch:
         programs, own = self.grid(problem, tile)
-        listings = problem.tile_map.with_side(cell_for(problem, tile)) if problem.tile_map else None
+        listings = problem.tile_map.cells if problem.tile_map else None
         arguments = {**common_arguments(problem, tile, listings), **self._matrices(problem, tile), **own, **more}
         arguments["PARTIAL_STAGES"] = tile.masked_stages if tile.masked_stages < tile.stages else None
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers or None}
         module, name = self.kernels[problem.which]
-        kernels = kernels_of(variant_for(problem, tile), module)
+        confined, by_rows = bool(problem.only_if and problem.spec.confines_nan), tile.own >= MIN_ROWS * tile.warps
+        kernels = kernels_of(replace(problem.variant, confined=confined, by_rows=tile.by_rows and by_rows), module)
         early = problem.draft.launches_early and programs >= MIN_PROGRAMS_FOR_EARLY_LAUNCH
         return problem.draft.launch(kernels, name, programs, arguments, early, **options)
 
@@ -122,10 +110,9 @@ class Plain(Portable):
     name = "plain"
     kernels = PLAIN_KERNELS
 
-    def __init__(self, half_tiles: Callable[[Problem], Table], has_tma: bool = False, reads_marks: bool = True) -> None:
-        """Unless it `reads_marks` of huge rows, the gradient of the keys reads two numbers for every row."""
+    def __init__(self, half_tiles: Callable[[Problem], Table], has_tma: bool = False) -> None:
         super().__init__(has_tma)
-        self.half_tiles, self.reads_marks = half_tiles, reads_marks
+        self.half_tiles = half_tiles
 
     def tile(self, problem: Problem) -> Tile | None:
         if problem.which not in PLAIN_KERNELS:
@@ -137,15 +124,12 @@ class Plain(Portable):
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)
         return products.fitted(problem, tile, shared_operands=self.has_tma)
 
-    def wants_double_cells(self, spec: AttentionSpec, operands: Operands, training: bool) -> bool:
-        is_long = lengths_vary(spec) or example_of(hint(operands.q.size(2))) > CELL
-        return isinstance(self.half_tiles, Tiles) and operands.q.itemsize == 2 and is_long
-
     def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
         if holds_products(problem.spec.score):
             return [tile._replace(stages=stages) for stages in (1, 2, 3)]
         limit = CELL if problem.tiling.mapped else math.inf
-        return [x for x in CANDIDATES if problem.half and max(x.own, x.other) <= limit and max(problem.widths) <= 128]
+        others = (x._replace(by_rows=tile.by_rows, reads_marks=tile.reads_marks) for x in CANDIDATES)
+        return [x for x in others if problem.half and max(x.own, x.other) <= limit and max(problem.widths) <= 128]
 
     def smaller(self, tile: Tile) -> Tile | None:
         if tile.stages > 2 or max(tile.own, tile.other) == MIN_ROWS:
@@ -154,9 +138,8 @@ class Plain(Portable):
 
     def grid(self, problem: Problem, tile: Tile) -> Blocks:
         products.check(problem, tile)
-        items, arguments = blocks(problem, tile, variant_for(problem, tile))
-        arguments |= {"OnlyIf": problem.only_if, "READS_MARKS": self.reads_marks, "Sums": None, "skew": 0}
-        return Blocks(items, arguments)
+        items, arguments = blocks(problem, tile, problem.variant)
+        return Blocks(items, arguments | {"OnlyIf": problem.only_if, "READS_MARKS": tile.reads_marks, "Sums": None})
 
 
 class Split(Portable):

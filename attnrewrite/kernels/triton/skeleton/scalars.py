@@ -97,6 +97,15 @@ def opaque(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def one_by_one(pointers: tl.tensor) -> tl.tensor:
+    """The same pointers, of unknown alignment, so that neighbouring threads take neighbouring elements.
+
+    Before Hopper an atomic sum takes one float of each thread, and would otherwise fill a quarter of each line.
+    """
+    return pointers + opaque(tl.program_id(0) * 0)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     if APPROXIMATE_TANH:  # good to 2^-11, which is finer than bfloat16
         result = approximate("tanh.approx.f32 $0, $1;", x)

@@ -15,13 +15,13 @@ from ....spec.expr import TRUE
 from ..device import cdiv, multiprocessors
 from ..launch import Launch
 from ..layout import widths
-from ..liveness import keys_for_a_query, sharing_pays
 from ..portable.one_pass import with_sums
 from ..problem import Problem, lengths_vary
 from ..scheme import Scheme
 from ..shapes import CELL, Tile
 from ..skipping.tiling import tiling_of
 from . import scheme as sm90
+from .liveness import keys_for_a_query, sharing_pays
 from .tiles import ONE_PASS, STRIP, fitted, parts_of
 
 MIN_KEYS_FOR_A_QUERY = {64: 1536, 128: 1024}  # with fewer, clearing and rounding the sums costs more than is saved

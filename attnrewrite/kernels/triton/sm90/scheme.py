@@ -21,13 +21,13 @@ from ..codegen.build import is_interpreted
 from ..device import cdiv, multiprocessors
 from ..launch import REGISTERS, Launch
 from ..layout import Descriptor, can_fold_heads, has_aligned_rows, is_describable, widths
-from ..liveness import sharing_pays
 from ..loads import scalar_loads
 from ..problem import OVER_KEYS, Problem, fits_its_lengths, lengths_vary
 from ..scheme import Scheme, blocks, common_arguments, kernels_of, new_counter
 from ..shapes import CELL, Kernels, Tile
 from ..skipping.tiling import tiling_of
 from .audit import disassembler
+from .liveness import sharing_pays
 from .tiles import (
     LONG_STEPS,
     NARROW,

@@ -163,7 +163,10 @@ def tile_weights(
 @triton.jit
 def slopes_of(score: tl.tensor, tile: TileWeights, pairs: Pairs, FULL: tl.constexpr) -> tl.tensor:
     """How each weight follows its own score, and zero where it is masked."""
-    return only_where(tile.allowed, score_grad(score, tile.weights if SOFTMAX else 1.0, pairs, FULL), FULL)
+    slopes = only_where(tile.allowed, score_grad(score, tile.weights if SOFTMAX else 1.0, pairs, FULL), FULL)
+    if not SOFTMAX:  # those of a plain product are one number
+        slopes, _ = tl.broadcast(slopes, score)
+    return slopes
 
 
 @triton.jit
@@ -403,20 +406,19 @@ def sum_over_heads(
     return dk, dv
 
 
-@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave", "skew"])
+@triton.jit(do_not_specialize=["low", "high", "wave", "last_wave"])
 def key_grad_kernel(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, DK: tl.tensor, DV: tl.tensor, DVRemainder: tl.tensor,
     Stats: tl.tensor, Delta: tl.tensor, Revisited: tl.tensor, Seed: tl.tensor, Listings: tl.tensor, inputs: Inputs,
     q_strides: Strides, k_strides: Strides, v_strides: Strides,
     dout_strides: Strides, dk_strides: Strides, dv_strides: Strides, listing_strides: ListingStrides,
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, last_wave: tl.tensor,
-    OnlyIf: tl.tensor, Sums: tl.tensor, skew: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr,
+    OnlyIf: tl.tensor, Sums: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr,
     PARTIAL_STAGES: tl.constexpr, READS_MARKS: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined.
 
-    With `Sums` it adds up the gradient of the queries. `skew` is zero, but hides their alignment from the compiler,
-    which then gives neighbouring sums to neighbouring threads, so that one atomic instruction fills whole lines.
+    With `Sums` it adds up the gradient of the queries too, and cannot start over.
     """
     await_inputs()
     if OnlyIf is not None:  # noqa: SIM102, as Triton would trace the load
@@ -434,9 +436,7 @@ def key_grad_kernel(
     k = load_rows(K, k_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
-    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and READS_MARKS and not CONFINED
-    if Sums is not None:
-        Sums += skew
+    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and READS_MARKS and not CONFINED and Sums is None
     dk, dv = sum_over_heads(
         k, v, Q, DOut, Stats, Delta, Sums, Revisited, Seed, Listings, inputs, q_strides, dout_strides, listing_strides,
         b, kv_head, first, heads, group, low, high, OTHER, PARTIAL_STAGES, BY_MARKS, False,

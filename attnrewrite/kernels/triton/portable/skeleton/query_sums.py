@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ...arguments import Inputs
 from ...skeleton.constants import DIM_BLOCK, EVEN_KEYS, PRECISION
+from ...skeleton.scalars import one_by_one
 from ...skeleton.structures import QUERY_SIDE, Pairs
 from ...skeleton.tiles import places_of, real_keys
 
@@ -16,7 +17,7 @@ LONGEST_STEP = tl.constexpr(128)
 
 @triton.jit
 def padded_queries(inputs: Inputs) -> tl.tensor:
-    """With double cells, the last step may lie wholly past the queries."""
+    """With Hopper's double cells, the last step may lie wholly past the queries."""
     return tl.cdiv(places_of(inputs, QUERY_SIDE), LONGEST_STEP) * LONGEST_STEP
 
 
@@ -28,4 +29,4 @@ def add_to_sums(Sums: tl.tensor, start: tl.tensor, dscore: tl.tensor, k: tl.tens
     # Between two transposes, Triton chooses the warps' shares of this product apart from those of the others.
     dq = tl.trans(tl.dot(tl.trans(dscore.to(k.dtype)), k, input_precision=PRECISION))
     places = tl.arange(0, dq.shape[1])[None, :] * DIM_BLOCK + tl.arange(0, DIM_BLOCK)[:, None]
-    tl.atomic_add(Sums + tl.cast(start, tl.int64) * DIM_BLOCK + places, dq, sem="relaxed")
+    tl.atomic_add(one_by_one(Sums + tl.cast(start, tl.int64) * DIM_BLOCK) + places, dq, sem="relaxed")

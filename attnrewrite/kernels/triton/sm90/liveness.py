@@ -1,15 +1,15 @@
-"""How much of a site is live, which decides among schemes and tiles. With a tile map, the host waits to read that."""
+"""How much of a site is live, which decides among Hopper's kernels. With a tile map, the host waits to read that."""
 
 from __future__ import annotations
 
-from ...runtime.constant_cache import is_capturing
-from ...runtime.numbers import example_of
-from ...runtime.provider import TYPICAL_LENGTH
-from ...spec.evaluate import band_limits
-from .device import cdiv
-from .problem import Problem
-from .shapes import CELL
-from .skipping.listings import LIVE_COUNT
+from ....runtime.constant_cache import is_capturing
+from ....runtime.numbers import example_of
+from ....runtime.provider import TYPICAL_LENGTH
+from ....spec.evaluate import band_limits
+from ..device import cdiv
+from ..problem import Problem
+from ..shapes import CELL
+from ..skipping.listings import LIVE_COUNT
 
 MAX_SHARED_WORK = 1.1  # the pairs that live tiles of twice a cell's side may cover, for each one in a live cell
 LEEWAY = 1.25  # where no tile of a single warpgroup fits, and the other choice is a slower scheme
