@@ -8,6 +8,7 @@ import torch
 
 from attnrewrite.kernels import Target
 from attnrewrite.kernels.flash import versions
+from attnrewrite.kernels.npu import library
 from attnrewrite.runtime import packages
 from tests.doubles import flash_attn_2, flash_attn_3, flash_attn_4, torch_flash, torch_npu
 
@@ -24,6 +25,7 @@ def pretend(monkeypatch, target, *kernels):
     """Plans CPU tensors for the target, with the doubles of these kernels and no other optional package."""
     monkeypatch.setattr(Target, "of", staticmethod(lambda device, checkpointed=False: target))
     monkeypatch.setattr(packages, "_failures", {})
+    library.library_of.cache_clear()
     for kernel, (name, double) in MODULES.items():
         monkeypatch.setitem(sys.modules, name, double if kernel in kernels else None)
     if "flash" in kernels:

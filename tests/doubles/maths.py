@@ -26,14 +26,16 @@ def _factors(like, dropout, seed):
     return (torch.rand(like.shape, generator=torch.Generator().manual_seed(seed)) >= dropout) / (1 - dropout)
 
 
-def forward(q, k, v, logits_of, dropout, seed):
-    """The output, with NaN in rows without keys, and each row's maximum and sum."""
+def forward(q, k, v, logits_of, dropout, seed, sink=None):
+    """The output, with NaN in rows without keys, and each row's maximum and sum, which count the sink."""
     wide_q, wide_k, wide_v = _repeated(q, k, v)
     logits, _ = logits_of(wide_q @ wide_k.mT)
     peak = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).amax(-1)
+    peak = peak if sink is None else peak.maximum(sink[:, None])
     weights = (logits - peak[..., None]).exp()
-    out = (weights / weights.sum(-1, keepdim=True) * _factors(weights, dropout, seed)) @ wide_v
-    return out.to(q.dtype), peak, weights.sum(-1)
+    total = weights.sum(-1) + (0.0 if sink is None else (sink[:, None] - peak).exp())
+    out = (weights / total[..., None] * _factors(weights, dropout, seed)) @ wide_v
+    return out.to(q.dtype), peak, total
 
 
 def backward(grad, q, k, v, out, peak, total, logits_of, dropout, seed):

@@ -1,6 +1,8 @@
 """Compares the doubles with the source of the real packages, which need not be importable.
 
-    python -m tests.doubles.signatures flash_attn_4=flash_attn/cute/interface.py npu=_meta_registrations.py
+    python -m tests.doubles.signatures flash_attn_4=flash_attn/cute/interface.py npu=registrations.py
+
+For torch_npu, join `_meta_registrations.py` and `_fake_registrations.py` into one file.
 
 Every call that a double accepts must then bind to the same parameters of the real function, with the same defaults.
 """
@@ -12,6 +14,8 @@ from pathlib import Path
 
 from tests.doubles import MODULES
 
+REGISTERS = "impl(m, '", "torch.library.register_fake('"
+
 
 def real_signatures(source):
     """By name, or by the operator that a decorator registers the function for."""
@@ -21,7 +25,11 @@ def real_signatures(source):
             for argument in ast.walk(node.args):
                 if isinstance(argument, ast.arg):
                     argument.annotation = None
-            operators = [x.args[1].value for x in node.decorator_list if ast.unparse(x).startswith("impl(m, '")]
+            operators = [
+                x.args[-1].value.removeprefix("npu::")
+                for x in node.decorator_list
+                if ast.unparse(x).startswith(REGISTERS)
+            ]
             found |= dict.fromkeys(operators or [node.name], node.args)
     return found
 

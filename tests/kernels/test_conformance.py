@@ -68,7 +68,7 @@ CLAIMS = {
     "flash_attn_2": (BUILT_IN | {"cap", "causal_alibi", "two_sided_alibi"}, CLEANED),
     "flash_attn_3": (BANDS | {"cap"}, CLEANED),
     "flash_attn_4": (BANDS | {"cap"}, CLEANED),
-    "npu": (ANY_BIAS - CLEANED, CLEANED | ADDED_FILLS),
+    "npu": (ANY_BIAS - CLEANED | {"sinks"}, CLEANED | ADDED_FILLS),
     "math": (ANY_BIAS - CLEANED - ADDED_FILLS, CLEANED | ADDED_FILLS),
     "sdpa": (ANY_BIAS - CLEANED - ADDED_FILLS, CLEANED | ADDED_FILLS),
     "efficient": (ALIGNED - CLEANED - ADDED_FILLS, CLEANED | ADDED_FILLS),

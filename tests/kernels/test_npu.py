@@ -1,5 +1,7 @@
 """The calls that plain code gives when it is planned for an NPU, as the double sees them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from functorch.compile import make_boxed_func
@@ -10,7 +12,7 @@ import attnrewrite
 from attnrewrite import functional
 from attnrewrite.kernels import Target
 from tests.doubles import pretend, torch_npu
-from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, padding, qkv, results
+from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, padding, qkv, results, scores
 from tests.kernels.cases import added, build, left_padded, masked_by, small
 
 
@@ -18,6 +20,10 @@ from tests.kernels.cases import added, build, left_padded, masked_by, small
 def on_an_npu(monkeypatch):
     pretend(monkeypatch, Target("npu"), "npu")
     torch_npu.calls.clear()
+
+
+def on_a_950(monkeypatch):
+    monkeypatch.setattr(torch_npu.machine, "name", "Ascend950DT_9571")
 
 
 class Layer(nn.Module):
@@ -44,14 +50,25 @@ def test_a_model_with_default_options(caplog, monkeypatch):
     assert "goes to aot_eager" in caplog.text
 
 
-def test_inductor_compiles_the_rest_where_it_has_a_backend(monkeypatch):
+@pytest.mark.parametrize(
+    ("triton", "setting", "variable", "wanted"),
+    [
+        ((3, 2), "default", "", True),
+        ((0,), "dvm", "default", True),
+        ((0,), "", "mlir", True),
+        ((0,), "default", "", False),
+    ],
+)
+def test_inductor_compiles_the_rest_where_it_has_a_backend(triton, setting, variable, wanted, monkeypatch):
     used = []
-    monkeypatch.setattr("attnrewrite.runtime.packages.version", {"triton-ascend": (3, 2)}.get)
+    monkeypatch.setattr("attnrewrite.runtime.packages.version", {"triton-ascend": triton}.get)
+    monkeypatch.setattr("attnrewrite.compat.inductor.config", SimpleNamespace(npu_backend=setting, max_autotune=False))
+    monkeypatch.setenv("TORCHINDUCTOR_NPU_BACKEND", variable)
     monkeypatch.setattr(
         "attnrewrite.compile.inductor.compiler", lambda *_: lambda graph, _: used.append(graph) or graph
     )
     torch.compile(Layer(), backend="attnrewrite")(torch.randn(2, 20, 32))
-    assert used and torch_npu.calls
+    assert bool(used) == wanted and torch_npu.calls
 
 
 @pytest.mark.parametrize(
@@ -135,8 +152,11 @@ def test_a_floor_that_an_added_mask_reaches_is_refused():
     check_left_alone(f, *args, kernel="npu", train=False, wide=False, because="cannot tell a fill of -65504")
 
 
-@pytest.mark.parametrize(("name", "capturable"), [("window", True), ("prefix", False), ("packed", False)])
-def test_offsets_and_prefixes_are_kept_out_of_captured_graphs(name, capturable):
+@pytest.mark.parametrize(
+    ("name", "has_v3", "capturable"),
+    [("window", True, True), ("window", False, False), ("prefix", True, False), ("packed", True, False)],
+)
+def test_offsets_and_prefixes_are_kept_out_of_captured_graphs(name, has_v3, capturable, monkeypatch):
     def packed(x, offsets):
         return functional.attention(x, x, x, cu_seqlens_q=offsets)
 
@@ -145,6 +165,90 @@ def test_offsets_and_prefixes_are_kept_out_of_captured_graphs(name, capturable):
         return make_boxed_func(graph.forward)
 
     operators = []
+    if not has_v3:
+        on_a_950(monkeypatch)
     fn, args = (packed, (torch.randn(30, 2, 16), torch.tensor([0, 11, 30]))) if name == "packed" else build(name)
     results(compiled(fn, compiler=aot_autograd(fw_compiler=note)), args, train=True)
     assert torch_npu.calls and [torch.Tag.cudagraph_unsafe in x.tags for x in operators] == [not capturable] * 2
+
+
+def test_a_captured_call_has_its_heads_first(monkeypatch):
+    monkeypatch.setattr(torch_npu.machine, "capturing", True)
+    check_fused(Layer(), torch.randn(2, 20, 32), wide=False)
+    assert (torch_npu.calls[-1]["operator"], torch_npu.calls[-1]["input_layout"]) == ("v3", "BNSD")
+
+
+@pytest.mark.parametrize("lack", [None, "Ascend 950", "package"])
+def test_both_operators_repeat_their_dropout_on_packed_sequences(lack, monkeypatch):
+    """The values are an identity for each sequence, so the output shows the weights that were kept."""
+    if lack == "package":
+        monkeypatch.delattr(torch_npu, "npu_fusion_attention_v3")
+    elif lack:
+        on_a_950(monkeypatch)
+    offsets, same = torch.tensor([0, 5, 16], dtype=torch.int32), torch.arange(16) < 5
+    q, k, v = (x.requires_grad_() for x in (torch.randn(16, 1, 16), torch.randn(16, 1, 16), torch.eye(16)[:, None]))
+    out = functional.attention(q, k, v, cu_seqlens_q=offsets, dropout_p=0.5)[:, 0]
+    weights = scores(q[:, 0], k[:, 0]).masked_fill(same[:, None] != same, -INF).softmax(-1)
+    eager, grad = (weights * (out != 0) * 2) @ v[:, 0], torch.randn(16, 16)
+    torch.testing.assert_close(*([x, *torch.autograd.grad(x, (q, k, v), grad)] for x in (out, eager)))
+    assert 0 < out.count_nonzero() < weights.count_nonzero()
+    assert torch_npu.calls[-1]["operator"] == ("first" if lack else "v3")
+
+
+def with_a_sink(change):
+    def f(q, k, v, sink, *more):
+        s = change(scores(q, k), *grid(q, k), *more)
+        return torch.cat([s, sink.expand(*s.shape[:3], 1)], -1).softmax(-1)[..., :-1] @ v
+
+    return f
+
+
+def windowed(s, i, j):
+    """Its first query has no key."""
+    return s.masked_fill((j >= i) | (i - j > 7), -INF)
+
+
+BY_HEAD = torch.tensor([-1.0, 0.5, 3.0, -INF]).view(1, 4, 1, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("sink", "machine", "is_its_own"),
+    [
+        (BY_HEAD, {}, True),
+        (BY_HEAD, {"name": "Ascend950DT_9571"}, True),
+        (BY_HEAD, {"cann": "8.3.RC1"}, False),
+        (torch.linspace(-3, 3, 192).view(2, 4, 24, 1), {}, False),
+    ],
+    ids=["by head", "Ascend 950", "old CANN", "by row"],
+)
+def test_sinks(sink, machine, is_its_own, dtype, monkeypatch):
+    for name, value in machine.items():
+        monkeypatch.setattr(torch_npu.machine, name, value)
+    args = [x.transpose(1, 2).contiguous().transpose(1, 2).to(dtype) for x in (*qkv(), sink)]
+    assert check_fused(with_a_sink(windowed), *args, force=False).kernel == "npu"
+    assert (torch_npu.calls[-1]["sink"] is not None) == is_its_own
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s, i, j, keep: s.masked_fill(~keep, -INF),
+        lambda s, i, j, keep: s.masked_fill(~keep, -1e9),
+        lambda s, i, j, keep: (s + 0.125 * j).masked_fill(j > i, -INF),
+    ],
+    ids=["empty rows", "filled rows", "a bias"],
+)
+def test_a_sink_is_shifted_with_its_row_of_the_bias(change):
+    assert check_fused(with_a_sink(change), *qkv(), BY_HEAD, padding([17, 0], 24), force=False).kernel == "npu"
+    assert torch_npu.calls[-1]["sink"] is None
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_sinks_in_a_direct_call(train):
+    def direct(q, k, v, sink):
+        heads_last = (x.transpose(1, 2) for x in (q, k, v))
+        return functional.attention(*heads_last, causal=True, sinks=sink.flatten()).transpose(1, 2)
+
+    check(with_a_sink(lambda s, i, j: s.masked_fill(j > i, -INF)), *qkv(), BY_HEAD, rewritten=direct, train=train)
+    assert (torch_npu.calls[-1]["sink"] is None) == train  # a learned one is copied for each row

@@ -51,10 +51,12 @@ def accepted_score_form(spec: AttentionSpec) -> ScoreForm:
     return form
 
 
-def read_softmax_form(spec: AttentionSpec, operands: Operands, capped: bool = False) -> ScoreForm | Refusal:
-    """For `assess`: the form of a plain softmax attention. `capped` says that the kernel has a soft cap."""
-    if not spec.softmax or operands.sink is not None or spec.gate is not al.ONE:
-        return Refusal("it computes a plain softmax, without sinks or gates")
+def read_softmax_form(
+    spec: AttentionSpec, operands: Operands, capped: bool = False, with_sinks: bool = False
+) -> ScoreForm | Refusal:
+    """For `assess`: the form of a plain softmax attention. The flags say what more the kernel takes."""
+    if not spec.softmax or (operands.sink is not None and not with_sinks) or spec.gate is not al.ONE:
+        return Refusal(f"it computes a plain softmax, without {'gates' if with_sinks else 'sinks or gates'}")
     if (form := read_score_form(spec)) is None or (form.cap and not capped):
         return Refusal(f"it takes only a fixed positive scale{', a cap' * capped} and an added bias on the scores")
     return form

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...compat.symbols import hint
-from ...runtime import packages
 from ...runtime.calls import Call, Gradients
-from ...runtime.provider import Offer, Rank, Refusal, Target, trains
+from ...runtime.provider import Offer, Rank, Refusal, Target, has_backward, trains
 from ...runtime.seeds import seeded
 from ...spec import AttentionSpec, Operands, masks
 from ...spec import algebra as al
@@ -20,18 +18,20 @@ from ...spec.expr import HEAD, TRUE, load
 from ..adapters import dense_bias, kernel_pair
 from ..adapters.bands import is_band
 from ..adapters.kernel_pair import KernelPairProvider, TokenIndex
-from ..adapters.score_form import ScoreForm, accepted_score_form, read_score_form, read_softmax_form
+from ..adapters.score_form import (
+    CANNOT_TRAIN_WITH_NAN_ROWS,
+    ScoreForm,
+    accepted_score_form,
+    read_score_form,
+    read_softmax_form,
+)
 from ..common.buckets import check_offsets
 from ..tiled import TILED
-from . import sparsity
+from . import library, sinks, sparsity
 from .sparsity import Sparsity
 
 MAX_DIM, MAX_HEADS, MAX_LENGTH = 768, 256, 2**20
 COPIES = 8  # of each row's maximum and sum
-
-
-def _package() -> ModuleType | Refusal:
-    return packages.load("torch_npu", "torch-npu", {"npu_fusion_attention": (), "npu_fusion_attention_grad": ()})
 
 
 def _is_sparse(spec: AttentionSpec, form: ScoreForm) -> bool:
@@ -50,7 +50,11 @@ class _Launch(NamedTuple):
     layout: str
     gain: float = 1.0  # of the queries: the kernel would scale a bias too, so with one they are scaled beforehand
     blind: Tensor | None = None  # see `dense_bias.rows_that_ignore_their_query`
-    empty: Tensor | None = None
+    shift: Tensor | None = None  # what was taken off each row of the bias; -inf where it has no key
+
+    @property
+    def empty(self) -> Tensor | None:
+        return None if self.shift is None else self.shift == -torch.inf
 
 
 class Npu(KernelPairProvider):
@@ -64,8 +68,10 @@ class Npu(KernelPairProvider):
         return device == "npu"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if isinstance(form := read_softmax_form(spec, operands), Refusal):
+        if isinstance(form := read_softmax_form(spec, operands, with_sinks=not spec.jagged), Refusal):
             return form
+        if spec.zero_nan_rows and has_backward(operands):
+            return CANNOT_TRAIN_WITH_NAN_ROWS
         if refusal := dense_bias.refusal(spec, form, operands):
             return refusal
         if not _fits(operands):
@@ -77,7 +83,7 @@ class Npu(KernelPairProvider):
                 return Refusal("it takes packed sequences whole, with no mask but a causal one or a window")
             if extents[0] > sparsity.MAX_SEQUENCES:
                 return Refusal(f"it takes up to {sparsity.MAX_SEQUENCES} packed sequences")
-        if not target.assumed and isinstance(package := _package(), Refusal):
+        if not target.assumed and isinstance(package := library.package(), Refusal):
             return package
         if spec.jagged or _is_sparse(spec, form):
             skips = spec.mask is not TRUE or bool(spec.jagged)
@@ -94,7 +100,8 @@ class Npu(KernelPairProvider):
 
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         form = read_score_form(spec)
-        return bool(spec.dropout or spec.jagged) or not (form and form.is_plain and is_band(spec.mask))
+        needs_no_data = form and form.is_plain and is_band(spec.mask) and not (spec.dropout or spec.jagged)
+        return not (needs_no_data and library.can_be_captured())
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         form = accepted_score_form(spec)
@@ -108,30 +115,36 @@ class Npu(KernelPairProvider):
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if (launch := _prepare(call)) is None:
             return TILED.forward(call, out, stats)
-        arguments = _arguments(call, launch)
+        arguments, queries, sink = _arguments(call, launch), launch.sparsity.queries, call.operands.sink
         with seeded(call.seed):
-            result, peak, total, _, *state = packages.require(_package(), self.name).npu_fusion_attention(**arguments)
+            result, peak, total, state = library.installed().forward(arguments)
+        result = _from_layout(result, launch.layout)
+        if sink is not None and "sink" not in arguments:
+            result, peak, total = sinks.joined(result, peak, total, sinks.logits(sink, launch.shift)[:, :, queries])
         kernel_pair.save_statistics(stats, peak, total)
         if call.spec.dropout:
-            kernel_pair.dropout_state(stats)[:3] = torch.tensor(state)
-        _write_result(out, launch.sparsity.queries, result, launch.layout, launch.empty)
+            kernel_pair.dropout_state(stats)[: len(state)] = torch.tensor(list(map(int, state)))
+        _write_result(out, queries, result, launch.empty)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         if (launch := _prepare(call)) is None:
             return TILED.backward(call, out, stats, grad, into)
-        arguments, (queries, keys, _) = _arguments(call, launch), launch.sparsity
-        q, grad = arguments["query"], grad if launch.empty is None else grad.masked_fill(launch.empty, 0.0)
+        arguments, (queries, keys, _), empty = _arguments(call, launch), launch.sparsity, launch.empty
+        q, grad = arguments["query"], grad if empty is None else grad.masked_fill(empty, 0.0)
         rows = q.transpose(1, 2).shape[:3] if launch.layout == "BSND" else q.shape[:-1]
-        arguments["softmax_max"], arguments["softmax_sum"] = kernel_pair.saved_statistics(stats, (*rows, COPIES), 2)
+        peak, total = kernel_pair.saved_statistics(stats, (*rows, COPIES), 2)
+        arguments |= {"softmax_max": peak, "softmax_sum": total}
         for name, x in (("dy", grad), ("attention_in", out)):
             arguments[name] = _to_layout(x, queries, q.size(-1), launch.layout)
-        arguments["scale_value"] = arguments.pop("scale")
-        if call.spec.dropout:
-            arguments |= zip(("seed", "offset", "numels"), kernel_pair.dropout_state(stats)[:3].tolist(), strict=True)
-        dq, dk, dv, *_ = packages.require(_package(), self.name).npu_fusion_attention_grad(**arguments)
-        _write_result(into.q, queries, dq if launch.gain == 1 else dq * launch.gain, launch.layout, launch.blind)
-        _write_result(into.k, keys, dk, launch.layout, None)
-        _write_result(into.v, keys, dv, launch.layout, None)
+        state = kernel_pair.dropout_state(stats).cpu() if call.spec.dropout else None
+        dq, dk, dv = (_from_layout(x, launch.layout) for x in library.installed().backward(arguments, state))
+        _write_result(into.q, queries, dq if launch.gain == 1 else dq * launch.gain, launch.blind)
+        _write_result(into.k, keys, dk, None)
+        _write_result(into.v, keys, dv, None)
+        if call.operands.sink is not None and into.sink is not None:
+            sink = sinks.logits(call.operands.sink, launch.shift)[:, :, queries]
+            dsink = sinks.gradient(out[:, :, queries], grad[:, :, queries], peak, total, sink)
+            _write_result(into.sink[..., None], queries, dsink, None)
 
 
 def _dense_summaries(spec: AttentionSpec, form: ScoreForm, operands: Operands) -> list[Tensor]:
@@ -158,7 +171,8 @@ def _prepare(call: Call) -> _Launch | None:
         check_offsets(call, summaries)
         found = sparsity.of_packed(spec, operands, *summaries)
         return found and _Launch(found, "TND")
-    layout = "BSND" if operands.q.stride(1) < operands.q.stride(2) else "BNSD"
+    heads_last = operands.q.stride(1) < operands.q.stride(2)
+    layout = "BSND" if heads_last and not library.installed().is_capturing() else "BNSD"  # a graph takes only that
     if _is_sparse(spec, form):
         prefix = sparsity.read_prefix(spec.mask)
         found = (
@@ -176,7 +190,7 @@ def _prepare(call: Call) -> _Launch | None:
     if bias:
         found.arguments["pse"] = bias[0][:, :, found.queries, found.keys].contiguous()
     blind = dense_bias.rows_that_ignore_their_query(spec, form, peak, filled, *operands[:2])
-    return _Launch(found, layout, form.scale if bias else 1.0, blind, peak == -torch.inf)
+    return _Launch(found, layout, form.scale if bias else 1.0, blind, peak)
 
 
 def _arguments(call: Call, launch: _Launch) -> dict[str, Any]:
@@ -186,6 +200,9 @@ def _arguments(call: Call, launch: _Launch) -> dict[str, Any]:
     parts = {"query": (q, queries), "key": (k, keys), "value": (v, keys)}
     settings = {"head_num": q.size(1), "input_layout": launch.layout, "keep_prob": 1 - call.spec.dropout}
     tensors = {name: _to_layout(*part, dim, launch.layout) for name, part in parts.items()}
+    sink = call.operands.sink
+    if sink is not None and launch.shift is None and sinks.is_by_head(sink) and library.installed().has_sinks:
+        tensors["sink"] = sinks.logits(sink[0, :, 0])[:, 0]
     return {**tensors, **settings, "scale": form.scale / launch.gain, **mask}
 
 
@@ -194,8 +211,11 @@ def _to_layout(x: Tensor, part: TokenIndex, dim: int, layout: str) -> Tensor:
     return (x if layout == "BNSD" else x.transpose(1, 2) if layout == "BSND" else x[0].transpose(0, 1)).contiguous()
 
 
-def _write_result(into: Tensor, part: TokenIndex, x: Tensor, layout: str, zeros: Tensor | None) -> None:
-    x = x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2)
+def _from_layout(x: Tensor, layout: str) -> Tensor:
+    return x if layout == "BNSD" else (x if layout == "BSND" else x[None]).transpose(1, 2)
+
+
+def _write_result(into: Tensor, part: TokenIndex, x: Tensor, zeros: Tensor | None) -> None:
     kernel_pair.write_tokens(into, part, x)
     if zeros is not None:
         into.masked_fill_(zeros, 0.0)

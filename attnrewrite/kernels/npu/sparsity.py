@@ -127,8 +127,8 @@ def of_packed(spec: AttentionSpec, operands: Operands, queries: Tensor, keys: Te
     parts = []
     for name, ends, lengths in (("actual_seq_qlen", queries, q_lengths), ("actual_seq_kvlen", keys, k_lengths)):
         ends, lengths = ends[1:][used], lengths[used]
-        arguments[name] = lengths.cumsum(0).tolist()
-        gaps, count = ends - lengths.cumsum(0), arguments[name][-1]
+        arguments[name] = lengths.cumsum(0)
+        gaps, count = ends - arguments[name], int(arguments[name][-1])
         together = slice(int(gaps[0]), int(gaps[0]) + count) if gaps[0] == gaps[-1] else None
         parts.append(together or (torch.arange(count) + gaps.repeat_interleave(lengths)).to(device))
     return Sparsity(parts[0], parts[1], arguments)
