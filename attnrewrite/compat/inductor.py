@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -20,6 +21,12 @@ def option_names() -> list[str]:
 def autotunes(mode: str | None, options: Mapping[str, Any]) -> bool:
     given = {name.replace("-", "_"): x for name, x in options.items()}
     return bool(given.get("max_autotune", config.max_autotune or str(mode).startswith("max-autotune")))
+
+
+def picks_an_npu_backend() -> bool:
+    """Whether the user has named one of torch_npu's code generators. It adds that setting to Inductor's."""
+    settings = getattr(config, "npu_backend", None), os.environ.get("TORCHINDUCTOR_NPU_BACKEND")
+    return any(x not in (None, "", "default") for x in settings)
 
 
 def free_cuda_graphs() -> None:

@@ -6,7 +6,6 @@ time that they run we spell that operator `prims.exp`. That touches this graph a
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from torch import fx
 
 from ..capture.calls import example
-from ..compat.inductor import CustomGraphPass, inductor_with_hooks
+from ..compat.inductor import CustomGraphPass, inductor_with_hooks, picks_an_npu_backend
 from ..files import fingerprint
 from ..kernels import Target
 from ..rewriting.exposure import drop_needless_snapshots
@@ -56,8 +55,7 @@ def can_compile(graph: fx.GraphModule) -> bool:
     devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, torch.Tensor)}
     if all(Target.of(device).device != "npu" for device in devices):
         return True
-    other_generator = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default"
-    return other_generator or packages.version("triton-ascend") > (0,)
+    return picks_an_npu_backend() or packages.version("triton-ascend") > (0,)
 
 
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
