@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -94,6 +95,14 @@ def recompile_for_forward_ad() -> None:
     if torch._guards.TracingContext.try_get():
         guards = torch._dynamo.guards
         guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(guards.GuardBuilder.DUAL_LEVEL))
+
+
+def recompile_unless_none(module: ModuleType, name: str) -> None:
+    """Makes Dynamo compile the frame in progress anew once this global of the module is no longer None."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if tracer and not tracer.export:
+        source = torch._dynamo.source.AttrSource(tracer.import_source(module.__name__), name)
+        tracer.output.guards.add(source.make_guard(torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH))
 
 
 def add_to_cache_key(text: str) -> None:

@@ -1,13 +1,24 @@
-"""Asks PyTorch which kernel it chooses for a call of `scaled_dot_product_attention` on the CPU."""
+"""Asks PyTorch which kernels stand behind `scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, _registry
 
 from .dispatch import without_dispatch_modes
+from .dynamo import recompile_unless_none
 from .symbols import hint
+
+
+def flash_override() -> str | None:
+    """What `activate_flash_attention_impl` has put behind PyTorch's flash operators, such as "FA4".
+
+    If nothing, a graph that is being compiled is compiled again once something is.
+    """
+    if (name := _registry.current_flash_attention_impl()) is None:
+        recompile_unless_none(_registry, "_FLASH_ATTENTION_ACTIVE")
+    return name
 
 
 def chooses_math_on_cpu(

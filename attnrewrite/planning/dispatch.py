@@ -18,6 +18,7 @@ from torch.backends import cuda
 
 from ..capture.modes import SDPA_FLAGS
 from ..compat.fakes import PLAIN_TENSORS
+from ..compat.sdpa import flash_override
 from ..kernels import Provider, Target
 from ..report import note_direct_call
 from ..runtime.bindings import latest
@@ -60,7 +61,7 @@ def choose(
     if kind.choice:
         return kind.choice
     layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in inputs]
-    shaped = remembered(kind, *layouts, *sizes, *(enabled() for enabled in SDPA_FLAGS))
+    shaped = remembered(kind, *layouts, *sizes, flash_override(), *(enabled() for enabled in SDPA_FLAGS))
     if not shaped.choice:
         kind.shapes += 1
         shaped.choice = _plan(spec, operands, with_lse, exclude, kernel, lengths_vary := kind.shapes > FEW_SHAPES)

@@ -52,6 +52,10 @@ class Target:
     def is_hopper(self) -> bool:
         return self.capability is not None and self.capability[0] == 9
 
+    @property
+    def is_before_ampere(self) -> bool:
+        return self.capability is not None and self.capability[0] < 8
+
 
 class Rank(IntEnum):
     """The planner takes the lowest."""

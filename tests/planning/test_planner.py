@@ -117,7 +117,7 @@ def of_fixed_lengths(spec, values):
         ),
         (WINDOW, {"dtype": torch.float32, "dim": 256, "train": True}, HOPPER, None, "slower than eager"),
         (BIASED, {"dim": 1032, "learned": True}, HOPPER, None, "head sizes of up to 1024"),
-        (WINDOW, {}, Target("cuda", (7, 5)), "sdpa", "memory-efficient"),
+        (WINDOW, {"dtype": torch.float16}, Target("cuda", (7, 5)), "sdpa", "memory-efficient"),
         (WINDOW, {}, AMPERE, "flash_attn", "PyTorch's copy"),
         (CAUSAL, {}, ROCM, "sdpa", "flash"),
         (replace(CAUSAL, dropout=0.1), {}, AMPERE, "sdpa", "flash"),

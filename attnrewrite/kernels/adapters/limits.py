@@ -1,10 +1,11 @@
-"""Sizes past which NVIDIA's and FlashAttention's kernels fail, though PyTorch's own checks let them through.
+"""Sizes and settings at which NVIDIA's and FlashAttention's kernels fail, though PyTorch's own checks let them through.
 
 A dynamic size gets a guard, so that a call past a limit is compiled again and goes to another kernel.
 """
 
 from __future__ import annotations
 
+from ...compat.sdpa import flash_override
 from ...compat.symbols import guard, hint
 from ...runtime.provider import Refusal, trains
 from ...spec import AttentionSpec, Operands
@@ -13,6 +14,16 @@ from ...spec.evaluate import padded_extents
 MAX_GRID_AXIS = 65_535  # the batch and the heads each take one of the two short axes of a CUDA grid
 MAX_INDEX = 2**31 - 1
 ROW_BLOCK, FEATURE_BLOCK = 128, 32  # FlashAttention pads its sum of dQ to multiples of these
+
+
+def replaced_flash() -> Refusal | None:
+    """The overrides raise on dropout, on other GPUs than theirs, and on whatever their package refuses.
+
+    `flash_attn` calls those packages itself, within their limits.
+    """
+    if name := flash_override():
+        return Refusal(f"`activate_flash_attention_impl` has replaced it with {name}, which raises on many calls")
+    return None
 
 
 def beyond_the_grid(spec: AttentionSpec, operands: Operands) -> Refusal | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 
 import torch
@@ -11,19 +12,21 @@ from torch.backends import cuda, cudnn
 
 from ...compat.fakes import is_traced
 from ...compat.symbols import always, guard, hint, is_static
+from ...runtime import packages
 from ...runtime.provider import Offer, Rank, Refusal, Target, trains
 from ...runtime.speeds import Pace, Speed
 from ...spec import AttentionSpec, Operands
 from ...spec.expr import TRUE
 from ..adapters.kernel_pair import ALIGNMENT
 from ..adapters.large_scores import CHECKED_BACKWARD, SPLITS, UNREPEATABLE, splits_keys
-from ..adapters.limits import beyond_flash_backward, beyond_the_grid
+from ..adapters.limits import beyond_flash_backward, beyond_the_grid, replaced_flash
 from ..adapters.score_form import accepted_score_form
 from .stock import SdpaCall, Stock, needs_bias
 from .training import Trainings, Vendor
 
 aten = torch.ops.aten
 LAST_FAULTY_CUDNN = 9_15_00  # PyTorch avoids it too; see its issue 169849
+CUDNN_DROPOUT_STEPS = 16  # some of its kernels round the rate to a multiple of 1/16; see PyTorch's PR 174245
 TILE = 128  # about the side of a tile in these kernels
 MANY_SCORES = 2**24  # below this, the libraries' cheaper launch outweighs a faster kernel
 SAFE_BIAS = 40.0  # microseconds for a call with the launches that build its bias and look for NaN
@@ -44,6 +47,8 @@ class _OnGpu(Stock, Vendor):
 
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         q, k, v = qkv = operands[:3]
+        if target.is_before_ampere and (self.variant != "efficient" or q.dtype == torch.bfloat16):
+            return Refusal("before compute capability 8.0 there is only the efficient kernel, and not for bfloat16")
         steps = [n for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
         aligned = all(guard(n % ALIGNMENT == 0) for n in steps)
         if not aligned or any(hint(n) == 0 for x in qkv for n in x.stride()):
@@ -108,19 +113,39 @@ def _expanded(bias: Tensor | None, q: Tensor) -> Tensor | None:
     return F.pad(bias, (0, 16 - bias.size(3) % 16))[..., : bias.size(3)].expand(*q.shape[:3], -1)
 
 
+def _cudnn_version() -> int:
+    """0 if it cannot be used. PyTorch raises for a build that does not fit, and from 9.11 on beside a V100."""
+    try:
+        return cudnn.version() or 0
+    except RuntimeError:
+        return 0
+
+
+def _pytorch_prefers_cudnn(target: Target) -> bool:
+    """As its `check_prefer_cudnn_attention` does, at a version without the known fault."""
+    major, minor = target.capability or (0, 0)
+    is_tuned = major in (9, 10) and (minor in (0, 3) or packages.release(torch.version.cuda or "") >= (13,))
+    return is_tuned and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+
+
 class Cudnn(_OnGpu):
     variant = "cudnn"
+
+    def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
+        if spec.dropout * CUDNN_DROPOUT_STEPS % 1:
+            return Refusal(f"cuDNN may round the rate of dropout to a multiple of 1/{CUDNN_DROPOUT_STEPS}")
+        return super().offer(spec, operands, target, with_bias)
 
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         if target.deterministic:
             return Refusal("cuDNN is not deterministic")
-        if not target.assumed and (cudnn.version() or 0) <= LAST_FAULTY_CUDNN:
-            return Refusal("cuDNN up to 9.15.0 has a known fault at lengths that are no multiple of 128")
+        if not target.assumed and _cudnn_version() <= LAST_FAULTY_CUDNN:
+            return Refusal("it needs a working cuDNN after 9.15.0, which faults at lengths that are no multiple of 128")
         if trains(operands) and operands.k.size(2) % 128 == 64:  # pytorch issue 196678
             return Refusal("cuDNN's backward pass has a known fault where the key length is 64 modulo 128")
         if target.lengths_vary or not all(is_static(n) for x in operands[:3] for n in x.shape):
             return Offer(Rank.NO_GAIN, "cuDNN builds a plan for each new shape")
-        if with_bias or (target.capability or (0, 0))[0] not in (9, 10):
+        if with_bias or not _pytorch_prefers_cudnn(target):
             return Offer(Rank.NO_GAIN, "cuDNN is not known to win here")
         if _has_tiny_tiles(operands, target):
             return MOSTLY_EMPTY
@@ -150,7 +175,9 @@ class Flash(_OnGpu):
 
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         offer = super().offer(spec, operands, target, with_bias)
-        return offer if isinstance(offer, Refusal) else beyond_flash_backward(spec, operands) or offer
+        return (
+            offer if isinstance(offer, Refusal) else replaced_flash() or beyond_flash_backward(spec, operands) or offer
+        )
 
     def rank(self, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         if with_bias:
