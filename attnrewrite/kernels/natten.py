@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from ..runtime import packages
@@ -46,7 +47,10 @@ class Natten(AutogradFunctionProvider):
         if natten.HAS_LIBNATTEN and target.capability:
             if dim % 8 or value_dim % 8:
                 return Refusal("its CUDA kernels take head sizes that are multiples of 8")
-            return Offer(Rank.GENERAL, "NATTEN's CUDA kernels take this neighbourhood", skips=True)
+            if target.is_before_ampere and operands.q.dtype == torch.bfloat16:
+                return Refusal("its CUDA kernels take bfloat16 from compute capability 8.0 on")
+            rank = Rank.TAILORED if target.is_before_ampere else Rank.GENERAL  # no other kernel skips pairs there
+            return Offer(rank, "NATTEN's CUDA kernels take this neighbourhood", skips=True)
         if dim != value_dim or dim & (dim - 1) or not 32 <= dim <= 512:
             return Refusal("without its CUDA library it takes one head size, a power of two from 32 to 512")
         if target.device == "cpu" and trains(operands):

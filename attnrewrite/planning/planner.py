@@ -17,7 +17,7 @@ from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
 from ..spec.products import holds_products
-from . import costs
+from . import before_ampere, costs
 from .options import Options
 
 # Below these, an SDPA call is over before a kernel of ours is launched.
@@ -32,6 +32,7 @@ REPEATED_FEATURES, REPEATED_FEATURES_ON_CPU = 128, 64
 SMALL_CALL = Offer(Rank.NO_GAIN, "the call is too small for skipped tiles to pay")
 SKIPS_TOO_LITTLE = Offer(Rank.NO_GAIN, "it is not known to skip enough of this mask")
 NOT_FASTER = Offer(Rank.NO_GAIN, "it is not measured to beat PyTorch's own choice on such a call")
+SAVES_NOTHING = Offer(Rank.NO_GAIN, "it only saves memory, and the code as written holds no scores")
 SPREADS_NAN = Offer(Rank.NO_GAIN, "it would let a NaN reach queries whose windows do not hold it")
 TOO_SLOW = "it is estimated to be only"
 USE_FORCE = "the option `force` rewrites it anyway"
@@ -116,6 +117,8 @@ def held_by(provider: Provider, spec: AttentionSpec, operands: Operands) -> int:
 
 def _closest(bids: dict[str, _Bid], target: Target) -> str:
     """The kernel whose verdict says most about why none gains. That of `tiled` only says that it is slow."""
+    if target.is_before_ampere:
+        return SCAN.name if SCAN.name in bids else _most_general(target)
     rivals = {name: bid for name, bid in bids.items() if name != TILED.name}
     estimated = {name: bid.seconds for name, bid in rivals.items() if bid.seconds and bid.lost_by_estimate}
     if estimated:
@@ -125,6 +128,8 @@ def _closest(bids: dict[str, _Bid], target: Target) -> str:
 
 
 def _most_general(target: Target) -> str:
+    if target.is_before_ampere:
+        return "sdpa"
     return {"cuda": "triton", "cpu": "cpp", "npu": "npu"}.get(target.device, TILED.name)
 
 
@@ -232,6 +237,9 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("it gives no logsumexp with a gradient")
     verdict = provider.assess(request.spec, request.operands, request.target)
     if isinstance(verdict, Offer):
+        may_stay = request.original == "matrix" and verdict.rank is not Rank.NO_GAIN and not request.options.insists
+        if request.target.is_before_ampere and may_stay:
+            verdict = before_ampere.no_gain(provider, request.spec, request.operands) or verdict
         seconds = _estimate(provider, verdict, request)
         if seconds and verdict.imprecise:
             return _Bid(provider, replace(verdict, rank=Rank.NO_GAIN))
@@ -287,6 +295,8 @@ def _by_rules(offer: Offer, request: _Request) -> Offer:
         return offer if offer.rank is Rank.MEASURED and request.spec.hints.lengths else NOT_FASTER
     if not offer.skips:
         return SKIPS_TOO_LITTLE
+    if original == "sdpa" and offer.rank is Rank.FALLBACK and request.target.device != "cpu":
+        return SAVES_NOTHING
     if original == "tiny windows" and request.target.device == "cpu":
         return Offer(Rank.NO_GAIN, "copying so few keys is cheaper than its blocks")
     if original == "sdpa" and _is_small_call(request.spec, request.operands, request.target):

@@ -27,7 +27,7 @@ LISTS = "Tensor[] near_list, Tensor far_rows"
 
 
 def _implementation(device: torch.device, features: int = 1) -> ModuleType:
-    if Target.of(device).capability and importlib.util.find_spec("triton"):
+    if (Target.of(device).capability or (0, 0)) >= (8, 0) and importlib.util.find_spec("triton"):
         from . import edge_triton
 
         return edge_triton
