@@ -71,11 +71,13 @@ def main(module, folder, ranks, rank, *names):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "attnrewrite")
     dist.distributed_c10d.ProcessGroupGloo = GlooWithOneWorker  # for the groups of meshes too
+    module = importlib.import_module(module)
+    backend = getattr(module, "BACKEND", "gloo")
     dist.init_process_group(
-        "gloo", f"file://{folder}/store", timedelta(seconds=PATIENCE), world_size=int(ranks), rank=int(rank)
+        backend, f"file://{folder}/store", timedelta(seconds=PATIENCE), world_size=int(ranks), rank=int(rank)
     )
     results = {}
-    for name, case in cases_of(importlib.import_module(module)).items():
+    for name, case in cases_of(module).items():
         if names and name not in names:
             continue
         print("rank", rank, name, flush=True)
