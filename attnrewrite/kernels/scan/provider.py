@@ -17,6 +17,7 @@ from .operator import OPERATOR
 
 # How many times fewer multiplications it needs than a kernel that visits each live pair
 LEAST_SAVING = 2.0
+LEAST_SAVING_BEFORE_AMPERE = 8.0  # in half precision, whose products are that much faster there than those in float32
 LEADING_SAVING, LEADING_SAVING_IN_CHUNKS_ON_A_GPU = 3.0, 8.0  # to come before that kernel, which moves fewer bytes
 LEADING_SAVING_BESIDE_TENSOR_CORES = 24.0  # which that kernel has for half precision, while the steps are in float32
 
@@ -34,7 +35,8 @@ class Scan(Provider):
             return Refusal("on a GPU, Inductor can fail on the backward pass of a decay if sizes are dynamic")
         if refusal := too_long(spec, operands) or _misplaced_queries(form, operands):
             return refusal
-        if (saving := _saving(form, operands)) < LEAST_SAVING:
+        least = LEAST_SAVING_BEFORE_AMPERE if target.is_before_ampere and operands.q.itemsize == 2 else LEAST_SAVING
+        if (saving := _saving(form, operands)) < least:
             return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
         leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and in_steps_on_a_gpu else LEADING_SAVING
         leading = LEADING_SAVING_BESIDE_TENSOR_CORES if in_steps_on_a_gpu and operands.q.itemsize == 2 else leading

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...compat.symbols import always, is_static
+from ...runtime.provider import Target
 from ..triton.device import uses_tf32
 
 TF32_BITS = -0x2000
@@ -61,7 +62,9 @@ def _with_all_digits(a: Tensor, b: Tensor) -> Tensor:
 
 
 def rounds_to_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and uses_tf32()
+    return (
+        device.type == "cuda" and uses_tf32() and not (torch.cuda.is_available() and Target.of(device).is_before_ampere)
+    )
 
 
 class _Shifted(torch.autograd.Function):
