@@ -15,13 +15,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from benchmarks import older_gpus
+
+if older_gpus.stands_in():
+    older_gpus.give_flex_the_older_tiles()
+
 Attention = Callable[..., Tensor]  # of q, k, v and any learned tensors
 Rivals = dict[str, Attention]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def has_flash_4(q: Tensor) -> bool:
-    return q.is_cuda and bool(find_spec("flash_attn") and find_spec("flash_attn.cute"))
+    return q.is_cuda and not older_gpus.stands_in() and bool(find_spec("flash_attn") and find_spec("flash_attn.cute"))
 
 
 def sdpa(device: str, **options: Any) -> Rivals:
@@ -35,7 +40,8 @@ def sdpa(device: str, **options: Any) -> Rivals:
 
         return call
 
-    names = ["flash"] if device == "cpu" else ["cudnn", "efficient", *["flash"] * (not has_mask)]
+    on_a_gpu = [*["cudnn"] * (not older_gpus.stands_in()), "efficient", *["flash"] * (not has_mask)]
+    names = ["flash"] if device == "cpu" else on_a_gpu
     return {name: using(getattr(SDPBackend, f"{name.upper()}_ATTENTION")) for name in names}
 
 

@@ -51,7 +51,7 @@ def test_every_call_is_right(family, seed):
     rewritten = compiled(program.function, len(program.calls) > 1, **options)
     with attnrewrite.record() as report, as_meant_for(family), expecting(program.schemes) as passes:
         firsts = [seeded(rewritten, args) for args in program.calls]
-    in_one_pass = any(x.choice.scheme.name == "one_pass" for x in passes)
+    in_one_pass = any(x.choice.scheme.name.endswith("one_pass") for x in passes)
     assert "boxes" not in family or all(x.problem.tiling.walks for x in passes)
     assert not program.frozen or all(x.problem.spec.jagged for x in passes)
     assert report.sites and all(site.kernel == program.kernel for site in report.sites), report

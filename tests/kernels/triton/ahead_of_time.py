@@ -32,8 +32,9 @@ from tests.jagged import programs
 from tests.kernels import cases
 from tests.kernels.test_remainders import differential
 from tests.kernels.test_scan import retention
+from tests.kernels.triton.gpus import SHARED_KB
+from tests.patterns import products
 
-SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 DRIVER_CALLS = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress"
 N = 512
 
@@ -78,6 +79,11 @@ def difference(dim):
     return model_sized(lambda q, k, v: differential(q, k, v[:, :4], 0.9), dim, heads=8, value_dim=2 * dim)
 
 
+def by_distance():
+    fn, args = products.CASES["disentangled"][0](N)
+    return fn, [x.bfloat16() if x.is_floating_point() else x for x in args]
+
+
 CAUSAL = cases.masked_by(lambda i, j: j <= i)
 KEEP = padding([N, 99], N)
 SLOPED = cases.CASES["learned_slopes"]()[0]
@@ -105,6 +111,8 @@ MODEL_SIZED = {
     "cap_128": lambda: model_sized(cases.CASES["cap"]()[0], 128),
     "slopes_128": lambda: model_sized(lambda q, k, v, s: SLOPED(q, k, v, s.detach()), 128, torch.ones(4)),
     "bias_64": lambda: model_sized(cases.added, 64, torch.zeros(1, 4, N, N), batch=4),
+    "by_distance": by_distance,
+    "teams_32": lambda: model_sized(cases.added, 32, torch.zeros(1, 4, N, N)),
     "windows_32": lambda: model_sized(cases.added, 32, torch.zeros(1, 4, 49, 49), n=49),
     "decode_128": lambda: model_sized(padded_groups, 128, torch.zeros(2, 1, 1, 4 * N), n=1, m=4 * N, kv_heads=2),
     "dropout_64": lambda: model_sized(with_dropout, 64, KEEP),
@@ -192,6 +200,7 @@ def on_nvidia(kernel):
         "registers": registers,
         "spilled": stack,
         "product": product and product[0],
+        "warps": re.findall(r"nvidia_mma<.*warpsPerCTA = \[(\d+), (\d+)\]", kernel.asm["ttgir"]),
         "pipelined": "cp.async" in kernel.asm["ptx"],
         "copy_engine": "cp.async.bulk.tensor" in kernel.asm["ptx"],
         "overlaps_products": overlaps_products,
@@ -226,6 +235,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
+        mock.patch("attnrewrite.kernels.triton.portable.teams.MIN_PROGRAMS", 0),
         mock.patch("attnrewrite.kernels.triton.sm90.scheme.sharing_pays", return_value=True),
         mock.patch("attnrewrite.kernels.triton.portable.one_pass._pays", return_value=one_pass),
         mock.patch("attnrewrite.kernels.triton.sm90.one_pass._pays", return_value=one_pass),

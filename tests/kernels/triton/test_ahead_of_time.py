@@ -7,36 +7,79 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import needs_triton
+from tests.kernels.triton.gpus import SHARED_KB
 
-PRODUCTS = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}
-CASES = ["causal_64", "padded_128", "everything", "single_64", "one_query", "windows_32", "image_64", "csr_64"]
-CASES += ["jagged_64"]
+PRODUCTS = dict.fromkeys(("sm_80", "sm_89", "sm_120"), "mma.sync") | {"sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
+FORMULAS = ["causal_64", "padded_128", "everything", "single_64", "image_64", "jagged_64"]
+PASSES = "forward_kernel", "query_grad_kernel", "key_grad_kernel"
+MOST_SPILLED = {"everything": 1024, "single_64": 1024, "scan_128": 512}  # bytes
 
 
 def compiled_for(*arguments):
     command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and "unchecked" not in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "unchecked" not in done.stderr and "error:" not in done.stderr, done.stderr  # LLVM prints, and goes on
     return {(row["case"], row["kernel"]): row for row in map(json.loads, done.stdout.splitlines())}
 
 
 @needs_triton
-@pytest.mark.parametrize("arch", PRODUCTS)
-def test_kernels_compile(arch):
-    rows = compiled_for(arch, *CASES, *["packed_64", "sigmoid_64"] * (arch == "sm_90"))
-    assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
-    assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
-    assert (("packed_64", "hopper_forward_kernel") in rows) == (arch == "sm_90")
+def test_kernels_compile_for_hopper():
+    rows = compiled_for("sm_90", *FORMULAS, "one_query", "windows_32", "teams_32", "csr_64", "packed_64", "sigmoid_64")
+    assert_formulas_compiled(rows, "hopper_", "wgmma.mma_async")
+    assert ("packed_64", "hopper_forward_kernel") in rows and ("teams_32", "team_query_grad_kernel") in rows
     assert not any(row["fault"] or row["unused_barriers"] for row in rows.values())
     assert all(row["overlaps_products"] for (_, kernel), row in rows.items() if kernel.startswith("hopper"))
     assert ("one_query", "split_forward_kernel") in rows and ("windows_32", "pooled_backward_kernel") in rows
-    for kernel in ("forward_kernel", "query_grad_kernel", "key_grad_kernel"):
-        large = "hopper_" * (arch == "sm_90") + kernel
-        assert all((case, kernel) in rows for case in ("everything", "single_64", "csr_64"))
-        assert all(rows[case, large]["copy_engine"] == (arch == "sm_90") for case in ("causal_64", "jagged_64"))
-        for row in (rows["causal_64", large], rows["padded_128", large], rows["image_64", large]):
-            assert row["product"] == PRODUCTS[arch] and row["pipelined"]
+    assert all(("csr_64", kernel) in rows for kernel in PASSES)
+    assert_fit(rows, "sm_90")
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+def test_formulas_compile_for_other_gpus(arch):
+    assert_formulas_compiled(compiled_for(arch, *FORMULAS), "", PRODUCTS[arch])
+
+
+def assert_formulas_compiled(rows, prefix, product):
+    assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
+    assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
+    for kernel in PASSES:
+        assert all((case, kernel) in rows for case in ("everything", "single_64"))
+        assert all(rows[case, prefix + kernel]["copy_engine"] == bool(prefix) for case in ("causal_64", "jagged_64"))
+        for row in (rows[case, prefix + kernel] for case in ("causal_64", "padded_128", "image_64")):
+            assert row["product"] == product and row["pipelined"]
+
+
+def assert_fit(rows, arch):
+    """A kernel that the assembler starves has few registers, and spills kilobytes."""
+    for key, row in rows.items():
+        assert row["shared"] <= SHARED_KB[arch] * 1024, key
+        assert row["registers"] <= (512 if arch == "gfx942" else 255), key
+        assert row["spilled"] <= MOST_SPILLED.get(key[0], 256), (key, row)
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", PRODUCTS)
+def test_every_portable_scheme_fits(arch):
+    on_amd, in_one_pass, in_teams = arch == "gfx942", SHARED_KB[arch] == 99, PRODUCTS[arch] == "mma.sync"
+    wanted = {
+        "cap_128": ["forward", *(["begin_sums", "end_sums"] if in_one_pass else ["query_grad"]), "key_grad"],
+        "one_query": ["split_forward"],
+        "windows_32": ["pooled_forward", "pooled_backward"],
+        "causal_512": ["slab_forward", "chunk_tiles", "chunk_key_grad", "chunk_query_grad"],
+        "csr_64": ["forward", "query_grad", "key_grad"],
+    }
+    wanted |= {"teams_32": ["team_query_grad"]} if in_teams else {}
+    wanted |= {"jagged_64": ["work_list"], "by_distance": ["query_grad"]} if on_amd else {"scan_128": ["scan"]}
+    rows = compiled_for(arch, "--one-pass", *wanted)
+    assert {(case, f"{kernel}_kernel") for case, kernels in wanted.items() for kernel in kernels} <= rows.keys()
+    assert_fit(rows, arch)
+    forward = rows["cap_128", "forward_kernel"]
+    assert forward["product"] == PRODUCTS[arch]
+    assert not in_teams or forward["warps"] == [["4", "1"]], "each warp should take whole rows"
+    assert not on_amd or not any(row["short_offsets"] for row in rows.values()), "a tensor may have over 2 GiB"
 
 
 @needs_triton
@@ -50,9 +93,10 @@ def test_the_backward_pass_of_five_products_compiles():
 
 
 @needs_triton
-def test_remainders_and_the_scan_compile():
-    rows = compiled_for("sm_90", "difference_64", "scan_128")
+def test_remainders_the_scan_and_a_plain_product_compile():
+    rows = compiled_for("sm_90", "difference_64", "scan_128", "product_64")
     kernels = ("difference_64", "hopper_forward_kernel"), ("difference_64", "hopper_key_grad_kernel")
+    kernels += (("product_64", "hopper_key_grad_kernel"),)
     for row in map(rows.__getitem__, (*kernels, ("scan_128", "scan_kernel"))):
         assert not row["fault"] and row["pipelined"] and row["overlaps_products"] and row["spilled"] < 96
 
@@ -87,10 +131,9 @@ def test_jagged_sequences_take_large_blocks_by_their_real_lengths(first, second,
 
 
 @needs_triton
-@pytest.mark.parametrize(("arch", "forward"), [("sm_90", "wide_forward_kernel"), ("sm_86", "slab_forward_kernel")])
-def test_wide_heads_compile(arch, forward):
-    rows = compiled_for(arch, "causal_512")
-    for kernel in (forward, "chunk_tiles_kernel", "chunk_key_grad_kernel", "chunk_query_grad_kernel"):
+def test_wide_heads_compile():
+    rows = compiled_for("sm_90", "causal_512")
+    for kernel in ("wide_forward_kernel", "chunk_tiles_kernel", "chunk_key_grad_kernel", "chunk_query_grad_kernel"):
         row = rows["causal_512", kernel]
         assert not row["fault"] and not row["unused_barriers"] and row["pipelined"]
-        assert arch != "sm_90" or (row["overlaps_products"] and not row["spilled"])
+        assert row["overlaps_products"] and not row["spilled"]
