@@ -9,7 +9,7 @@ from attnrewrite.kernels.triton import architectures
 from attnrewrite.kernels.triton.portable import one_pass
 from attnrewrite.runtime.gpus import Gpu
 from tests.helpers import INF, TRITON_DEVICE, check_fused, grid, needs_triton, noting_passes, qkv, scores
-from tests.kernels.cases import with_sink
+from tests.kernels.triton.test_schemes import with_sink
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("error:attnrewrite")]
 
@@ -51,6 +51,9 @@ def test_a_sink(schemes):
 
 
 def test_deterministic_mode_takes_two_passes(schemes):
-    with mock.patch("torch.are_deterministic_algorithms_enabled", lambda: True):
+    torch.use_deterministic_algorithms(True)
+    try:
         check_fused(in_a_window, *tokens(70, heads=1), kernel="triton")
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert schemes() == {"plain"}
