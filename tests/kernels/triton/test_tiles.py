@@ -168,7 +168,7 @@ def test_the_gradient_of_a_scale_is_free_of_the_outputs_rounding(shape):
 
 
 def test_making_a_plan_keeps_no_tensor_alive(monkeypatch):
-    monkeypatch.setattr(KernelDraft, "_interpreted", lambda *_: "pass")  # Triton's interpreter keeps them itself
+    monkeypatch.setattr(KernelDraft, "_by_triton", lambda *_: "pass")  # Triton's interpreter keeps them itself
     fn, args = build("padding_as_data", device=TRITON_DEVICE)
     rewritten = compiled(fn, kernel="triton")
     results(rewritten, args, True)

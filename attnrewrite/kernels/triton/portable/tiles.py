@@ -43,7 +43,7 @@ def _suits_two_warps(problem: Problem) -> bool:
     if spec.dropout or spec.gate is not ONE or holds_products(spec.score) or problem.only_if or problem.draft.is_traced:
         return False
     if not problem.side:
-        return True
+        return not problem.sums
     if problem.tiling.mapped or masks.matrix_loads(*spec.formulas):
         return bool(problem.tiling.walks)
     least = MIN_KEY_BLOCKS_FOR_TWO_WARPS * multiprocessors(problem.draft.device)
