@@ -14,6 +14,7 @@ from attnrewrite.kernels.triton import choosing, csr, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
 from attnrewrite.runtime import bindings
+from attnrewrite.runtime.first_run import trials
 
 INF = float("inf")
 FLOORS = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -115,6 +116,7 @@ def check_left_alone(fn, *args, because, **options):
 def forget_plans():
     for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
+    trials.forget()
 
 
 def refusing(monkeypatch, which, error):

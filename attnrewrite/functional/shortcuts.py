@@ -10,19 +10,27 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from ..compat.dispatch import runs_unobserved
 from ..kernels import TRITON
+from ..kernels.triton.first_run import tried_plan
 from ..planning import dispatch
 from ..planning.options import PIN
+from ..runtime import faults
 from ..runtime.bindings import bind
 from ..runtime.calls import Inputs, Results, Route, route_text
-from ..runtime.plans import LaunchPlans
+from ..runtime.first_run.checks import check_forward
+from ..runtime.first_run.sample import Site
+from ..runtime.first_run.trials import Trial
+from ..runtime.first_run.verdicts import WrongResult
+from ..runtime.plans import LaunchPlan, LaunchPlans
 from ..spec import AttentionSpec, Operands
 
 Restate = Callable[..., tuple[AttentionSpec, Operands]]
+_closed: WeakSet[LaunchPlans] = WeakSet()  # those for which a kernel was wrong
 
 
 def plans_for(tensors: Sequence[Any], window: Any, *options: Any) -> LaunchPlans | None:
@@ -53,11 +61,25 @@ def learn(
     """For a call that has just run: `restate(*arguments)` gave the spec and operands, and `finish` each result."""
     provider, target = dispatch.choose(spec, operands, with_lse)
     route = Route(spec, provider.key, target.fallbacks, True, with_lse)
-    if provider is not TRITON or spec.dropout or bind(route_text(route)).stand_ins:
+    if provider is not TRITON or spec.dropout or plans in _closed or bind(route_text(route)).stand_ins:
         return
 
     def adapt(describe: Callable[[Inputs], Results], *buffers: Any) -> list[Any]:
         results = describe(Inputs(*restate(*buffers)[1], summaries=[], seed=None))
         return [finish(x) for x in (results.out, results.lse) if x is not None]
 
-    plans.add(TRITON.maker_around(route, adapt)(arguments, not plans.plans))
+    def check(plan: LaunchPlan, given: Sequence[Any], results: Any) -> bool:
+        out, *lse = ((x[None] if spec.jagged else x).transpose(1, 2) for x in results)
+        return check_forward(Site(spec, operands), route, Results(out, None, lse[0] if lse else None, None))
+
+    plan = tried_plan(TRITON.maker_around(route, adapt), check, arguments, not plans.plans)
+    if isinstance(plan, Trial):  # nothing can stand in on a shortcut, so its own kernels must pass before it opens
+        try:
+            plan(*arguments)
+        except WrongResult as error:
+            faults.warn("the shortcut to `triton`", "its ordinary call", faults.cause_of(error))
+            _closed.add(plans)
+        if not plan.is_over:
+            return
+        plan = plan.plan
+    plans.add(plan)

@@ -9,6 +9,8 @@ from torch import Tensor
 from ..spec import AttentionSpec, Operands
 from . import operators
 from .calls import Call, Gradients, Inputs, Results, Route, route_text, split_arguments
+from .first_run.passes import backward_check, forward_check, tried_by_kind
+from .first_run.sample import Site
 from .plans import LaunchPlan
 from .provider import PlannedPasses, State, Target
 from .seeds import draw_seed
@@ -69,6 +71,12 @@ class PlannedProvider(PlannedPasses):
 class FusedProvider(PlannedProvider):
     """For a kernel that is called from ordinary Python code. It needs no draft, as one plan serves all shapes."""
 
+    checks_first_run = False  # whether its kernels are compared with the plain formula on an unproven GPU
+
+    def site_of(self, route: Route, inputs: Inputs) -> Site:
+        """For that comparison."""
+        return Site(route.spec, inputs.operands)
+
     @abstractmethod
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         """Fills `out` and `stats`."""
@@ -78,6 +86,14 @@ class FusedProvider(PlannedProvider):
         """Fills `into`, whose `tensors` start at zero. Unless it `keeps_output`, `out` has only the right shape."""
 
     def plan_forward(self, route: Route) -> LaunchPlan:
+        plan, check = self.bare_forward(route), forward_check(route, self.site_of)
+        return tried_by_kind(route, plan, check, False) if self.checks_first_run else plan
+
+    def plan_backward(self, route: Route) -> LaunchPlan:
+        plan, check = self.bare_backward(route), backward_check(route, self.site_of)
+        return tried_by_kind(route, plan, check, True) if self.checks_first_run else plan
+
+    def bare_forward(self, route: Route) -> LaunchPlan:
         def forward(*arguments: object) -> list[Tensor]:
             results = self.allocate(route, inputs := Inputs(*arguments))  # type: ignore[arg-type]
             call = Call(route.spec, inputs.operands, inputs.summaries, inputs.seed, results.lse, peak=results.peak)
@@ -86,7 +102,7 @@ class FusedProvider(PlannedProvider):
 
         return forward
 
-    def plan_backward(self, route: Route) -> LaunchPlan:
+    def bare_backward(self, route: Route) -> LaunchPlan:
         def backward(*arguments: object) -> list[Tensor]:
             inputs, (out, stats, grad, lse_grad, learned) = split_arguments(arguments)
             into = Gradients.empty(inputs.operands, learned)

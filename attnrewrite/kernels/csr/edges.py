@@ -21,7 +21,7 @@ from torch import Tensor
 from ...compat.tensors import assert_async
 from ...runtime.derivatives import Function, define
 from ...runtime.provider import Target
-from . import edge_chunks, edge_loops
+from . import edge_chunks, edge_first_run, edge_loops
 
 LISTS = "Tensor[] near_list, Tensor far_rows"
 
@@ -77,8 +77,11 @@ def _product(name: str, empty: Function, x: Tensor, far: Tensor, near_list: list
     if not far_rows.numel() or not far.numel():
         return out.zero_()
     x, far = (y if y.ndim < 3 or y.stride(2) == 1 else y.contiguous() for y in (x, far))
+    kernel = getattr(implementation := _implementation(far.device, far.size(2)), name)
+    if implementation not in (edge_chunks, edge_loops):
+        kernel = partial(edge_first_run.run, name, kernel)
     with torch.no_grad():
-        getattr(_implementation(far.device, far.size(2)), name)(x, far, near_list, far_rows.contiguous(), out)
+        kernel(x, far, near_list, far_rows.contiguous(), out)
     return out
 
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...runtime.calls import Call, Gradients
+from ...runtime.calls import Call, Gradients, Inputs, Route
 from ...runtime.constant_cache import made_once
+from ...runtime.first_run.sample import Site
 from ...runtime.fused import FusedProvider
+from ...runtime.plans import LaunchPlan
 from ...runtime.provider import Offer, Rank, Refusal, Target
 from ...spec import AttentionSpec, Operands, masks
 from ...spec.pairs import Pairs, extents_of, pairs_of_mask
 from ..triton import csr as csr_gpu
 from ..triton.provider import missing_support
-from . import cpu
+from . import cpu, first_run
 
 CROSSOVER = {"cuda": 0.03, "cpu": 0.08}  # occupancy; `python -m benchmarks.crossover` measures it
 
@@ -23,6 +25,7 @@ class Csr(FusedProvider):
 
     name = "csr"
     statistics = 2  # a row's maximum, and its sum
+    checks_first_run = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if masks.plain_scale(spec) is None or operands.sink is not None or spec.zero_nan_rows:
@@ -42,6 +45,15 @@ class Csr(FusedProvider):
     def reads_on_host(self, spec: AttentionSpec) -> bool:
         """If the mask may change, each call reads the number of its pairs, to allocate their list."""
         return not masks.is_fixed(spec)
+
+    def site_of(self, route: Route, inputs: Inputs) -> Site:
+        return first_run.site_of(route, inputs)
+
+    def plan_forward(self, route: Route) -> LaunchPlan:
+        return first_run.or_on_the_cpu(super().plan_forward(route), self.bare_forward(route))
+
+    def plan_backward(self, route: Route) -> LaunchPlan:
+        return first_run.or_on_the_cpu(super().plan_backward(route), self.bare_backward(route))
 
     def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
         if _on_triton(out.device):

@@ -51,6 +51,7 @@ class FlashAttention(KernelPairProvider):
     name = "flash_attn"
     statistics = 1
     takes_jagged = True
+    checks_first_run = True
     title: str
     features: frozenset[str]  # of "a cap", "ALiBi" and "dropout"
     version: int

@@ -8,6 +8,8 @@ A reverse scan sums over `j >= p`, with the two levels swapped. A strict one lea
 from __future__ import annotations
 
 import importlib.util
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -24,11 +26,14 @@ from ...spec.expr import find
 from ..triton import scan as on_triton
 from . import chunks
 from .chunks import MAX_EXPONENT, Decay
+from .first_run import check_scan
 from .form import LinearForm
 from .steps import shifted
 
 MAX_DIM = 256
-_failed: set[tuple[torch.dtype, int, int]] = set()  # the dtypes and head sizes for which the kernel cannot be built
+_failed: set[tuple[torch.dtype, int, int]] = (
+    set()
+)  # the dtypes and head sizes for which the kernel cannot be built, or is wrong
 
 
 def runs_on(device: torch.device) -> bool:
@@ -70,7 +75,9 @@ def _run(q: Tensor, k: Tensor, v: Tensor, scale: Tensor, rate: Any, level: Any, 
     if (kind := (q.dtype, q.size(3), v.size(3))) in _failed:
         return out.copy_(_in_steps(q, k, v, scale, rate, level, shift, strict, reverse))
     try:
-        on_triton.plans(strict, reverse, MAX_EXPONENT)([q, k, v], out, scale, rate, level, shift)
+        on_triton.plans(strict, reverse, MAX_EXPONENT, CHECKS[strict, reverse])(
+            [q, k, v], out, scale, rate, level, shift
+        )
     except Exception as error:
         if faults.is_out_of_memory(error):
             raise
@@ -90,6 +97,13 @@ def _in_steps(
     decay = None if rate is None else Decay(rate[..., None, None, None], level)
     out = chunks.scan(q.float(), k.float(), v.float(), scale[..., None, None, None], shift, strict, decay)
     return out.flip(2) if reverse else out
+
+
+def _check(strict: bool, reverse: bool, plan: Any, arguments: Any, results: Any) -> bool:
+    return check_scan(partial(_in_steps, strict=strict, reverse=reverse), arguments)
+
+
+CHECKS = {flags: partial(_check, *flags) for flags in product((False, True), repeat=2)}
 
 
 class _Scan(torch.autograd.Function):

@@ -68,15 +68,18 @@ class PlanMaker:
         self.last_rejection = ""
 
     def __call__(self, arguments: Sequence[Any], exact: bool) -> LaunchPlan:
+        return self.best(arguments, exact)[0]
+
+    def best(self, arguments: Sequence[Any], exact: bool) -> tuple[LaunchPlan, list[Attempt]]:
         plan, attempts = self.plan(arguments, {}, exact)
         if not self.route.tunes or is_capturing(arguments[0].device):
-            return plan
+            return plan, attempts
         fastest = {
             x.problem.which: self._fastest(x.problem, x.candidates, arguments)
             for x in attempts
             if not x.problem.only_if
         }
-        return self.plan(arguments, fastest, exact)[0]
+        return self.plan(arguments, fastest, exact)
 
     def architecture(self, device: torch.device) -> Architecture:
         return architecture_of(device)

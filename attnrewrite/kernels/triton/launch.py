@@ -72,6 +72,10 @@ class KernelDraft(Draft):
             self._steps.append(launch)
         return launch
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [x for x in self._steps if isinstance(x, Launch)]
+
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
         """Calls PyTorch code at this place among the launches."""
         self._steps.append(self.call_of(function, *arguments))

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...compat.symbols import hint, is_static
 from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
 from ...runtime.fused import PlannedProvider
-from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
+from ...runtime.plans import Buffer, LaunchPlan
 from ...runtime.provider import (
     TOO_MANY_SCORES,
     Offer,
@@ -43,6 +43,7 @@ from .choosing import Chooser, PlanMaker
 from .codegen.attention import peak_is_in_bits
 from .codegen.build import is_interpreted
 from .device import uses_tf32
+from .first_run import backward_plans, forward_plans
 from .layout import ALIGNMENT, MAX_DIM, MAX_TILE_WIDTH, PITCH, Statistic
 from .passes import Passes, empty_gradients, write_logsumexp, write_state
 from .portable.products import MAX_FEATURES
@@ -124,10 +125,10 @@ class Triton(PlannedProvider):
         return False
 
     def plan_forward(self, route: Route) -> LaunchPlan:
-        return LaunchPlans(self.forward_maker(route))
+        return forward_plans(self.forward_maker(route))
 
     def plan_backward(self, route: Route) -> LaunchPlan:
-        return LaunchPlans(self.backward_maker(route))
+        return backward_plans(self.backward_maker(route))
 
     def forward_maker(self, route: Route) -> PlanMaker:
         return self.maker_around(route, lambda describe, *given: describe(Inputs(*given)).as_list())

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...runtime.first_run import trials
 from ...runtime.numbers import Size, greatest, least
 from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from .architectures import new_draft
@@ -17,6 +18,7 @@ from .codegen.build import build
 from .codegen.source import module
 from .copies import readable
 from .device import cdiv, multiprocessors, next_power_of_two
+from .first_run import kernels_of
 from .launch import KernelDraft
 from .layout import ALIGNMENT, Unspecialised, widths
 from .scheme import with_strides
@@ -27,16 +29,16 @@ STAGES = 3
 
 
 @lru_cache
-def plans(strict: bool, reverse: bool, max_exponent: float) -> LaunchPlans:
+def plans(strict: bool, reverse: bool, max_exponent: float, check: trials.Check) -> LaunchPlans:
     """They take a list of q, k and v, the output, each head's scale, rate and levels, and the shift."""
 
     def bind(arguments: Sequence[Any], exact: bool) -> LaunchPlan:
         with new_draft(arguments, arguments[1].device, exact) as draft:
             constants = {"STRICT": strict, "REVERSE": reverse, "MAX_BITS": max_exponent / math.log(2)}
             _launch(draft, constants, *draft.arguments)
-        return draft.plan([])
+        return trials.on_trial(draft.plan([]), kernels_of(draft, arguments[1].dtype), draft.device, check)
 
-    return LaunchPlans(bind)
+    return trials.TriedPlans(bind)
 
 
 def _launch(draft: KernelDraft, constants: dict[str, Any], qkv: list[Buffer], out: Buffer, *rest: Any) -> None:
