@@ -143,3 +143,21 @@ def noting_passes():
     passes, plan = [], choosing.PlanMaker.plan
     with mock.patch.object(choosing.PlanMaker, "plan", spy):
         yield passes
+
+
+@contextlib.contextmanager
+def planting(which, spoil):
+    """Makes the launch plans of one kind wrong, if they are made meanwhile: `spoil` edits their results."""
+
+    def plan(draft, results):
+        def wrong(*arguments):
+            if (found := right(*arguments)) is not None:
+                spoil(arguments[1] if which == "scan" else found)
+            return found
+
+        right, count = make(draft, results), len(draft.arguments)
+        return wrong if count == {"forward": 8, "backward": 13, "shortcut": 7, "scan": 6}[which] else right
+
+    make = KernelDraft.plan
+    with mock.patch.object(KernelDraft, "plan", plan):
+        yield

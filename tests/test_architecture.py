@@ -51,7 +51,19 @@ MAY_IMPORT = {
     "integrations": {"compat", "functional", "report", "spec"},
     "api": {"compile", "functional", "offline", "report"},
     "__init__": {"api"},
-    "cli": {"__init__", "api", "compat", "compile", "files", "kernels", "offline", "planning", "report", "spec"},
+    "cli": {
+        "__init__",
+        "api",
+        "compat",
+        "compile",
+        "files",
+        "kernels",
+        "offline",
+        "planning",
+        "report",
+        "runtime",
+        "spec",
+    },
     "__main__": {"cli"},
 }
 NOT_OF_TORCH = {"_asdict", "_fields", "_make", "_replace", "_handle"}  # documented parts of NamedTuple and ctypes

@@ -278,6 +278,13 @@ def verify(original: Path, rewritten: Path, device: str | None, tolerance: float
 
 
 @main.command()
-def doctor() -> None:
+@click.option("--test", "tests", is_flag=True, help="Test and time each kernel that runs here, in a minute or two.")
+@click.option("--kernel", multiple=True, metavar="NAME", help="With --test, only this kernel; repeat it for several.")
+def doctor(tests: bool, kernel: tuple[str, ...]) -> None:
     """List devices and kernels, and how to get missing ones."""
-    _commands().doctor()
+    if kernel and not tests:
+        raise Failure("--kernel chooses what is tested; add --test")
+    if not tests:
+        _commands().doctor()
+    elif not _commands().doctor_test(kernel):
+        raise SystemExit(1)

@@ -26,12 +26,13 @@ from ..offline.archive import programs
 from ..offline.archive.container import BadFile, first_line
 from ..offline.packages import package
 from ..offline.programs import rewrite as rewrite_program
-from ..planning.options import parse_offline_options
+from ..planning.options import kernel_names, parse_offline_options
 from ..report import Report, record, save, start_logging
 from ..report.table import plain
 from . import comparison, diagnosis, models, published
 from .failure import Failure
 from .requests import Request
+from .selftest.report import try_kernels
 
 STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
@@ -193,3 +194,11 @@ def doctor() -> None:
     with _step("trying the kernels", "doctor"):
         findings = diagnosis.diagnose()
     Console().print(findings)
+
+
+def doctor_test(kernels: tuple[str, ...]) -> bool:
+    try:
+        kernel_names("--kernel", kernels)
+    except ValueError as error:
+        raise Failure(str(error)) from error
+    return try_kernels(kernels, click.echo)

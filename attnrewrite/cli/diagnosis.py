@@ -18,13 +18,14 @@ from ..kernels.cpp import build
 from ..planning.options import Options
 from ..planning.planner import plan
 from ..report.table import plain
+from ..runtime.gpus import gpu_of
 from ..spec import AttentionSpec, Operands
 from ..spec.expr import SCORE
 from ..spec.neighborhood import Window, mask_of
 
 PACKAGES = "triton", "triton-ascend", "flash-attn", "flash-attn-3", "flash-attn-4", "natten", "torch-npu"
 VARIABLES = [f"ATTNREWRITE_{name}" for name in ("CACHE_DIR", "KERNEL", "LOG", "REPORT")]
-VARIABLES += ["CXX", "NPU_FA2_SPARSE_MODE", "TRITON_INTERPRET"]
+VARIABLES += ["CXX", "NPU_FA2_SPARSE_MODE", "TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH"]
 ON_NVIDIA = "an NVIDIA GPU, with a CUDA build of torch"
 HOW_TO_GET = {
     **dict.fromkeys(("cudnn", "efficient", "flash_attn"), ON_NVIDIA),
@@ -41,14 +42,18 @@ DENSE = AttentionSpec(SCORE).with_hints(lengths=(LENGTH, LENGTH))
 NEIGHBOURHOOD = replace(DENSE, mask=mask_of((Window(LENGTH, 7, 1, 1, False),)))
 
 
-def diagnose() -> Group:
-    facts = Table(box=None, show_header=False, pad_edge=False)
+def facts() -> dict[str, str]:
+    """Versions, devices, and the variables that are set."""
     rows = {"attnrewrite": __version__, "Python": platform.python_version(), "torch": torch.__version__}
     rows |= {x.name: x.version for name in PACKAGES for x in importlib.metadata.distributions(name=name)}
     rows["C++ compiler"] = _compiler() or "none: install g++, or pass options={'compiler': 'aot_eager'}"
-    devices = _devices()
-    for name, value in (rows | devices | {x: os.environ[x] for x in VARIABLES if x in os.environ}).items():
-        facts.add_row(plain(name, "bold"), plain(value))
+    return rows | _devices() | {x: os.environ[x] for x in VARIABLES if x in os.environ}
+
+
+def diagnose() -> Group:
+    machine, devices = Table(box=None, show_header=False, pad_edge=False), _devices()
+    for name, value in facts().items():
+        machine.add_row(plain(name, "bold"), plain(value))
     kernels = Table("kernel", "runs on", "if not, why", "what it needs", box=None, pad_edge=False)
     for name in KERNELS + VARIANTS:
         refusals = {device: _refusal(name, device) for device in devices}
@@ -57,7 +62,7 @@ def diagnose() -> Group:
         kernels.add_row(
             name, plain(usable or "-", "green" * bool(usable)), plain(why), plain(why and HOW_TO_GET.get(name, ""))
         )
-    return Group(facts, "", kernels)
+    return Group(machine, "", kernels)
 
 
 def _compiler() -> str | None:
@@ -72,8 +77,8 @@ def _devices() -> dict[str, str]:
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name_of = getattr(torch.get_device_module(accelerator), "get_device_name", lambda _: accelerator.type)
         for n in range(torch.accelerator.device_count()):
-            capability = Target.of(torch.device(accelerator.type, n)).capability
-            found[f"{accelerator.type}:{n}"] = name_of(n) + (", sm_{}{}".format(*capability) if capability else "")
+            gpu = gpu_of(torch.device(accelerator.type, n))
+            found[f"{accelerator.type}:{n}"] = name_of(n) + (f", {gpu.architecture}" if gpu else "")
     return found
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -24,8 +24,7 @@ from ..runtime.bindings import bind
 from ..runtime.calls import Inputs, Results, Route, route_text
 from ..runtime.first_run.checks import check_forward
 from ..runtime.first_run.sample import Site
-from ..runtime.first_run.trials import Trial
-from ..runtime.first_run.verdicts import WrongResult
+from ..runtime.first_run.trials import Trial, TriedPlans
 from ..runtime.plans import LaunchPlan, LaunchPlans
 from ..spec import AttentionSpec, Operands
 
@@ -46,7 +45,7 @@ def plans_for(tensors: Sequence[Any], window: Any, *options: Any) -> LaunchPlans
 
 @lru_cache(maxsize=256, typed=True)
 def _plans(*options: Hashable) -> LaunchPlans:
-    return LaunchPlans()
+    return TriedPlans()
 
 
 def learn(
@@ -70,16 +69,16 @@ def learn(
 
     def check(plan: LaunchPlan, given: Sequence[Any], results: Any) -> bool:
         out, *lse = ((x[None] if spec.jagged else x).transpose(1, 2) for x in results)
-        return check_forward(Site(spec, operands), route, Results(out, None, lse[0] if lse else None, None))
+        return check_forward(Site(spec, restate(*given)[1]), route, Results(out, None, lse[0] if lse else None, None))
 
     plan = tried_plan(TRITON.maker_around(route, adapt), check, arguments, not plans.plans)
-    if isinstance(plan, Trial):  # nothing can stand in on a shortcut, so its own kernels must pass before it opens
-        try:
-            plan(*arguments)
-        except WrongResult as error:
-            faults.warn("the shortcut to `triton`", "its ordinary call", faults.cause_of(error))
-            _closed.add(plans)
-        if not plan.is_over:
-            return
-        plan = plan.plan
+    if isinstance(plan, Trial):
+        plan.when_wrong = partial(_close, plans)
     plans.add(plan)
+
+
+def _close(plans: LaunchPlans, cause: str) -> None:
+    """Its calls take the ordinary way from now on, where another kernel can stand in."""
+    plans.plans = []
+    _closed.add(plans)
+    faults.warn("the shortcut to `triton`", "its ordinary call", cause)

@@ -23,6 +23,7 @@ from ..spec import Operands
 from . import faults
 from .calls import Gradients, Inputs, Results, Route, Upstream, parse_route, split_arguments
 from .constant_cache import is_capturing
+from .first_run import trials
 from .provider import PlannedPasses, Target, provider_of
 from .seeds import reused, seeded
 
@@ -59,7 +60,7 @@ class Binding:
         self.route, self.provider = route, cast(PlannedPasses, provider_of(route.kernel))
         self.forward_plan, self.backward_plan = self.provider.plan_forward(route), self.provider.plan_backward(route)
         self.stand_ins: dict[Hashable, StandIn] = {}  # by `kind_of`
-        self._rehearses, self._rehearsed = bool(route.spec.dropout and route.fallbacks), set[Hashable]()
+        self._rehearses, self._rehearsed = bool(route.spec.dropout and route.fallbacks), dict[Hashable, int]()
 
     def forward(self, *arguments: Any) -> list[Tensor]:
         if self.stand_ins and (other := self.stand_ins.get(_kind(Inputs(*arguments)))):
@@ -88,8 +89,11 @@ class Binding:
             raise
 
     def _rehearse_backward(self, inputs: Inputs, results: Results) -> None:
-        """No other kernel can repeat the draws, so a backward pass that fails must show before they are used."""
-        if (kind := _kind(inputs)) in self._rehearsed or is_capturing(inputs.q.device):
+        """No other kernel can repeat the draws, so a backward pass that fails must show before they are used.
+
+        After a check of a first run it is tried again, as the forward pass may have had a new kernel or only zeros.
+        """
+        if self._rehearsed.get(kind := _kind(inputs)) == trials.checks or is_capturing(inputs.q.device):
             return
         try:
             upstream = Upstream(results.out, results.stats, results.out, results.lse, list(self.route.rehearsed))
@@ -97,7 +101,7 @@ class Binding:
         except Exception as error:
             if not faults.is_out_of_memory(error):
                 raise
-        self._rehearsed.add(kind)
+        self._rehearsed[kind] = trials.checks
 
     def _give_way(self, inputs: Inputs, error: Exception, run: Callable[[str], list[Tensor]]) -> list[Tensor]:
         """If no stand-in runs either, the fault lies in the inputs, and the route keeps its kernel."""

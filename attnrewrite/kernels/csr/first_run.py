@@ -19,7 +19,7 @@ from ...runtime.plans import LaunchPlan
 from ...spec.pairs import Pairs
 from ..triton.draws import dropout_factors
 
-_wrong: set[Any] = set()  # by `kind_of`
+wrong_kinds: set[Any] = set()  # by `kind_of`
 
 
 def site_of(route: Route, inputs: Inputs) -> Site:
@@ -38,12 +38,12 @@ def or_on_the_cpu(tried: LaunchPlan, plain: LaunchPlan) -> LaunchPlan:
     """Where only the pairs hold the mask, no other provider can stand in for a wrong kernel."""
 
     def run(*arguments: Any) -> Any:
-        if not (_wrong and _is_distrusted(arguments)):
+        if not (wrong_kinds and _is_distrusted(arguments)):
             try:
                 return tried(*arguments)
             except WrongResult as error:
                 inputs = Inputs(*arguments[: len(Inputs._fields)])
-                _wrong.update([kind_of(inputs.q, inputs.v)] if inputs.summaries else [])
+                wrong_kinds.update([kind_of(inputs.q, inputs.v)] if inputs.summaries else [])
                 if not _is_distrusted(arguments):
                     raise
                 faults.warn("the Triton kernel of `csr`", "its code for the CPU", faults.cause_of(error))
@@ -58,7 +58,7 @@ def or_on_the_cpu(tried: LaunchPlan, plain: LaunchPlan) -> LaunchPlan:
 def _is_distrusted(arguments: Sequence[Any]) -> bool:
     """The CPU cannot repeat the draws of a forward pass that ran on the GPU."""
     inputs = Inputs(*arguments[: len(Inputs._fields)])
-    if not inputs.summaries or kind_of(inputs.q, inputs.v) not in _wrong:
+    if not inputs.summaries or kind_of(inputs.q, inputs.v) not in wrong_kinds:
         return False
     is_forward = len(arguments) == len(inputs)
     return is_forward or inputs.seed is None or bool(torch.all(split_arguments(arguments)[1].stats == MARK))

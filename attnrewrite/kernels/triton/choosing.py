@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from .scheme import Choice
 from .shapes import Pass
 
 log = logging.getLogger("attnrewrite")
+latest_schemes: deque[str] = deque(maxlen=16)  # of the passes in the newest plans, for `doctor --test`
 
 
 class NoTile(RuntimeError):
@@ -112,6 +114,7 @@ class PlanMaker:
             draft.build()
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
             if not any(errors):
+                latest_schemes.extend(x.choice.scheme.name for x in chooser.attempts)
                 return draft.plan(results), chooser.attempts
             for (problem, choice, *_), error in zip(chooser.attempts, errors, strict=True):
                 if error and (choice is pinned.get(problem.which) or not self._reject(problem, choice, error)):

@@ -17,7 +17,7 @@ def dropout_factors(seed: Tensor, rate: float, heads: int, piece: Piece) -> Tens
     i = torch.arange(piece.first, piece.first + piece.rows, device=seed.device)[:, None]
     j = torch.arange(piece.keys, device=seed.device)
     bits, constants = _scramble(_scramble(i ^ row_key) + _times(j ^ column_key, 0x61C88647)), dropout_constants(rate)
-    return (bits >> 1 >= constants["DROP_BELOW"]) * constants["DROP_SCALE"]
+    return (bits >> 1 >= constants["DROP_BELOW"]).double() * constants["DROP_SCALE"]
 
 
 def _philox(seed: int, counter: int) -> list[int]:

@@ -23,6 +23,7 @@ TRIES = frozenset([*range(1, 8), *(2**n for n in range(3, 13))])
 # Takes the plan, its arguments and its results. It raises `WrongResult`, or says whether the call could have shown one.
 Check = Callable[[LaunchPlan, Sequence[Any], Any], bool]
 
+checks = 0  # how many this process has made
 passed: set[Hashable] = set()
 _wrong: dict[frozenset[Hashable], str] = {}
 _calls: Counter[frozenset[Hashable]] = Counter()
@@ -54,19 +55,31 @@ def on_trial(
 
 
 class Trial:
-    """A plan that checks its own results. A wrong one raises, which makes the next kernel stand in."""
+    """A plan that checks its own results.
+
+    A wrong one raises, which makes the next kernel stand in. If `when_wrong` is set, it refuses the call instead.
+    """
 
     def __init__(
         self, plan: LaunchPlan, kernels: frozenset[Hashable], device: torch.device, check: Check, reruns: bool
     ) -> None:
         self.plan, self._kernels, self._device, self._check, self._reruns = plan, kernels, device, check, reruns
         self.when_over: Callable[[Trial], object] = bool
+        self.when_wrong: Callable[[str], None] | None = None
 
     @property
     def is_over(self) -> bool:
         return self._kernels not in _wrong and (self._kernels <= passed or _calls[self._kernels] >= max(TRIES))
 
     def __call__(self, *arguments: Any) -> Any:
+        try:
+            return self._run(*arguments)
+        except WrongResult as error:
+            if self.when_wrong is None:
+                raise
+            return self.when_wrong(str(error))
+
+    def _run(self, *arguments: Any) -> Any:
         if (results := self.plan(*arguments)) is None:
             return None
         if self._kernels in _wrong:
@@ -86,6 +99,8 @@ class Trial:
 
     def _judge(self, arguments: Sequence[Any], results: Any, call: int) -> None:
         """A check that cannot be made, as when memory is short, must not fail the call."""
+        global checks
+        checks += 1
         try:
             obstacle = "" if self._check(self.plan, arguments, results) else "its inputs could show no fault"
         except WrongResult as error:
