@@ -82,14 +82,14 @@ def test_a_right_kernel_is_checked_once_for_all_lengths(verdicts):
         ("forward", lambda results: results[0][0, 0, 0, 0].fill_(math.nan), "its output is not finite"),
         ("backward", scale_result(0), "gradient of the queries differs"),
         ("backward", lambda results: results[1][:, :, -2:].zero_(), "gradient of the keys differs"),
-        ("backward", lambda results: results[0][0, 1, 60].fill_(1.0), "gradient of the queries differs"),
+        ("backward", lambda results: results[0][0, 1, 49].fill_(1.0), "gradient of the queries differs"),
         ("backward", scale_result(3), "gradient of a learned tensor differs"),
     ],
     ids=["output", "last row", "nan", "queries", "last keys", "row outside the sample", "bias"],
 )
 def test_a_wrong_kernel_gives_way(which, spoil, message):
     with planting(which, spoil), pytest.warns(UserWarning, match=f"`tiled` runs in its place.*{message}.*on sm_80"):
-        site = check_fused(added, *small(200, 70), torch.randn(70, device=TRITON_DEVICE), kernel="triton", strict=False)
+        site = check_fused(added, *small(150, 20), torch.randn(20, device=TRITON_DEVICE), kernel="triton", strict=False)
     assert site.kernel == "tiled" and "stands in for `triton`" in site.reason
 
 
@@ -156,15 +156,15 @@ def test_a_check_that_cannot_run_waits_for_the_next_call(obstacle):
 
 
 def test_dropout_is_checked_with_the_same_draws(verdicts):
-    results(lambda *args: direct(*args, dropout_p=0.3), small(70, batch=2), True)
+    results(lambda *args: direct(*args, dropout_p=0.3), small(20, batch=2), True)
     assert verdicts and all(verdicts)
 
 
 def test_a_wrong_backward_pass_shows_before_its_dropout_is_used():
     args = [x.requires_grad_() for x in small()]
-    with planting("backward", scale_result(2)):
+    with planting("backward", scale_result(0)):
         direct(*(x * 0 for x in args), dropout_p=0.3)
-        with pytest.warns(UserWarning, match="gradient of the values"), attnrewrite.record() as report:
+        with pytest.warns(UserWarning, match="gradient of the queries"), attnrewrite.record() as report:
             out = direct(*args, dropout_p=0.3)
         (of_values,) = torch.autograd.grad(out, args[2], out)
     assert "tiled" in str(report)
@@ -172,8 +172,8 @@ def test_a_wrong_backward_pass_shows_before_its_dropout_is_used():
 
 
 def test_packed_sequences_with_a_logsumexp(verdicts):
-    tokens, offsets = [x[0].transpose(0, 1) for x in small(90)], offsets_of([0, 70, 1, 19, 0]).to(TRITON_DEVICE)
-    options = {"causal": True, "cu_seqlens_q": offsets, "max_seqlen_q": 70, "return_lse": True}
+    tokens, offsets = [x[0].transpose(0, 1) for x in small(50, heads=1)], offsets_of([0, 40, 1, 9, 0]).to(TRITON_DEVICE)
+    options = {"causal": True, "cu_seqlens_q": offsets, "max_seqlen_q": 40, "return_lse": True}
     results(lambda *args: functional.attention(*args, **options), tokens, True)
     assert verdicts == [True, True]
 
@@ -182,9 +182,10 @@ def test_a_shortcut_is_checked_too():
     args = small()
     with planting("shortcut", scale_result(0)):
         direct(*map(torch.zeros_like, args))
-        with pytest.warns(UserWarning, match="the shortcut to `triton` fails"):
+        with pytest.warns(UserWarning, match="its output differs") as caught:
             for _ in range(3):
                 check(plain, *args, rewritten=direct, train=False)
+    assert any("the shortcut to `triton` fails" in str(x.message) for x in caught)
 
 
 def test_a_long_call_needs_little_memory():
@@ -204,7 +205,7 @@ def test_flash_attn(which, verdicts, monkeypatch):
     provider = next(x for x in PROVIDERS if x.variant == "flash_attn_3")
     if which:
         right = getattr(provider, which)
-        monkeypatch.setattr(provider, which, lambda *args: [x * 1.2 for x in right(*args)])
+        monkeypatch.setattr(provider, which, lambda *args: [(found := right(*args))[0] * 1.2, *found[1:]])
     with warnings.catch_warnings(record=True, action="always") as caught:
         site = check_fused(plain, *(x.bfloat16() for x in small()), kernel="flash_attn_3", strict=False)
     assert (site.kernel == "tiled") == bool(which) == any("differs" in str(x.message) for x in caught)

@@ -14,7 +14,7 @@ from ...runtime.first_run.trials import unproven
 from ..diagnosis import facts
 from . import cases, worker
 from .cases import Case, Outcome, name_of
-from .sites import ONLY_ON, SITES
+from .sites import BASIC, ONLY_ON, SITES
 
 COLUMNS = "{:<7} {:<13} {:<13} {:<8} {:<8} {:>6} {:>9} {:>8} {:>8}  {}"
 HEADER = "device", "site", "kernel", "passes", "result", "error", "ms", "vs eager", "vs SDPA", "schemes or cause"
@@ -35,7 +35,8 @@ def try_kernels(kernels: Sequence[str], echo: Callable[[str], object]) -> bool:
             results[case] = outcome
             echo(_line(case, outcome))
     echo("")
-    if idle := [x for x in _names(kernels) if not any(case.kernel == x for case in results)]:
+    ran = {name for x in PROVIDERS for case in results if name_of(x) == case.kernel for name in (x.name, x.variant)}
+    if idle := [x for x in _names(kernels) if x not in ran]:
         echo(f"Not run here: {', '.join(idle)}. `attnrewrite doctor` says what they need.")
     if missed := _missed_schemes(devices[0], results):
         echo(f"No site reached these schemes of triton: {', '.join(missed)}.")
@@ -57,10 +58,10 @@ def _names(kernels: Sequence[str]) -> list[str]:
 
 
 def _cases(devices: Sequence[torch.device], kernels: Sequence[str]) -> list[Case]:
-    """Unless they are named, Triton's interpreter is left out, and `flex` compiles only for the first device."""
+    """Unless kernels are named, Triton's interpreter is left out, and a CPU beside a GPU gets only a few sites."""
 
     def is_wanted(device: torch.device, site: str, name: str) -> bool:
-        is_slow = device.type == "cpu" and (name == TRITON.name or (name == "flex" and device != devices[0]))
+        is_slow = device.type == "cpu" and (name == TRITON.name or (device != devices[0] and site not in BASIC))
         return site in ONLY_ON.get(name, SITES) and (bool(kernels) or not is_slow)
 
     every = ((device, site, name) for device in devices for site in SITES for name in _names(kernels))

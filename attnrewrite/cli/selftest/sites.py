@@ -158,5 +158,6 @@ SITES = {
     "float32": Site(_causal, Shape(2, 8, 8, 1024, 1024, 64), torch.float32),
     "wide-float32": Site(_dense, Shape(1, 4, 4, 512, 512, 320), torch.float32, trains=False),
 }
+BASIC = {"causal-gqa", "packed", "learned-bias"}
 # These kernels are made for one kind of site, or compile for long. All others get each site that they take.
-ONLY_ON = {"csr": {"scattered"}, "flex": {"window"}, "tiled": {"causal-gqa", "packed", "learned-bias"}}
+ONLY_ON = {"csr": {"scattered"}, "flex": {"window"}, "tiled": BASIC}

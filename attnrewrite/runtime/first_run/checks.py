@@ -140,9 +140,10 @@ class _Tally:
         """A kernel takes each row's `out . grad` from a rounded output. Its keys all share that error."""
         (exact, rough, _), learned = sampled, list(self.got.tensors)
         rows_of = partial(self.site.rows_of, piece=exact.piece)
-        grad, lse_grad = rows_of(self.probe.grad), 0.0 if self.probe.lse_grad is None else rows_of(self.probe.lse_grad)
+        grad = rows_of(self.probe.grad)
+        lse_grad = grad.new_zeros(()) if self.probe.lse_grad is None else rows_of(self.probe.lse_grad)
         slopes, rough_slopes = (x.backward(grad, lse_grad, learned) for x in (exact, rough))
-        delta = (_lengths(grad * exact.out) + (grad * exact.out).sum(1).abs() + abs(lse_grad)) * self.site.spec.softmax
+        delta = (_lengths(grad * exact.out) + (grad * exact.out).sum(1).abs() + lse_grad.abs()) * self.site.spec.softmax
         shifts = exact.shares(exact.weights * delta[:, None], torch.zeros_like(exact.weights), learned)
         scores, rough_scores = slopes.shares[SCORE], rough_slopes.shares[SCORE]
         pairs = scores.abs() + shifts[SCORE].abs()

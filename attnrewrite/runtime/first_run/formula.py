@@ -109,7 +109,8 @@ class Rows:
         self.block.values[SCORE] = self.scores.float()[None, None]
         self.keep = self._matrix(spec.mask) & site.listed(piece) if site.listed else self._matrix(spec.mask)
         logits = self._matrix(masks.logit(spec)).double().where(self.keep, -math.inf if spec.softmax else 0.0)
-        self.weights, self.sink_weights, self.lse = logits, None, logits.logsumexp(1)
+        self.weights, self.lse = logits, logits.logsumexp(1)
+        self.sink_weights: Tensor | None = None
         self.is_plain = logits.isfinite().all(1)
         if spec.softmax:
             self._normalise(logits, None if sink is None else site.rows_of(sink, piece))
@@ -147,7 +148,7 @@ class Rows:
         self.out = self.out.where(rows[:, None], 0.0)
         self.sink_weights = None if self.sink_weights is None else self.sink_weights.where(rows, 0.0)
 
-    def backward(self, grad: Tensor, lse_grad: Tensor | float, learned: Sequence[int]) -> Slopes:
+    def backward(self, grad: Tensor, lse_grad: Tensor, learned: Sequence[int]) -> Slopes:
         of_used = self.precision.for_each_key(grad, self.v).where(self.keep, 0.0)
         of_logits, of_sink = of_used * self.factors, None
         if self.site.spec.softmax:
