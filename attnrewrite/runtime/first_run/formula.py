@@ -18,6 +18,7 @@ from ...spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
 from ...spec.evaluate import Block, padded_extents
 from ...spec.expr import SCORE, Expr
 from .sample import Piece, Site
+from .verdicts import largest
 
 KEY_CHUNK = 8192  # keys that are widened at a time
 APPROXIMATED = "tanh", "sigmoid"  # which a kernel may compute no better than eager rounds them
@@ -105,7 +106,7 @@ class Rows:
         self.block.rounded = precision.stored
         q, k, v = site.rows_of(q, piece), *self._keys_and_values()
         self.scores = precision.for_each_key(q, k)
-        self.q, self.k, self.v = (x.nan_to_num(0.0, 0.0, 0.0) for x in (q, k, v))
+        self.q, self.k, self.v = (x if math.isfinite(largest(x)) else x.nan_to_num(0, 0, 0) for x in (q, k, v))
         self.block.values[SCORE] = self.scores.float()[None, None]
         self.keep = self._matrix(spec.mask) & site.listed(piece) if site.listed else self._matrix(spec.mask)
         logits = self._matrix(masks.logit(spec)).double().where(self.keep, -math.inf if spec.softmax else 0.0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import offsets_of, padded_extents
 
-MAX_SCORES = 2**20  # of one piece, as long as it keeps `MIN_ROWS`
+MAX_SCORES = 2**19  # of one piece, as long as it keeps `MIN_ROWS`
 MIN_ROWS, MAX_ROWS = 4, 48
 
 
