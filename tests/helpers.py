@@ -14,6 +14,7 @@ from attnrewrite.kernels.triton import choosing, csr, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
 from attnrewrite.runtime import bindings
+from attnrewrite.runtime.first_run import trials
 
 INF = float("inf")
 FLOORS = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -115,6 +116,7 @@ def check_left_alone(fn, *args, because, **options):
 def forget_plans():
     for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
+    trials.forget()
 
 
 def refusing(monkeypatch, which, error):
@@ -141,3 +143,21 @@ def noting_passes():
     passes, plan = [], choosing.PlanMaker.plan
     with mock.patch.object(choosing.PlanMaker, "plan", spy):
         yield passes
+
+
+@contextlib.contextmanager
+def planting(which, spoil):
+    """Makes the launch plans of one kind wrong, if they are made meanwhile: `spoil` edits their results."""
+
+    def plan(draft, results):
+        def wrong(*arguments):
+            if (found := right(*arguments)) is not None:
+                spoil(arguments[1] if which == "scan" else found)
+            return found
+
+        right, count = make(draft, results), len(draft.arguments)
+        return wrong if count == {"forward": 8, "backward": 13, "shortcut": 7, "scan": 6}[which] else right
+
+    make = KernelDraft.plan
+    with mock.patch.object(KernelDraft, "plan", plan):
+        yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from .scheme import Choice
 from .shapes import Pass
 
 log = logging.getLogger("attnrewrite")
+latest_schemes: deque[str] = deque(maxlen=16)  # of the passes in the newest plans, for `doctor --test`
 
 
 class NoTile(RuntimeError):
@@ -68,15 +70,18 @@ class PlanMaker:
         self.last_rejection = ""
 
     def __call__(self, arguments: Sequence[Any], exact: bool) -> LaunchPlan:
+        return self.best(arguments, exact)[0]
+
+    def best(self, arguments: Sequence[Any], exact: bool) -> tuple[LaunchPlan, list[Attempt]]:
         plan, attempts = self.plan(arguments, {}, exact)
         if not self.route.tunes or is_capturing(arguments[0].device):
-            return plan
+            return plan, attempts
         fastest = {
             x.problem.which: self._fastest(x.problem, x.candidates, arguments)
             for x in attempts
             if not x.problem.only_if
         }
-        return self.plan(arguments, fastest, exact)[0]
+        return self.plan(arguments, fastest, exact)
 
     def architecture(self, device: torch.device) -> Architecture:
         return architecture_of(device)
@@ -109,6 +114,7 @@ class PlanMaker:
             draft.build()
             errors = [x.outcome.error if isinstance(x.outcome, Launch) else x.outcome for x in chooser.attempts]
             if not any(errors):
+                latest_schemes.extend(x.choice.scheme.name for x in chooser.attempts)
                 return draft.plan(results), chooser.attempts
             for (problem, choice, *_), error in zip(chooser.attempts, errors, strict=True):
                 if error and (choice is pinned.get(problem.which) or not self._reject(problem, choice, error)):
