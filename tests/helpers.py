@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnrewrite
 from attnrewrite.functional import shortcuts
+from attnrewrite.kernels.flash.formulas import redo as flash_redo
 from attnrewrite.kernels.triton import choosing, csr, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
@@ -115,6 +116,7 @@ def check_left_alone(fn, *args, because, **options):
 def forget_plans():
     for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
+    flash_redo.plans.cache_clear()
 
 
 def refusing(monkeypatch, which, error):

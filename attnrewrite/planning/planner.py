@@ -190,7 +190,7 @@ def stand_ins(chosen: Provider, others: Iterable[Provider], options: Options) ->
 
 def _best_variant(name: str, request: _Request, others: dict[str, str]) -> _Bid | None:
     """The best of the providers that go by this name, such as cuDNN and flash for `sdpa`. Refusals go to `others`."""
-    members = [x for x in PROVIDERS if name == x.variant or (name == x.name and not x.only_by_name)]
+    members = [x for x in PROVIDERS if name == x.variant or (name == x.name and not x.needs_its_name(request.target))]
     bids, refusals = list[_Bid](), dict[Provider, Refusal]()
     for provider in (x for x in members if x.runs_on(request.target.device)):
         if isinstance(verdict := _assess(provider, request), Refusal):
@@ -202,7 +202,8 @@ def _best_variant(name: str, request: _Request, others: dict[str, str]) -> _Bid 
     if not bids:
         others[name] = _in_one_line(name, refusals) or f"it has no kernel for {request.target.device}"
         return None
-    others |= {x.variant: refusal.reason for x, refusal in refusals.items() if x.variant and x.variant != name}
+    bidders = {name, *(bid.provider.variant for bid in bids)}
+    others |= {x.variant: refusal.reason for x, refusal in refusals.items() if x.variant and x.variant not in bidders}
     best = min(bids, key=lambda bid: bid.offer.rank)
     return _Bid(best.provider, SPREADS_NAN) if spreads_nan(best.provider, request.spec) else best
 

@@ -25,7 +25,7 @@ def load(module: str, package: str, calls: Mapping[str, Sequence[str]] | None = 
         _failures[module] = found
         return found
     for name, arguments in (calls or {}).items():
-        if not hasattr(found, name) or (arguments and not _parameters(getattr(found, name)).issuperset(arguments)):
+        if not hasattr(found, name) or (arguments and set(arguments) - parameters(getattr(found, name)).keys()):
             return Refusal(f"it needs another version of {package}, whose `{name}` is missing or differs")
     return found
 
@@ -58,5 +58,5 @@ def _import(module: str, package: str) -> ModuleType | Refusal:
 
 
 @cache
-def _parameters(function: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(behind_custom_operator(function)).parameters)
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(behind_custom_operator(function)).parameters

@@ -49,8 +49,13 @@ class Target:
         return Target(device.type, capability, deterministic, checkpointed, any_address=exporting, amd=amd)
 
     @property
+    def major(self) -> int | None:
+        """Of an NVIDIA GPU's compute capability."""
+        return self.capability[0] if self.capability else None
+
+    @property
     def is_hopper(self) -> bool:
-        return self.capability is not None and self.capability[0] == 9
+        return self.major == 9
 
 
 class Rank(IntEnum):
@@ -111,6 +116,10 @@ class Provider(ABC):
     def key(self) -> str:
         """What the operators know it by."""
         return self.name
+
+    def needs_its_name(self, target: Target) -> bool:
+        """`only_by_name`, for a provider that is so on some targets alone."""
+        return self.only_by_name
 
     def runs_on(self, device: str) -> bool:
         """If not, it is never asked."""

@@ -9,7 +9,7 @@ import torch
 from attnrewrite.kernels import Target
 from attnrewrite.kernels.flash import versions
 from attnrewrite.runtime import packages
-from tests.doubles import flash_attn_2, flash_attn_3, flash_attn_4, torch_flash, torch_npu
+from tests.doubles import cutlass, flash_attn_2, flash_attn_3, flash_attn_4, torch_flash, torch_npu
 
 HOPPER = Target("cuda", (9, 0))
 MODULES = {
@@ -26,6 +26,8 @@ def pretend(monkeypatch, target, *kernels):
     monkeypatch.setattr(packages, "_failures", {})
     for kernel, (name, double) in MODULES.items():
         monkeypatch.setitem(sys.modules, name, double if kernel in kernels else None)
+    if "flash_attn_4" in kernels:
+        monkeypatch.setitem(sys.modules, "cutlass", cutlass)
     if "flash" in kernels:
         monkeypatch.setattr(versions, "aten", torch_flash)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)

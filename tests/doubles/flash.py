@@ -21,7 +21,7 @@ class Kernel:
     slopes: torch.Tensor | None = None
 
     def forward(self, q, k, v):
-        self._check(q, k, v)
+        self.check(q, k, v)
         out, seed = q.new_full((*q.shape[:-1], v.size(-1)), torch.nan), maths.new_seed() if self.dropout else 0
         lse = torch.full(q.transpose(-2, -3).shape[:-1], torch.nan)
         for n, (rows, keys, logits_of) in enumerate(self._sequences(q, k)):
@@ -32,7 +32,7 @@ class Kernel:
         return out, lse, torch.tensor([seed, 0])
 
     def backward(self, grad, q, k, v, out, lse, into=(None, None, None), state=None):
-        self._check(q, k, v, grad, out, *(x for x in into if x is not None))
+        self.check(q, k, v, grad, out, *(x for x in into if x is not None))
         assert lse.shape == q.transpose(-2, -3).shape[:-1] and lse.is_contiguous() and lse.dtype == torch.float32
         assert grad.shape == out.shape == (*q.shape[:-1], v.size(-1))
         into = [
@@ -46,7 +46,7 @@ class Kernel:
                 target[part] = result[0].transpose(0, 1)
         return into
 
-    def _check(self, q, k, v, *others):
+    def check(self, q, k, v, *others):
         assert q.dtype in (torch.float16, torch.bfloat16) and not (self.cap and self.dropout)
         for x in (q, k, v, *others):
             assert x.dtype == q.dtype and x.ndim == (4 if self.packed[0] is None else 3)

@@ -2,6 +2,8 @@
 
 from tests.doubles.flash import Kernel
 
+USE_TRITON_ROCM = False
+
 
 def _flash_attn_forward(
     q, k, v, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes,

@@ -2,6 +2,7 @@
 
 import torch
 
+from attnrewrite.kernels import Target
 from tests.doubles.flash import Kernel
 
 
@@ -9,7 +10,12 @@ def _check(name, arguments, options):
     getattr(torch.ops.aten, name)(*(x.to("meta") if torch.is_tensor(x) else x for x in arguments), **options)
 
 
-def _kernel(packed, dropout, causal, scale, window_size_left, window_size_right):
+def _kernel(packed, dropout, causal, scale, window_size_left=None, window_size_right=None):
+    window = window_size_left, window_size_right
+    if Target.of(torch.device("cpu")).amd:  # what the releases of PyTorch for ROCm agree on
+        assert packed[0] is None and not dropout and (window == (None, None) or min(window) >= 0)
+        assert packed[2] == packed[3] or (window == (None, None) and not causal)
+        window_size_left, window_size_right = (-1, -1) if None in window else window
     return Kernel(2, scale, causal, window_size_left, window_size_right, packed, dropout=dropout)
 
 

@@ -32,6 +32,7 @@ from ..triton.sm90 import scheme as sm90
 from .alibi import read_alibi
 
 MAX_DIM = 256
+INSTINCT = "gfx90a", "gfx942", "gfx950"  # MI200, MI300 and MI350
 MANY_QUERIES, MANY_KEYS = 512, 4096
 INVALID_OFFSETS = "attnrewrite: the offsets decrease, do not fit the tokens, or give too long a sequence"
 
@@ -42,6 +43,7 @@ class Settings(NamedTuple):
     cap: float
     dropout: float
     slopes: Tensor | None  # float32 [batch, heads]
+    on_amd: bool
     packed: dict[str, Any]  # `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`, or nothing
 
 
@@ -53,10 +55,11 @@ class FlashAttention(KernelPairProvider):
     takes_jagged = True
     title: str
     features: frozenset[str]  # of "a cap", "ALiBi" and "dropout"
+    amd_features: frozenset[str] = frozenset()  # those of them that its build for ROCm has
     version: int
 
     @abstractmethod
-    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         """Why this version cannot run here, such as a missing package or too old a GPU."""
 
     @abstractmethod
@@ -67,6 +70,10 @@ class FlashAttention(KernelPairProvider):
     def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
         """From the output's gradient, q, k, v, the output and the logsumexp, the gradients of q, k and v."""
 
+    def aligns_top_left(self, target: Target) -> bool:
+        """Whether it may. A mask is then passed only with as many queries as keys, where both ways agree."""
+        return False
+
     @property
     def key(self) -> str:
         return str(self.variant)
@@ -75,8 +82,8 @@ class FlashAttention(KernelPairProvider):
         return device == "cuda"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if operands.q.dtype == torch.float32 or (target.capability or (0, 0)) < (8, 0):
-            return Refusal("it needs half precision, and an NVIDIA GPU of compute capability 8.0 or more")
+        if operands.q.dtype == torch.float32 or ((target.major or 0) < 8 and target.amd not in INSTINCT):
+            return Refusal("it needs half precision, and an NVIDIA GPU from sm_80 on or an AMD Instinct from MI200 on")
         if isinstance(form := read_softmax_form(spec, operands, capped=True), Refusal):
             return form
         if form.fill > -math.inf or learned_slots(operands) or not (form.bias is al.ZERO or read_alibi(form.bias)):
@@ -84,22 +91,23 @@ class FlashAttention(KernelPairProvider):
         if spec.zero_nan_rows and trains(operands):
             return CANNOT_TRAIN_WITH_NAN_ROWS
         used = {"a cap": form.cap, "ALiBi": form.bias is not al.ZERO, "dropout": spec.dropout}
-        if missing := [name for name, value in used.items() if value and name not in self.features]:
-            return Refusal(f"it lacks {' and '.join(missing)}")
+        features = self.amd_features if target.amd else self.features
+        if missing := [name for name, value in used.items() if value and name not in features]:
+            return Refusal(f"it lacks {' and '.join(missing)}{' on AMD' * bool(target.amd)}")
         if form.cap and spec.dropout:
             return Refusal("it takes no cap together with dropout")
         extents, sizes = ([hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
-        if isinstance(fit := self._find_window(spec, form, sizes, *extents[2:]), Refusal):
+        if isinstance(fit := self._find_window(spec, form, target, sizes, *extents[2:]), Refusal):
             return fit
         if max(dims := self._dims(operands)) > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        if refusal := self.refusal(dims, trains(operands), target):
+        if refusal := self.refusal(spec, dims, trains(operands), target):
             return refusal
         if refusal := beyond_the_grid(spec, operands) or beyond_flash_backward(spec, operands):
             return refusal
         if spec.dropout and trains(operands):
             return UNREPEATABLE
-        if self.version == 2 and not spec.jagged and splits_keys(operands):
+        if self.version == 2 and not (spec.jagged or target.amd) and splits_keys(operands):
             return replace(SPLITS, skips=spec.mask is not TRUE)
         return self._offer(spec, target, form.cap == 0 and fit[2].left is None, *extents[2:])
 
@@ -114,6 +122,8 @@ class FlashAttention(KernelPairProvider):
             return Offer(Rank.GENERAL, f"{self.title} waits for the GPU to seed its dropout", skips)
         if self.version == 2 and (9, 0) <= (target.capability or (0, 0)) < (12, 0):
             return Offer(Rank.GENERAL, f"{self.title} does not use this GPU's matrix instructions", skips)
+        if self.version == 4 and target.major == 12:
+            return Offer(Rank.GENERAL, f"{self.title} is not measured to beat version 2 on this GPU", skips)
         suited = simple and queries >= MANY_QUERIES and keys >= MANY_KEYS and not target.lengths_vary
         if target.is_hopper and (sm90.has_gluon() or not suited):  # it beats only our portable scheme
             return Offer(Rank.GENERAL, f"{self.title} is not measured to beat `triton` here", skips)
@@ -126,7 +136,7 @@ class FlashAttention(KernelPairProvider):
         return dims if self.version > 2 and dims == (192, 128) else (common, common)
 
     def _find_window(
-        self, spec: AttentionSpec, form: ScoreForm, sizes: Sequence[int], queries: int, keys: int
+        self, spec: AttentionSpec, form: ScoreForm, target: Target, sizes: Sequence[int], queries: int, keys: int
     ) -> tuple[slice, slice, Window] | Refusal:
         """The mask as `window_size`, with the slices of queries and keys to pass to the kernel."""
         if spec.jagged:
@@ -141,6 +151,8 @@ class FlashAttention(KernelPairProvider):
         (left, right), (first, last, _), end = fit[2], fit[0].indices(queries), fit[1].indices(keys)[1]
         if self.version == 2 and last - first > end and (left is not None if right is None else right >= end):
             return Refusal("it misplaces a window that reaches further right than there are keys")  # its issue 895
+        if self.aligns_top_left(target) and last - first != end and fit[2] != Window():
+            return Refusal("on AMD it aligns a window to the top left or the bottom right, by the release of PyTorch")
         if alibi := None if form.bias is al.ZERO else read_alibi(form.bias):
             aligned = not spec.jagged or spec.jagged.surplus is al.const(0)
             diagonal = 0 if spec.jagged else end - last
@@ -163,14 +175,15 @@ class FlashAttention(KernelPairProvider):
     def _prepare(self, call: Call) -> tuple[slice, slice, Settings] | None:
         """None if dynamic lengths have made the mask one that it cannot take."""
         spec, form, limits = call.spec, accepted_score_form(call.spec), padded_extents(call.spec, call.operands)[2:]
-        if isinstance(fit := self._find_window(spec, form, call.operands.sizes, *limits), Refusal):
+        target = Target.of(call.operands.q.device)
+        if isinstance(fit := self._find_window(spec, form, target, call.operands.sizes, *limits), Refusal):
             return None
         packed: dict[str, Any] = {}
         if spec.jagged:  # with a longest sequence of 1, the kernel would take every sequence to have one query
             packed = {"cu_seqlens_q": call.summaries[0], "cu_seqlens_k": call.summaries[1]}
             packed |= {"max_seqlen_q": max(limits[0], 2), "max_seqlen_k": limits[1]}
         slopes = None if form.bias is al.ZERO else call.summaries[-1].contiguous()
-        return fit[0], fit[1], Settings(form.scale, fit[2], form.cap, spec.dropout, slopes, packed)
+        return fit[0], fit[1], Settings(form.scale, fit[2], form.cap, spec.dropout, slopes, bool(target.amd), packed)
 
     def _inputs(self, call: Call, queries: slice, keys: slice, *like_out: Tensor) -> list[Tensor]:
         (q, k, v), (dim, value_dim) = call.operands[:3], self._dims(call.operands)
@@ -187,7 +200,7 @@ class FlashAttention(KernelPairProvider):
         kernel_pair.save_statistics(stats, lse)
         if settings.dropout:
             kernel_pair.dropout_state(stats)[:2] = state[0].view(torch.int64)
-        _write_result(call, 0, out, queries, result)
+        write_result(call, 0, out, queries, result)
 
     def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
         if (prepared := self._prepare(call)) is None:
@@ -198,7 +211,7 @@ class FlashAttention(KernelPairProvider):
         with torch.cuda.device(q.get_device()):
             grads = self.run_backward((grad, q, k, v, out, lse), kernel_pair.dropout_state(stats)[:2], settings)
         for side, target, result in zip((0, 1, 1), into[:3], grads, strict=True):
-            _write_result(call, side, target, keys if side else queries, result)
+            write_result(call, side, target, keys if side else queries, result)
         if not settings.dropout:
             lse = lse.nan_to_num(math.nan, 0.0, 0.0)  # rows without keys have an infinite one
             redo = Redo(can_redo_on_the_device(call.spec, call.operands), may_give_way=False)
@@ -218,7 +231,7 @@ def _safe_offsets(spec: AttentionSpec, operands: Operands) -> list[Tensor]:
     return [(x * sound).int() for x in sides]
 
 
-def _write_result(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
+def write_result(call: Call, side: int, into: Tensor, part: slice, result: Tensor) -> None:
     """`side` is 0 for queries and 1 for keys. If the layouts agree, `into` takes over the memory, with no copy."""
     if call.spec.jagged:  # tokens of no sequence were never written
         offsets, tokens = call.summaries[side], torch.arange(into.size(2), device=into.device)

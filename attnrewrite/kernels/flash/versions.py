@@ -12,9 +12,12 @@ from torch.backends import cuda
 
 from ...runtime import packages
 from ...runtime.provider import Refusal, Target
+from ...spec import AttentionSpec
+from ..adapters.bands import Window
 from .provider import FlashAttention, Settings
 
 aten = torch.ops.aten
+DATA_CENTRE_BLACKWELL = 10, 11  # major compute capabilities
 WINDOW = "window_size_left", "window_size_right"
 
 
@@ -27,7 +30,7 @@ def _buffers(saved: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 def _overflows_shared_memory(dim: int, train: bool, target: Target) -> Refusal | None:
-    if train and dim > 192 and target.capability not in ((8, 0), (9, 0), (10, 0)):
+    if train and dim > 192 and target.capability not in (None, (8, 0), (9, 0), (10, 0)):
         return Refusal("on this GPU its backward pass takes head sizes of up to 192")
     return None
 
@@ -36,10 +39,23 @@ class Builtin(FlashAttention):
     variant, title, version = "flash", "PyTorch's copy of FlashAttention 2", 2
     features = frozenset({"dropout"})
 
-    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         if not target.assumed and not (cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()):
             return Refusal("this build of PyTorch lacks it, or it is switched off")
+        if target.amd and spec.jagged:
+            return Refusal("on AMD, the layout of its logsumexp for packed sequences depends on the release of PyTorch")
         return _overflows_shared_memory(dims[0], train, target)
+
+    def aligns_top_left(self, target: Target) -> bool:
+        return bool(target.amd)
+
+    @staticmethod
+    def _options(k: Tensor, settings: Settings) -> dict[str, Any]:
+        """On AMD, some releases take -1 for a distance. So a window gets both sides there, and other masks neither."""
+        if not settings.on_amd:
+            return {"scale": settings.scale, **_window(settings)}
+        is_window = settings.window != Window() and not settings.window.is_causal
+        return {"scale": settings.scale, **_window(settings, k.size(1))} if is_window else {"scale": settings.scale}
 
     @staticmethod
     def _shared(q: Tensor, k: Tensor, settings: Settings) -> tuple[Any, ...]:
@@ -48,12 +64,12 @@ class Builtin(FlashAttention):
 
     def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
         shared = self._shared(q, k, settings)
-        return aten._flash_attention_forward(q, k, v, *shared, False, scale=settings.scale, **_window(settings))
+        return aten._flash_attention_forward(q, k, v, *shared, False, **self._options(k, settings))
 
     def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
-        shared, state = self._shared(saved[1], saved[2], settings), state.view(torch.uint64)
-        options = {"scale": settings.scale, **_window(settings)}
-        return aten._flash_attention_backward(*saved, *shared, state, state.new_empty(()), **options)
+        shared, words = self._shared(saved[1], saved[2], settings), state.view(torch.uint64)
+        seeds = state.unbind() if settings.on_amd else (words, words.new_empty(()))
+        return aten._flash_attention_backward(*saved, *shared, *seeds, **self._options(saved[2], settings))
 
 
 class _Package(FlashAttention):
@@ -75,11 +91,16 @@ class _Package(FlashAttention):
 class Version2(_Package):
     variant, title, version = "flash_attn_2", "FlashAttention 2", 2
     features = frozenset({"a cap", "ALiBi", "dropout"})
+    amd_features = frozenset({"ALiBi"})  # it ignores a cap there
     module, package = "flash_attn.flash_attn_interface", "flash-attn 2.7 or later"
     calls: ClassVar = {f"_flash_attn{x}_{way}": WINDOW for x in ("", "_varlen") for way in ("forward", "backward")}
 
-    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
-        return _overflows_shared_memory(dims[0], train, target) or self.missing()
+    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        if spec.dropout and (refusal := _overflows_shared_memory(dims[0], train, target)):
+            return Refusal(f"with dropout, {refusal.reason}")
+        if not (missing := self.missing()) and getattr(self.interface, "USE_TRITON_ROCM", False):
+            return Refusal("its Triton back end for AMD can ignore windows, so it needs the Composable Kernel one")
+        return missing
 
     def _run(self, way: str, settings: Settings, *tensors: Tensor, **more: Any) -> Any:
         options = {"softmax_scale": settings.scale, "causal": settings.window.is_causal, **_window(settings)}
@@ -101,9 +122,9 @@ class Version3(_Package):
     variant, title, version = "flash_attn_3", "FlashAttention 3", 3
     features = frozenset({"a cap"})
     module, package = "flash_attn_interface", "flash-attn-3"
-    calls: ClassVar = {"_flash_attn_forward": WINDOW, "_flash_attn_backward": (*WINDOW, "is_causal")}
+    calls: ClassVar = dict.fromkeys(("_flash_attn_forward", "_flash_attn_backward"), ("cu_seqlens_q", "softcap"))
 
-    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
         if not target.is_hopper:
             return Refusal("it needs a Hopper GPU")
         if train and target.deterministic and dims[0] > 192:
@@ -111,19 +132,22 @@ class Version3(_Package):
         return self.missing()
 
     @staticmethod
-    def _options(settings: Settings) -> dict[str, Any]:
-        return {"softmax_scale": settings.scale, "softcap": settings.cap, **_window(settings), **settings.packed}
+    def _run(function: Any, settings: Settings, *tensors: Tensor, **more: Any) -> Any:
+        """Up to the tag v2.8.3, the window is a pair, and the tensors that we do not pass have no default."""
+        parameters, window = packages.parameters(function), _window(settings)
+        required = (name for name, x in list(parameters.items())[len(tensors) :] if x.default is x.empty)
+        options: dict[str, Any] = dict.fromkeys(required)
+        options |= {"window_size": tuple(window.values())} if "window_size" in parameters else window
+        options |= {"is_causal" if "is_causal" in parameters else "causal": settings.window.is_causal}
+        options |= {"softmax_scale": settings.scale, "softcap": settings.cap, **settings.packed, **more}
+        return function(*tensors, **options)
 
     def run_forward(self, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Sequence[Tensor]:
-        return self.interface._flash_attn_forward(q, k, v, causal=settings.window.is_causal, **self._options(settings))
+        return self._run(self.interface._flash_attn_forward, settings, q, k, v)
 
     def run_backward(self, saved: Sequence[Tensor], state: Tensor, settings: Settings) -> Sequence[Tensor]:
-        grads, options = _buffers(saved), self._options(settings)
-        options |= {
-            "is_causal": settings.window.is_causal,
-            "deterministic": torch.are_deterministic_algorithms_enabled(),
-        }
-        self.interface._flash_attn_backward(*saved, **grads, **options)
+        grads, deterministic = _buffers(saved), torch.are_deterministic_algorithms_enabled()
+        self._run(self.interface._flash_attn_backward, settings, *saved, **grads, deterministic=deterministic)
         return list(grads.values())
 
 
@@ -133,11 +157,13 @@ class Version4(_Package):
     module, package = "flash_attn.cute.interface", "flash-attn-4"
     calls: ClassVar = {"_flash_attn_fwd": (*WINDOW, "return_lse"), "_flash_attn_bwd": (*WINDOW, "deterministic")}
 
-    def refusal(self, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
-        if not target.capability or target.capability[0] not in (9, 10, 11):
-            return Refusal("it needs a Hopper GPU, or a Blackwell one for data centres")
-        if not target.is_hopper and dims[1] > 128:
-            return Refusal("on this GPU it takes head sizes of up to 128, or 192 with values of 128")
+    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+        if target.major not in (9, *DATA_CENTRE_BLACKWELL, 12):
+            return Refusal("it needs a Hopper or Blackwell GPU")
+        if target.major in DATA_CENTRE_BLACKWELL and 128 < dims[1] < 256:
+            return Refusal("on this GPU it takes head sizes of up to 128, 192 with values of 128, or 256")
+        if target.major == 12 and train and (dims[0] > 128 or target.deterministic):
+            return Refusal("on this GPU its backward pass takes head sizes of up to 128, and is not deterministic")
         if train and (0,) < packages.version("quack-kernels") < (0, 6, 4):
             return Refusal("its backward pass can hang with quack-kernels before 0.6.4")
         return self.missing()
