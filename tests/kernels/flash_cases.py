@@ -83,7 +83,7 @@ def added_mask():
 
 def hidden_fills():
     """A bias for each head is not searched for fills."""
-    return (torch.randn(2, 2, 1, KEYS).masked_fill(~padding([KEYS, 200], KEYS), -6e4),)
+    return (torch.randn(2, 2, 1, KEYS).masked_fill(~padding([KEYS, 200], KEYS), torch.finfo(torch.bfloat16).min),)
 
 
 CASES = {
@@ -102,13 +102,12 @@ CASES = {
         lambda s, i, j, bias: s + bias.detach(),
         hidden_fills,
         (QUERIES, KEYS),
-        dtype=torch.float16,
         train=False,
         skips=False,
     ),
     "table on an image": Case(table_on_an_image, lambda: [torch.randn(2, 2 * QUERIES - 1)], train=False),
     "blocks for each head": Case(blocks_for_each_head, layout, (QUERIES, KEYS), heads=(4, 2), train=False),
-    "heads of 256": Case(documents, document_ids, dims=(256, 256), heads=(2, 1), train=False),
+    "heads of 256": Case(documents, document_ids, dims=(256, 256), heads=(2, 1)),
     "one query": Case(
         lambda s, i, j, keep: only(keep, s),
         lambda: [padding([KEYS, 130], KEYS)],

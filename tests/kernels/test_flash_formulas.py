@@ -115,6 +115,23 @@ def test_huge_logits_and_their_sinks_are_redone(on_the_device, monkeypatch):
     check_case(case, "cpu")
 
 
+def test_a_bias_that_fills_a_whole_head_gives_the_average():
+    bias = torch.randn(2, 4, 1, 24).index_fill(1, torch.tensor(2), torch.finfo(torch.bfloat16).min)
+    check_case(
+        Case(
+            lambda s, i, j, x: s + x.detach(),
+            lambda: [bias],
+            (24, 24),
+            (8, 8),
+            (4, 4),
+            train=False,
+            skips=False,
+            redone=True,
+        ),
+        "cpu",
+    )
+
+
 @needs_triton
 @interpreted
 def test_nan_in_an_added_mask_reaches_the_output():

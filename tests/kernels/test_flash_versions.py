@@ -58,6 +58,15 @@ def test_what_a_version_takes(kernel, target, spec, shape, expected, monkeypatch
     assert found == "runs" if expected == "runs" else expected in found
 
 
+def test_version_4_trains_no_groups_with_narrower_values_on_hopper(monkeypatch):
+    pretend(monkeypatch, HOPPER, "flash_attn_4")
+    q, k, v = (x.half().requires_grad_() for x in qkv(dim=192, kv_heads=2, value_dim=128))
+    assert (
+        "one head size"
+        in plan(WINDOW, Operands(q, k, v, None, [], []), HOPPER, Options(kernel=("flash_attn_4",))).reason
+    )
+
+
 def test_the_triton_back_end_for_amd_is_refused(monkeypatch):
     pretend(monkeypatch, MI300, "flash_attn_2")
     monkeypatch.setattr(flash_attn_2, "USE_TRITON_ROCM", True)

@@ -59,7 +59,7 @@ class FlashAttention(KernelPairProvider):
     version: int
 
     @abstractmethod
-    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, operands: Operands, train: bool, target: Target) -> Refusal | None:
         """Why this version cannot run here, such as a missing package or too old a GPU."""
 
     @abstractmethod
@@ -99,9 +99,9 @@ class FlashAttention(KernelPairProvider):
         extents, sizes = ([hint(n) for n in x] for x in (padded_extents(spec, operands), operands.sizes))
         if isinstance(fit := self._find_window(spec, form, target, sizes, *extents[2:]), Refusal):
             return fit
-        if max(dims := self._dims(operands)) > MAX_DIM:
+        if max(self._dims(operands)) > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        if refusal := self.refusal(spec, dims, trains(operands), target):
+        if refusal := self.refusal(spec, operands, trains(operands), target):
             return refusal
         if refusal := beyond_the_grid(spec, operands) or beyond_flash_backward(spec, operands):
             return refusal

@@ -12,7 +12,7 @@ from torch.backends import cuda
 
 from ...runtime import packages
 from ...runtime.provider import Refusal, Target
-from ...spec import AttentionSpec
+from ...spec import AttentionSpec, Operands
 from ..adapters.bands import Window
 from .provider import FlashAttention, Settings
 
@@ -39,12 +39,12 @@ class Builtin(FlashAttention):
     variant, title, version = "flash", "PyTorch's copy of FlashAttention 2", 2
     features = frozenset({"dropout"})
 
-    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, operands: Operands, train: bool, target: Target) -> Refusal | None:
         if not target.assumed and not (cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()):
             return Refusal("this build of PyTorch lacks it, or it is switched off")
         if target.amd and spec.jagged:
             return Refusal("on AMD, the layout of its logsumexp for packed sequences depends on the release of PyTorch")
-        return _overflows_shared_memory(dims[0], train, target)
+        return _overflows_shared_memory(self._dims(operands)[0], train, target)
 
     def aligns_top_left(self, target: Target) -> bool:
         return bool(target.amd)
@@ -95,8 +95,8 @@ class Version2(_Package):
     module, package = "flash_attn.flash_attn_interface", "flash-attn 2.7 or later"
     calls: ClassVar = {f"_flash_attn{x}_{way}": WINDOW for x in ("", "_varlen") for way in ("forward", "backward")}
 
-    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
-        if spec.dropout and (refusal := _overflows_shared_memory(dims[0], train, target)):
+    def refusal(self, spec: AttentionSpec, operands: Operands, train: bool, target: Target) -> Refusal | None:
+        if spec.dropout and (refusal := _overflows_shared_memory(self._dims(operands)[0], train, target)):
             return Refusal(f"with dropout, {refusal.reason}")
         if not (missing := self.missing()) and getattr(self.interface, "USE_TRITON_ROCM", False):
             return Refusal("its Triton back end for AMD can ignore windows, so it needs the Composable Kernel one")
@@ -124,10 +124,10 @@ class Version3(_Package):
     module, package = "flash_attn_interface", "flash-attn-3"
     calls: ClassVar = dict.fromkeys(("_flash_attn_forward", "_flash_attn_backward"), ("cu_seqlens_q", "softcap"))
 
-    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, operands: Operands, train: bool, target: Target) -> Refusal | None:
         if not target.is_hopper:
             return Refusal("it needs a Hopper GPU")
-        if train and target.deterministic and dims[0] > 192:
+        if train and target.deterministic and self._dims(operands)[0] > 192:
             return Refusal("its deterministic backward pass takes head sizes of up to 192")
         return self.missing()
 
@@ -157,9 +157,12 @@ class Version4(_Package):
     module, package = "flash_attn.cute.interface", "flash-attn-4"
     calls: ClassVar = {"_flash_attn_fwd": (*WINDOW, "return_lse"), "_flash_attn_bwd": (*WINDOW, "deterministic")}
 
-    def refusal(self, spec: AttentionSpec, dims: tuple[int, int], train: bool, target: Target) -> Refusal | None:
+    def refusal(self, spec: AttentionSpec, operands: Operands, train: bool, target: Target) -> Refusal | None:
         if target.major not in (9, *DATA_CENTRE_BLACKWELL, 12):
             return Refusal("it needs a Hopper or Blackwell GPU")
+        dims = self._dims(operands)
+        if target.is_hopper and train and dims[0] != dims[1] and operands.q.size(1) != operands.k.size(1):
+            return Refusal("on Hopper it trains grouped heads only if keys and values have one head size")
         if target.major in DATA_CENTRE_BLACKWELL and 128 < dims[1] < 256:
             return Refusal("on this GPU it takes head sizes of up to 128, 192 with values of 128, or 256")
         if target.major == 12 and train and (dims[0] > 128 or target.deterministic):

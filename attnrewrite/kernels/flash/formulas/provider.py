@@ -50,9 +50,9 @@ class Formulas(Version4):
             return Refusal("it runs formulas only in half precision, on Hopper and on Blackwell for data centres")
         if refusal := _beyond_its_formulas(spec, operands, target):
             return refusal
-        if max(dims := self._dims(operands)) > MAX_DIM:
+        if max(self._dims(operands)) > MAX_DIM:
             return Refusal(f"it takes head sizes of up to {MAX_DIM}")
-        refusal = self.refusal(spec, dims, has_backward(operands), target) or too_long(spec, operands)
+        refusal = self.refusal(spec, operands, has_backward(operands), target) or too_long(spec, operands)
         if refusal := refusal or beyond_the_grid(spec, operands) or beyond_flash_backward(spec, operands):
             return refusal
         keep = form_of(spec).keep
