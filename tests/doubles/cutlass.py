@@ -69,7 +69,7 @@ class Auxiliary:
         return _scalar(self.tensor[tuple(index)])
 
 
-def _unary(function, x, fastmath=False):
+def _unary(function, x, approx=False):
     assert type(x) is Float32
     return Float32(function(x.value))
 
@@ -82,6 +82,7 @@ cute = SimpleNamespace(
     size=math.prod,
     make_rmem_tensor=lambda shape, kind: Vector([None] * math.prod(shape), kind),
     math=SimpleNamespace(
+        div=lambda a, b, full=False: a / b,
         min=partial(_extreme, torch.minimum, torch.fmin),
         max=partial(_extreme, torch.maximum, torch.fmax),
         **{name: partial(_unary, getattr(torch, name)) for name in ("abs", "exp", "log", "sqrt", "tanh")},

@@ -11,6 +11,8 @@ from ....spec import linear
 from ....spec.expr import Expr
 from ...common.printer import ARITHMETIC, Statements, needs_int64
 
+# FlashAttention unrolls a formula for each score of a thread. The correctly rounded quotient and root have a branch
+# each, which can make that take minutes to compile. Those used here are good to two units in the last place.
 PRELUDE = """\
 Boolean, Int32, Int64, Float32 = cutlass.Boolean, cutlass.Int32, cutlass.Int64, cutlass.Float32
 cute = cutlass.cute
@@ -33,6 +35,16 @@ def fmin(a, b):
 
 def fmax(a, b):
     return cute.math.max(a, b, propagate_nan=True)
+
+def divide(a, b):
+    return cute.math.div(a, b, full=True)
+
+def tanh(x):
+    square, series = x * x, Float32(62 / 2835)
+    for coefficient in (-17 / 315, 2 / 15, -1 / 3, 1.0):
+        series = series * square + Float32(coefficient)
+    far = Float32(1.0) - divide(Float32(2.0), cute.math.exp(x + x) + Float32(1.0))
+    return select(square < Float32(0.09), x * series, far)
 """
 TEMPLATES = {
     **ARITHMETIC,
@@ -45,8 +57,11 @@ TEMPLATES = {
     "clamp": "fmin(fmax({0}, {1}), {2})",
     "to_float": "{0}",
     "to_int": "{0}",
-    "sigmoid": "Float32(1.0) / (Float32(1.0) + cute.math.exp(-{0}))",
-    **{op: f"cute.math.{op}({{0}})" for op in ("abs", "exp", "log", "sqrt", "tanh")},
+    "sigmoid": "divide(Float32(1.0), Float32(1.0) + cute.math.exp(-{0}))",
+    "div": "divide({0}, {1})",
+    "sqrt": "cute.math.sqrt({0}, approx=True)",
+    "tanh": "tanh({0})",
+    **{op: f"cute.math.{op}({{0}})" for op in ("abs", "exp", "log")},
 }
 INT_TEMPLATES = {"maximum": "greatest({0}, {1})", "minimum": "least({0}, {1})", "abs": "greatest({0}, -{0})"}
 HALVES = {"float16": "cutlass.Float16", "bfloat16": "cutlass.BFloat16"}
@@ -84,7 +99,7 @@ class Printer(Statements):
         if x.op == "round":
             return f"{HALVES[x.value]}({self(x.args[0])})" if x.value in HALVES else self(x.args[0])
         if x.op == "tanh" and self.fast_tanh:
-            return f"cute.math.tanh({self(x.args[0])}, fastmath=True)"
+            return f"cute.math.tanh({self(x.args[0])}, approx=True)"
         template = INT_TEMPLATES.get(x.op, TEMPLATES[x.op]) if x.kind == "int" else TEMPLATES[x.op]
         if x.op == "mod" and linear.nonnegative(x.args[0]):
             template = "{0} % {1}"
