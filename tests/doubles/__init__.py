@@ -10,7 +10,7 @@ from attnrewrite.kernels import Target
 from attnrewrite.kernels.flash import versions
 from attnrewrite.kernels.npu import library
 from attnrewrite.runtime import packages
-from tests.doubles import flash_attn_2, flash_attn_3, flash_attn_4, torch_flash, torch_npu
+from tests.doubles import cutlass, flash_attn_2, flash_attn_3, flash_attn_4, torch_flash, torch_npu
 
 HOPPER = Target("cuda", (9, 0))
 MODULES = {
@@ -28,6 +28,8 @@ def pretend(monkeypatch, target, *kernels):
     library.library_of.cache_clear()
     for kernel, (name, double) in MODULES.items():
         monkeypatch.setitem(sys.modules, name, double if kernel in kernels else None)
+    if "flash_attn_4" in kernels:
+        monkeypatch.setitem(sys.modules, "cutlass", cutlass)
     if "flash" in kernels:
         monkeypatch.setattr(versions, "aten", torch_flash)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
