@@ -26,14 +26,15 @@ from ..spec.neighborhood import Window, mask_of
 PACKAGES = "triton", "triton-ascend", "flash-attn", "flash-attn-3", "flash-attn-4", "natten", "torch-npu"
 VARIABLES = [f"ATTNREWRITE_{name}" for name in ("CACHE_DIR", "KERNEL", "LOG", "REPORT")]
 VARIABLES += ["CXX", "NPU_FA2_SPARSE_MODE", "TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH"]
-ON_NVIDIA = "an NVIDIA GPU, with a CUDA build of torch"
+ON_A_GPU = "a GPU of NVIDIA or AMD, with a build of torch for it"
 HOW_TO_GET = {
-    **dict.fromkeys(("cudnn", "efficient", "flash_attn"), ON_NVIDIA),
+    "cudnn": "an NVIDIA GPU, with a CUDA build of torch",
+    **dict.fromkeys(("efficient", "flash_attn"), ON_A_GPU),
     "cpp": "g++ or clang++, on Linux or macOS",
-    "triton": f"{ON_NVIDIA}; pip install 'triton>=3.6'",
+    "triton": f"{ON_A_GPU}; pip install 'triton>=3.6'",
     "npu": "an Ascend NPU; pip install torch-npu, in the version of torch",
     "natten": "pip install --no-build-isolation 'natten>=0.21.7'",
-    "flash_attn_2": f"{ON_NVIDIA}; pip install --no-build-isolation flash-attn",
+    "flash_attn_2": f"{ON_A_GPU}, up to 2.13; pip install --no-build-isolation flash-attn",
     "flash_attn_3": "a Hopper GPU; build the folder `hopper` of flash-attention's repository",
     "flash_attn_4": "a Hopper or Blackwell GPU; pip install --pre flash-attn-4 'quack-kernels>=0.6.4'",
 }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnrewrite.kernels import Target
 from tests.helpers import compiled
 from tests.kernels.flash_cases import CASES, DYNAMIC_CASES
 from tests.kernels.flash_watch import check_case
@@ -13,7 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:attnrewrite")]
 @pytest.fixture(autouse=True)
 def package():
     pytest.importorskip("flash_attn.cute.interface")
-    if torch.cuda.get_device_capability()[0] not in (9, 10, 11):
+    if (Target.of(torch.device("cuda", 0)).capability or (0, 0))[0] not in (9, 10, 11):
         pytest.skip("needs Hopper, or Blackwell for data centres")
 
 

@@ -59,8 +59,8 @@ def test_an_autoencoders_sdpa_call():
     def f(q, k, v):
         return F.scaled_dot_product_attention(*(x.flatten(2).mT[:, None].contiguous() for x in (q, k, v)))
 
-    (site,) = check(f, *tokens(3, 1, 512, 50, 50), rewritten=torch.compile(f, backend="attnrewrite"))
-    assert site.kernel == "triton" or not is_hopper()
+    sites = check(f, *tokens(3, 1, 512, 50, 50), rewritten=torch.compile(f, backend="attnrewrite"))
+    assert [site.kernel for site in sites] == ["triton"] * is_hopper()
 
 
 def test_lengths_that_vary():

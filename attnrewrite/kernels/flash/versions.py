@@ -14,6 +14,7 @@ from ...runtime import packages
 from ...runtime.provider import Refusal, Target
 from ...spec import AttentionSpec, Operands
 from ..adapters.bands import Window
+from ..adapters.limits import replaced_flash
 from .provider import FlashAttention, Settings
 
 aten = torch.ops.aten
@@ -44,7 +45,7 @@ class Builtin(FlashAttention):
             return Refusal("this build of PyTorch lacks it, or it is switched off")
         if target.amd and spec.jagged:
             return Refusal("on AMD, the layout of its logsumexp for packed sequences depends on the release of PyTorch")
-        return _overflows_shared_memory(self._dims(operands)[0], train, target)
+        return replaced_flash() or _overflows_shared_memory(self._dims(operands)[0], train, target)
 
     def aligns_top_left(self, target: Target) -> bool:
         return bool(target.amd)
