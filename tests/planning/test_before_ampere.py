@@ -118,7 +118,7 @@ def test_choice(spec, shape, key, reason, card):
 @pytest.mark.parametrize("kernel", ["triton", "csr", "flash_attn", "flash", "cudnn"])
 def test_no_pin_reaches_a_kernel_that_cannot_run(kernel, card):
     chosen = plan(*site(CAUSAL), card, Options(kernel=(kernel,), force=True))
-    assert chosen.provider is None and "8.0" in chosen.reason
+    assert chosen.provider is None and "sm_80" in chosen.reason
 
 
 @CARDS

@@ -409,4 +409,4 @@ def test_a_scan_takes_long_rows(target, train, monkeypatch):
     assert [choice(RETENTION, n) for n in (4096, 2**14, 2**17)] == ["triton", "scan", "scan"]
     assert choice(LINEAR, 4096) == "scan" != choice(LINEAR, 128)
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
-    assert choice(RETENTION, 2048) == "scan"
+    assert [choice(RETENTION, n) for n in (2048, 4096)] == ["scan" if target.is_hopper else "triton", "scan"]

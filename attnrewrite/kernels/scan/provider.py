@@ -38,9 +38,13 @@ class Scan(Provider):
         least = LEAST_SAVING_BEFORE_AMPERE if target.is_before_ampere and operands.q.itemsize == 2 else LEAST_SAVING
         if (saving := _saving(form, operands)) < least:
             return Offer(Rank.NO_GAIN, "there are too few tokens for heads of this size")
-        leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and in_steps_on_a_gpu else LEADING_SAVING
+        leading = LEADING_SAVING_IN_CHUNKS_ON_A_GPU if form.shift and target.device != "cpu" else LEADING_SAVING
         leading = LEADING_SAVING_BESIDE_TENSOR_CORES if in_steps_on_a_gpu and operands.q.itemsize == 2 else leading
-        rank = Rank.TAILORED if is_fused or saving >= leading else Rank.GENERAL
+        rank = (
+            Rank.TAILORED
+            if (is_fused and (target.is_hopper or target.device == "cpu")) or saving >= leading
+            else Rank.GENERAL
+        )
         if not form.shift:
             return Offer(rank, "multiplies the keys and values first, in time linear in the length")
         if target.device == "cpu" and (tiny := too_tiny(spec, operands)):

@@ -184,9 +184,7 @@ def _check_offsets(spec: AttentionSpec, *arguments: Any) -> None:
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
     has_matrix_units = (target.capability or (0, 0)) >= (8, 0) or (target.amd or "").startswith(AMD_WITH_MATRIX_UNITS)
     if target.device not in ("cpu", "cuda") or (target.device == "cuda" and not has_matrix_units):
-        return Refusal(
-            "it needs an NVIDIA GPU of compute capability 8.0 or more, or one of AMD from MI200 or RDNA 3 on"
-        )
+        return Refusal("it needs an NVIDIA GPU from sm_80 on, or one of AMD from MI200 or RDNA 3 on")
     if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         return Refusal("it needs a GPU")
     try:
