@@ -48,7 +48,7 @@ class _OnGpu(Stock, Vendor):
     def offer(self, spec: AttentionSpec, operands: Operands, target: Target, with_bias: bool) -> Offer | Refusal:
         q, k, v = qkv = operands[:3]
         if target.is_before_ampere and (self.variant != "efficient" or q.dtype == torch.bfloat16):
-            return Refusal("before compute capability 8.0 there is only the efficient kernel, and not for bfloat16")
+            return Refusal("before sm_80 there is only the efficient kernel, and not for bfloat16")
         steps = [n for x in qkv for n in (x.storage_offset(), x.size(3), *x.stride()[:3])]
         aligned = all(guard(n % ALIGNMENT == 0) for n in steps)
         if not aligned or any(hint(n) == 0 for x in qkv for n in x.stride()):
