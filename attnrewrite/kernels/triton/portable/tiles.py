@@ -42,8 +42,10 @@ def _suits_two_warps(problem: Problem) -> bool:
     spec, (batch, heads, _, keys) = problem.spec, problem.extents
     if spec.dropout or spec.gate is not ONE or holds_products(spec.score) or problem.only_if or problem.draft.is_traced:
         return False
+    if problem.sums or masks.matrix_loads(masks.fills(spec).plain_score):
+        return False
     if not problem.side:
-        return not problem.sums
+        return True
     if problem.tiling.mapped or masks.matrix_loads(*spec.formulas):
         return bool(problem.tiling.walks)
     least = MIN_KEY_BLOCKS_FOR_TWO_WARPS * multiprocessors(problem.draft.device)
