@@ -58,6 +58,10 @@ def load(compiled: Any, gpu: int) -> tuple[int, int, int, int]:
     return handle, registers, spilled, threads
 
 
+def tensor_memory(compiled: Any) -> int:
+    return getattr(compiled.metadata, "tmem_size", None) or 0  # AMD's compiler has no such field
+
+
 def build_launcher(compiled: Any) -> None:
     """Loads the kernel as its first launch would, and raises if that fails."""
     compiled._init_handles()

@@ -81,7 +81,7 @@ def _portably(
         return Plan(None, None, "PyTorch's own operators gain nothing here", {})
     if isinstance(verdict, Refusal) or (verdict.rank is Rank.NO_GAIN and not options.force):
         advice = "rewrite it without `portable`"
-        if target.device == "cuda" and not missing_support(spec, operands, target):
+        if target.capability and not missing_support(spec, operands, target):
             advice = "add `--compile`, or call `attnrewrite.package`, for a package that carries our kernel"
         return Plan(
             None, None, f"scaled_dot_product_attention cannot take it, as {verdict.reason}; {advice}", {}, advice

@@ -75,7 +75,7 @@ def target_of(program: Program, match: Match, options: Options) -> Target:
     """Timing is off in deterministic mode, as another tile would round otherwise."""
     mode = program.modes[match.second]
     target = Target.of(example(match.second).device, mode.checkpointed)
-    tunes = options.tunes and target.capability is not None and not target.deterministic
+    tunes = options.tunes and bool(target.capability or target.amd) and not target.deterministic
     shard, any_address = match.shard.number if match.shard else None, options.compiler != "inductor"
     return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=shard, any_address=any_address)
 

@@ -11,6 +11,7 @@ import hashlib
 import json
 import logging
 import math
+import os
 import statistics
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -52,6 +53,7 @@ def fastest(question: Mapping[str, Any], candidates: Mapping[str, Callable[[], S
 
 def _machine(device: torch.device) -> list[str]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    name += os.environ.get("TRITON_OVERRIDE_ARCH", "")
     return [name, str(torch.__version__), ".".join(map(str, packages.version("triton"))), fingerprint()]
 
 

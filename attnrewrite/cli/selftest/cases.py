@@ -13,11 +13,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels import TRITON, Provider, Target
+from ...kernels import PROVIDERS, TRITON, Provider, Target
 from ...kernels.triton import choosing
 from ...planning.options import Options
 from ...planning.planner import plan
 from ...runtime import faults, timings
+from ...runtime.first_run.verdicts import WrongResult
 from ...spec import Operands
 from .sites import SITES, Function, Program, operands_of
 
@@ -53,6 +54,8 @@ def run(case: Case) -> Outcome | None:
         with warnings.catch_warnings(action="ignore"):
             warnings.filterwarnings("error", "attnrewrite")
             return _run(case)
+    except WrongResult as error:
+        return Outcome("WRONG", str(error))
     except Exception as error:
         verdict: Literal["skipped", "FAILED"] = "skipped" if faults.is_out_of_memory(error) else "FAILED"
         return Outcome(verdict, f"{type(error).__name__}: {faults.cause_of(error)}")
@@ -60,7 +63,7 @@ def run(case: Case) -> Outcome | None:
 
 def _run(case: Case) -> Outcome | None:
     (program, operands), target = _program(case.device, case.site), Target.of(torch.device(case.device))
-    options, provider = Options(kernel=(case.kernel,), strict=True), None
+    options, provider = Options(kernel=(case.kernel,), exclude=_others(case.kernel), strict=True), None
     for trains in (True, False) if SITES[case.site].trains else (False,):
         q, k, v, *tensors = _leaves(operands, trains)
         if provider := plan(program.spec, Operands(q, k, v, None, tensors, []), target, options).provider:
@@ -81,7 +84,17 @@ def _run(case: Case) -> Outcome | None:
 
 
 def name_of(provider: Provider) -> str:
-    return provider.variant or provider.name
+    """PyTorch's copy of FlashAttention is a variant of two kernels, and keeps its name only as one of `sdpa`."""
+    return (
+        provider.name
+        if (provider.name, provider.variant) == ("flash_attn", "flash")
+        else provider.variant or provider.name
+    )
+
+
+def _others(kernel: str) -> tuple[str, ...]:
+    own = {name for x in PROVIDERS if name_of(x) == kernel for name in (x.name, x.variant)}
+    return tuple(dict.fromkeys(name_of(x) for x in PROVIDERS if name_of(x) not in own))
 
 
 @lru_cache(maxsize=1)

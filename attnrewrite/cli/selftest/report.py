@@ -35,7 +35,7 @@ def try_kernels(kernels: Sequence[str], echo: Callable[[str], object]) -> bool:
             results[case] = outcome
             echo(_line(case, outcome))
     echo("")
-    ran = {name for x in PROVIDERS for case in results if name_of(x) == case.kernel for name in (x.name, x.variant)}
+    ran = {case.kernel for case in results}
     if idle := [x for x in _names(kernels) if x not in ran]:
         echo(f"Not run here: {', '.join(idle)}. `attnrewrite doctor` says what they need.")
     if missed := _missed_schemes(devices[0], results):

@@ -30,10 +30,9 @@ from .first_run import check_scan
 from .form import LinearForm
 from .steps import shifted
 
-MAX_DIM = 256
-_failed: set[tuple[torch.dtype, int, int]] = (
-    set()
-)  # the dtypes and head sizes for which the kernel cannot be built, or is wrong
+MAX_DIM, MAX_DIM_ON_OTHERS = 256, 128  # on Hopper, and on GPUs where wider ones would spill
+# The dtypes and head sizes for which the kernel cannot be built, or is wrong
+_failed: set[tuple[torch.dtype, int, int]] = set()
 
 
 def runs_on(device: torch.device) -> bool:
@@ -45,7 +44,10 @@ def runs_on(device: torch.device) -> bool:
 def takes(form: LinearForm, operands: Operands) -> bool:
     """A decay's gradient would be the difference of two rounded scans, whose errors add up along the sequence."""
     q, _, v = operands[:3]
-    if not form.shift or q.itemsize != 2 or max(hint(x.size(3)) for x in (q, v)) > MAX_DIM or not runs_on(q.device):
+    if not form.shift or q.itemsize != 2 or not runs_on(q.device):
+        return False
+    spills = q.is_cuda and torch.cuda.is_available() and not Target.of(q.device).is_hopper
+    if max(hint(x.size(3)) for x in (q, v)) > (MAX_DIM_ON_OTHERS if spills else MAX_DIM):
         return False
     if q.dtype == torch.float16 and (form.query.factor is not ONE or form.key.factor is not ONE):
         return False  # what goes into the scan or comes out may be beyond its range

@@ -29,6 +29,7 @@ class Architecture(NamedTuple):
     schemes: tuple[Scheme, ...]
     carried_schemes: tuple[Scheme, ...]  # for a package: no descriptors, no Gluon
     launches_early: bool = False  # whether it has programmatic dependent launch
+    wide_atomics: bool = False  # see `Variant`
     check: Callable[[Any], object] = bool  # raises `Rejected` for a compiled kernel that must not run
     rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
     wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
@@ -53,6 +54,7 @@ HOPPER = Architecture(
     (Pooled(has_tma=True), Split(), Teams(), OnePass(), WarpSpecialised(), Relay(), Plain(plain_tiles, has_tma=True)),
     carried_schemes=(Pooled(), Split(), Plain(plain_tiles)),
     launches_early=True,
+    wide_atomics=True,
     check=audit.check,
     rivals_cudnn=True,
     wide_schemes=(Wide(), Slabs(), Chunks()),

@@ -37,11 +37,11 @@ def tried_plan(
     maker: PlanMaker, check: trials.Check, arguments: Sequence[Any], exact: bool, reruns: bool = False
 ) -> LaunchPlan:
     plan, attempts = maker.best(arguments, exact)
-    kernels = (x for attempt in attempts for x in kernels_of(attempt.problem.draft, arguments[0].dtype))
+    kernels = (x for attempt in attempts for x in compiled_kernels(attempt.problem.draft, arguments[0].dtype))
     return trials.on_trial(plan, kernels, arguments[0].device, check, reruns)
 
 
-def kernels_of(draft: KernelDraft, dtype: torch.dtype) -> list[Hashable]:
+def compiled_kernels(draft: KernelDraft, dtype: torch.dtype) -> list[Hashable]:
     """What tells its compiled kernels from all others. The interpreter has only their functions."""
     return [(getattr(x.compiled, "hash", x.function), dtype) for x in draft.launches]
 

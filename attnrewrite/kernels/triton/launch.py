@@ -27,7 +27,8 @@ from .layout import Descriptor, Unspecialised
 log = logging.getLogger("attnrewrite")
 _building = threading.Lock()  # Triton's settings belong to the process
 _loaded: dict[tuple[str, int], driver.Kernel] = {}  # for good, as a CUDA graph may hold any of them
-_starved: set[str] = set()  # kernels that spill nearly everything, as ptxas has one do that wants too many registers
+_starved: set[str] = set()  # kernels that wanted too many registers, so that the assembler gave them hardly any
+TENSOR_MEMORY = 512  # columns
 REGISTERS, MAX_REGISTERS, STARVED_REGISTERS = 2**16, 255, 64  # of a multiprocessor, and of a thread
 
 
@@ -124,13 +125,15 @@ class KernelDraft(Draft):
         torch.cuda.set_device(self._gpu)
         compiled = self._compile_and_load(launch, launch.options)
         if compiled.hash in _starved:
+            if self.is_traced:
+                raise Rejected(f"{compiled.name} needs a cap on its registers, which Inductor would not pass on")
             most = min(MAX_REGISTERS, REGISTERS // (32 * compiled.metadata.num_warps))
             return self._compile_and_load(launch, {**launch.options, "maxnreg": launch.options.get("maxnreg") or most})
         return compiled
 
     def _compile_and_load(self, launch: Launch, options: Mapping[str, Any]) -> Any:
         compiled = triton_compiler.compile_kernel(launch.function, launch.examples, options)
-        _check_shared_memory(compiled, self.device)
+        _check_room(compiled, self.device)
         if devices.is_rocm():
             triton_compiler.build_launcher(compiled)
         elif (key := (compiled.hash, self._gpu)) not in _loaded:
@@ -221,7 +224,10 @@ def _for_amd(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in options.items() if name != "maxnreg"} | {"enable_fp_fusion": False}
 
 
-def _check_shared_memory(compiled: Any, device: torch.device) -> None:
+def _check_room(compiled: Any, device: torch.device) -> None:
+    """For a kernel that overflows Blackwell's tensor memory, Triton compiles nothing but a trap."""
+    if (columns := triton_compiler.tensor_memory(compiled)) > TENSOR_MEMORY:
+        raise Rejected(f"{compiled.name} needs {columns} columns of tensor memory, and the GPU has {TENSOR_MEMORY}")
     gpu, shared = gpu_of(device), compiled.metadata.shared
     if gpu and shared > gpu.shared_bytes:
         raise Rejected(f"{compiled.name} needs {shared:,} bytes of shared memory, and the GPU has {gpu.shared_bytes:,}")

@@ -71,6 +71,7 @@ class Passes:
             only_if=self.only_if,
             exact_peak=self.chooser.route.with_peak,
             remainders=self.chooser.route.remainders,
+            wide_atomics=self.chooser.architecture.wide_atomics,
         )
 
     def forward(self, results: Results) -> None:

@@ -81,6 +81,7 @@ class Problem:
     only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results
     exact_peak: bool  # whether each row's peak must be its largest logit
     remainders: bool  # see `Route.remainders`
+    wide_atomics: bool  # see `Variant`
 
     def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
@@ -187,6 +188,7 @@ class Problem:
             exact_peak=self.exact_peak,
             remainders=self.remainders,
             early=self.draft.launches_early,
+            wide_atomics=self.wide_atomics,
             product_dims=tuple(x.features(self.operands.tensors) for x in further_products(self.spec.score)),
         )
 

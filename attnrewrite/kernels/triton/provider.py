@@ -54,7 +54,7 @@ from .skipping.tiling import Tiling, tiling_of
 from .speed import speed_of
 
 MAX_FAST_SINGLE_DIM = 128
-AMD_WITH_MATRIX_UNITS = "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"
+INSTINCT, RADEON = ("gfx90a", "gfx94", "gfx95"), ("gfx11", "gfx12")  # those of AMD's GPUs that have matrix units
 
 
 class Triton(PlannedProvider):
@@ -81,10 +81,13 @@ class Triton(PlannedProvider):
         skipping += "; reads the pages where they lie" * bool(spec.pages)
         if not target.assumed and is_interpreted():
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
-        if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and not uses_tf32():
+        if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and (target.amd or not uses_tf32()):
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
-        if has_wide_heads(operands) and not target.is_hopper:
-            return _untimed_offer(operands)
+        if (target.amd or "").startswith(RADEON):
+            return _untimed_offer(operands, Rank.FALLBACK, "its tiles spill many registers on a Radeon")
+        if has_wide_heads(operands) and not target.is_hopper:  # plain products are then hard to beat
+            doubt = f"on this GPU it is not known to be faster with head sizes over {MAX_TILE_WIDTH}"
+            return _untimed_offer(operands, Rank.TAILORED, doubt)
         was_raced = target.is_hopper and not (target.assumed or _takes_a_mask(spec))
         schemes = HOPPER.schemes_for(operands) if was_raced else ()
         rank = Rank.MEASURED if any(x.beats_cudnn(spec, operands) for x in schemes) else Rank.TAILORED
@@ -182,7 +185,7 @@ def _check_offsets(spec: AttentionSpec, *arguments: Any) -> None:
 
 
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
-    has_matrix_units = (target.capability or (0, 0)) >= (8, 0) or (target.amd or "").startswith(AMD_WITH_MATRIX_UNITS)
+    has_matrix_units = (target.capability or (0, 0)) >= (8, 0) or (target.amd or "").startswith(INSTINCT + RADEON)
     if target.device not in ("cpu", "cuda") or (target.device == "cuda" and not has_matrix_units):
         return Refusal("it needs an NVIDIA GPU from sm_80 on, or one of AMD from MI200 or RDNA 3 on")
     if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
@@ -222,11 +225,10 @@ def _lacking_for_wide_heads(spec: AttentionSpec, operands: Operands) -> str | No
     return next((name for name, found in kinds.items() if found), None)
 
 
-def _untimed_offer(operands: Operands) -> Offer:
-    """With wide heads, plain products are hard to beat."""
+def _untimed_offer(operands: Operands, rank: Rank, doubt: str) -> Offer:
     if math.prod(map(hint, operands.extents)) >= TOO_MANY_SCORES:
-        return Offer(Rank.TAILORED, "generated for these formulas, as the scores are too many to keep")
-    return Offer(Rank.NO_GAIN, f"on this GPU it is not known to be faster with head sizes over {MAX_TILE_WIDTH}")
+        return Offer(rank, "generated for these formulas, as the scores are too many to keep")
+    return Offer(Rank.NO_GAIN, doubt)
 
 
 def _has_aligned_rows(pool: Tensor) -> bool:

@@ -18,7 +18,7 @@ from .codegen.build import build
 from .codegen.source import module
 from .copies import readable
 from .device import cdiv, multiprocessors, next_power_of_two
-from .first_run import kernels_of
+from .first_run import compiled_kernels
 from .launch import KernelDraft
 from .layout import ALIGNMENT, Unspecialised, widths
 from .scheme import with_strides
@@ -35,7 +35,7 @@ def plans(strict: bool, reverse: bool, max_exponent: float, check: trials.Check)
         with new_draft(arguments, arguments[1].device, exact) as draft:
             constants = {"STRICT": strict, "REVERSE": reverse, "MAX_BITS": max_exponent / math.log(2)}
             _launch(draft, constants, *draft.arguments)
-        return trials.on_trial(draft.plan([]), kernels_of(draft, arguments[1].dtype), draft.device, check)
+        return trials.on_trial(draft.plan([]), compiled_kernels(draft, arguments[1].dtype), draft.device, check)
 
     return trials.TriedPlans(bind)
 

@@ -91,7 +91,6 @@ class Slopes(NamedTuple):
     """Gradients for each pair, by the score and by each load or further product that is learned."""
 
     shares: dict[Expr, Tensor]
-    of_logits: Tensor
     of_sink: Tensor | None
 
 
@@ -157,7 +156,7 @@ class Rows:
             of_logits = self.weights * (of_logits - delta[:, None])
             of_sink = None if self.sink_weights is None else -delta * self.sink_weights
         of_gate = self.weights * of_used * self.drop
-        return Slopes(self.shares(self.precision.stored(of_logits), of_gate, learned), of_logits, of_sink)
+        return Slopes(self.shares(self.precision.stored(of_logits), of_gate, learned), of_sink)
 
     def shares(self, of_logits: Tensor, of_gate: Tensor, learned: Sequence[int]) -> dict[Expr, Tensor]:
         spec, before = self.site.spec, dict(self.block.values)

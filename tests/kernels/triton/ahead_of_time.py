@@ -136,7 +136,6 @@ MODEL_SIZED = {
     "scan_128": lambda: model_sized(
         lambda q, k, v: retention(scores(q, k), *grid(q, k), -0.01, None) @ v, 128, batch=1, heads=1
     ),
-    "scan_256": lambda: model_sized(lambda q, k, v: scores(q, k).tril() @ v, 256, dtype=torch.float16, batch=1),
     "csr_64": lambda: model_sized(with_dropout, 64, KEEP),
     "everything": lambda: model_sized(everything, 20, torch.zeros(4, N, N), torch.ones(N), torch.ones(4), KEEP),
 }

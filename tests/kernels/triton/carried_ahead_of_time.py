@@ -1,4 +1,4 @@
-"""Compiles the kernels of packages for an H100 that is not there, from the source that Inductor copies."""
+"""Compiles the kernels of packages for a GPU that is not there, from the source that Inductor copies."""
 
 import sys
 from dataclasses import replace
@@ -25,11 +25,11 @@ def compile_the_copy(draft, launch):
 if __name__ == "__main__":
     built = []  # by several threads, whose prints would mix
     with (
-        absent_gpu("sm_90", lambda launch, kernel: built.append(kernel)),
+        absent_gpu(sys.argv[1], lambda launch, kernel: built.append(kernel)),
         mock.patch.object(CarriedDraft, "compile", compile_the_copy),
         mock.patch.object(forward, "missing_support", return_value=None),
     ):
-        for name in sys.argv[1:]:
+        for name in sys.argv[2:]:
             carrying(exported(name, torch.bfloat16))
     for kernel in built:
         print(kernel.name, "cp.async" in kernel.asm["ptx"])

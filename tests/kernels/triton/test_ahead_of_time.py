@@ -46,7 +46,7 @@ def assert_formulas_compiled(rows, prefix, product):
     assert ("padded_128", "classify_kernel") in rows and ("padded_128", "list_kernel") in rows
     assert ("image_64", "bound_kernel") in rows and ("jagged_64", "work_list_kernel") in rows
     for kernel in PASSES:
-        assert all((case, kernel) in rows for case in ("everything", "single_64"))
+        assert all(rows[case, kernel]["product"] for case in ("everything", "single_64")), "it may be only a trap"
         assert all(rows[case, prefix + kernel]["copy_engine"] == bool(prefix) for case in ("causal_64", "jagged_64"))
         for row in (rows[case, prefix + kernel] for case in ("causal_64", "padded_128", "image_64")):
             assert row["product"] == product and row["pipelined"]
@@ -73,7 +73,9 @@ def test_every_portable_scheme_fits(arch):
     }
     wanted |= {"teams_32": ["team_query_grad"]} if in_teams else {}
     wanted |= {"jagged_64": ["work_list"], "by_distance": ["query_grad"]} if on_amd else {"scan_128": ["scan"]}
+    wanted |= {"single_128": ["forward"]} if arch == "sm_100" else {}  # its first tile overflows tensor memory
     rows = compiled_for(arch, "--one-pass", *wanted)
+    assert all(row["product"] for (case, name), row in rows.items() if case != "csr_64" and "forward" in name)
     assert {(case, f"{kernel}_kernel") for case, kernels in wanted.items() for kernel in kernels} <= rows.keys()
     assert_fit(rows, arch)
     forward = rows["cap_128", "forward_kernel"]

@@ -74,8 +74,9 @@ def test_fixed_sizes_in_triton(name):
     check(fn, *args, rewritten=launches(torch.export.export(Wrapped(fn), tuple(x.clone() for x in args))), train=False)
 
 
-def test_they_compile_from_the_source_that_inductor_copies():
-    command = [sys.executable, "-m", "tests.kernels.triton.carried_ahead_of_time", "jagged_hstu", "decoding"]
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_they_compile_from_the_source_that_inductor_copies(arch):
+    command = [sys.executable, "-m", "tests.kernels.triton.carried_ahead_of_time", arch, "jagged_hstu", "decoding"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -57,3 +57,10 @@ def test_deterministic_mode_takes_two_passes(schemes):
     finally:
         torch.use_deterministic_algorithms(False)
     assert schemes() == {"plain"}
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_gradient_without_aligned_rows_takes_two_passes(channels_first, schemes):
+    q, k, v = tokens(70, heads=1, dim=128 if channels_first else 100)
+    check_fused(in_a_window, q.mT.contiguous().mT if channels_first else q, k, v, kernel="triton")
+    assert schemes() == {"plain"}

@@ -46,6 +46,7 @@ class Variant:
     learned: tuple[int, ...] = ()
     owned: tuple[int, ...] = ()  # those of the learned slots whose elements each belong to one pair
     early: bool = False
+    wide_atomics: bool = False  # whether a thread can add several floats at once
     cell: int = CELL
     gluon: bool = False
     across: Expr = KEY  # what the columns of its tiles are
@@ -279,7 +280,7 @@ def _learned_grads(variant: Variant, printer: Callable[[], Printer]) -> list[str
         elif not leaf.uses(QUERY):
             share = f"tl.sum({share})"
         pointer = adding.address(leaf, f"sums[{variant.learned.index(leaf.value)}]")
-        if not (variant.early or leaf.value in variant.owned):  # an early launch tells of Hopper
+        if not (variant.wide_atomics or leaf.value in variant.owned):
             pointer = f"one_by_one({pointer})"
         inside = "allowed" if leaf.uses(QUERY) and leaf.uses(KEY) else bounds_check(leaf) or "None"
         write = "tl.store({}, {}, {})" if leaf.value in variant.owned else 'tl.atomic_add({}, {}, {}, sem="relaxed")'

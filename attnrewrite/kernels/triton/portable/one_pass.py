@@ -15,7 +15,7 @@ from ....spec.products import holds_products
 from ..arguments import Strides
 from ..device import cdiv, multiprocessors
 from ..launch import MAX_REGISTERS, Launch
-from ..layout import ALIGNMENT, Unspecialised, strides_with
+from ..layout import ALIGNMENT, Unspecialised, has_aligned_rows, strides_with
 from ..problem import Problem
 from ..scheme import Blocks, blocks, common_arguments, kernels_of
 from ..shapes import CELL, Kernels, Tile
@@ -27,7 +27,10 @@ MIN_KEYS = 1024  # for a query. With fewer, clearing and rounding the sums costs
 
 
 def with_sums(problem: Problem, tile: Tile, counter: Buffer | None, add: Callable[[Buffer], Launch]) -> Launch:
-    """Clears the sums before `add` launches its kernel, and rounds them after it. Hopper's kernel has a `counter`."""
+    """Clears the sums before `add` launches its kernel, and rounds them after it. The result needs aligned rows.
+
+    Only Hopper's kernel has a `counter`, and it lays the sums out in its own order.
+    """
     draft, (batch, heads, _, _) = problem.draft, problem.extents
     count = batch * heads * cdiv(problem.places(0), 2 * CELL) * 2
     sums = draft.new_scratch([count, CELL, problem.widths[0]], torch.float32)
@@ -57,7 +60,7 @@ class PlainOnePass(Portable):
             return None
         if problem.tiling.mapped or holds_products(spec.score) or masks.matrix_loads(*spec.formulas):
             return None
-        if problem.widths != (128, 128) or not _pays(problem):
+        if problem.widths != (128, 128) or not has_aligned_rows(problem.matrices["DQ"]) or not _pays(problem):
             return None
         return None if problem.draft.depends_on(torch.are_deterministic_algorithms_enabled) else TILE
 

@@ -29,11 +29,11 @@ class Tiles:
 
     usual: Table
     of_two_warps: Table
-    of_two_cells: Table  # without a tile map
+    of_two_cells: Table  # without a tile map. A package cannot cap their registers
 
     def __call__(self, problem: Problem) -> Table:
         lean = self.of_two_warps if _suits_two_warps(problem) else {}
-        large = {} if problem.tiling.mapped else self.of_two_cells
+        large = {} if problem.tiling.mapped or problem.draft.is_traced else self.of_two_cells
         return {which: row | lean.get(which, {}) | large.get(which, {}) for which, row in self.usual.items()}
 
 
