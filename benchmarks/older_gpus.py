@@ -18,9 +18,11 @@ def stands_in() -> bool:
     return bool(os.environ.get("TRITON_OVERRIDE_ARCH"))
 
 
-def give_flex_the_older_tiles() -> None:
+def hold_rivals_back() -> None:
+    """FlexAttention gets its tiles for the older GPU, and PyTorch no longer prefers cuDNN."""
     from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
 
+    os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     for name in FLEX_TABLES:
         setattr(CUDAConfigHeuristic, name, _on_the_older_gpu(getattr(CUDAConfigHeuristic, name)))
 

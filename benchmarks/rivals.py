@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from benchmarks import older_gpus
 
 if older_gpus.stands_in():
-    older_gpus.give_flex_the_older_tiles()
+    older_gpus.hold_rivals_back()
 
 Attention = Callable[..., Tensor]  # of q, k, v and any learned tensors
 Rivals = dict[str, Attention]
