@@ -156,21 +156,21 @@ class Driver:
 
 
 def resources(kernel):
-    found = on_amd(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else on_nvidia(kernel)
+    found = on_amd(kernel) if "amdgcn" in kernel.asm else on_nvidia(kernel)
     return {"kernel": kernel.name, "shared": kernel.metadata.shared} | found
 
 
-def on_amd(code):
+def on_amd(kernel):
     def number(name):
         return int(re.search(rf"\.{name}:\s+(\d+)", code)[1])
 
-    product = re.search("v_mfma", code)
+    product = re.search("v_mfma", code := kernel.asm["amdgcn"])
     registers, spilled = number("vgpr_count"), number("private_segment_fixed_size")
     return {
         "registers": registers,
         "spilled": spilled,
         "product": product and product[0],
-        "short_offsets": "buffer_load" in code,
+        "assumes_small_tensors": "pointer_range" in kernel.asm["ttir"],
     }
 
 

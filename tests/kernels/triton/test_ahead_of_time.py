@@ -81,7 +81,7 @@ def test_every_portable_scheme_fits(arch):
     forward = rows["cap_128", "forward_kernel"]
     assert forward["product"] == PRODUCTS[arch]
     assert not in_teams or forward["warps"] == [["4", "1"]], "each warp should take whole rows"
-    assert not on_amd or not any(row["short_offsets"] for row in rows.values()), "a tensor may have over 2 GiB"
+    assert not on_amd or not any(row["assumes_small_tensors"] for row in rows.values())
 
 
 @needs_triton
