@@ -44,7 +44,7 @@ FUSED_SCANS_IN_TRAINING = 3.6
 # Any other scan. These are reasoned from Inductor's code, and checked by the same benchmark.
 SECONDS_FOR_A_KEY_IN_FLOAT32 = 25e-9  # in a product over all keys of few heads; fixed lengths are cut into segments
 STREAMED_BYTES_PER_SECOND = 2.6e12  # as each step finds a part of its input in the cache
-LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 12, 2
+LAUNCHES_IN_CHUNKS, LAUNCHES_AT_ONCE = 12, 7
 SCAN_LAUNCH = 2e-6
 
 # The code as written

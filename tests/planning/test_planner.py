@@ -398,6 +398,12 @@ DECAYING = al.mul(SCALED, al.apply("exp", al.mul(al.to_kind(al.sub(KEY, QUERY), 
 RETENTION = AttentionSpec(DECAYING, al.le(KEY, QUERY), softmax=False)
 
 
+@pytest.mark.parametrize(("heads", "length", "dim", "kernel"), [(8, 2048, 64, "triton"), (2, 16384, 128, "scan")])
+def test_a_small_product_does_not_pay_for_the_launches_of_a_scan(heads, length, dim, kernel):
+    q = torch.empty(1, heads, length, dim, dtype=torch.bfloat16, device="meta")
+    assert plan(*of_fixed_lengths(LINEAR, Operands(q, q, q, None, [], [])), HOPPER, Options()).kernel == kernel
+
+
 @pytest.mark.parametrize("target", [HOPPER, AMPERE])
 @pytest.mark.parametrize("train", [False, True])
 def test_a_scan_takes_long_rows(target, train, monkeypatch):
