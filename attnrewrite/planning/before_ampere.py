@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 
-from ..compat.symbols import hint, is_static
+from ..compat.symbols import hint
 from ..kernels import Offer, Provider, Rank
 from ..kernels.adapters import dense_bias
 from ..kernels.adapters.score_form import accepted_score_form
 from ..kernels.sdpa.stock import needs_bias
-from ..runtime.provider import TYPICAL_LENGTH, trains
+from ..runtime.provider import trains, typical_length
 from ..spec import AttentionSpec, Operands
 from ..spec.expr import QUERY
 from ..spec.pairs import extents_of
@@ -31,9 +31,8 @@ def no_gain(provider: Provider, spec: AttentionSpec, operands: Operands) -> Offe
 
 
 def _doubt(spec: AttentionSpec, operands: Operands) -> str | None:
-    """A length that varies counts as long."""
     batch, heads, *lengths = operands.extents
-    queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in lengths)
+    queries, keys = map(typical_length, lengths)
     scores = math.prod((hint(batch), hint(heads), queries, keys))
     if queries <= FEW_QUERIES:
         return "with so few queries the scores are small beside the keys, and its blocks are mostly empty"
@@ -45,7 +44,8 @@ def _doubt(spec: AttentionSpec, operands: Operands) -> str | None:
         return None
     if scores < LEAST_SCORES_WITH_A_BIAS:
         return "the site is too small to pay for building its mask as a bias"
-    matrices = math.prod(map(hint, extents_of(dense_bias.logit_without_score(spec), operands.extents)[:2]))
-    if dense_bias.logit_without_score(spec).uses(QUERY) and matrices == hint(batch) * hint(heads):
+    bias = dense_bias.logit_without_score(spec)
+    matrices = math.prod(map(hint, extents_of(bias, operands.extents)[:2]))
+    if bias.uses(QUERY) and matrices == hint(batch) * hint(heads):
         return "it would build a bias as large as the scores"
     return None

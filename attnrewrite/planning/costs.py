@@ -20,7 +20,7 @@ from ..kernels.scan.form import LinearForm, Side, read_linear_form
 from ..kernels.sdpa.gpu import EFFICIENT_WITH_WIDE_HEADS
 from ..kernels.triton.device import uses_tf32
 from ..kernels.triton.layout import MAX_TILE_WIDTH
-from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH, has_backward, learned_slots
+from ..runtime.provider import TOO_MANY_SCORES, has_backward, learned_slots, typical_length
 from ..runtime.speeds import Pace, Speed
 from ..spec import AttentionSpec, Operands, Original, masks
 from ..spec.evaluate import stored_like_scores
@@ -112,7 +112,7 @@ class Work:
         live = 1.0 if None in sizes else reached_share(masks.live(spec), *lengths, SIDE, sizes)
         if find("load", masks.split_band(masks.live(spec))[1]):
             live *= LIVE_IN_A_CACHE if lengths[0] == 1 else LIVE_BY_DATA
-        queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in extents[2:])
+        queries, keys = map(typical_length, extents[2:])
         keys = lengths[1] if original == "sdpa" and queries < SIDE else keys
         loaded = sum(x.itemsize for x in stored_like_scores(spec, operands)) * batch * heads * queries * keys
         shape = batch * heads, queries, keys, hint(q.size(3)), hint(v.size(3)), heads // hint(k.size(1))

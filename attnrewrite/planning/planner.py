@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
-from ..compat.symbols import hint, is_static
+from ..compat.symbols import hint
 from ..compat.unbacked import depends_on_data
 from ..kernels import KERNELS, PROVIDERS, SCAN, TILED, Offer, Provider, Rank, Refusal, Target
 from ..kernels.common import processor
 from ..runtime import faults
-from ..runtime.provider import TOO_MANY_SCORES, TYPICAL_LENGTH
+from ..runtime.provider import TOO_MANY_SCORES, typical_length
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
 from ..spec.products import holds_products
@@ -311,9 +311,7 @@ def has_few_keys(spec: AttentionSpec) -> bool:
 
 
 def _is_small_call(spec: AttentionSpec, operands: Operands, target: Target) -> bool:
-    """On a GPU, a length that varies counts as long, or a short first call would decide for all later ones."""
     batch, heads, *lengths = padded_extents(spec, operands)
-    may_grow = target.device == "cuda"
-    queries, keys = (max(hint(n), TYPICAL_LENGTH) if may_grow and not is_static(n) else hint(n) for n in lengths)
+    queries, keys = map(typical_length if target.device == "cuda" else hint, lengths)
     least = UPGRADE_SCORES_ON_CPU if target.device == "cpu" else UPGRADE_SCORES
     return hint(batch) * hint(heads) * queries * keys < least or queries < UPGRADE_QUERIES

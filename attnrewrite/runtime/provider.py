@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..compat.symbols import hint
+from ..compat.symbols import hint, is_static
 from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
@@ -203,6 +203,11 @@ def too_long(spec: AttentionSpec, operands: Operands) -> Refusal | None:
     if max(abs(hint(n)) for n in (*padded_extents(spec, operands), *operands.sizes)) > MAX_EXTENT:
         return Refusal(f"it takes axes of up to {MAX_EXTENT:,}")
     return None
+
+
+def typical_length(length: int | torch.SymInt) -> int:
+    """One that varies counts as long, or a short first call would decide for all later ones."""
+    return hint(length) if is_static(length) else max(hint(length), TYPICAL_LENGTH)
 
 
 def trains(operands: Operands) -> bool:

@@ -101,7 +101,7 @@ def _others(kernel: str) -> tuple[str, ...]:
 def _program(place: str, name: str) -> tuple[Program, Operands]:
     site, device = SITES[name], torch.device(place)
     shape, dtype = (site.shape.for_a_cpu(), torch.float32) if device.type == "cpu" else (site.shape, site.dtype)
-    if dtype == torch.bfloat16 and (Target.of(device).capability or (8, 0)) < (8, 0):
+    if dtype == torch.bfloat16 and Target.of(device).is_before_ampere:
         dtype = torch.float16
     torch.manual_seed(0)
     program = site.make(shape, device)

@@ -25,6 +25,7 @@ from ..adapters.score_form import (
     read_score_form,
     read_softmax_form,
 )
+from ..adapters.sinks import is_one_for_each_head
 from ..common.buckets import check_offsets
 from ..tiled import TILED
 from . import library, sinks, sparsity
@@ -201,7 +202,7 @@ def _arguments(call: Call, launch: _Launch) -> dict[str, Any]:
     settings = {"head_num": q.size(1), "input_layout": launch.layout, "keep_prob": 1 - call.spec.dropout}
     tensors = {name: _to_layout(*part, dim, launch.layout) for name, part in parts.items()}
     sink = call.operands.sink
-    if sink is not None and launch.shift is None and sinks.is_by_head(sink) and library.installed().has_sinks:
+    if sink is not None and launch.shift is None and is_one_for_each_head(sink) and library.installed().has_sinks:
         tensors["sink"] = sinks.logits(sink[0, :, 0])[:, 0]
     return {**tensors, **settings, "scale": form.scale / launch.gain, **mask}
 

@@ -12,10 +12,6 @@ from torch import Tensor
 from ...spec import masks
 
 
-def is_by_head(sink: Tensor) -> bool:
-    return all(sink.size(axis) == 1 or sink.stride(axis) == 0 for axis in (0, 2))
-
-
 def logits(sink: Tensor, shift: Tensor | None = None) -> Tensor:
     """Finite, in float32, with a last axis of one. `shift` was taken off the row's other logits."""
     column = sink.detach().float()[..., None]

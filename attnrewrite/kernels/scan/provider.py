@@ -6,7 +6,16 @@ from torch import Tensor
 
 from ...compat.symbols import guard, hint, is_static
 from ...compat.unbacked import will_depend_on_data
-from ...runtime.provider import TYPICAL_LENGTH, Offer, Provider, Rank, Refusal, Target, has_backward, too_long
+from ...runtime.provider import (
+    Offer,
+    Provider,
+    Rank,
+    Refusal,
+    Target,
+    has_backward,
+    too_long,
+    typical_length,
+)
 from ...spec import AttentionSpec, Operands
 from ...spec.evaluate import evaluate_size
 from ..common.processor import too_tiny
@@ -71,8 +80,7 @@ def _misplaced_queries(form: LinearForm, operands: Operands) -> Refusal | None:
 
 
 def _saving(form: LinearForm, operands: Operands) -> float:
-    """A length that varies counts as long."""
-    queries, keys = (hint(n) if is_static(n) else max(hint(n), TYPICAL_LENGTH) for n in operands.extents[2:])
+    queries, keys = map(typical_length, operands.extents[2:])
     dim, value_dim = hint(operands.q.size(3)), hint(operands.v.size(3))
     if not form.shift:
         return queries * keys * (dim + value_dim) / ((queries + keys) * dim * value_dim)

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ....compat.symbols import always
 from ....runtime.calls import Call, Gradients
 from ....runtime.constant_cache import made_once
 from ....runtime.provider import Offer, Rank, Refusal, Target, has_backward, learned_slots, too_long
@@ -21,6 +20,7 @@ from ...adapters.bands import Window, is_band, trim_to_window
 from ...adapters.kernel_pair import ALL_TOKENS
 from ...adapters.limits import beyond_flash_backward, beyond_the_grid
 from ...adapters.score_form import CANNOT_TRAIN_WITH_NAN_ROWS
+from ...adapters.sinks import is_one_for_each_head
 from ...triton.device import cdiv
 from ..provider import MAX_DIM, write_result
 from ..versions import DATA_CENTRE_BLACKWELL, Version4
@@ -137,7 +137,7 @@ def _beyond_its_formulas(spec: AttentionSpec, operands: Operands, target: Target
         return Refusal("its backward pass has no block sparsity for packed sequences, so they get no formulas")
     if learned_slots(operands):
         return Refusal("it gives no gradient for a tensor that a formula reads")
-    if operands.sink is not None and not _is_one_for_each_head(operands.sink):
+    if operands.sink is not None and not is_one_for_each_head(operands.sink):
         return Refusal("it takes one sink for each head, and not one for each sample or query")
     if not has_backward(operands):
         return None
@@ -148,10 +148,6 @@ def _beyond_its_formulas(spec: AttentionSpec, operands: Operands, target: Target
     if target.deterministic and not is_band(form_of(spec).keep):
         return Refusal("its backward pass over sparse blocks is not deterministic")
     return None
-
-
-def _is_one_for_each_head(sink: Tensor) -> bool:
-    return all(always(sink.size(n) == 1) or always(sink.stride(n) == 0) for n in (0, 2))
 
 
 def _as_window(call: Call) -> Window | None:
