@@ -28,7 +28,7 @@ def recorded_operators(work: Workload) -> list[tuple[Any, ...]]:
     bind.cache_clear()
     inputs = [x.requires_grad_(work.trains) for x in work.inputs]
     options = {"kernel": "triton", "compiler": "eager", "strict": True}
-    with mock.patch.object(PlanMaker, "__call__", autospec=True, side_effect=PlanMaker.__call__) as spy:
+    with mock.patch.object(PlanMaker, "best", autospec=True, side_effect=PlanMaker.best) as spy:
         upstream = torch.randn_like(inputs[0]) if work.trains else None
         step(torch.compile(work.plain, backend="attnrewrite", options=options), inputs, upstream)
     return [call.args for call in spy.call_args_list]

@@ -58,6 +58,17 @@ def test_the_model_benchmark_outlasts_a_failure_and_checks_answers(tmp_path, mon
         assert set(row["errors"]) == {"sdpa", "attnrewrite"} and len(row["kernels"]) == 2 and all(row["kernels"])
 
 
+def test_the_benchmarks_of_tiles_find_both_operators_of_a_training_step():
+    pytest.importorskip("triton")
+    from benchmarks import tiles
+
+    operators = tiles.recorded_operators(
+        workloads.Workload(workloads.inputs("cpu", 1, 1, 80, 16), workloads.plain_with(torch.ge), {})
+    )
+    passes = [[x.problem.which for x in maker.plan(arguments, {})[1]] for maker, arguments, _ in operators]
+    assert passes == [["forward"], ["query_grad", "key_grad"]]
+
+
 def test_the_chart(tmp_path):
     rows = [("a<b", "infer", 2.5), ("a<b", "train", 0.8), ("wrong", "infer", 0.0)]
     (tmp_path / "rows").write_text(json.dumps([{"workload": w, "mode": m, "speedup": x} for w, m, x in rows]))
