@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 
 import attnrewrite
 from attnrewrite.functional import shortcuts
-from attnrewrite.kernels.flash.formulas import redo as flash_redo
 from attnrewrite.kernels.triton import choosing, csr, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
@@ -118,7 +117,6 @@ def forget_plans():
     for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
     trials.forget()
-    flash_redo.plans.cache_clear()
 
 
 def refusing(monkeypatch, which, error):

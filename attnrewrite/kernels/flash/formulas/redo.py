@@ -7,22 +7,17 @@ to read the flag, and `tiled` does the work.
 from __future__ import annotations
 
 import math
-from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....runtime.calls import Call, Gradients, Inputs, Results, Route, Upstream
+from ....runtime.calls import Call, Gradients
 from ....runtime.constant_cache import is_capturing
-from ....runtime.plans import Buffer, LaunchPlans
-from ....spec import AttentionSpec, masks
+from ....spec import masks
 from ....spec.expr import TRUE
 from ...adapters.large_scores import PRECISE_UP_TO, can_redo_on_the_device
 from ...tiled import TILED
-from ...triton.choosing import Chooser, PlanMaker
-from ...triton.passes import Passes
-from ...triton.provider import TRITON
+from ...triton import redo as on_the_device
 from .form import form_of
 
 CLEAR_OF_FILLS = 2.0**12  # a logsumexp above minus this leaves no weight to `masks.HIGHEST_FILL`
@@ -31,7 +26,7 @@ CLEAR_OF_FILLS = 2.0**12  # a logsumexp above minus this leaves no weight to `ma
 def redo_output(call: Call, lse: Tensor, out: Tensor) -> None:
     flag = _is_doubtful(call, lse)
     if can_redo_on_the_device(call.spec, call.operands):
-        plans(call.spec, False)(*call.operands, TRITON.summarise(call.spec, call.operands), None, flag, out)
+        on_the_device.redo_output(call.spec, call.operands, flag, out)
     elif is_capturing(out.device) or flag:
         TILED.forward(call, out, lse)
 
@@ -39,7 +34,7 @@ def redo_output(call: Call, lse: Tensor, out: Tensor) -> None:
 def redo_gradients(call: Call, lse: Tensor, grad: Tensor, into: Gradients) -> None:
     flag = _is_doubtful(call, lse)
     if can_redo_on_the_device(call.spec, call.operands):
-        plans(call.spec, True)(*call.operands, TRITON.summarise(call.spec, call.operands), None, flag, grad, into[:4])
+        on_the_device.redo_gradients(call.spec, call.operands, flag, grad, into)
     elif is_capturing(grad.device) or flag:
         TILED.backward(call, grad, lse, grad, into)
 
@@ -49,24 +44,3 @@ def _is_doubtful(call: Call, lse: Tensor) -> Tensor:
     limit = PRECISE_UP_TO[call.operands.q.dtype] if masks.fills(call.spec).unfilled is TRUE else CLEAR_OF_FILLS
     lse = lse if form_of(call.spec).masks_fills else lse.nan_to_num(math.nan, math.inf, 0.0)
     return torch.linalg.vector_norm(lse, math.inf).le(limit).logical_not_()  # or NaN
-
-
-@lru_cache(maxsize=1024)
-def plans(spec: AttentionSpec, backward: bool) -> LaunchPlans:
-    return LaunchPlans(PlanMaker(Route(spec, TRITON.key), _backward if backward else _forward))
-
-
-def _forward(chooser: Chooser, *arguments: Any) -> list[Buffer]:
-    *given, flag, out = arguments
-    passes = Passes(chooser, Inputs(*given))
-    passes.only_if = flag
-    passes.forward(Results(out, TRITON.new_statistics(out), None, None))
-    return []
-
-
-def _backward(chooser: Chooser, *arguments: Any) -> list[Buffer]:
-    *given, flag, grad, (dq, dk, dv, dsink) = arguments
-    passes = Passes(chooser, Inputs(*given))
-    passes.only_if = flag
-    passes.backward(Upstream(None, TRITON.new_statistics(dq), grad, None, []), Gradients(dq, dk, dv, dsink, {}))
-    return []
