@@ -12,6 +12,9 @@ KB = 1024
 # For a program, on the cards that a newer one can stand in for.
 SHARED_MEMORY = {"sm_75": 64 * KB, "sm_80": 163 * KB, "sm_86": 99 * KB, "sm_87": 163 * KB, "sm_89": 99 * KB}
 
+# AMD's GPUs with matrix units, by the start of their architecture: MI200, MI300 and MI350; RDNA 3 and 4.
+INSTINCT, RADEON = ("gfx90a", "gfx94", "gfx95"), ("gfx11", "gfx12")
+
 
 class Gpu(NamedTuple):
     architecture: str  # such as "sm_80" or "gfx942"

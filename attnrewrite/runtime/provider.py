@@ -15,7 +15,7 @@ from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
 from .calls import Inputs, Results, Route, allocate_output
-from .gpus import gpu_of
+from .gpus import INSTINCT, RADEON, gpu_of
 from .plans import LaunchPlan
 from .speeds import Speed
 
@@ -56,6 +56,14 @@ class Target:
     @property
     def is_hopper(self) -> bool:
         return self.major == 9
+
+    @property
+    def is_instinct(self) -> bool:
+        return (self.amd or "").startswith(INSTINCT)
+
+    @property
+    def is_radeon(self) -> bool:
+        return (self.amd or "").startswith(RADEON)
 
     @property
     def is_before_ampere(self) -> bool:

@@ -32,7 +32,6 @@ from ..triton.sm90 import scheme as sm90
 from .alibi import read_alibi
 
 MAX_DIM = 256
-INSTINCT = "gfx90a", "gfx942", "gfx950"  # MI200, MI300 and MI350
 MANY_QUERIES, MANY_KEYS = 512, 4096
 INVALID_OFFSETS = "attnrewrite: the offsets decrease, do not fit the tokens, or give too long a sequence"
 
@@ -83,7 +82,7 @@ class FlashAttention(KernelPairProvider):
         return device == "cuda"
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
-        if operands.q.dtype == torch.float32 or ((target.major or 0) < 8 and target.amd not in INSTINCT):
+        if operands.q.dtype == torch.float32 or ((target.major or 0) < 8 and not target.is_instinct):
             return Refusal("it needs half precision, and an NVIDIA GPU from sm_80 on or an AMD Instinct from MI200 on")
         if isinstance(form := read_softmax_form(spec, operands, capped=True), Refusal):
             return form

@@ -54,7 +54,6 @@ from .skipping.tiling import Tiling, tiling_of
 from .speed import speed_of
 
 MAX_FAST_SINGLE_DIM = 128
-INSTINCT, RADEON = ("gfx90a", "gfx94", "gfx95"), ("gfx11", "gfx12")  # those of AMD's GPUs that have matrix units
 
 
 class Triton(PlannedProvider):
@@ -83,7 +82,7 @@ class Triton(PlannedProvider):
             return Offer(Rank.NO_GAIN, f"Triton's interpreter is for debugging{skipping}")
         if dim > MAX_FAST_SINGLE_DIM and operands.q.dtype == torch.float32 and (target.amd or not uses_tf32()):
             return Offer(Rank.NO_GAIN, f"it is slower than eager on float32 heads wider than {MAX_FAST_SINGLE_DIM}")
-        if (target.amd or "").startswith(RADEON):
+        if target.is_radeon:
             return _untimed_offer(operands, Rank.FALLBACK, "its tiles spill many registers on a Radeon")
         if has_wide_heads(operands) and not target.is_hopper:  # plain products are then hard to beat
             doubt = f"on this GPU it is not known to be faster with head sizes over {MAX_TILE_WIDTH}"
@@ -185,7 +184,7 @@ def _check_offsets(spec: AttentionSpec, *arguments: Any) -> None:
 
 
 def missing_support(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
-    has_matrix_units = (target.capability or (0, 0)) >= (8, 0) or (target.amd or "").startswith(INSTINCT + RADEON)
+    has_matrix_units = (target.capability or (0, 0)) >= (8, 0) or target.is_instinct or target.is_radeon
     if target.device not in ("cpu", "cuda") or (target.device == "cuda" and not has_matrix_units):
         return Refusal("it needs an NVIDIA GPU from sm_80 on, or one of AMD from MI200 or RDNA 3 on")
     if target.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":

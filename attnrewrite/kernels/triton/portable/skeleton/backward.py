@@ -418,7 +418,7 @@ def key_grad_kernel(
 ) -> None:  # fmt: skip
     """A huge row's mark turns the sums into NaN. The program then starts over, in one loop that is not pipelined.
 
-    With `Sums` it adds up the gradient of the queries too, and cannot start over.
+    With `Sums` it adds up the gradient of the queries too. It then cannot start over, so `READS_MARKS` must be off.
     """
     await_inputs()
     if OnlyIf is not None:  # noqa: SIM102, as Triton would trace the load
@@ -436,7 +436,7 @@ def key_grad_kernel(
     k = load_rows(K, k_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, DIM, DIM_BLOCK, False)
     v = load_rows(V, v_strides, b, kv_head, first, inputs, KEY_SIDE, OWN, VALUE_DIM, VALUE_BLOCK, False)
 
-    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and READS_MARKS and not CONFINED and Sums is None
+    BY_MARKS: tl.constexpr = MARKS_HUGE_ROWS and READS_MARKS and not CONFINED
     dk, dv = sum_over_heads(
         k, v, Q, DOut, Stats, Delta, Sums, Revisited, Seed, Listings, inputs, q_strides, dout_strides, listing_strides,
         b, kv_head, first, heads, group, low, high, OTHER, PARTIAL_STAGES, BY_MARKS, False,
