@@ -36,7 +36,7 @@ HERE, ROOMS = 228, (228, 164, 100)  # KB of a multiprocessor, of which each prog
 # Rows, steps, warps and stages. "r" deals rows to warps, "c" caps the registers, and "m" reads no marks.
 CANDIDATES = {
     64: {
-        "forward": "128,64,4,3c 128,64,4,2c 128,32,4,3 128,128,4,2c 64,64,4,3 64,64,4,2 64,64,2,2c",
+        "forward": "128,64,4,3c 128,64,4,2c 128,32,4,3 128,128,4,2c 64,64,4,3 64,64,4,2 64,64,2,2c 64,64,2,3c",
         "query_grad": "128,32,4,3c 128,64,4,2c 128,64,8,3 64,64,4,3 64,64,4,2 64,32,4,3 64,32,2,3c",
         "key_grad": "128,32,4,3c 128,32,4,3cm 128,64,8,3cm 64,32,4,3 64,32,4,3m 64,64,4,2cm 64,64,4,3c 64,32,2,3cm",
         "all_grads": "128,32,4,2c 128,32,4,3c 128,64,4,2c 128,64,8,2c 64,64,4,2c 64,32,4,3c",

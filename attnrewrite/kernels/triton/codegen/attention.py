@@ -17,7 +17,7 @@ from ..arguments import Entry
 from ..layout import ALIGNMENT, FOLDED_HEADS, PITCH, Statistic, widths
 from ..loads import scalar_loads
 from ..shapes import CELL, HEADER
-from ..skipping.tiling import tiling_of
+from ..skipping.tiling import has_only_full_tiles, tiling_of
 from ..skipping.walk import in_digits
 from . import products
 from .build import Source
@@ -117,6 +117,7 @@ def attention_source(variant: Variant) -> Source:
         "SORTED": tiling.has_fixed_map and not spec.jagged,
         "WIDE": variant.wide,
         "FULL_TILES": tiling.banded,
+        "ONLY_FULL_TILES": has_only_full_tiles(spec),
         "REVISIT": tiling.revisits,
         "UNDERFLOW": masks.UNDERFLOW,
         "EXACT_DELTA": variant.half and spec.softmax and feels_delta(spec.score, variant.learned),

@@ -16,6 +16,7 @@ from ..device import cdiv, multiprocessors
 from ..launch import MAX_REGISTERS
 from ..problem import Problem
 from ..shapes import CELL, Table, Tile
+from ..skipping.tiling import has_only_full_tiles
 
 MIN_KEY_BLOCKS_FOR_TWO_WARPS = 4  # for each multiprocessor, which holds so many such programs at once
 full = partial(Tile, registers=MAX_REGISTERS)
@@ -42,8 +43,11 @@ def _suits_two_warps(problem: Problem) -> bool:
     spec, (batch, heads, _, keys) = problem.spec, problem.extents
     if spec.dropout or spec.gate is not ONE or holds_products(spec.score) or problem.only_if or problem.draft.is_traced:
         return False
-    if problem.sums or masks.matrix_loads(masks.fills(spec).plain_score):
+    if problem.sums:
         return False
+    if biases := masks.matrix_loads(masks.fills(spec).plain_score):
+        is_light = sum(problem.operands.tensors[x.value].itemsize for x in biases) <= 2
+        return is_light and problem.which == "forward" and has_only_full_tiles(spec)
     if not problem.side:
         return True
     if problem.tiling.mapped or masks.matrix_loads(*spec.formulas):

@@ -35,6 +35,7 @@ EVEN_QUERIES: bool  # no tile reaches past their end
 EVEN_KEYS: bool
 WIDE: bool  # offsets need 64 bits
 FULL_TILES: bool  # without a tile map: the band is the whole mask
+ONLY_FULL_TILES: bool  # no block of queries meets a partial tile
 REVISIT: bool  # skipped tiles hold finite fills, which count in a row that has nothing better
 UNDERFLOW: float
 FULL_GAIN: float  # the true logit is `logit(...)` times this

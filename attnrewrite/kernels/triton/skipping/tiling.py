@@ -45,6 +45,12 @@ class Tiling:
         return self.revisits and self.fills.ceiling.uses(SCORE)
 
 
+def has_only_full_tiles(spec: AttentionSpec) -> bool:
+    """For a block of queries: nothing is masked, and the keys fill their last tile."""
+    tiling, lengths = tiling_of(spec), spec.hints.lengths
+    return tiling.full is TRUE and not tiling.mapped and lengths is not None and lengths[1] % (2 * CELL) == 0
+
+
 @lru_cache(maxsize=1024)
 def tiling_of(spec: AttentionSpec) -> Tiling:
     fills = masks.plainest_fills(spec) if _is_costly_to_bound(spec) else masks.fills(spec)

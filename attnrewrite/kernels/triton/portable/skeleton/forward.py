@@ -6,7 +6,18 @@ import triton
 import triton.language as tl
 
 from ...arguments import Inputs, ListingStrides, Sinks, Strides
-from ...skeleton.constants import DIM, DIM_BLOCK, JAGGED, MAPPED, PRECISION, PRODUCTS, REVISIT, VALUE_BLOCK, VALUE_DIM
+from ...skeleton.constants import (
+    DIM,
+    DIM_BLOCK,
+    JAGGED,
+    MAPPED,
+    ONLY_FULL_TILES,
+    PRECISION,
+    PRODUCTS,
+    REVISIT,
+    VALUE_BLOCK,
+    VALUE_DIM,
+)
 from ...skeleton.dropout import DropoutKeys, dropout_keys
 from ...skeleton.early import await_inputs
 from ...skeleton.formulas import load_factors, load_tiles, place, product_tiles, with_products
@@ -102,7 +113,7 @@ def forward_kernel(
 
     peak, total = empty_rows(Sink, b, h, i, inputs)
     state = Running(tl.zeros([OWN, VALUE_BLOCK], tl.float32), peak, total)
-    for phase in tl.static_range(2):
+    for phase in tl.static_range(1 if ONLY_FULL_TILES else 2):  # a loop that never runs still takes registers
         if (phase == 0 or not MAPPED) or tiles.full < tiles.live:  # even an empty pipeline takes time to set up
             begin, end = 0 if phase == 0 else tiles.full, tiles.full if phase == 0 else tiles.live
             tile = first_tile(begin, tiles, OTHER, phase == 0)
