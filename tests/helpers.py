@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 import attnrewrite
 from attnrewrite.functional import shortcuts
-from attnrewrite.kernels.triton import choosing, csr, redo, scan
+from attnrewrite.kernels.triton import choosing, csr, derivatives, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
 from attnrewrite.runtime import bindings
+from attnrewrite.runtime.derivatives import running
 from attnrewrite.runtime.first_run import trials
 
 INF = float("inf")
@@ -116,6 +117,8 @@ def check_left_alone(fn, *args, because, **options):
 def forget_plans():
     for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
+    derivatives._plans.cache_clear()
+    running._failed.cache_clear()
     trials.forget()
 
 
@@ -152,11 +155,13 @@ def planting(which, spoil):
     def plan(draft, results):
         def wrong(*arguments):
             if (found := right(*arguments)) is not None:
-                spoil(arguments[1] if which == "scan" else found)
+                spoil({"scan": arguments[1], "tangent": arguments[-1]}.get(which, found))
             return found
 
         right, count = make(draft, results), len(draft.arguments)
-        return wrong if count == {"forward": 8, "backward": 13, "shortcut": 7, "scan": 6}[which] else right
+        return (
+            wrong if count == {"forward": 8, "backward": 13, "shortcut": 7, "scan": 6, "tangent": 6}[which] else right
+        )
 
     make = KernelDraft.plan
     with mock.patch.object(KernelDraft, "plan", plan):

@@ -7,7 +7,7 @@ import torch
 
 import attnrewrite
 from attnrewrite import functional
-from examples import demo, hstu_ranker, mixed_model, sliding_window_lm, video_window
+from examples import demo, hstu_ranker, mean_flow, mixed_model, sliding_window_lm, video_window
 from tests.integrations.conftest import kernel_calls
 from tests.production.programs import python
 
@@ -40,6 +40,12 @@ def test_hstu_ranker():
     (site,) = report.sites
     assert site.rewritten and "jagged" in site.mask
     assert losses[-1] < 0.3
+
+
+def test_mean_flow():
+    """The noise that it starts from is off by about 1."""
+    report, error = mean_flow.main(tokens=24, steps=60, options={"compiler": "eager", "force": True})
+    assert [site.rewritten for site in report.sites] == [True] and error < 0.5
 
 
 def test_video_window():

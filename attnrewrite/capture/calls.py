@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
+from ..compat.nodes import MAKE_DUAL, UNPACK_DUAL
 from ..compat.operators import Operator, OperatorPacket, argument_names
 
 TRUSTED_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._special"}
@@ -57,7 +58,7 @@ def resolved(node: fx.Node) -> fx.Node:
 
 def is_traceable(node: fx.Node) -> bool:
     """Whether the node is torch's own, so that its trace holds all that it does, its gradient included."""
-    if name_of(node) in RESHAPERS or name_of(node) in ("data", "backward"):
+    if name_of(node) in RESHAPERS or name_of(node) in ("data", "backward", MAKE_DUAL, UNPACK_DUAL):
         return False
     if node.op == "call_method" or node.target is getattr or isinstance(node.target, OperatorPacket):
         return True
@@ -111,6 +112,10 @@ def may_write(node: fx.Node) -> bool:
 
 def detaches(node: fx.Node) -> bool:
     return node.op.startswith("call") and name_of(node) in ("detach", "data", "_get_data_attr")
+
+
+def is_differentiable(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) or value.is_floating_point() or value.is_complex()
 
 
 def is_random(node: fx.Node) -> bool:

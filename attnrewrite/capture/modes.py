@@ -15,12 +15,14 @@ from ..compat.autograd import in_forward_ad
 from ..compat.nodes import (
     ENTER_AUTOCAST,
     ENTER_INFERENCE,
+    ENTERS_TRANSFORM,
     EXIT_AUTOCAST,
+    EXIT_DUAL_LEVEL,
     EXIT_INFERENCE,
+    EXITS_TRANSFORM,
     MAKE_DUAL,
     SET_GRAD_ENABLED,
     SET_SDPA_BACKENDS,
-    VMAP_STEPS,
     narrows_sdpa,
 )
 from ..compat.trees import tree_leaves
@@ -54,7 +56,7 @@ class Mode:
     checkpointed: bool = False
     autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
     sdpa_chosen: bool = False  # by the user, with `sdpa_kernel`
-    vmaps: int = 0  # that are open. The example values of a loaded program do not show them
+    transforms: tuple[tuple[str, str], ...] = ()  # those of `torch.func` that are open: the kind, and its first node
     on_mesh: bool = False  # whether the whole graph has any DTensor
     inner_gradients: bool = False  # whether the whole graph `takes_inner_gradients`
 
@@ -71,6 +73,15 @@ class Mode:
         if name_of(operator) == "wrap_with_autocast":
             return replace(self, autocasts=(*self.autocasts, tuple(operator.args[:4])))
         return replace(self, checkpointed=self.checkpointed or "checkpoint" in str(operator.target))
+
+    @property
+    def transformed(self) -> bool:
+        return self.forward_ad or bool(self.transforms)
+
+    @property
+    def differentiated(self) -> bool:
+        """By more than the backward pass of the whole graph."""
+        return self.forward_ad or any(kind != "vmap" for kind, _ in self.transforms)
 
     def may_autocast(self, device: torch.device) -> bool:
         """By a region in the graph, or by one around it."""
@@ -107,8 +118,10 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
             mode = replace(mode, autocasts=mode.autocasts[:-1])
         elif name_of(node) == SET_SDPA_BACKENDS:
             mode = replace(mode, sdpa_chosen=narrows_sdpa(node))
-        elif name_of(node) in VMAP_STEPS:
-            mode = replace(mode, vmaps=mode.vmaps + VMAP_STEPS[name_of(node)])
-        elif name_of(node) == MAKE_DUAL:
-            mode = replace(mode, forward_ad=True)
+        elif kind := ENTERS_TRANSFORM.get(name_of(node)):
+            mode = replace(mode, transforms=(*mode.transforms, (kind, node.name)))
+        elif name_of(node) in EXITS_TRANSFORM:
+            mode = replace(mode, transforms=mode.transforms[:-1])
+        elif name_of(node) in (MAKE_DUAL, EXIT_DUAL_LEVEL):
+            mode = replace(mode, forward_ad=name_of(node) == MAKE_DUAL)
     return modes

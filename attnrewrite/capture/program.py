@@ -20,7 +20,7 @@ from ..compat.operators import Operator, written_arguments
 from ..compat.symbols import is_static, symbolic
 from ..compat.tensors import storage_id, was_written
 from ..compat.trees import tree_leaves
-from . import calls, dtensors
+from . import calls, dtensors, transforms
 from .calls import example
 from .modes import Mode, modes_of
 from .templates import SYMBOLIC, Template, make_template, signature
@@ -84,6 +84,7 @@ class Program:
         self.later_shifts: dict[fx.Node, set[fx.Node] | None] = {}  # see `cancelling.py` in `patterns/core/`
         known: dict[int, Storage] = {}
         for node in graph.nodes:
+            transforms.show_plain(node)
             dtensors.show_whole(node)
             if is_plain(example(node)):
                 self._any_tensor, own = example(node), dtensors.own_example(node)
@@ -91,6 +92,9 @@ class Program:
                 self._storages[node].written |= was_written(own)
             if node.op.startswith("call") and calls.name_of(node) in calls.RESHAPERS and node.args:
                 self.storage(node.args[0]).reshapers.append(node)
+        self.is_stored = False
+        for node in transforms.with_tangents(self.modes, {x for x, at in self._storages.items() if at.written}):
+            node.meta[NEEDS_GRAD] = True
 
     def storage(self, node: fx.Node) -> Storage:
         return self._storages.get(node) or Storage({node: None})
@@ -109,6 +113,7 @@ class Program:
         return found.union(*(x.free_symbols for x in found if len(x.free_symbols) == 1 and x.is_polynomial()))
 
     def needs_grad(self, node: fx.Node) -> bool:
+        """In forward mode, one that may have a tangent counts too."""
         return node.meta.get(NEEDS_GRAD, getattr(example(node), "requires_grad", False))
 
     def trains(self, node: fx.Node) -> bool:
@@ -116,16 +121,18 @@ class Program:
         return self.needs_grad(node) and self.modes[node].grad
 
     def _inherits_gradient(self, node: fx.Node) -> bool:
-        tracked = (self.modes[node].grad and not calls.detaches(node)) or calls.name_of(node).endswith("_")
-        return _is_differentiable(example(node)) and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
+        mode = self.modes[node]
+        tracked = ((mode.grad or mode.forward_ad) and not calls.detaches(node)) or calls.name_of(node).endswith("_")
+        return calls.is_differentiable(example(node)) and tracked and any(map(self.needs_grad, calls.data_inputs(node)))
 
     def assume_gradients(self) -> None:
         """For a stored program, any input of which may need a gradient later."""
+        self.is_stored = True
         for node in self.graph.nodes:
             given = isinstance(example(node), torch.Tensor) and (
                 not node.op.startswith("call") or self.storage(node).written
             )
-            node.meta[NEEDS_GRAD] = _is_differentiable(example(node)) if given else self._inherits_gradient(node)
+            node.meta[NEEDS_GRAD] = calls.is_differentiable(example(node)) if given else self._inherits_gradient(node)
 
     def current(self, node: fx.Node) -> fx.Node:
         """The node that stands for one that has been expanded or replaced."""
@@ -395,10 +402,6 @@ def _spell_out_sizes(node: fx.Node) -> None:
         sizes = tree_leaves([node.args[1:], node.kwargs])
         if any(isinstance(example(x), torch.Tensor) for x in sizes):
             node.args, node.kwargs = (node.args[0], tuple(map(int, shape))), {}
-
-
-def _is_differentiable(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor) or value.is_floating_point() or value.is_complex()
 
 
 def _is_static_and_contiguous(x: torch.Tensor) -> bool:

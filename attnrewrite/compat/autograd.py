@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.forward_ad import unpack_dual
 
 _C: Any = torch._C
+OneLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 needs_gradient: Callable[..., bool] = _C._any_requires_grad  # takes tensors, lists of tensors and anything else
 
 
@@ -19,6 +22,32 @@ def in_forward_ad() -> bool:
 
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def has_tangents(values: Iterable[Any]) -> bool:
+    """Slower than `in_forward_ad`, but also right inside a level that a graph of Dynamo has opened."""
+    if torch.compiler.is_exporting() or torch.is_inference_mode_enabled():
+        return False
+    return any(primal_and_tangent(x)[1] is not None for x in values)
+
+
+def primal_and_tangent(x: Any) -> tuple[Any, Any]:
+    """Takes None too. PyTorch has only one level of forward mode."""
+    if x is None or not x.is_floating_point() or x.is_inference():
+        return x, None
+    primal, tangent = unpack_dual(x, level=0)
+    return primal, tangent
+
+
+def is_transformed(values: Iterable[Any]) -> bool:
+    """Whether an operator on these tensors runs in forward mode or under `torch.func`. They may include None."""
+    return in_func_transform() or has_tangents(values)
+
+
+def apply_at_this_level(function: Any, *arguments: Any) -> Any:
+    """For a `OneLevelFunction`. Like PyTorch's own formulas, it serves the transform whose turn it is."""
+    with enable_single_level_autograd_function():
+        return function.apply(*arguments)
 
 
 def compiled_backward_nodes(outputs: Sequence[Any]) -> set[Any]:

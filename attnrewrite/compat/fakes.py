@@ -29,6 +29,24 @@ def is_plain(value: object) -> bool:
     )
 
 
+def without_wrappers(value: Any) -> Any:
+    """A tensor of `torch.func` as a plain one in the same memory. It needs a gradient if it does at any level."""
+    functorch, needs_gradient, indices = torch._C._functorch, False, list[int]()
+    if not (isinstance(value, torch.Tensor) and functorch.is_functorch_wrapped_tensor(value)):
+        return value
+    while functorch.is_functorch_wrapped_tensor(value):
+        needs_gradient |= value.requires_grad
+        indices += [functorch.maybe_get_bdim(value)] * functorch.is_batchedtensor(value)
+        value = functorch.get_unwrapped(value)
+    if type(value) is not FakeTensor:
+        return None
+    with faking(value):
+        plain = value.detach()
+        for axis in reversed(indices):
+            plain = plain.select(axis, 0)
+        return plain.detach().requires_grad_(needs_gradient or value.requires_grad)
+
+
 def has_no_data(values: Any) -> bool:
     """Whether any tensor among them is fake, or wraps a fake one."""
     return any(isinstance(x, torch.Tensor) and is_fake(x) for x in tree_leaves(values))

@@ -12,8 +12,10 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
-MAKE_DUAL = "_make_dual"  # by name: some versions wrap it
-VMAP_STEPS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+# By name, as some versions wrap them
+MAKE_DUAL, UNPACK_DUAL, EXIT_DUAL_LEVEL = "_make_dual", "_unpack_dual", "_exit_dual_level"
+ENTERS_TRANSFORM = {f"_{kind}_increment_nesting": kind for kind in ("vmap", "grad", "jvp")}
+EXITS_TRANSFORM = {f"_{kind}_decrement_nesting" for kind in ENTERS_TRANSFORM.values()}
 SET_SDPA_BACKENDS = "_sdpa_kernel"
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from ..capture.calls import example, graphs_of
 from ..compat.autograd import compiled_backward_nodes
 from ..compat.dynamo import eager_unless_inlined
-from ..runtime.derivatives import refuse_double_backward, refuse_tangents
+from ..runtime.library import refuse_double_backward, refuse_tangents
 
 
 def trains_fused_attention(module: fx.GraphModule, rewritten: bool) -> bool:

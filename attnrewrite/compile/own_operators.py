@@ -14,7 +14,7 @@ from ..compat.symbols import hint
 from ..compat.trees import tree_leaves, tree_map
 from ..kernels.triton.ahead import build_ahead
 from ..kernels.triton.skipping.tile_map import TILE_MAP
-from ..runtime import derivatives
+from ..runtime import library
 from ..runtime.calls import Inputs
 from ..runtime.operators import BACKWARD, CAPTURABLE
 from ..runtime.snapshots import SNAPSHOT
@@ -29,8 +29,8 @@ def register_cheaper_calls() -> None:
 
     In training, PyTorch's dispatcher takes about as long to reach a launch plan as the plan takes to run.
     """
-    import_line = f"from {derivatives.__name__} import FOR_INDUCTOR as attnrewrite_operators"
-    for name in vars(derivatives.FOR_INDUCTOR):
+    import_line = f"from {library.__name__} import FOR_INDUCTOR as attnrewrite_operators"
+    for name in vars(library.FOR_INDUCTOR):
         call_in_place_of(getattr(torch.ops.attnrewrite, name).default, import_line, f"attnrewrite_operators.{name}")
     generate_as_copy(SNAPSHOT, lambda copy: is_on_a_gpu(copy) and not is_broadcast(copy))
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.fakes import PLAIN_TENSORS
+from ..compat.autograd import in_func_transform
+from ..compat.fakes import PLAIN_TENSORS, has_no_data
 from ..planning import dispatch
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -122,7 +123,7 @@ def with_its_scale(
     spec: AttentionSpec, operands: Operands, with_lse: bool = False, exclude: dispatch.Names = ()
 ) -> tuple[AttentionSpec, Operands]:
     """The same, unless the scale is new and has to reach the kernel as data."""
-    if type(operands.q) in PLAIN_TENSORS:
+    if type(operands.q) in PLAIN_TENSORS and not (in_func_transform() and has_no_data(operands.q)):
         general, scale = _with_a_loaded_scale(spec, len(operands.tensors))
         is_new = not are_first((general.formulas, operands.q.size(3)), (scale,))
         if is_new and dispatch.choose(spec, operands, with_lse, exclude)[0].name in BUILT_FOR_A_SCALE:

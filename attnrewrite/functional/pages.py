@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..compat.autograd import is_transformed
 from ..kernels import TRITON, Offer, Target
 from ..planning.options import pinned_kernels
 from ..runtime.provider import has_backward
@@ -45,7 +46,7 @@ def may_read_in_place(q: Tensor) -> bool:
 
 
 def reads_in_place(spec: AttentionSpec, operands: Operands) -> bool:
-    if spec.dropout or has_backward(operands):
+    if spec.dropout or has_backward(operands) or is_transformed([*operands[:4], *operands.tensors]):
         return False
     return isinstance(TRITON.assess(spec, operands, Target.of(operands.q.device)), Offer)
 

@@ -11,7 +11,7 @@ from ..capture import calls
 from ..kernels import Target
 from ..kernels.triton.carried import forward
 from ..runtime.calls import allocate_output
-from ..runtime.derivatives import LIBRARY
+from ..runtime.library import LIBRARY
 from ..spec import AttentionSpec, Operands, parse
 from .stored import in_outline, outline_only
 

@@ -22,7 +22,7 @@ from ..kernels import Target
 from ..planning.dispatch import attend
 from ..planning.options import kernel_names, pinned_kernels
 from ..runtime.calls import allocate_output
-from ..runtime.derivatives import LIBRARY
+from ..runtime.library import LIBRARY
 from ..runtime.provider import has_backward
 from ..runtime.snapshots import snapshot
 from ..spec import DTYPES, AttentionSpec, Operands, parse
@@ -92,6 +92,7 @@ def _run(*arguments: Any) -> Tensor:
 
 
 LIBRARY.impl("stored_attention", _run, "CompositeImplicitAutograd")
+LIBRARY.impl("stored_attention", _run, "FuncTorchBatchedDecomposition")
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,9 @@ def _run(module: fx.GraphModule, inputs: Sequence[Any] | None, parameters: Colle
             return fx.map_arg(node.args[0], values.__getitem__)
         if node not in values:
             with mode.autocasting():
-                values[node] = node.meta["val"] if mode.vmaps and _is_batched(node) else _value(module, node, values)
+                values[node] = (
+                    node.meta["val"] if mode.transforms and _is_batched(node) else _value(module, node, values)
+                )
         if node.name in parameters and isinstance(values[node], Tensor):
             values[node] = torch.nn.Parameter(values[node], requires_grad=False)
         node.meta["example_value"] = values[node]

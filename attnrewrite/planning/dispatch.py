@@ -17,12 +17,16 @@ from torch import Tensor
 from torch.backends import cuda
 
 from ..capture.modes import SDPA_FLAGS
-from ..compat.fakes import PLAIN_TENSORS
+from ..compat.autograd import is_transformed
+from ..compat.fakes import PLAIN_TENSORS, has_no_data
 from ..compat.sdpa import flash_override
 from ..kernels import Provider, Target
 from ..report import note_direct_call
 from ..runtime.bindings import latest
-from ..runtime.provider import has_backward, provider_of
+from ..runtime.calls import Route
+from ..runtime.derivatives.backward import with_any_derivative
+from ..runtime.derivatives.request import Request
+from ..runtime.provider import PlannedPasses, has_backward, provider_of
 from ..runtime.snapshots import snapshot
 from ..spec import AttentionSpec, Operands
 from .options import PIN, Options, pinned_kernels
@@ -51,12 +55,13 @@ def choose(
 ) -> Choice:
     """A kernel that the environment pins is taken even if `exclude` names it."""
     q, k, v, sink, tensors, sizes = operands
-    if type(q) is not Tensor or torch.compiler.is_dynamo_compiling():
-        return _plan(spec, operands, with_lse, exclude, kernel, False)
     inputs = (q, k, v, *tensors) if sink is None else (q, k, v, sink, *tensors)
+    transformed = is_transformed(inputs)
+    if type(q) is not Tensor or torch.compiler.is_dynamo_compiling() or (transformed and has_no_data(q)):
+        return _plan(spec, operands, with_lse, exclude, kernel, transformed, False)
     gradients = torch.is_grad_enabled() and tuple([x.requires_grad for x in inputs])
     precision = q.dtype is torch.float32 and cuda.matmul.fp32_precision
-    modes = gradients, precision, torch.are_deterministic_algorithms_enabled(), os.environ.get(PIN)
+    modes = gradients, precision, torch.are_deterministic_algorithms_enabled(), os.environ.get(PIN), transformed
     kind = remembered(spec, sink is None, with_lse, exclude, kernel, modes, q.dtype, q.device, q.size(3), v.size(3))
     if kind.choice:
         return kind.choice
@@ -64,16 +69,26 @@ def choose(
     shaped = remembered(kind, *layouts, *sizes, flash_override(), *(enabled() for enabled in SDPA_FLAGS))
     if not shaped.choice:
         kind.shapes += 1
-        shaped.choice = _plan(spec, operands, with_lse, exclude, kernel, lengths_vary := kind.shapes > FEW_SHAPES)
+        shaped.choice = _plan(
+            spec, operands, with_lse, exclude, kernel, transformed, lengths_vary := kind.shapes > FEW_SHAPES
+        )
         if lengths_vary and shaped.choice[0].takes_any_lengths:
             kind.choice = shaped.choice
     return shaped.choice
 
 
 def _plan(
-    spec: AttentionSpec, operands: Operands, with_lse: bool, exclude: Names, kernel: Names, lengths_vary: bool
+    spec: AttentionSpec,
+    operands: Operands,
+    with_lse: bool,
+    exclude: Names,
+    kernel: Names,
+    transformed: bool,
+    lengths_vary: bool,
 ) -> Choice:
+    """Under a transform, another kernel may take over for a derivative, unless it would have to repeat a dropout."""
     pinned, target = kernel or pinned_kernels(), replace(Target.of(operands.q.device), lengths_vary=lengths_vary)
+    target = replace(target, transformed=transformed, differentiated=transformed and bool(spec.dropout))
     excluded = exclude if kernel or not pinned else ()
     options = Options(pinned, excluded, force=True, pinned_by="the file" if kernel else PIN)
     chosen = plan(spec, operands, target, options, with_lse=with_lse)
@@ -102,9 +117,11 @@ def attend(
     if runs_now := type(operands.q) in PLAIN_TENSORS and not torch.compiler.is_dynamo_compiling():
         latest.stand_in = None
     out, *lse = provider.results(spec, operands, target, heads_last, with_lse)
+    if runs_now and trains and not (isinstance(provider, PlannedPasses) or spec.dropout):
+        out = with_any_derivative(out, Request.of(Route(spec, provider.key, target.fallbacks), operands, None))
     if runs_now:
         note_direct_call(provider_of(latest.stand_in or provider.key).name)
-    return [editable(out, provider, spec, operands) if trains else out, *lse]
+    return [editable(out, provider, spec, operands) if trains and not target.transformed else out, *lse]
 
 
 def editable(out: Tensor, provider: Provider, spec: AttentionSpec, operands: Operands) -> Tensor:

@@ -17,7 +17,7 @@ from ..runtime.provider import TOO_MANY_SCORES, typical_length
 from ..spec import AttentionSpec, Operands, Original
 from ..spec.evaluate import padded_extents
 from ..spec.products import holds_products
-from . import before_ampere, costs
+from . import before_ampere, costs, transforms
 from .options import Options
 
 # Below these, an SDPA call is over before a kernel of ours is launched.
@@ -236,6 +236,10 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("it would round results that must cancel")
     if request.with_lse and not provider.gives_logsumexp:
         return Refusal("it gives no logsumexp with a gradient")
+    if request.target.transformed and (
+        refusal := transforms.refusal(provider, request.spec, request.operands, request.target)
+    ):
+        return refusal
     verdict = provider.assess(request.spec, request.operands, request.target)
     if isinstance(verdict, Offer):
         may_stay = request.original == "matrix" and verdict.rank is not Rank.NO_GAIN and not request.options.insists

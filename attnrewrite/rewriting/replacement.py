@@ -77,7 +77,10 @@ def target_of(program: Program, match: Match, options: Options) -> Target:
     target = Target.of(example(match.second).device, mode.checkpointed)
     tunes = options.tunes and bool(target.capability or target.amd) and not target.deterministic
     shard, any_address = match.shard.number if match.shard else None, options.compiler != "inductor"
-    return replace(target, tunes=tunes, on_mesh=mode.on_mesh, shard=shard, any_address=any_address)
+    target = replace(target, transformed=mode.transformed, differentiated=mode.differentiated)
+    return replace(
+        target, tunes=tunes and not mode.transformed, on_mesh=mode.on_mesh, shard=shard, any_address=any_address
+    )
 
 
 def make_operands(match: Match, values: Sequence[Any], half_sinks: bool = False) -> Operands:
@@ -195,7 +198,7 @@ class Replacer:
         """
         program, site = self.program, match.site
         needs_copies = program.needs_grad(match.second) and program.modes[site].grad and not provider.takes_snapshots
-        keeps_output = needs_copies and not (_is_scaled_later(match) or match.wiring.unrounded)
+        keeps_output = needs_copies and not (_is_scaled_later(match) or match.wiring.unrounded or target.transformed)
         keeps_output = keeps_output and provider.keeps_output(match.wiring.spec, operands)
         escapes = keeps_output and self._exposure.escapes(*(x.end for x in match.siblings or [match]))
         if escapes and provider.writes_a_spare_output:  # which costs less than a copy

@@ -192,6 +192,7 @@ class _Rewriter:
         program = replacer.program
         matches = [self._form_of(replacer, x) for x in group.values()]
         redundant = _redundant_nodes(program, matches)
+        _check_transforms(program, matches[0])
         for found in matches:
             if found.shard and not self.options.force:
                 check_collectives(program, found, found.shard, redundant)
@@ -327,6 +328,14 @@ def _original_of(found: Match) -> Original:
     """By its cost. On the math path, SDPA costs what plain code does, but keeps its own results for empty rows."""
     is_sdpa = found.wiring.original in ("sdpa", "unmasked sdpa")
     return "matrix" if is_sdpa and found.second.meta.get(MATH_PATH) else found.wiring.original
+
+
+def _check_transforms(program: Program, found: Match) -> None:
+    if not program.modes[found.second].transformed:
+        return
+    if found.state or found.shard or found.wiring.spec.confines_nan:
+        form = "the statistics of its rows" if found.state else "DTensors" if found.shard else "copied windows"
+        raise Mismatch(found.second, f"runs in forward mode or under torch.func, where no kernel takes {form}")
 
 
 def _score_bytes(found: Match) -> int:

@@ -9,6 +9,8 @@ from torch import Tensor
 from ..spec import AttentionSpec, Operands
 from . import operators
 from .calls import Call, Gradients, Inputs, Results, Route, route_text, split_arguments
+from .derivatives.operator import derive
+from .derivatives.request import Request
 from .first_run.passes import backward_check, forward_check, tried_by_kind
 from .first_run.sample import Site
 from .plans import LaunchPlan
@@ -56,6 +58,8 @@ class PlannedProvider(PlannedPasses):
         with_peak: bool = False,
     ) -> Results:
         seed = draw_seed(operands.q.device, target) if spec.dropout else None
+        if target.transformed:
+            return self._run_transformed(spec, operands, target, seed, heads_last, with_lse)
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
@@ -66,6 +70,20 @@ class PlannedProvider(PlannedPasses):
             return Results(UNROUNDED(route_text(route), *operands, summaries, seed), None, None, None)
         operator = operators.UNCAPTURED if self.reads_on_host(spec) else operators.CAPTURABLE
         return Results.from_list(route, operator(route_text(route), *operands, summaries, seed))
+
+    def _run_transformed(
+        self,
+        spec: AttentionSpec,
+        operands: Operands,
+        target: Target,
+        seed: Tensor | None,
+        heads_last: bool,
+        with_lse: bool,
+    ) -> Results:
+        """Documents are not run as sequences, as those would draw another dropout than their derivatives."""
+        route = Route(spec.with_hints(runs=()), self.key, target.fallbacks, heads_last, with_lse)
+        out, *lse = derive(Request.of(route, operands, seed)).value
+        return Results(out, None, lse[0] if lse else None, None)
 
 
 class FusedProvider(PlannedProvider):

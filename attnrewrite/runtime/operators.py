@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .bindings import bind
-from .calls import Gradients, Inputs, Results, split_arguments
-from .derivatives import Function, define, without_derivative
+from .bindings import Binding, bind
+from .calls import Gradients, Inputs, Results, Upstream, split_arguments
+from .derivatives.backward import differentiable_gradients, goes_further
+from .derivatives.request import Request
+from .library import Function, define, without_derivative
 
 INPUTS = "str route, Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor[] tensors, SymInt[] sizes, Tensor[] summaries, Tensor? seed"  # noqa: E501
 UPSTREAM = "Tensor? out, Tensor stats, Tensor grad, Tensor? lse_grad, int[] learned"
@@ -71,11 +73,27 @@ class _Attention(torch.autograd.Function):
         seed, out, stats, q, k, v, sink, *rest = ctx.saved_tensors
         inputs = Inputs(q, k, v, sink, rest[: ctx.captured], ctx.sizes, rest[ctx.captured :], seed)
         grad = q.new_zeros((*q.shape[:3], v.size(3))) if upstream.out is None else upstream.out
-        dq, dk, dv, *more = ctx.operator(ctx.route, *inputs, out, stats, grad, upstream.lse, ctx.learned)
-        dv = dv.float() + more.pop().float() if binding.route.remainders else dv
-        dsink = None if sink is None else more.pop(0)
-        dtensors = [more.pop(0).to(x.dtype) if n in ctx.learned else None for n, x in enumerate(inputs.tensors)]
-        return None, dq, dk, dv, dsink, *dtensors
+        ordinary = partial(
+            _gradients, ctx.operator, ctx.route, inputs, Upstream(out, stats, grad, upstream.lse, ctx.learned)
+        )
+        if not (goes_further(grad, upstream.lse) and _has_any_derivative(binding, inputs)):
+            return None, *ordinary()
+        request = Request.of(binding.route, inputs.operands, seed)
+        return None, *differentiable_gradients(request, (grad, upstream.lse), ctx.needs_input_grad[1:], ordinary)
+
+
+def _gradients(operator: Function, route: str, inputs: Inputs, upstream: Upstream) -> list[Tensor | None]:
+    dq, dk, dv, *more = operator(route, *inputs, *upstream)
+    dv = dv.float() + more.pop().float() if bind(route).route.remainders else dv
+    dsink = None if inputs.sink is None else more.pop(0)
+    dtensors = [more.pop(0).to(x.dtype) if n in upstream.learned else None for n, x in enumerate(inputs.tensors)]
+    return [dq, dk, dv, dsink, *dtensors]
+
+
+def _has_any_derivative(binding: Binding, inputs: Inputs) -> bool:
+    """Sites with peaks or remainders were matched for their first derivatives. A stand-in's draws are not on record."""
+    route, lacks_its_mask = binding.route, binding.provider.summaries_replace_the_mask and inputs.summaries
+    return not (lacks_its_mask or route.with_peak or route.remainders or (route.spec.dropout and binding.stand_ins))
 
 
 def _define_pair(name: str, *tags: torch.Tag) -> Function:

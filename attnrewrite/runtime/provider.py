@@ -15,6 +15,7 @@ from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
 from .calls import Inputs, Results, Route, allocate_output
+from .derivatives.request import Derived, Request
 from .gpus import INSTINCT, RADEON, gpu_of
 from .plans import LaunchPlan
 from .speeds import Speed
@@ -40,6 +41,8 @@ class Target:
     output_may_change: bool = False  # before the backward pass; only for a provider that `writes_a_spare_output`
     shard: int | None = None  # the number of this rank's part of a sharded attention
     amd: str | None = None  # the architecture of an AMD GPU, such as "gfx942". PyTorch calls those "cuda" too
+    transformed: bool = False  # it runs under `torch.func` or in forward mode
+    differentiated: bool = False  # under a transform, it may be asked for more than its output and gradients
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:
@@ -120,6 +123,7 @@ class Provider(ABC):
     reads_half_sinks = False  # whether a sink that needs no gradient may have the dtype of the queries
     takes_any_lengths = False  # whether one offer holds for all batch sizes, lengths and strides
     takes_snapshots = False  # whether its `call` itself copies what the backward pass needs
+    takes_transforms = False  # whether it runs any batch of any formulas that `vmap` may make, and has `refuses`
 
     def __init__(self) -> None:
         _BY_KEY[self.key] = self
@@ -174,12 +178,21 @@ class Provider(ABC):
         """Only if it `gives_logsumexp`, and for a softmax without a sink or jagged sequences."""
         raise NotImplementedError
 
+    def refuses(self, request: Request) -> Refusal | None:
+        """Only if it `takes_transforms`. The tensors may be fake, and those of the directions None."""
+        return Refusal("it has only first derivatives in reverse mode") if request.directions else None
+
+    def derive(self, request: Request, into: Derived) -> None:
+        """Answers a request with directions that it does not refuse."""
+        raise NotImplementedError
+
 
 class PlannedPasses(Provider):
     """What our operators need of a provider that brings its own forward and backward pass."""
 
     statistics: int  # how many float32 numbers the forward pass leaves for each row
     row_multiple = 1  # their rows are padded to a multiple of this
+    summaries_replace_the_mask = False  # whether a call that has any leaves its mask out of the spec
 
     @abstractmethod
     def plan_forward(self, route: Route) -> LaunchPlan:

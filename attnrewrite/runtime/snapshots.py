@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.autograd import OneLevelFunction, apply_at_this_level, is_transformed
 from ..compat.fakes import PLAIN_TENSORS
 from ..compat.symbols import hint
-from .derivatives import Function, define
+from .library import LIBRARY, Function, register
 
 
 def snapshot(x: Tensor) -> Tensor:
     """Without a tracer, PyTorch's own operators take the host less time."""
-    if type(x) not in PLAIN_TENSORS:
+    if type(x) not in PLAIN_TENSORS or is_transformed([x]):
         return SNAPSHOT(x)
     return x.clone() if x.requires_grad else _copy(x)
 
@@ -28,19 +29,28 @@ def _copy(x: Tensor) -> Tensor:
     """A broadcast dimension stays one, so a mask that was expanded over the heads is copied once."""
     broadcast = [hint(stride) == 0 for stride in x.stride()]
     if not any(broadcast):
-        return x.clone()
+        return x.detach().clone()
     distinct = x[tuple(slice(1 if repeats else None) for repeats in broadcast)]
     return distinct.clone().expand(x.shape).detach()
 
 
-class _Snapshot(torch.autograd.Function):
+def _with_autograd(run: Function, x: Tensor) -> Tensor:
+    return apply_at_this_level(_Snapshot, [run(x)], x)
+
+
+class _Snapshot(OneLevelFunction):
     @staticmethod
-    def forward(ctx: Any, run: Function, x: Tensor) -> Tensor:
-        return run(x)
+    def forward(ctx: Any, copy: list[Tensor], x: Tensor) -> Tensor:
+        return copy[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
 
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor) -> Tensor:
+        return SNAPSHOT(tangent)
 
-SNAPSHOT = define("snapshot(Tensor x) -> Tensor", _copy, _copy, _Snapshot.apply)
+
+SNAPSHOT = register("snapshot(Tensor x) -> Tensor", _copy, _copy, _with_autograd)
+torch.library.register_vmap(SNAPSHOT, lambda _, axes, x: (SNAPSHOT(x), axes[0]), lib=LIBRARY)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .calls import Inputs, Results, parse_route
-from .derivatives import LIBRARY
+from .library import LIBRARY
 from .operators import BACKWARD, CAPTURABLE, INPUTS, recorded_for
 
 GOLDEN = 40503  # 2^16 over the golden ratio: its multiples spread evenly over 16 bits

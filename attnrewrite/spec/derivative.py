@@ -1,8 +1,8 @@
-"""Reverse-mode differentiation of scalar expressions, with autograd's choices at kinks."""
+"""Differentiation of scalar expressions, with autograd's choices at kinks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 
 from . import clamps
@@ -52,6 +52,17 @@ def pull_back(seeds: list[tuple[Expr, Expr]], leaves: Collection[Expr]) -> dict[
                 if share and arg in varying:
                     grads[arg] = add(grads.get(arg, ZERO), share)
     return {leaf: grads.get(leaf, ZERO) for leaf in leaves}
+
+
+def push_forward(result: Expr, tangents: Mapping[Expr, Expr]) -> Expr:
+    """The tangent of a result, given those of the leaves that have one. Each rule is its own transpose."""
+    found = dict(tangents)
+    for x in walk(result):
+        if x.kind == "float" and x.op in RULES and x not in found:
+            for n, arg in enumerate(x.args):
+                if found.get(arg, ZERO) is not ZERO and (share := RULES[x.op](found[arg], x, *x.args)[n]):
+                    found[x] = add(found.get(x, ZERO), share)
+    return found.get(result, ZERO)
 
 
 @lru_cache(maxsize=1024)

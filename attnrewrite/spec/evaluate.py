@@ -174,7 +174,10 @@ class Block:
 
     def scatter_add(self, total: torch.Tensor, load: Expr, grad: torch.Tensor) -> None:
         """The transpose of a load: adds `grad` to the elements of `total` that the load reads."""
-        grad = grad.expand([length for _, length in self.spans])
+        self.add_where_loaded(total, load, grad.expand([length for _, length in self.spans]))
+
+    def add_where_loaded(self, total: torch.Tensor, load: Expr, grad: torch.Tensor) -> None:
+        """As `scatter_add`, for a gradient that may be summed already over axes that the load does not use."""
         if (view := self._view(total, load)) is not None:
             view += grad.sum_to_size(view.shape)
         else:

@@ -157,14 +157,6 @@ def test_function_transforms_stay_right():
         torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "cpp", "tiled"])
-def test_double_backward_fails_clearly(kernel):
-    q, k, v = (x.requires_grad_() for x in qkv())
-    with pytest.raises(RuntimeError, match=r"double backward|derivative for .* is not implemented"):
-        (grad,) = torch.autograd.grad(compiled(plain, kernel=kernel)(q, k, v).square().sum(), q, create_graph=True)
-        grad.sum().backward()
-
-
 def test_a_graph_that_ends_in_another_mode_than_it_starts():
     def f(q, k, v, bias):
         out = (scores(q, k) + bias.detach() * 2 + bias).softmax(-1) @ v

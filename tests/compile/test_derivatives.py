@@ -1,4 +1,4 @@
-"""A derivative that the kernels lack is eager's or an error, and never zero."""
+"""On every route, a derivative is eager's or an error, and never zero."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch.func import grad, jacfwd, jvp, vmap
 
 import attnrewrite
 from attnrewrite import functional
-from tests.helpers import INF, check, compiled, grid, padding, qkv, scores
+from tests.helpers import INF, check, check_fused, compiled, grid, padding, qkv, scores
 
 
 def window(x):
@@ -39,11 +39,12 @@ def stored():
     return attnrewrite.rewrite(program, options={"force": True}).module()
 
 
-UNCOMPILED = {
-    "functional": lambda: direct,
-    "stored": stored,
-    "an export of functional": lambda: torch.export.export(Module(direct), (example(),)).module(),
-}
+def exported():
+    """It holds the operator of one kernel, which was chosen for ordinary autograd."""
+    return torch.export.export(Module(direct), (example(),)).module()
+
+
+UNCOMPILED = {"functional": lambda: direct, "stored": stored}
 
 
 def by_duals(fn, x, tangent):
@@ -70,9 +71,15 @@ def with_a_gradient_penalty(fn, x):
 
 @pytest.mark.parametrize("way", [by_duals, by_jvp, by_a_dual_gradient, lambda fn, x, _: jacfwd(fn)(x)])
 @pytest.mark.parametrize("route", UNCOMPILED)
-def test_forward_mode_raises_outside_the_backend(route, way):
-    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|Batching rule"):
-        way(UNCOMPILED[route](), example(), example())
+def test_forward_mode_outside_the_backend(route, way):
+    x, tangent = example(), example()
+    torch.testing.assert_close(way(UNCOMPILED[route](), x, tangent), way(window, x, tangent))
+
+
+@pytest.mark.parametrize("way", [by_duals, by_jvp, lambda fn, x, _: grad(lambda x: fn(x).sum())(x)])
+def test_an_export_of_a_direct_call_raises_under_a_transform(way):
+    with pytest.raises(RuntimeError, match="attnrewrite fused this attention for"):
+        way(exported(), example(), example())
 
 
 def test_a_call_without_tangents_runs_inside_a_dual_level():
@@ -89,23 +96,44 @@ def test_tangents_through_a_warmed_up_graph(compiler, way):
     torch.testing.assert_close(way(fn, x, tangent), way(window, x, tangent))
 
 
-@pytest.mark.parametrize(
-    "transformed",
-    [
-        lambda x: by_jvp(window, x, x.flip(-1)),
-        lambda x: by_duals(window, x, x.flip(-1)),
-        grad(lambda x: window(x).square().sum()),
-        grad(lambda x: grad(lambda y: window(y).sum())(x).square().sum()),
-        vmap(window),
-    ],
-)
-def test_transforms_inside_the_compiled_code(transformed):
-    x = example()
-    torch.testing.assert_close(compiled(lambda x: transformed(x), compiler="aot_eager")(x), transformed(x))
+TRANSFORMS = {
+    "jvp": lambda fn, x: by_jvp(fn, x, x.flip(-1)),
+    "duals": lambda fn, x: by_duals(fn, x, x.flip(-1)),
+    "grad": lambda fn, x: grad(lambda x: fn(x).square().sum())(x),
+    "grad of grad": lambda fn, x: grad(lambda x: grad(lambda y: fn(y).sum())(x).square().sum())(x),
+    "vmap": lambda fn, x: vmap(fn)(torch.stack([x, x.flip(2)])),
+}
 
 
+def reference(name):
+    """Eager's softmax has no backward pass through the tangent of a dual tensor."""
+    return TRANSFORMS["jvp" if name == "duals" else name]
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_inside_the_compiled_code(name):
+    check_fused(
+        lambda x: TRANSFORMS[name](window, x), example(), train=name != "duals", compiler="aot_eager", fullgraph=True
+    )
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+@pytest.mark.parametrize("route", UNCOMPILED)
+def test_direct_calls_and_stored_programs_inside_compiled_transforms(route, compiler, name):
+    fn, transform = UNCOMPILED[route](), TRANSFORMS[name]
+    ours = torch.compile(lambda x: transform(fn, x), backend=compiler, fullgraph=True)
+    check(lambda x: reference(name)(window, x), example(), rewritten=ours)
+
+
+def test_inductor_compiles_a_tangent_with_dynamic_shapes():
+    ours = compiled(lambda x: TRANSFORMS["jvp"](window, x), dynamic=True, compiler="inductor", fullgraph=True)
+    for length in (12, 19):
+        check(lambda x: TRANSFORMS["jvp"](window, x), torch.randn(2, 2, length, 16), rewritten=ours)
+
+
+TWICE_DIFFERENTIABLE = UNCOMPILED | {"an export": exported, "the compiler eager": lambda: compiled(window)}
 COMPILED = {
-    "eager": lambda: compiled(window),
     "aot_eager": lambda: compiled(window, compiler="aot_eager"),
     "inductor": lambda: compiled(window, compiler="inductor"),
     "compiled functional": lambda: compiled(direct, compiler="aot_eager"),
@@ -113,11 +141,17 @@ COMPILED = {
 }
 
 
-@pytest.mark.parametrize("route", UNCOMPILED | COMPILED)
-def test_a_double_backward_raises_but_create_graph_works(route):
+@pytest.mark.parametrize("route", TWICE_DIFFERENTIABLE)
+def test_a_double_backward(route):
+    fn = TWICE_DIFFERENTIABLE[route]()
+    check(lambda x: with_a_gradient_penalty(window, x), example(), rewritten=lambda x: with_a_gradient_penalty(fn, x))
+
+
+@pytest.mark.parametrize("route", COMPILED)
+def test_a_double_backward_raises_where_pytorch_has_none_but_create_graph_works(route):
     x = example().requires_grad_()
     with torch._functorch.config.patch(donated_buffer=False):  # which would refuse `create_graph` itself
-        slope, loss = with_a_gradient_penalty((UNCOMPILED | COMPILED)[route](), x)
+        slope, loss = with_a_gradient_penalty(COMPILED[route](), x)
     torch.testing.assert_close(slope, with_a_gradient_penalty(window, x)[0])
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad(loss, x)
@@ -138,17 +172,15 @@ def test_a_double_backward_raises_if_the_graph_saved_no_input(ending, leaf):
 
 
 def test_a_dual_gradient_into_inductor_raises():
-    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+    with pytest.raises(RuntimeError, match="not for jvp or dual tensors"):
         by_a_dual_gradient(compiled(window, compiler="inductor"), example(), example())
 
 
+@pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("route", UNCOMPILED)
-def test_torch_func_raises_outside_the_backend(route):
-    fn, x = UNCOMPILED[route](), example()
-    with pytest.raises(RuntimeError, match=r"under torch\.func"):
-        grad(lambda x: fn(x).sum())(x)
-    with pytest.raises(RuntimeError, match="Batching rule"):
-        vmap(fn)(x[None])
+def test_torch_func_outside_the_backend(route, name):
+    fn, transform = UNCOMPILED[route](), TRANSFORMS[name]
+    check(lambda x: reference(name)(window, x), example(), rewritten=lambda x: transform(fn, x))
 
 
 def padded_attention(q, k, v, keep):

@@ -157,10 +157,10 @@ class TestTriton:
             functional.hstu_attention(64, 0.3, *inputs(device, lengths=[100], heads=1)[:3], torch.tensor(offsets))
 
 
-def test_work_on_the_cpu_follows_the_real_lengths():
-    lengths, scores = [2000] + [30] * 200 + [300] * 5, []
-    with mock.patch.object(
-        tiled, "forward", lambda call, out: scores.append(torch.Size(call.operands.extents).numel())
-    ):
+def test_work_on_the_cpu_follows_the_real_lengths(monkeypatch):
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "tiled")
+    lengths = [2000] + [30] * 200 + [300] * 5
+    with mock.patch.object(tiled.passes, "block_spans", return_value=[]) as padded_calls:
         functional.hstu_attention(4096, 0.3, *inputs("cpu", lengths=lengths))
-    assert len(scores) < 8 and sum(scores) < 1.3 * 2 * sum(n * n for n in lengths)
+    scores = [torch.Size(x.args[0].operands.extents).numel() for x in padded_calls.call_args_list]
+    assert 0 < len(scores) < 8 and sum(scores) < 1.3 * 2 * sum(n * n for n in lengths)

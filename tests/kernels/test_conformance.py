@@ -35,7 +35,7 @@ def test_cpp(name, dtype, count):
 
 @pytest.mark.parametrize("name", CASES)
 def test_tiled_in_small_blocks(name, monkeypatch):
-    monkeypatch.setattr("attnrewrite.kernels.tiled.BLOCK_ELEMENTS", {"cpu": 2000})
+    monkeypatch.setattr("attnrewrite.kernels.tiled.blocks.BLOCK_ELEMENTS", {"cpu": 2000})
     run(name, "tiled", SINGLE, "cpu")
 
 

@@ -202,7 +202,7 @@ def test_triton_keeps_nan_in_copied_windows(dropout):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_tiled_confines_nan_where_it_cannot_look_at_its_results(dropout, device, monkeypatch):
-    monkeypatch.setattr(tiled, "_is_free_to_read", lambda x: False)
+    monkeypatch.setattr(tiled.passes, "is_free_to_read", lambda x: False)
     fn, args = windows(dropout), [x.to(device) for x in (*tensors(), torch.randn(N, 17))]
     assert_nan_stays_in_its_windows(fn, compiled(fn, kernel="tiled"), args, dropout)
 

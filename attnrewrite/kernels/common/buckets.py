@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...runtime.calls import Call, Gradients, Padding
+from ...runtime.derivatives.request import Derived, K, Q, Request, V
 from ...spec import Operands
 from ...spec import algebra as al
 from ...spec.evaluate import offsets_of, padded_extents
@@ -69,10 +70,42 @@ def backward(run: Callable[[Call, Tensor, Gradients], None], call: Call, grad: T
         x.zero_()
     for padded, queries, keys in _buckets(call):
         dq, dk, dv = (x.new_empty(x.shape) for x in padded.operands[:3])
-        lse_grad = None if call.lse_grad is None else queries.pad(call.lse_grad[..., None])[..., 0]
+        lse_grad = None if call.lse_grad is None else _pad_rows(queries, call.lse_grad)
         run(padded._replace(lse_grad=lse_grad), queries.pad(grad), Gradients(dq, dk, dv, None, into.tensors))
         for rows, result, whole in zip((queries, keys, keys), (dq, dk, dv), into[:3], strict=True):
             rows.unpad(result, whole)
+
+
+def derive(run: Callable[[Call, Request, Derived], None], call: Call, request: Request, into: Derived) -> None:
+    """`run` adds to `pulled`, which holds zeros at first."""
+    for x in (*into.value, *into.pushed):
+        x.zero_()
+    for lse in into.value[1:]:
+        lse.fill_(-torch.inf)
+    for padded, queries, keys in _buckets(call):
+        sides = {Q: queries, K: keys, V: keys}
+        directions = [_pad_variables(sides, x) for x in request.directions]
+        upstream = [None if x is None else _pad_rows(queries, x) for x in request.upstream]
+        value, pushed = ([_pad_rows(queries, x) for x in results] for results in into[:2])
+        pulled = _pad_variables(sides, into.pulled)
+        run(padded, request._replace(directions=directions, upstream=upstream), Derived(value, pushed, pulled))
+        for x, whole in zip([*value, *pushed], [*into.value, *into.pushed], strict=True):
+            queries.unpad(_with_features(x), _with_features(whole))
+        for n in sides.keys() & pulled.keys():
+            sides[n].unpad(pulled[n], into.pulled[n])
+
+
+def _pad_variables(sides: Mapping[int, _Tokens], by_number: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    return {n: sides[n].pad(x) if n in sides else x for n, x in by_number.items()}
+
+
+def _with_features(x: Tensor) -> Tensor:
+    """A logsumexp has none."""
+    return x if x.ndim == 4 else x[..., None]
+
+
+def _pad_rows(queries: _Tokens, x: Tensor) -> Tensor:
+    return queries.pad(x) if x.ndim == 4 else queries.pad(x[..., None])[..., 0]
 
 
 def _buckets(call: Call) -> Iterator[tuple[Call, _Tokens, _Tokens]]:

@@ -21,6 +21,7 @@ class Cpp(FusedProvider):
     statistics = len(Statistic)
     gives_logsumexp = True
     takes_jagged = True
+    takes_transforms = True
 
     def runs_on(self, device: str) -> bool:
         return device == "cpu"

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ...compat.tensors import assert_async
-from ...runtime.derivatives import Function, define
+from ...runtime.library import Function, define
 from ...runtime.provider import Target
 from . import edge_chunks, edge_first_run, edge_loops
 

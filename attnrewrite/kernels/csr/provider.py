@@ -26,6 +26,7 @@ class Csr(FusedProvider):
     name = "csr"
     statistics = 2  # a row's maximum, and its sum
     checks_first_run = True
+    summaries_replace_the_mask = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if masks.plain_scale(spec) is None or operands.sink is not None or spec.zero_nan_rows:

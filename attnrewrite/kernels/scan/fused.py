@@ -18,7 +18,7 @@ from torch import Tensor
 from ...compat.symbols import hint
 from ...runtime import faults
 from ...runtime.calls import allocate_output
-from ...runtime.derivatives import Function, define
+from ...runtime.library import Function, define
 from ...runtime.provider import Target, learned_slots
 from ...spec import Operands
 from ...spec.algebra import ONE

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...compat.symbols import always, hint, is_static
-from ...runtime.derivatives import LIBRARY
+from ...runtime.library import LIBRARY
 from ...spec import Operands, parse
 from ...spec.algebra import ONE
 from ...spec.distances import widened

@@ -13,6 +13,7 @@ from .launch import KernelDraft
 from .portable import tiles
 from .portable.one_pass import PlainOnePass
 from .portable.schemes import Plain, Pooled, Split
+from .portable.tangents import Tangents, tangent_tiles, tangent_tiles_on_hopper
 from .portable.teams import Teams
 from .portable.wide import Chunks, Slabs
 from .problem import has_wide_heads
@@ -34,6 +35,7 @@ class Architecture(NamedTuple):
     rivals_cudnn: bool = False  # whether one of its schemes ever `beats_cudnn`
     wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
     scan: tuple[int, int] = (2**12, 2)  # the floats of the state that a program of the scan keeps, and its stages
+    tangents: Scheme = Tangents(tangent_tiles)
 
     def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
         return self.wide_schemes if has_wide_heads(operands) else self.schemes
@@ -59,6 +61,7 @@ HOPPER = Architecture(
     rivals_cudnn=True,
     wide_schemes=(Wide(), Slabs(), Chunks()),
     scan=(2**13, 3),
+    tangents=Tangents(tangent_tiles_on_hopper, has_tma=True),
 )
 BY_MAJOR_VERSION = {9: HOPPER, 10: BLACKWELL, 11: BLACKWELL}  # Blackwell for desktops, of version 12, is like Ada
 

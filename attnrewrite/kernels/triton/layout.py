@@ -33,6 +33,14 @@ class Statistic(IntEnum):
     MARK = 3  # 1 if the row was revisited; at a site that `MARKS_HUGE_ROWS`, `LOG2_TOTAL` or NaN
 
 
+class Moment(IntEnum):
+    """What the kernel for a tangent leaves for each row, beside the statistics."""
+
+    MEAN = 0  # of the logits' tangents under the weights, which is the tangent of the logsumexp
+    DELTA = 1  # `out . dout`, less the gradient of the logsumexp
+    TDELTA = 2  # the tangent of that
+
+
 @dataclass(frozen=True)
 class Unspecialised:
     """An integer argument that never calls for a new kernel, whatever its value."""

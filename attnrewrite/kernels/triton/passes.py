@@ -130,12 +130,12 @@ class Passes:
 def empty_gradients(inputs: Inputs, learned: list[Any], remainder: bool) -> Gradients:
     """The same as `Gradients.empty` gives."""
     dq, dk, dv = (x.empty_like() for x in (inputs.q, inputs.k, inputs.v))
-    sums = {n: dq.draft.apply(_zero_sums, inputs.tensors[n]) for n in map(int, learned)}
+    sums = {n: dq.draft.apply(zero_sums, inputs.tensors[n]) for n in map(int, learned)}
     dsink = inputs.sink and inputs.sink.new_empty(inputs.sink.shape)
     return Gradients(dq, dk, dv, dsink, sums, inputs.v.empty_like() if remainder else None)
 
 
-def _zero_sums(x: Tensor) -> Tensor:
+def zero_sums(x: Tensor) -> Tensor:
     return torch.zeros_like(x, dtype=torch.float32)
 
 

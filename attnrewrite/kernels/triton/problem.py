@@ -23,6 +23,7 @@ from .arguments import Inputs, Lengths, Strided
 from .codegen.attention import Variant
 from .codegen.build import has_ptx, is_interpreted
 from .codegen.printer import Slots
+from .codegen.tangents import TangentSlots
 from .copies import readable
 from .device import cdiv, next_power_of_two, uses_tf32
 from .launch import KernelDraft
@@ -34,8 +35,8 @@ from .skipping.tiling import Tiling, tiling_of
 
 MANY_KEYS = 4 * CELL
 MIN_POOLED_HEADS = 1024  # where lengths vary, fewer are not worth another kernel
-OVER_KEYS = ("K", "V", "DK", "DV", "DVRemainder")
-AS_WIDE_AS_VALUES = ("V", "Out", "Spare", "DOut", "DV", "DVRemainder")
+OVER_KEYS = ("K", "V", "DK", "DV", "DVRemainder", "TK", "TV")
+AS_WIDE_AS_VALUES = ("V", "Out", "Spare", "DOut", "DV", "DVRemainder", "TV", "TOut")
 
 
 def lengths_vary(spec: AttentionSpec) -> bool:
@@ -82,6 +83,7 @@ class Problem:
     exact_peak: bool  # whether each row's peak must be its largest logit
     remainders: bool  # see `Route.remainders`
     wide_atomics: bool  # see `Variant`
+    tangent_slots: TangentSlots | None = None  # likewise
 
     def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
@@ -189,6 +191,7 @@ class Problem:
             remainders=self.remainders,
             early=self.draft.launches_early,
             wide_atomics=self.wide_atomics,
+            tangent_slots=self.tangent_slots,
             product_dims=tuple(x.features(self.operands.tensors) for x in further_products(self.spec.score)),
         )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...compat.symbols import hint, is_static
 from ...runtime.calls import Call, Inputs, Results, Route, split_arguments
+from ...runtime.derivatives.request import Derived, Request
 from ...runtime.fused import PlannedProvider
 from ...runtime.plans import Buffer, LaunchPlan
 from ...runtime.provider import (
@@ -36,6 +37,7 @@ from ...spec.jagged import MAX_TOKENS
 from ...spec.products import factor_slots, further_products
 from ..adapters.bands import is_top_left_causal
 from ..common.buckets import check_offsets
+from . import derivatives
 from .architectures import HOPPER, architecture_of
 from .biases import restated
 from .biases.joined_products import products_to_join, without
@@ -68,6 +70,7 @@ class Triton(PlannedProvider):
     writes_a_spare_output = True
     gives_remainders = True
     reads_half_sinks = True
+    takes_transforms = True
 
     def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer | Refusal:
         if refusal := missing_support(spec, operands, target):
@@ -100,10 +103,21 @@ class Triton(PlannedProvider):
         return dtype.itemsize == 2 and architecture_of(device).rivals_cudnn
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:
-        return super().call(*restated(spec, operands), target, heads_last)
+        """Under a transform it is restated later, where its tensors are ordinary ones."""
+        return super().call(*((spec, operands) if target.transformed else restated(spec, operands)), target, heads_last)
 
     def state(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> State:
         return super().state(*restated(spec, operands, same_logits=True), target, heads_last)
+
+    def refuses(self, request: Request) -> Refusal | None:
+        target = Target.of(request.operands.q.device)
+        return missing_support(request.spec, request.operands, target) or derivatives.refusal(request)
+
+    def derive(self, request: Request, into: Derived) -> None:
+        spec, operands = request.spec, request.operands
+        if spec.jagged and is_interpreted():
+            _check_offsets(spec, *operands)
+        derivatives.derive(request, into, [longest_key(operands.k)] if tiling_of(spec).needs_key_norm else [])
 
     def summarise(self, spec: AttentionSpec, operands: Operands) -> list[Tensor]:
         """The listings of the tile map, then the longest key's norm, each only where it is needed."""

@@ -50,9 +50,10 @@ def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> 
 
 
 def check_mode(program: Program, node: fx.Node) -> None:
-    if program.modes[node].vmaps:
-        raise Mismatch(node, "runs under torch.func.vmap, which fused kernels lack", Advice.BATCH_WITHOUT_VMAP)
-    if program.modes[node].forward_ad:
-        raise Mismatch(node, "runs under forward-mode differentiation, which fused kernels lack")
+    if program.is_stored and (transforms := program.modes[node].transforms):
+        advice = Advice.BATCH_WITHOUT_VMAP if transforms[0][0] == "vmap" else None
+        raise Mismatch(node, f"runs under torch.func.{transforms[0][0]}, whose values a stored program lacks", advice)
+    if program.is_stored and program.modes[node].forward_ad:
+        raise Mismatch(node, "runs in forward mode, whose tangents a stored program lacks")
     if program.modes[node].inner_gradients and program.needs_grad(node):
         raise Mismatch(node, "is in a graph that calls `autograd.grad` on its own tensors, or with `create_graph`")

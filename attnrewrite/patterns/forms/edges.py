@@ -175,6 +175,8 @@ def _with_roles(
 ) -> EdgeProduct:
     """Axes that both tables have, and no index depends on, are heads or features. All others count the edges."""
     check_mode(program, node)
+    if program.modes[node].transformed:
+        raise Mismatch(node, "runs in forward mode or under torch.func, which the kernels for edges lack")
     for x in filter(None, (node, near.table, far.table, weights)):
         value = example(x)
         if not is_plain(value) or calls.WHOLE in x.meta or value.dtype not in DTYPES or not hint(value.numel()):

@@ -44,7 +44,7 @@ def _proven(program: Program, node: fx.Node, forward: fx.Graph, backward: fx.Gra
     if not all(calls.is_item_of_tuple(x) and (x.args[1] == 0 or not x.users) for x in node.users):
         return None
     values = [*map(example, inputs), example(node)[0]]
-    if not all(is_plain(x) for x in values if isinstance(x, Tensor)):
+    if program.modes[node].transformed or not all(is_plain(x) for x in values if isinstance(x, Tensor)):
         return None
 
     def both_passes(*xs: Any) -> tuple[Any, ...]:

@@ -212,10 +212,19 @@ def keeps_gradients(program: Program, node: fx.Node, site: fx.Node) -> bool:
     stops = calls.detaches(node) or not program.modes[node].grad
     if stops and program.modes[site].grad and any(map(program.needs_grad, inputs)):
         return False
+    if calls.detaches(node) and any(_may_have_a_tangent(program, x, site) for x in inputs):
+        return False
     tensors = [value for value in map(example, inputs) if isinstance(value, torch.Tensor)]
     return all(is_plain(x) and not x.is_complex() for x in (example(node), *tensors)) and not any(
         program.storage(x).reshapers for x in (node, *inputs)
     )
+
+
+def _may_have_a_tangent(program: Program, node: fx.Node, site: fx.Node) -> bool:
+    """Forward mode goes on under `no_grad`, where nothing in a stored program counts as needing a gradient."""
+    if program.is_stored and not program.modes[site].grad:
+        return calls.is_differentiable(example(node))
+    return program.modes[site].forward_ad and program.needs_grad(node)
 
 
 def has_known_shape(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
     python -m tests.kernels.triton.ahead_of_time sm_90 [--one-pass] [case ...]
 
-The plans are the real ones, and stop short of the driver.
+The plans are the real ones, and stop short of the driver. A case such as `causal_64+tangent` is differentiated twice.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.sm90 import audit
 from attnrewrite.kernels.triton.sm90.one_pass import MIN_KEYS_FOR_A_QUERY
 from attnrewrite.runtime.gpus import Gpu
+from tests.derivatives import ways
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
 from tests.jagged import programs
 from tests.kernels import cases
@@ -232,6 +233,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.compat.triton_compiler.load", load),
         mock.patch("attnrewrite.runtime.driver.library", return_value=library),
         mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
+        mock.patch("attnrewrite.kernels.triton.provider.missing_support", return_value=None),
         mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.portable.teams.MIN_PROGRAMS", 0),
@@ -242,6 +244,16 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.kernels.triton.skipping.tile_map._sorted", lambda x, by_query: x),  # nothing wrote it
     ):
         yield
+
+
+def second_derivatives(fn):
+    """Its backward pass takes the three kernels for tangents, and none of the ordinary ones."""
+
+    def call(*args):
+        f, floats = ways.of_floats(fn, args)
+        return torch.func.jvp(f, floats, tuple(x.detach() for x in floats))[1]
+
+    return call
 
 
 def main(arch, names, one_pass):
@@ -256,7 +268,9 @@ def main(arch, names, one_pass):
     with absent_gpu(arch, note, one_pass), as_in_a_large_model:
         for name in names or MODEL_SIZED:
             torch._dynamo.reset()
-            fn, args = MODEL_SIZED[name]() if name in MODEL_SIZED else cases.build(name, torch.float16)
+            plain = name.removesuffix("+tangent")
+            fn, args = MODEL_SIZED[plain]() if plain in MODEL_SIZED else cases.build(plain, torch.float16)
+            fn = fn if plain == name else second_derivatives(fn)
             seen, lines = set(), []
             kernel = next((x for x in ("csr", "scan") if name.startswith(x)), "triton")
             with mock.patch.dict(os.environ, ATTNREWRITE_KERNEL=kernel):

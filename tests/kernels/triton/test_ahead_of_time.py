@@ -85,6 +85,14 @@ def test_every_portable_scheme_fits(arch):
 
 
 @needs_triton
+@pytest.mark.parametrize("arch", ["sm_90", "sm_89", "sm_100", "gfx942"])
+def test_the_kernels_for_tangents_fit(arch):
+    rows = compiled_for(arch, "causal_64+tangent")
+    assert all(rows["causal_64+tangent", f"{x}tangent_kernel"]["product"] for x in ("", "query_", "key_"))
+    assert_fit(rows, arch)
+
+
+@needs_triton
 def test_the_backward_pass_of_five_products_compiles():
     """Its widest tiles fit shared memory, with a mask beside them too, and only few registers spill."""
     rows = compiled_for("sm_90", "--one-pass", "causal_64", "dense_128", "padded_128")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attnrewrite.kernels.tiled import Tiled
+from attnrewrite.kernels.tiled.provider import Tiled
 from attnrewrite.kernels.triton.biases import as_features, restated
 from attnrewrite.kernels.triton.loads import reads_rectangles
 from attnrewrite.kernels.triton.skipping.tiling import tiling_of

@@ -35,7 +35,7 @@ def test_one_compilation_serves_other_lengths():
 
 @pytest.mark.parametrize("name", ["grouped", "transformer_xl", "disentangled"])
 def test_small_blocks_of_tiled(name, monkeypatch):
-    monkeypatch.setitem(tiled.BLOCK_ELEMENTS, "cpu", 2**10)
+    monkeypatch.setitem(tiled.blocks.BLOCK_ELEMENTS, "cpu", 2**10)
     fn, args = CASES[name][0](150)
     assert computed(check_fused(fn, *args, kernel="tiled")) == CASES[name][1]
 
@@ -148,7 +148,7 @@ def test_the_product_leaves_the_graph():
 
 def test_a_cache_is_not_copied():
     fn, args = CASES["latent"][0](N)
-    with mock.patch.object(tiled, "forward", wraps=tiled.forward) as forward:
+    with mock.patch.object(tiled.passes, "forward", wraps=tiled.forward) as forward:
         compiled(fn, kernel="tiled")(*args)
     operands = forward.call_args.args[0].operands
     assert operands.k.data_ptr() == operands.v.data_ptr() == args[2].data_ptr()

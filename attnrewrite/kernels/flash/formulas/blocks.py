@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....runtime import faults
-from ....runtime.derivatives import define
+from ....runtime.library import define
 from ....runtime.numbers import greatest
 from ....spec import AttentionSpec, Operands
 from ....spec.expr import SCORE, Expr

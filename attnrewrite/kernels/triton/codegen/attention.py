@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ....spec import AttentionSpec, masks
 from ....spec import algebra as al
@@ -14,7 +15,7 @@ from ....spec.intervals import CORNERS
 from ....spec.masks import matrix_loads
 from ....spec.products import further_products
 from ..arguments import Entry
-from ..layout import ALIGNMENT, FOLDED_HEADS, PITCH, Statistic, widths
+from ..layout import ALIGNMENT, FOLDED_HEADS, PITCH, Moment, Statistic, widths
 from ..loads import scalar_loads
 from ..shapes import CELL, HEADER
 from ..skipping.tiling import has_only_full_tiles, tiling_of
@@ -24,6 +25,7 @@ from .build import Source
 from .gains import with_one_gain
 from .printer import LOAD_CASTS, Printer, Slots, TilePrinter, bounds_check
 from .source import branch, define, digit_names, dropout_constants, module
+from .tangents import TangentSlots, tangent_loads, tangent_of
 
 FLOAT32_MAX = (2 - 2**-23) * 2**127
 UNPACK = "b, h, i, j, inputs, loaded = pairs"
@@ -57,6 +59,7 @@ class Variant:
     exact_peak: bool = False  # it must not lag
     remainders: bool = False
     by_rows: bool = False  # see `Tile`
+    tangent_slots: TangentSlots | None = None  # only for the kernels for tangents
 
 
 def _partial_score(spec: AttentionSpec) -> Expr:
@@ -139,6 +142,7 @@ def attention_source(variant: Variant) -> Source:
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
     early = _token_conditions(spec.mask) if variant.gluon and not tiling.walks else []
     by_block = scalar_loads(spec) if variant.gluon else []
+    formulas += [in_digits(x, tiling.walks) for x in tangent_loads(spec, variant.tangent_slots or ()).values()]
     loaded = [*digits, *early, *matrix_loads(*formulas)]
     brought = {x: f"columns.conditions[{n}]" for n, x in enumerate(early)}
     further = [x.formula for x in further_products(spec.score)]
@@ -182,6 +186,11 @@ def attention_source(variant: Variant) -> Source:
         products.with_products(len(loaded), len(further)),
         *_product_functions(variant, printer),
     ]
+    if variant.tangent_slots is not None:
+        tangent = partial(tangent_of, spec=spec, slots=variant.tangent_slots)
+        constants |= {"GATE_MOVES": tangent(spec.gate) is not al.ZERO, "MOMENTS": len(Moment)}
+        constants |= {f"ROW_{x.name}": x.value for x in Moment}
+        functions += _tangent_functions(variant, tangent, score_grads, function, printer())
     if spec.pages:
         emit = printer({})
         found = ", ".join(f"{emit(x)} + 0 * j" for x in spec.pages[:2])
@@ -207,6 +216,28 @@ def _product_functions(variant: Variant, printer: Callable[[], Printer]) -> list
     sized = [products.Sized(x, dim, widths(dim, min(variant.dim, 64))[0]) for x, dim in pairs]
     shares = gradients(variant.spec.score, variant.spec.gate, variant.learned)
     return products.Writer(sized, variant.learned, printer).functions(shares, UNPACK)
+
+
+def _tangent_functions(
+    variant: Variant,
+    tangent: Callable[[Expr], Expr],
+    score_grads: list[Expr],
+    function: Callable[..., str],
+    emit: Printer,
+) -> list[str]:
+    """A full tile leaves out a bias that is zero there, but its tangent need not be."""
+    spec, tiling = variant.spec, tiling_of(variant.spec)
+    kinds = slice(1 if variant.tangent_slots else 0, None)
+    logits, grads = (map(tangent, x[kinds]) for x in ([tiling.fills.plain_score, spec.score], score_grads))
+    shares = (emit(in_digits(tangent(x), tiling.walks)) for x in learned_shares(variant).values())
+    result = "".join(f"tl.where(allowed, {x}, 0.0), " for x in shares)
+    given, lines = "score, tscore, dlogit, tdlogit", [UNPACK, *emit.lines, f"return {result or 0}"]
+    return [
+        function("gate_tangent(pairs)", tangent(spec.gate)),
+        function("logit_tangent(score, tscore, pairs, FULL: tl.constexpr)", *logits),
+        function(f"score_grad_tangent({given}, pairs, FULL: tl.constexpr)", *grads),
+        define(f"share_tangents({given}, dgate, tdgate, allowed, pairs)", lines),
+    ]
 
 
 def _token_conditions(mask: Expr) -> list[Expr]:

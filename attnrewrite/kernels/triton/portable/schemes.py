@@ -109,6 +109,7 @@ class Plain(Portable):
 
     name = "plain"
     kernels = PLAIN_KERNELS
+    single_tiles = SINGLE
 
     def __init__(self, half_tiles: Callable[[Problem], Table], has_tma: bool = False) -> None:
         super().__init__(has_tma)
@@ -118,7 +119,7 @@ class Plain(Portable):
         if problem.which not in PLAIN_KERNELS:
             return None
         width = max(*problem.widths, 64)
-        tile = (self.half_tiles(problem) if problem.half else SINGLE)[problem.which][width]
+        tile = (self.half_tiles(problem) if problem.half else self.single_tiles)[problem.which][width]
         rows = greatest(problem.own_length, MIN_ROWS) if problem.fits_its_lengths else tile.own
         while always(rows <= tile.own // 2):
             tile = tile._replace(own=tile.own // 2, warps=4 if width <= 128 else tile.warps)

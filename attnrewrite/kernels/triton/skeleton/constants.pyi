@@ -98,3 +98,10 @@ MASKED_IF_TRUE: int
 MASKED_IF_FALSE: int
 GROUP: int
 SHORT_LINE: int
+
+# For the kernels for tangents
+GATE_MOVES: bool  # whether the gate has a tangent
+MOMENTS: int  # see `layout.Moment`
+ROW_MEAN: int
+ROW_DELTA: int
+ROW_TDELTA: int

@@ -20,7 +20,7 @@ from torch import Tensor
 from ....compat.symbols import always
 from ....runtime import faults
 from ....runtime.constant_cache import is_capturing, made_once
-from ....runtime.derivatives import define
+from ....runtime.library import define
 from ....runtime.numbers import Size, greatest
 from ....runtime.plans import Buffer, Draft, LaunchPlan, LaunchPlans, examples_of
 from ....spec import AttentionSpec, Operands, text

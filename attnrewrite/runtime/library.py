@@ -1,4 +1,4 @@
-"""Registers an operator with its backward pass, and with an error for each kind of derivative that it lacks."""
+"""Registers our operators, each with its derivatives or an error for those that it lacks."""
 
 from __future__ import annotations
 
@@ -9,48 +9,58 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from ..compat.autograd import call_below_autograd, in_forward_ad, in_func_transform, needs_gradient
+from ..compat.autograd import call_below_autograd, has_tangents, in_forward_ad, in_func_transform, needs_gradient
 from ..compat.dispatch import is_watched
 from ..compat.operators import places_of_lists
 
 LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
 INSTEAD = "use the plain attention code there, which torch.compile leaves as it is"
-NO_FORWARD_MODE = f"attnrewrite's fused attention has no forward-mode derivative (jvp, jacfwd, dual tensors); {INSTEAD}"
-NO_TRANSFORMS = f"attnrewrite's fused attention cannot be differentiated under torch.func; {INSTEAD}"
+NO_FORWARD_MODE = f"attnrewrite fused this attention for reverse mode, and not for jvp or dual tensors; {INSTEAD}"
+NO_TRANSFORMS = f"attnrewrite fused this attention for ordinary autograd, and not for use under torch.func; {INSTEAD}"
 NO_DOUBLE_BACKWARD = (
-    "attnrewrite's fused attention has no double backward; use the plain attention code there, without torch.compile"
+    "this fused attention has no double backward; use `attnrewrite.functional` or the plain attention code there, "
+    "without torch.compile"
 )
 Function = Callable[..., Any]
 FOR_INDUCTOR = SimpleNamespace()  # for each operator, what Inductor's code calls in its place
 
 
 def define(schema: str, kernel: Function, fake: Function, recorded: Function | None, *tags: torch.Tag) -> Any:
-    """Where a gradient is needed, `recorded(run, *arguments)` must call `run` inside an `autograd.Function`.
+    """For an operator with no more than a backward pass. Any other derivative raises.
 
+    Where a gradient is needed, `recorded(run, *arguments)` must call `run` inside an `autograd.Function`.
     `torch.library.register_autograd` would drop the tangents of dual tensors in silence, and is slow.
     """
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
-    operator = getattr(torch.ops.attnrewrite, name).default
 
-    dispatched = partial(_with_empty_lists, kernel, lists) if (lists := places_of_lists(operator)) else kernel
-
-    def autograd_kernel(keys: Any, *arguments: Any) -> Any:
+    def with_autograd(run: Function, *arguments: Any) -> Any:
         refuse_tangents(arguments)
         if not (torch.is_grad_enabled() and needs_gradient(*arguments)):
-            return call_below_autograd(operator, dispatched, keys, *arguments)
+            return run(*arguments)
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
         assert recorded
-        return recorded(partial(call_below_autograd, operator, kernel, keys), *arguments)
+        return recorded(run, *arguments)
+
+    return register(schema, kernel, fake, with_autograd if recorded else None, *tags)
+
+
+def register(schema: str, kernel: Function, fake: Function, with_autograd: Function | None, *tags: torch.Tag) -> Any:
+    """`with_autograd(run, *arguments)` takes all calls that reach autograd. `run` passes one on."""
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+    operator = getattr(torch.ops.attnrewrite, name).default
+    dispatched = partial(_with_empty_lists, kernel, lists) if (lists := places_of_lists(operator)) else kernel
+
+    def autograd_kernel(keys: Any, *arguments: Any) -> Any:
+        assert with_autograd
+        return with_autograd(partial(call_below_autograd, operator, dispatched, keys), *arguments)
 
     def without_dispatcher(*arguments: Any) -> Any:
         return operator(*arguments) if in_forward_ad() or is_watched() else kernel(*arguments)
 
     setattr(FOR_INDUCTOR, name, without_dispatcher)
     LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
-    if recorded:
+    if with_autograd:
         LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     return operator
@@ -65,7 +75,7 @@ def _with_empty_lists(kernel: Function, places: list[int], *arguments: Any) -> A
 
 
 def refuse_tangents(values: Any) -> None:
-    if in_forward_ad() and any(unpack_dual(x).tangent is not None for x in _tensors(values)):
+    if in_forward_ad() and has_tangents(_tensors(values)):
         raise NotImplementedError(NO_FORWARD_MODE)
 
 

@@ -1,4 +1,4 @@
-"""Any spec on any device in plain PyTorch, a block of whole rows at a time, so that memory is linear in length."""
+"""The forward and the backward pass."""
 
 from __future__ import annotations
 
@@ -6,88 +6,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
 
-from ..compat.symbols import hint
-from ..runtime.calls import Call, Gradients
-from ..runtime.fused import FusedProvider
-from ..runtime.provider import TOO_MANY_SCORES, Offer, Rank, Target
-from ..runtime.speeds import Pace, Speed
-from ..spec import AttentionSpec, Operands, masks
-from ..spec.algebra import ONE, ZERO, where
-from ..spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
-from ..spec.evaluate import Block, Span, padded_extents, without_pages
-from ..spec.expr import BATCH, HEAD, SCORE, TRUE
-from .common import buckets
-from .common.reach import key_ranges, reached_share
-
-BLOCK_ELEMENTS = {"cpu": 2**19}  # scores per block: what stays in cache
-BLOCK_ELEMENTS_ELSEWHERE = 2**25
-MIN_ROWS, BAND_ROWS = 32, 128
-WORTHWHILE_SCORES = {"cpu": 2**24}  # below this, the whole matrix is cheap enough to leave to the compiler
-NARROW_BAND = 0.25  # of the keys
-
-
-class Tiled(FusedProvider):
-    name = "tiled"
-    statistics = 0
-    gives_logsumexp = True
-    takes_jagged = True
-    takes_pages = True
-    takes_products = True
-
-    def assess(self, spec: AttentionSpec, operands: Operands, target: Target) -> Offer:
-        if spec.pages:
-            return Offer(Rank.NO_GAIN, "it gathers the pages first")
-        extents = [hint(n) for n in padded_extents(spec, operands)]
-        if spec.jagged and (target.device == "cpu" or math.prod(extents) >= TOO_MANY_SCORES):
-            return Offer(Rank.FALLBACK, "pads only sequences of similar length to each other", skips=True)
-        scores = math.prod(extents)
-        if scores < WORTHWHILE_SCORES.get(target.device, TOO_MANY_SCORES):
-            return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
-        if target.device == "cpu" and (share := narrow_band(spec, operands)) is not None:
-            return Offer(Rank.TAILORED, f"visits only a band of {share:.0%} of the keys", skips=True)
-        return Offer(Rank.FALLBACK, "holds one block of rows at a time instead of all scores")
-
-    def speed(self, spec: AttentionSpec, operands: Operands) -> Speed:
-        return Speed(Pace(45, more_picoseconds=15), Pace(45, more_picoseconds=35))
-
-    def held_bytes(self, spec: AttentionSpec, operands: Operands) -> int:
-        """One block of float32 scores, which is all of them in a small call."""
-        scores = math.prod(map(hint, padded_extents(spec, operands)))
-        return 4 * min(scores, BLOCK_ELEMENTS.get(operands.q.device.type, BLOCK_ELEMENTS_ELSEWHERE))
-
-    def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
-        return False
-
-    def reads_on_host(self, spec: AttentionSpec) -> bool:
-        return bool(spec.dropout or spec.jagged)
-
-    def confines_nan(self, spec: AttentionSpec) -> bool:
-        return True
-
-    def forward(self, call: Call, out: Tensor, stats: Tensor) -> None:
-        spec, operands = without_pages(call.spec, call.operands)
-        call = call._replace(spec=spec, operands=operands)
-        forward(call, out, confined=call.spec.confines_nan and not _is_free_to_read(out))
-        confine_output(call, out)
-
-    def backward(self, call: Call, out: Tensor, stats: Tensor, grad: Tensor, into: Gradients) -> None:
-        backward(call, grad, into, confined=call.spec.confines_nan and not _is_free_to_read(grad))
-        confine_gradients(call, grad, into)
-
-
-TILED = Tiled()
-
-
-def narrow_band(spec: AttentionSpec, operands: Operands) -> float | None:
-    """The share of the keys that a block of rows reaches, if that is known to be small."""
-    queries, keys, *sizes = (hint(n) for n in (*operands.extents[2:], *operands.sizes))
-    share = 1.0 if None in sizes else reached_share(spec.mask, queries, keys, BAND_ROWS, tuple(sizes))
-    return share if share <= NARROW_BAND else None
+from ...runtime.calls import Call, Gradients
+from ...spec import AttentionSpec, masks
+from ...spec.algebra import ONE, ZERO, where
+from ...spec.derivative import GATE_GRAD, LOGIT_GRAD, gradients
+from ...spec.evaluate import Block
+from ...spec.expr import BATCH, HEAD, SCORE, TRUE
+from ..common import buckets
+from .blocks import Draws, block_spans, indices
 
 
 @dataclass
@@ -126,34 +56,14 @@ class _RowBlock:
         return torch.where(meets_nan, plain, pairs @ tokens.nan_to_num(0.0, 0.0, 0.0))
 
 
-def _spans(length: int, step: int) -> list[Span]:
-    return [(start, min(step, length - start)) for start in range(0, length, step)]
-
-
-def _block_spans(call: Call) -> Iterator[list[Span]]:
-    """The batches, heads, queries and keys of each block, sized to hold about `BLOCK_ELEMENTS` scores."""
-    q, k = call.operands[:2]
-    batch, heads, queries, _ = call.operands.extents
-    group = heads // k.size(1)
-    budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS_ELSEWHERE)
-    rows = min(queries, BAND_ROWS) if q.is_cpu and call.spec.mask is not TRUE else queries
-    ranges = key_ranges(call.spec.mask, call.operands.extents, rows, *call.operands[4:], q.device)
-    if (fitting := max(MIN_ROWS, budget // (group * max(length for _, length in ranges)))) < rows:
-        rows, ranges = fitting, key_ranges(call.spec.mask, call.operands.extents, fitting, *call.operands[4:], q.device)
-    kv_heads = max(1, budget // (group * rows * max(length for _, length in ranges)))
-    blocks = zip(_spans(queries, rows), ranges, strict=True)
-    for (i, j), b, h in product(blocks, _spans(batch, max(1, kv_heads // k.size(1))), _spans(heads, kv_heads * group)):
-        yield [b, h, i, j]
-
-
 def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_RowBlock]:
     spec, (q, _, _, sink, tensors, sizes) = call.spec, call.operands
     group = q.size(1) // k.size(1)
-    generator = None if call.seed is None else torch.Generator(q.device).manual_seed(int(call.seed))
+    draws = Draws(call)
     block: Block | None = None
-    for spans in _block_spans(call):
-        b, h, i, j = (slice(start, start + length) for start, length in spans)
-        keys, shape = (b, slice(h.start // group, h.stop // group), j), [length for _, length in spans]
+    for spans in block_spans(call):
+        (b, h, i), keys = indices(spans, group)
+        shape = [length for _, length in spans]
         stacked = q[b, h, i].float().reshape(shape[0], shape[1] // group, -1, q.size(3))
         last, block = block, Block(spans, tensors, sizes, q.device)
         if last and last.spans[2] == spans[2] and spec.mask in last.values and not spec.mask.uses(BATCH, HEAD):
@@ -161,7 +71,7 @@ def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_RowBlock]:
         weights = block(masks.logit(spec), {SCORE: (stacked @ k[keys].mT).view(shape)})
         if spec.mask is not TRUE:
             weights = torch.where(block(spec.mask), weights, -math.inf if spec.softmax else 0.0)
-        sink_weights = drop = None
+        sink_weights = None
         if call.lse is not None and call.peak is not None:
             call.peak[b, h, i] = peak = weights.amax(-1)
             call.lse[b, h, i] = torch.where(peak == -math.inf, 0.0, (weights - peak[..., None]).logsumexp(-1))
@@ -173,18 +83,15 @@ def _blocks(call: Call, k: Tensor, confined: bool) -> Iterator[_RowBlock]:
             weights, extra = weights - peak, call.padding.logit - peak + call.padding.counts[b].log().view(-1, 1, 1, 1)
         if spec.softmax:
             weights, sink_weights = _softmax(weights, extra, spec.zero_nan_rows)
-        if generator:
-            drop = torch.empty_like(weights).bernoulli_(1 - spec.dropout, generator=generator).div_(1 - spec.dropout)
-        yield _RowBlock(
-            block, (b, h, i), keys, stacked, weights, sink_weights, drop, block(spec.mask) if confined else None
-        )
+        confined_to = block(spec.mask) if confined else None
+        yield _RowBlock(block, (b, h, i), keys, stacked, weights, sink_weights, draws.factors(shape), confined_to)
 
 
 def _softmax(logits: Tensor, sink: Tensor | None, zero_nan_rows: bool) -> tuple[Tensor, Tensor | None]:
     logits = logits if sink is None else torch.cat([logits, sink], -1)
     weights = logits.softmax(-1)
     broken = weights[..., :1].isnan()
-    if not _is_free_to_read(logits) or broken.any():
+    if not is_free_to_read(logits) or broken.any():
         weights.masked_fill_(broken if zero_nan_rows else logits.amax(-1, keepdim=True) == -math.inf, 0.0)
     return (weights, None) if sink is None else (weights[..., :-1], weights[..., -1])
 
@@ -255,11 +162,11 @@ def confine_gradients(call: Call, grad: Tensor, into: Gradients) -> None:
 
 
 def _may_have_spread(call: Call, results: list[Tensor]) -> bool:
-    if not call.spec.confines_nan or not _is_free_to_read(results[0]):
+    if not call.spec.confines_nan or not is_free_to_read(results[0]):
         return False
     return not all(math.isfinite(x.sum()) or x.isfinite().all() for x in results)  # a sum is quicker, but can overflow
 
 
-def _is_free_to_read(x: Tensor) -> bool:
+def is_free_to_read(x: Tensor) -> bool:
     """Whether the host can branch on its values. On an accelerator that would wait for all queued work."""
     return x.is_cpu
