@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -25,9 +26,10 @@ from ..compat.nodes import (
     SET_SDPA_BACKENDS,
     narrows_sdpa,
 )
+from ..compat.symbols import hint
 from ..compat.trees import tree_leaves
 from . import dtensors
-from .calls import graphs_of, name_of
+from .calls import example, graphs_of, name_of
 
 SDPA_FLAGS = [getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in ("flash", "mem_efficient", "math", "cudnn")]
 
@@ -49,6 +51,14 @@ def takes_inner_gradients(module: fx.GraphModule) -> bool:
     return False
 
 
+class Transform(NamedTuple):
+    """A region of `torch.func`."""
+
+    kind: str  # vmap, grad or jvp
+    first_node: str  # tells it from others, as their tensors must not meet
+    samples: int  # of a vmap, in the example
+
+
 @dataclass(frozen=True)
 class Mode:
     grad: bool
@@ -56,7 +66,8 @@ class Mode:
     checkpointed: bool = False
     autocasts: tuple[tuple[Any, ...], ...] = ()  # arguments of the regions opened in the graph, outermost first
     sdpa_chosen: bool = False  # by the user, with `sdpa_kernel`
-    transforms: tuple[tuple[str, str], ...] = ()  # those of `torch.func` that are open: the kind, and its first node
+    transforms: tuple[Transform, ...] = ()  # that are open, outermost first
+    trains: bool = False  # whether an output of the whole graph needs a gradient
     on_mesh: bool = False  # whether the whole graph has any DTensor
     inner_gradients: bool = False  # whether the whole graph `takes_inner_gradients`
 
@@ -64,7 +75,9 @@ class Mode:
     def current(module: fx.GraphModule) -> Mode:
         grad, forward_ad = torch.is_grad_enabled(), in_forward_ad()
         on_mesh, inner_gradients = dtensors.occur_in(module), takes_inner_gradients(module)
-        return Mode(grad, forward_ad, sdpa_chosen=not sdpa_is_free(), on_mesh=on_mesh, inner_gradients=inner_gradients)
+        trains = any(getattr(example(x), "requires_grad", False) for x in tree_leaves(module.graph.output_node().args))
+        mode = Mode(grad, forward_ad, sdpa_chosen=not sdpa_is_free(), trains=trains)
+        return replace(mode, on_mesh=on_mesh, inner_gradients=inner_gradients)
 
     def inside(self, operator: fx.Node) -> Mode:
         """The mode in the body of a higher-order operator that runs in this one."""
@@ -80,8 +93,13 @@ class Mode:
 
     @property
     def differentiated(self) -> bool:
-        """By more than the backward pass of the whole graph."""
-        return self.forward_ad or any(kind != "vmap" for kind, _ in self.transforms)
+        """In forward mode, or more than once. The backward pass of the whole graph counts beside a `grad`."""
+        reverse = sum(x.kind == "grad" for x in self.transforms)
+        return self.forward_ad or (reverse > 0 and reverse + self.trains > 1)
+
+    @property
+    def samples(self) -> int:
+        return math.prod(x.samples for x in self.transforms)
 
     def may_autocast(self, device: torch.device) -> bool:
         """By a region in the graph, or by one around it."""
@@ -119,7 +137,8 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[fx.Node, Mode]:
         elif name_of(node) == SET_SDPA_BACKENDS:
             mode = replace(mode, sdpa_chosen=narrows_sdpa(node))
         elif kind := ENTERS_TRANSFORM.get(name_of(node)):
-            mode = replace(mode, transforms=(*mode.transforms, (kind, node.name)))
+            samples = hint(example(node.args[0])) if kind == "vmap" else 1
+            mode = replace(mode, transforms=(*mode.transforms, Transform(kind, node.name, samples or 1)))
         elif name_of(node) in EXITS_TRANSFORM:
             mode = replace(mode, transforms=mode.transforms[:-1])
         elif name_of(node) in (MAKE_DUAL, EXIT_DUAL_LEVEL):

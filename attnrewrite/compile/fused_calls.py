@@ -15,7 +15,7 @@ from ..report.callers import FUNCTIONAL, public_name
 
 OF_TORCH = {calls.SDPA, "flex_attention", "multi_head_attention_forward"}
 OF_OTHERS = re.compile(r"attn|attention|fmha|natten|flash", re.IGNORECASE)
-OPAQUE = "stores its scores here, and could not be traced, as with tensor subclasses or torch.func"
+OPAQUE = "stores its scores here, and could not be traced, as with tensor subclasses"
 OWN_FRAME = re.compile(r'attnrewrite[/\\]functional[/\\](\w+)\.py", line \d+, in (\w+)')
 
 

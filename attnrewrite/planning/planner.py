@@ -245,6 +245,8 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         may_stay = request.original == "matrix" and verdict.rank is not Rank.NO_GAIN and not request.options.insists
         if request.target.is_before_ampere and may_stay:
             verdict = before_ampere.no_gain(provider, request.spec, request.operands) or verdict
+        if request.target.transformed and verdict.rank is not Rank.NO_GAIN and not request.options.insists:
+            verdict = transforms.no_gain(provider, verdict, request.spec, request.operands, request.target) or verdict
         seconds = _estimate(provider, verdict, request)
         if seconds and verdict.imprecise:
             return _Bid(provider, replace(verdict, rank=Rank.NO_GAIN))

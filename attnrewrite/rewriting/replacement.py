@@ -77,7 +77,7 @@ def target_of(program: Program, match: Match, options: Options) -> Target:
     target = Target.of(example(match.second).device, mode.checkpointed)
     tunes = options.tunes and bool(target.capability or target.amd) and not target.deterministic
     shard, any_address = match.shard.number if match.shard else None, options.compiler != "inductor"
-    target = replace(target, transformed=mode.transformed, differentiated=mode.differentiated)
+    target = replace(target, transformed=mode.transformed, differentiated=mode.differentiated, samples=mode.samples)
     return replace(
         target, tunes=tunes and not mode.transformed, on_mesh=mode.on_mesh, shard=shard, any_address=any_address
     )

@@ -43,6 +43,7 @@ class Target:
     amd: str | None = None  # the architecture of an AMD GPU, such as "gfx942". PyTorch calls those "cuda" too
     transformed: bool = False  # it runs under `torch.func` or in forward mode
     differentiated: bool = False  # under a transform, it may be asked for more than its output and gradients
+    samples: int = 1  # that `vmap` runs at once, in the call that is being compiled
 
     @staticmethod
     def of(device: torch.device, checkpointed: bool = False) -> Target:

@@ -5,7 +5,7 @@ import torch
 
 import attnrewrite
 from tests.derivatives import ways
-from tests.helpers import check, check_fused, check_left_alone, compiled, qkv, scores
+from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, qkv, scores
 from tests.patterns.algebra import STATES
 
 
@@ -84,3 +84,30 @@ def test_an_input_may_be_edited_before_the_backward_pass():
 
     _, k, v = qkv()
     torch.testing.assert_close(gradient(compiled(fn, compiler="aot_eager")), gradient(fn), atol=1e-4, rtol=1e-4)
+
+
+def window(q, k, v):
+    i, j = grid(q, k)
+    return scores(q, k).masked_fill((i - j).abs() > 16, -INF).softmax(-1) @ v
+
+
+def dense(q, k, v):
+    return scores(q, k).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("fn", "length", "trains", "kernel"),
+    [
+        (ways.tangent(window), 4096, False, "tiled"),
+        (ways.tangent(dense), 4096, False, None),
+        (ways.gradients(dense), 2048, False, "cpp"),
+        (ways.gradients(dense), 2048, True, None),
+        (ways.gradients(dense), 1536, False, None),
+        (ways.gradients_of_two_samples(dense), 1536, False, "cpp"),
+    ],
+    ids=["a band", "no band", "first order", "second order", "too small", "enough samples"],
+)
+def test_where_a_transformed_site_is_rewritten_on_the_cpu(fn, length, trains, kernel):
+    args = [x.requires_grad_(trains) for x in qkv(length, heads=1, batch=1)]
+    (site,) = attnrewrite.explain(fn, *args).sites
+    assert site.kernel == kernel, site.reason

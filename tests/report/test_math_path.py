@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -85,8 +86,14 @@ def test_an_encoder_layer_in_training(dropout):
 
 def test_a_layer_that_cannot_be_traced():
     layer = nn.MultiheadAttention(16, 2)
-    report = attnrewrite.explain(torch.func.vmap(lambda x: layer(x, x, x)[0]), qkv()[0][0])
+    report = attnrewrite.explain(lambda x: layer(x, x, x)[0], TwoTensor(*qkv()[0]))
     assert [x.cause for x in report.unseen] == ["opaque"] and not report.fused
+
+
+def test_a_layer_under_vmap_is_a_site():
+    layer = nn.MultiheadAttention(16, 2)
+    report = attnrewrite.explain(torch.func.vmap(lambda x: layer(x, x, x)[0]), qkv()[0][0])
+    assert len(report.sites) == 1 and not report.unseen
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

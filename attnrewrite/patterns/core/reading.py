@@ -51,8 +51,8 @@ def check_site(program: Program, node: fx.Node, operands: Sequence[fx.Node]) -> 
 
 def check_mode(program: Program, node: fx.Node) -> None:
     if program.is_stored and (transforms := program.modes[node].transforms):
-        advice = Advice.BATCH_WITHOUT_VMAP if transforms[0][0] == "vmap" else None
-        raise Mismatch(node, f"runs under torch.func.{transforms[0][0]}, whose values a stored program lacks", advice)
+        advice = Advice.BATCH_WITHOUT_VMAP if transforms[0].kind == "vmap" else None
+        raise Mismatch(node, f"runs under torch.func.{transforms[0].kind}, whose values a stored program lacks", advice)
     if program.is_stored and program.modes[node].forward_ad:
         raise Mismatch(node, "runs in forward mode, whose tangents a stored program lacks")
     if program.modes[node].inner_gradients and program.needs_grad(node):

@@ -18,11 +18,13 @@ from ...spec.products import holds_products
 from .request import FIRST_CAPTURED, Derive, Derived, Request
 
 
+def runs_one_by_one(spec: AttentionSpec) -> bool:
+    return bool(spec.jagged or spec.dropout or holds_products(spec.score))
+
+
 def mapped(derive: Derive, count: int, request: Request, axes: Request) -> tuple[list[Tensor], list[int | None]]:
     """The results, and the mapped axis of each. `axes` holds that of each tensor, or None, and that of the seed."""
-    spec = request.spec
-    one_by_one = spec.jagged or spec.dropout or holds_products(spec.score)
-    results = (_in_a_loop if one_by_one else _in_one_call)(derive, count, request, axes)
+    results = (_in_a_loop if runs_one_by_one(request.spec) else _in_one_call)(derive, count, request, axes)
     if axes.seed is not None or any(x is not None for x in axes.variables):
         return results, [0] * len(results)
     shared = 1 + request.route.with_lse  # the value, as when `jacfwd` maps only the tangents

@@ -1,4 +1,7 @@
-"""The scheme for tangents. Its passes have the names of the ordinary ones, whose tangents they compute."""
+"""The scheme for tangents. Its passes have the names of the ordinary ones, whose tangents they compute.
+
+The tiles for Hopper are timed on an H100. The others follow the compiler's reports of registers and shared memory.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ KERNELS: Kernels = {
     "query_grad": ("portable.skeleton.gradient_tangents", "query_tangent_kernel"),
     "key_grad": ("portable.skeleton.gradient_tangents", "key_tangent_kernel"),
 }
-SINGLE: Table = {which: {64: full(32, 16, 4, 1), 128: full(16, 16, 4, 1)} for which in KERNELS}
+SINGLE: Table = {which: {64: full(64, 16, 4, 1), 128: full(16, 16, 4, 1)} for which in KERNELS}
 ELSEWHERE: Table = {
     "forward": {64: full(64, 32, 4, 2), 128: by_rows(64, 32, 4, 2)},
     "query_grad": {64: full(64, 32, 4, 2), 128: by_rows(64, 16, 4, 2)},
@@ -26,8 +29,7 @@ ON_HOPPER: Table = {
 }
 OF_TWO_CELLS_ON_HOPPER: Table = {  # without a tile map
     "forward": {128: full(128, 64, 8, 2)},
-    "query_grad": {128: full(128, 32, 8, 3)},
-    "key_grad": {128: full(128, 32, 8, 3)},
+    "query_grad": {128: full(128, 64, 8, 2)},
 }
 
 
