@@ -25,8 +25,11 @@ def in_func_transform() -> bool:
 
 
 def has_tangents(values: Iterable[Any]) -> bool:
-    """Slower than `in_forward_ad`, but also right inside a level that a graph of Dynamo has opened."""
-    if torch.compiler.is_exporting() or torch.is_inference_mode_enabled():
+    """Slower than `in_forward_ad`, but also right inside a level that a graph of Dynamo has opened.
+
+    An export would record the question, so it is asked there only if the answer may be yes.
+    """
+    if torch.is_inference_mode_enabled() or (torch.compiler.is_exporting() and not in_forward_ad()):
         return False
     return any(primal_and_tangent(x)[1] is not None for x in values)
 

@@ -69,9 +69,8 @@ def choose(
     shaped = remembered(kind, *layouts, *sizes, flash_override(), *(enabled() for enabled in SDPA_FLAGS))
     if not shaped.choice:
         kind.shapes += 1
-        shaped.choice = _plan(
-            spec, operands, with_lse, exclude, kernel, transformed, lengths_vary := kind.shapes > FEW_SHAPES
-        )
+        lengths_vary = kind.shapes > FEW_SHAPES
+        shaped.choice = _plan(spec, operands, with_lse, exclude, kernel, transformed, lengths_vary)
         if lengths_vary and shaped.choice[0].takes_any_lengths:
             kind.choice = shaped.choice
     return shaped.choice

@@ -236,9 +236,7 @@ def _assess(provider: Provider, request: _Request) -> _Bid | Refusal:
         return Refusal("it would round results that must cancel")
     if request.with_lse and not provider.gives_logsumexp:
         return Refusal("it gives no logsumexp with a gradient")
-    if request.target.transformed and (
-        refusal := transforms.refusal(provider, request.spec, request.operands, request.target)
-    ):
+    if refusal := transforms.refusal(provider, request.spec, request.operands, request.target):
         return refusal
     verdict = provider.assess(request.spec, request.operands, request.target)
     if isinstance(verdict, Offer):

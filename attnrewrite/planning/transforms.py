@@ -18,6 +18,8 @@ LEAST_SCORES, LEAST_SCORES_ON_CPU = 2**26, 2**22  # in one call. With fewer, the
 
 def refusal(provider: Provider, spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
     """Which derivatives will be taken is not known yet. So a kernel is asked for a second one, for all it could be."""
+    if not target.transformed:
+        return None
     if not provider.takes_transforms or spec.pages or operands.unrounded:
         return Refusal("it does not run in forward mode, or under torch.func")
     if not target.differentiated:

@@ -73,9 +73,8 @@ class _Attention(torch.autograd.Function):
         seed, out, stats, q, k, v, sink, *rest = ctx.saved_tensors
         inputs = Inputs(q, k, v, sink, rest[: ctx.captured], ctx.sizes, rest[ctx.captured :], seed)
         grad = q.new_zeros((*q.shape[:3], v.size(3))) if upstream.out is None else upstream.out
-        ordinary = partial(
-            _gradients, ctx.operator, ctx.route, inputs, Upstream(out, stats, grad, upstream.lse, ctx.learned)
-        )
+        given = Upstream(out, stats, grad, upstream.lse, ctx.learned)
+        ordinary = partial(_gradients, ctx.operator, ctx.route, inputs, given)
         if not (goes_further(grad, upstream.lse) and _has_any_derivative(binding, inputs)):
             return None, *ordinary()
         request = Request.of(binding.route, inputs.operands, seed)

@@ -7,6 +7,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 from attnrewrite import functional
 from attnrewrite.cli.memory import peak_bytes
+from attnrewrite.kernels import TILED
 from attnrewrite.kernels.sdpa import stock
 from attnrewrite.kernels.tiled import derivatives as on_tiled
 from attnrewrite.runtime.first_run import trials
@@ -171,6 +172,26 @@ def test_packed_sequences_under_transforms():
 
     for way in (ways.tangent, ways.gradients_of_two_samples):
         check(way(one_by_one), *torch.randn(3, 22, 2, 8), rewritten=way(packed))
+
+
+def test_bad_offsets_raise_and_cost_no_kernel_its_place(monkeypatch):
+    def packed(*offsets):
+        options = {"cu_seqlens_q": torch.tensor(offsets, dtype=torch.int32), "max_seqlen_q": 9}
+        return ways.gradients(lambda *x: functional.attention(*x, **options))(*torch.randn(3, 14, 2, 8))
+
+    monkeypatch.setenv("ATTNREWRITE_KERNEL", "cpp")
+    with pytest.raises(ValueError, match="the offsets"):
+        packed(0, 9, 20)
+    monkeypatch.setattr(TILED, "forward", None)
+    assert all(x.isfinite().all() for x in packed(0, 9, 14))
+
+
+def test_an_export_keeps_the_tangent_of_a_direct_call():
+    class Module(torch.nn.Module):
+        def forward(self, *args):
+            return ways.tangent(attend)(*args)
+
+    check(ways.tangent(dense), *qkv(), rewritten=torch.export.export(Module(), qkv()).module(), train=False)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

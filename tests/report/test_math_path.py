@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import attnrewrite
@@ -86,7 +86,7 @@ def test_an_encoder_layer_in_training(dropout):
 
 def test_a_layer_that_cannot_be_traced():
     layer = nn.MultiheadAttention(16, 2)
-    report = attnrewrite.explain(lambda x: layer(x, x, x)[0], TwoTensor(*qkv()[0]))
+    report = attnrewrite.explain(lambda x: layer(x, x, x)[0], TwoTensor(qkv()[0][0], qkv()[0][0]))
     assert [x.cause for x in report.unseen] == ["opaque"] and not report.fused
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -14,7 +14,7 @@ from ...compat.symbols import hint
 from ...runtime.calls import Inputs, Route
 from ...runtime.derivatives.request import FIRST_CAPTURED, SINK, Derived, K, Q, Request, V
 from ...runtime.first_run.trials import TriedPlans
-from ...runtime.plans import Buffer, LaunchPlans
+from ...runtime.plans import Buffer, LaunchPlan, LaunchPlans
 from ...runtime.provider import Refusal, Target
 from ...spec.derivative import feels_delta
 from ...spec.products import holds_products
@@ -28,7 +28,6 @@ from .first_run import tried_plan
 from .layout import PITCH, Moment, Statistic
 from .passes import Passes, write_logsumexp, zero_sums
 from .portable.tangents import MAX_DIM
-from .problem import Problem
 from .shapes import Pass
 from .skipping.runs import takes_runs
 
@@ -41,15 +40,14 @@ def refusal(request: Request) -> Refusal | None:
         return Refusal("it adds up the gradient of a bias atomically, which is not deterministic")
     if not request.directions:
         return None
+    rounds_delta = spec.softmax and operands.q.itemsize == 2
     lacking = {
         "derivatives along several directions": len(request.directions) > 1,
         f"head sizes over {MAX_DIM}": max(hint(operands.q.size(3)), hint(operands.v.size(3))) > MAX_DIM,
         "further products": holds_products(spec.score),
         "padding that counts in the softmax": spec.jagged and spec.jagged.padding is not None,
         "dropout in frozen documents": spec.dropout and takes_runs(spec, operands),
-        "learned scale in half precision": operands.q.itemsize == 2
-        and spec.softmax
-        and feels_delta(spec.score, tuple(request.learned)),
+        "learned scale in half precision": rounds_delta and feels_delta(spec.score, tuple(request.learned)),
     }
     return next((Refusal(f"its tangents take no {name}") for name, found in lacking.items() if found), None)
 
@@ -73,12 +71,13 @@ def _plans(route: Route, count: int, moving: tuple[int, ...], wanted: tuple[int,
         _TangentPasses(chooser, request, arguments[-2]).write(into)
         return []
 
-    return TriedPlans(
-        partial(tried_plan, Maker(route, describe), lambda _, given, __: check_derivative(*unpack(*given)))
-    )
+    def check(plan: LaunchPlan, arguments: Sequence[Any], results: Any) -> bool:
+        return check_derivative(*unpack(*arguments))
+
+    return TriedPlans(partial(tried_plan, _Maker(route, describe), check))
 
 
-class Maker(PlanMaker):
+class _Maker(PlanMaker):
     def architecture(self, device: torch.device) -> Architecture:
         whole = architecture_of(device)
         return whole._replace(schemes=(whole.tangents,))
@@ -95,13 +94,12 @@ class _TangentPasses(Passes):
         self.tangent_slots = tuple((slot, place) for place, slot in enumerate(moving, len(tensors)))
         self.qkv |= {name: readable(direction[n]) for n, name in TANGENTS.items() if n in direction}
         absent = [*TANGENTS.values(), "DOut"]
-        self.vectors |= dict.fromkeys(
-            [*absent, *(f"{x.lower()}_strides" for x in absent), "DLse", "DSink", "Revisited"]
-        )
+        absent += [*(f"{name.lower()}_strides" for name in absent), "DLse", "DSink", "Revisited"]
+        self.vectors |= dict.fromkeys(absent)  # unless a matrix of that name, or a later step, gives one
         self.vectors["TSink"] = Sinks(direction[SINK], *direction[SINK].strides) if SINK in direction else None
 
     def _add(self, which: Pass, matrices: Mapping[str, Buffer], sums: Mapping[int, Buffer] | None = None) -> None:
-        problem: Problem = self._problem(which, matrices, {}, sums or {})
+        problem = self._problem(which, matrices, {}, sums or {})
         self.chooser.add(replace(problem, tangent_slots=self.tangent_slots))
 
     def _new_rows(self, *count: int) -> Buffer:

@@ -46,9 +46,8 @@ def _request(route: str, *arguments: Any) -> Request:
     count, directions = FIRST_CAPTURED + len(tensors), dict[int, dict[int, Any]]()
     for place, x in zip(places, moving, strict=True):
         directions.setdefault(place // count, {})[place % count] = x
-    return Request(
-        parse_route(route), [*first, *tensors], sizes, seed, [*directions.values()], (grad, lse_grad), wanted
-    )
+    request = Request(parse_route(route), [*first, *tensors], sizes, seed)
+    return request._replace(directions=[*directions.values()], upstream=(grad, lse_grad), wanted=wanted)
 
 
 def _run(*arguments: Any) -> list[Tensor]:

@@ -27,16 +27,22 @@ def answer(request: Request) -> Derived:
         request = request.holding(map(_for_autograd, request.differentiable))
         if not all(x.numel() for x in request.variables[:2]):
             return _without_pairs(request)
-        *better, last = _providers_for(request)
-        for provider in better:
-            try:
-                return _by(provider, request)
-            except Exception as error:
-                if faults.is_out_of_memory(error) or not request.route.fallbacks:
-                    raise
-                _failed(request.route).add(_kind(provider, request))
-                faults.warn(f"a derivative by `{provider.name}`", "another kernel", faults.cause_of(error))
-        return _by(last, request)
+        return _by_the_first_that_runs(_providers_for(request), request)
+
+
+def _by_the_first_that_runs(providers: list[Provider], request: Request) -> Derived:
+    """If none runs, the fault lies in the inputs, and the route keeps its kernel."""
+    provider, *others = providers
+    try:
+        return _by(provider, request)
+    except Exception as error:
+        if faults.is_out_of_memory(error) or not (others and request.route.fallbacks):
+            raise
+        cause = faults.cause_of(error)
+    results = _by_the_first_that_runs(others, request)
+    _failed(request.route).add(_kind(provider, request))
+    faults.warn(f"a derivative by `{provider.name}`", f"`{others[0].name}`", cause)
+    return results
 
 
 def _for_autograd(x: Tensor | None) -> Tensor | None:
@@ -89,9 +95,8 @@ def _by_ordinary_passes(provider: Provider, request: Request) -> Derived:
     target = replace(Target.of(q.device), tunes=route.tunes)
     with torch.enable_grad(), reused(request.seed):
         value = provider.results(route.spec, operands, target, route.heads_last, route.with_lse)
-    outputs, upstream = (
-        [x for x, y in zip(xs, request.upstream, strict=False) if y is not None] for xs in (value, request.upstream)
-    )
+    outputs = [x for x, grad in zip(value, request.upstream, strict=False) if grad is not None]
+    upstream = [grad for grad in request.upstream if grad is not None]
     grads = torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True) if leaves else ()
     laid_out = map(_laid_out, [*value, *grads], Derived.empty(request).as_list())
     return Derived.from_list(request, list(laid_out))
