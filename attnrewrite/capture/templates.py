@@ -46,6 +46,8 @@ def make_template(fn: Callable[..., Any], values: Sequence[Any]) -> Template:
     fresh = [stand_in(x) if isinstance(x, torch.Tensor) else x for x in values]
     module = trace(fn, fresh)
     _inline_constants(module)
+    for node in module.graph.find_nodes(op="call_function", target=aten.promote_types.default):
+        module.graph.erase_node(node)  # its dtype stands in the trace as a constant, and an export takes no such node
     nodes = list(module.graph.nodes)
     written = frozenset(n for n, x in enumerate(fresh) if isinstance(x, torch.Tensor) and was_written(x))
     return Template(nodes[: len(values)], nodes[len(values) : -1], nodes[-1].args[0], written)

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ..compat.fakes import without_wrappers
+from ..compat.fakes import faking, is_plain
 from ..compat.nodes import MAKE_DUAL
+from ..compat.wrappers import is_wrapped, needs_gradient_at_any_level, of_all_samples, of_the_first_sample
 from . import calls
 from .modes import Mode
 
@@ -25,9 +26,12 @@ def show_plain(node: fx.Node) -> None:
         node.meta["example_value"] = _plain(value)
 
 
-def _plain(value: object) -> object:
-    plain = without_wrappers(value)
-    return value if plain is None else plain
+def _plain(value: Any) -> Any:
+    """In the same memory, so that aliases and writes still show. A tensor subclass keeps its wrappers."""
+    if not (is_wrapped(value) and is_plain(whole := of_all_samples(value))):
+        return value
+    with faking(whole):
+        return of_the_first_sample(value).requires_grad_(needs_gradient_at_any_level(value))
 
 
 def with_tangents(modes: Mapping[fx.Node, Mode], written: set[fx.Node]) -> set[fx.Node]:

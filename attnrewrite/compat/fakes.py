@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from .dispatch import own_pre_dispatch_modes, without_dispatch_modes
 from .trees import tree_leaves, tree_map_only
+from .wrappers import is_wrapped
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _faking = ContextVar("faking", default=False)
@@ -22,29 +23,7 @@ _faking = ContextVar("faking", default=False)
 
 def is_plain(value: object) -> bool:
     """Whether this stands for an ordinary dense tensor: no subclass, and no wrapper of `torch.func`."""
-    return (
-        type(value) is FakeTensor
-        and value.layout == torch.strided
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    )
-
-
-def without_wrappers(value: Any) -> Any:
-    """A tensor of `torch.func` as a plain one in the same memory. It needs a gradient if it does at any level."""
-    functorch, needs_gradient, indices = torch._C._functorch, False, list[int]()
-    if not (isinstance(value, torch.Tensor) and functorch.is_functorch_wrapped_tensor(value)):
-        return value
-    while functorch.is_functorch_wrapped_tensor(value):
-        needs_gradient |= value.requires_grad
-        indices += [functorch.maybe_get_bdim(value)] * functorch.is_batchedtensor(value)
-        value = functorch.get_unwrapped(value)
-    if type(value) is not FakeTensor:
-        return None
-    with faking(value):
-        plain = value.detach()
-        for axis in reversed(indices):
-            plain = plain.select(axis, 0)
-        return plain.detach().requires_grad_(needs_gradient or value.requires_grad)
+    return type(value) is FakeTensor and value.layout == torch.strided and not is_wrapped(value)
 
 
 def has_no_data(values: Any) -> bool:

@@ -51,6 +51,9 @@ class Measurement:
         if self.on_mesh:
             findings.warnings.append("a graph with DTensors is not measured, as one rank alone cannot run its sites")
             return []
+        if any(x.mode.transformed for x in footprints):
+            findings.warnings.append("a graph with a site under torch.func or in forward mode is not measured")
+            return []
         pending = list[_Group]()
         by_site = {id(findings.sites[x.place]): x for x in footprints}
         for group in groups([findings.sites[x.place] for x in footprints]):

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from ..capture import Program, calls, dtensors
 from ..compat.dynamo import is_recompiling
 from ..compat.fakes import has_no_data
+from ..compat.wrappers import of_all_samples
 from ..patterns import Match
 from ..planning.options import Options
 from ..rewriting.rewriter import rewrite_graphs
@@ -86,7 +87,8 @@ def _comparison(steps: list[fx.Node], inputs: list[fx.Node], source: str) -> Cal
             finite = original.isfinite()
 
             def distance(x: Tensor) -> float:
-                return (x.double() - original.double())[finite].norm().item()
+                squares = (x.double() - original.double()).where(finite, 0.0).square()
+                return of_all_samples(squares).sum().sqrt().item()
 
             half = [x.dtype for x in map(calls.example, steps) if getattr(x, "dtype", None) in HALF]
             error, size = distance(fused), distance(torch.zeros_like(original))

@@ -8,7 +8,9 @@ import numbers
 import torch
 from torch import Tensor
 
+from ..compat.autograd import in_func_transform
 from ..compat.tensors import assert_async
+from ..compat.wrappers import of_all_samples
 from ..runtime.numbers import Number
 from ..runtime.plans import Buffer
 from ..spec import DTYPES
@@ -92,6 +94,7 @@ def check_floats(name: str, x: Tensor, device: torch.device) -> None:
 
 def require(holds: Tensor, complaint: str) -> None:
     """On a GPU and in traced code it is an assertion on the device, so that the host does not wait."""
+    holds = of_all_samples(holds).all() if in_func_transform() else holds
     if torch.compiler.is_dynamo_compiling() or type(holds) is not Tensor or holds.device.type != "cpu":
         assert_async(holds, complaint)
     elif not holds:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import assert_async
+from ..compat.wrappers import of_all_samples
 from ..spec import algebra as al
 from ..spec import linear
 from ..spec.evaluate import Block, Span
@@ -43,7 +44,7 @@ def check(
         inside = None
         for spans in [[(0, n) for n in box]] if traced else _pieces(box, every_pair=_deciding_sum(index) is None):
             values, real = _values(index, Block(spans, tensors, sizes, device), counts)
-            holds = (((values >= -length) & (values < length)) | ~real).all()
+            holds = of_all_samples(((values >= -length) & (values < length)) | ~real).all()
             inside = holds if inside is None else inside & holds
         complaint = f"{name} indexes dimension {dim} of a {tensors[slot].ndim}-D tensor out of range"
         if traced or device.type != "cpu":

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compat.fakes import is_traced
+from ..compat.wrappers import is_wrapped, of_all_samples
 from ..runtime.constant_cache import is_capturing
 from .common import check_count, check_integers, check_offsets, require
 
@@ -24,7 +25,12 @@ def as_number(name: str, limit: Any) -> Any:
         return int(limit) if isinstance(limit, numbers.Integral) and not isinstance(limit, int) else limit
     if limit.numel() != 1 or limit.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an integer or a tensor of one, not {limit.dtype} of {tuple(limit.shape)}")
-    return limit if is_traced(limit) or is_capturing(limit.device) else int(limit)
+    return limit if is_traced(limit) or is_capturing(limit.device) else _read(limit)
+
+
+def _read(limit: Tensor) -> int:
+    """Under `vmap`, the longest of all samples."""
+    return int(of_all_samples(limit).max() if is_wrapped(limit) else limit)
 
 
 def layout_of(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import outside_graphs
+from ..compat.wrappers import outside_transforms
 from ..kernels import CSR
 from ..planning.dispatch import choose, editable
 from ..report import note_direct_call
@@ -37,15 +38,18 @@ def sparse_attention(
     if query.ndim > 4 or query.shape[:-3] != key.shape[:-3]:
         raise ValueError(f"{shapes(query, key, value)} must be [batch, heads, length, dim] with the same batch")
     check_dropout("dropout_p", dropout_p)
-    _check_mask(mask, (*query.shape[:-1], key.size(-2)), query.device)
+    scores = *query.shape[:-1], key.size(-2)
+    with outside_transforms():  # which cannot wrap a CSR tensor
+        _check_mask(mask, scores, query.device)
+        reading, holds = SparseMask.of(mask)
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in (query, key, value))
     check_heads(q.size(1), k.size(1))
     spec = AttentionSpec(al.mul(SCORE, const(scale)), dropout=float(dropout_p))
     operands = Operands(q, k, v, None, [], [])
-    reading, holds = SparseMask.of(mask)
     out = _attend(spec, operands, reading)
-    if not holds():
-        out = _attend(spec, operands, SparseMask.of(mask, anew=True)[0])
+    with outside_transforms():
+        changed = None if holds() else SparseMask.of(mask, anew=True)[0]
+    out = _attend(spec, operands, changed) if changed else out
     return out.view(*query.shape[:-1], -1)
 
 
@@ -72,5 +76,6 @@ def _attend(plain: AttentionSpec, operands: Operands, mask: SparseMask) -> Tenso
         out = CSR.run(plain, operands, replace(target, fallbacks=()), False, summaries=pairs).out
         note_direct_call(CSR.name)
         return editable(out, CSR, plain, operands)
-    hold([mask.dense])
+    with outside_transforms():  # as it is kept for later calls
+        hold([mask.dense])
     return attend(spec, operands._replace(tensors=[mask.dense]), False)[0]

@@ -130,6 +130,8 @@ def _closest(bids: dict[str, _Bid], target: Target) -> str:
 def _most_general(target: Target) -> str:
     if target.is_before_ampere:
         return "sdpa"
+    if target.differentiated and target.device != "cuda":
+        return TILED.name
     return {"cuda": "triton", "cpu": "cpp", "npu": "npu"}.get(target.device, TILED.name)
 
 

@@ -24,7 +24,7 @@ def refusal(provider: Provider, spec: AttentionSpec, operands: Operands, target:
         return Refusal("it does not run in forward mode, or under torch.func")
     if not target.differentiated:
         return None
-    request = Request.of(Route(spec.with_hints(runs=()), provider.key), operands, None)
+    request = Request.of(Route(spec, provider.key), operands, None)
     wanted = [n for n, x in enumerate(request.variables) if x is not None and x.requires_grad]
     return provider.refuses(request._replace(directions=[dict.fromkeys(wanted)], wanted=wanted))
 

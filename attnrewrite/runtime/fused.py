@@ -59,7 +59,9 @@ class PlannedProvider(PlannedPasses):
     ) -> Results:
         seed = draw_seed(operands.q.device, target) if spec.dropout else None
         if target.transformed:
-            return self._run_transformed(spec, operands, target, seed, heads_last, with_lse)
+            request = Request.of(Route(spec, self.key, target.fallbacks, heads_last, with_lse), operands, seed)
+            out, *lse = derive(request).value
+            return Results(out, None, lse[0] if lse else None, None)
         if summaries is None:
             constants = [x.detach() if x.requires_grad else x for x in operands.tensors]
             summaries = self.summarise(spec, operands._replace(k=operands.k.detach(), tensors=constants))
@@ -70,20 +72,6 @@ class PlannedProvider(PlannedPasses):
             return Results(UNROUNDED(route_text(route), *operands, summaries, seed), None, None, None)
         operator = operators.UNCAPTURED if self.reads_on_host(spec) else operators.CAPTURABLE
         return Results.from_list(route, operator(route_text(route), *operands, summaries, seed))
-
-    def _run_transformed(
-        self,
-        spec: AttentionSpec,
-        operands: Operands,
-        target: Target,
-        seed: Tensor | None,
-        heads_last: bool,
-        with_lse: bool,
-    ) -> Results:
-        """Documents are not run as sequences, as those would draw another dropout than their derivatives."""
-        route = Route(spec.with_hints(runs=()), self.key, target.fallbacks, heads_last, with_lse)
-        out, *lse = derive(Request.of(route, operands, seed)).value
-        return Results(out, None, lse[0] if lse else None, None)
 
 
 class FusedProvider(PlannedProvider):

@@ -15,13 +15,10 @@ from ..compat.dispatch import is_watched
 from ..compat.operators import places_of_lists
 
 LIBRARY: torch.library.Library = torch.library.Library("attnrewrite", "DEF")
-INSTEAD = "use the plain attention code there, which torch.compile leaves as it is"
+INSTEAD = "use the plain attention code there, or a direct call that is not exported"
 NO_FORWARD_MODE = f"attnrewrite fused this attention for reverse mode, and not for jvp or dual tensors; {INSTEAD}"
 NO_TRANSFORMS = f"attnrewrite fused this attention for ordinary autograd, and not for use under torch.func; {INSTEAD}"
-NO_DOUBLE_BACKWARD = (
-    "this fused attention has no double backward; use `attnrewrite.functional` or the plain attention code there, "
-    "without torch.compile"
-)
+NO_DOUBLE_BACKWARD = "this fused attention has no double backward; see the limits in attnrewrite's docs/derivatives.md"
 Function = Callable[..., Any]
 FOR_INDUCTOR = SimpleNamespace()  # for each operator, what Inductor's code calls in its place
 

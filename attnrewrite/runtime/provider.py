@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..compat.autograd import in_func_transform
 from ..compat.symbols import hint, is_static
+from ..compat.wrappers import needs_gradient_at_any_level
 from ..spec import AttentionSpec, Operands
 from ..spec.evaluate import padded_extents
 from ..spec.linear import MAX_EXTENT
@@ -239,6 +241,8 @@ def trains(operands: Operands) -> bool:
 
 def has_backward(operands: Operands) -> bool:
     """Whether any operand needs a gradient."""
+    if in_func_transform() and torch.is_grad_enabled():
+        return any(x is not None and needs_gradient_at_any_level(x) for x in (*operands[:4], *operands.tensors))
     sink_learns = operands.sink is not None and operands.sink.requires_grad and torch.is_grad_enabled()
     return trains(operands) or sink_learns or bool(learned_slots(operands))
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.autograd import OneLevelFunction, apply_at_this_level, is_transformed
+from ..compat.autograd import OneLevelFunction, apply_at_this_level, has_tangents, is_transformed, primal_and_tangent
 from ..compat.fakes import PLAIN_TENSORS
 from ..compat.symbols import hint
 from .library import LIBRARY, Function, register
@@ -35,21 +35,25 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def _with_autograd(run: Function, x: Tensor) -> Tensor:
-    return apply_at_this_level(_Snapshot, [run(x)], x)
+    """The tangent is copied here. In `jvp`, forward mode is off, and it would lose its own tangents."""
+    tangent = SNAPSHOT(primal_and_tangent(x)[1]) if has_tangents([x]) else None
+    return apply_at_this_level(_Snapshot, (run(x), tangent), x)
 
 
 class _Snapshot(OneLevelFunction):
     @staticmethod
-    def forward(ctx: Any, copy: list[Tensor], x: Tensor) -> Tensor:
-        return copy[0]
+    def forward(ctx: Any, copies: tuple[Tensor, Tensor | None], x: Tensor) -> Tensor:
+        copy, ctx.tangent = copies
+        return copy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
 
     @staticmethod
-    def jvp(ctx: Any, _: None, tangent: Tensor) -> Tensor:
-        return SNAPSHOT(tangent)
+    def jvp(ctx: Any, *given: Any) -> Tensor:
+        copy, ctx.tangent = ctx.tangent, None
+        return copy
 
 
 SNAPSHOT = register("snapshot(Tensor x) -> Tensor", _copy, _copy, _with_autograd)

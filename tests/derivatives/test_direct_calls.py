@@ -88,6 +88,56 @@ def test_forward_mode_over_an_ordinary_backward_pass():
     torch.testing.assert_close(dual_gradients(direct)(*args), list(by_torch_func(*args)), atol=1e-4, rtol=1e-4)
 
 
+def test_a_tangent_keeps_its_own_tangent_in_a_copy():
+    """The bias is copied, as the queries need a gradient."""
+
+    def curvature(fn):
+        return lambda q, k, v, bias, sinks: jacfwd(jacfwd(lambda x: fn(q, k, v, bias * x[0].sin(), sinks).sum()))(sinks)
+
+    check(curvature(plain), *example(), rewritten=curvature(direct))
+
+
+def test_the_sinks_may_be_edited_before_the_backward_pass():
+    def gradient(fn):
+        q, *rest, sinks = (x.clone() for x in args)
+        (out,) = jvp(lambda x: (fn(x, *rest, sinks),), (q.requires_grad_(),), (args[1],))[1]
+        sinks.zero_()
+        return torch.autograd.grad(out.sum(), q)
+
+    def ours(q, k, v, bias, sinks):
+        return attend(q, k, v, causal=True, softcap=2.0, bias=bias, sinks=sinks)
+
+    args = example()
+    torch.testing.assert_close(gradient(ours), gradient(lambda *x: plain(*x)[..., :-1]))
+
+
+def with_an_index(q, k, v, places):
+    return functional.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + k.flatten()[places[j]])
+
+
+def with_pages(q, k, v, places):
+    return functional.attention(q, k.view(3, 2, 1, 8), v.view(3, 2, 1, 8), page_table=places[None, :2])
+
+
+def with_offsets(q, k, v, places):
+    offsets = torch.stack([places[0] * 0, places[0] + 2, places[0] * 0 + 6]).int()
+    return functional.attention(q[0], k[0], v[0], cu_seqlens_q=offsets, max_seqlen_q=offsets.diff().max())
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("fn", [with_an_index, with_pages, with_offsets])
+def test_integers_that_differ_between_samples(fn, compiles):
+    tokens, places = torch.randn(3, 1, 6, 1, 8), torch.tensor([[0, 1, 2, 2, 1, 0], [2, 0, 1, 1, 1, 2]])
+    mapped = vmap(lambda x: fn(*tokens, x))
+    got = (torch.compile(lambda x: mapped(x), backend="aot_eager") if compiles else mapped)(places)
+    torch.testing.assert_close(got, torch.stack([fn(*tokens, x) for x in places]))
+
+
+def test_one_sample_with_a_bad_index_raises():
+    with pytest.raises(IndexError, match="out of range"):
+        vmap(lambda x: with_an_index(*torch.ones(3, 1, 6, 1, 8), x))(torch.tensor([[0] * 6, [48] * 6]))
+
+
 def test_a_map_over_an_ordinary_backward_pass():
     def rows(fn):
         out = fn(*args)
@@ -200,7 +250,7 @@ def test_sparse_attention_has_a_tangent_and_never_forgets_its_mask(monkeypatch):
         return functional.sparse_attention(q, k, v, mask, scale=0.25)
 
     keep = torch.eye(24, dtype=torch.bool) | torch.eye(24, dtype=torch.bool).roll(5, 0)
-    mask, masked = keep.to_sparse(), lambda q, k, v: scores(q, k).masked_fill(~keep, -INF).softmax(-1) @ v
+    mask, masked = keep.to_sparse_csr(), lambda q, k, v: scores(q, k).masked_fill(~keep, -INF).softmax(-1) @ v
     check(ways.tangent(masked), *qkv(), rewritten=ways.tangent(sparse))
     monkeypatch.setenv("ATTNREWRITE_KERNEL", "csr")
     with pytest.raises(NotImplementedError, match="no double backward"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnrewrite
+from attnrewrite.kernels import tiled
 from tests.derivatives import ways
 from tests.helpers import INF, check, check_fused, check_left_alone, compiled, grid, qkv, scores
 from tests.patterns.algebra import STATES
@@ -111,3 +112,26 @@ def test_where_a_transformed_site_is_rewritten_on_the_cpu(fn, length, trains, ke
     args = [x.requires_grad_(trains) for x in qkv(length, heads=1, batch=1)]
     (site,) = attnrewrite.explain(fn, *args).sites
     assert site.kernel == kernel, site.reason
+
+
+def test_verify_compares_all_samples(monkeypatch):
+    fn = ways.gradients_of_two_samples(dense)
+    check_fused(fn, *qkv(), verify=True, train=False, kernel="tiled")
+    forward = tiled.passes.forward
+    monkeypatch.setattr(tiled.passes, "forward", lambda call, out, confined: (forward(call, out), out[-1].add_(1)))
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match="differs from the original"):
+        compiled(lambda *args: ways.for_two_samples(dense)(*args), verify=True, kernel="tiled")(*qkv())
+
+
+def test_measure_says_that_it_skips_a_transform():
+    with attnrewrite.record() as report:
+        compiled(ways.tangent(dense), measure=True)(*qkv())
+    assert not report.timings and "is not measured" in report.warnings[0]
+
+
+def test_a_tangent_of_a_tangent_that_depends_on_the_input():
+    def fn(q, k, v):
+        return ways.tangent(lambda x: torch.func.jvp(lambda y: dense(y, k, v), (x,), (x.cos(),))[1])(q)
+
+    check_fused(fn, *qkv(), fullgraph=True)

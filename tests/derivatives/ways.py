@@ -32,7 +32,7 @@ def directions(floats):
 
 
 def as_a_tuple(result):
-    return result if isinstance(result, tuple) else (result,)
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def tangent(fn):

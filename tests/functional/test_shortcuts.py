@@ -116,8 +116,9 @@ def test_whatever_must_see_the_call_does(checks):
     assert attention(q, k, v.clone().requires_grad_()).requires_grad
     with torch.autocast(TRITON_DEVICE, torch.float16):
         assert attention(q, k, v).dtype == torch.float16
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        attention(forward_ad.make_dual(q, q), k, v)
+    with forward_ad.dual_level():
+        out, tangent = forward_ad.unpack_dual(attention(q, k, forward_ad.make_dual(v, v)))
+    torch.testing.assert_close(tangent, out)
     with FlopCounterMode(display=False):
         attention(q, k, v)
     assert checks.call_count == 5

@@ -256,3 +256,13 @@ def test_a_sink_that_does_not_fit_is_refused():
     q, spec = torch.randn(1, 2, 6, 4), AttentionSpec(SCORE)
     with pytest.raises(ValueError, match="a sink of shape"):
         torch.ops.attnrewrite.stored_attention(q, q, q, torch.zeros(1, 2, 5), [], [], spec.text, "", "", False)
+
+
+def test_a_difference_of_softmaxes_whose_restatement_asks_for_a_dtype():
+    class Differential(torch.nn.Module):
+        def forward(self, q, k, v, gain):
+            return ((q @ k.mT).softmax(-1) - gain * (k @ q.mT).softmax(-1)) @ v
+
+    args = *(torch.randn(2, 2, 16, 8) for _ in range(3)), torch.tensor(0.3)
+    result, _ = rewritten(torch.export.export(Differential(), args), count=2)
+    check(Differential(), *args, rewritten=reloaded(result).module())

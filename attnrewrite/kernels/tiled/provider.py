@@ -37,7 +37,7 @@ class Tiled(FusedProvider):
         extents = [hint(n) for n in padded_extents(spec, operands)]
         if spec.jagged and (target.device == "cpu" or math.prod(extents) >= TOO_MANY_SCORES):
             return Offer(Rank.FALLBACK, "pads only sequences of similar length to each other", skips=True)
-        scores = math.prod(extents)
+        scores = math.prod(extents) * target.samples
         if scores < WORTHWHILE_SCORES.get(target.device, TOO_MANY_SCORES):
             return Offer(Rank.NO_GAIN, f"{scores:,} scores are too few for blocks of rows to pay")
         if target.device == "cpu" and (share := narrow_band(spec, operands)) is not None:

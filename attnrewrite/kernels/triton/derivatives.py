@@ -53,6 +53,7 @@ def refusal(request: Request) -> Refusal | None:
 
 
 def derive(request: Request, into: Derived, key_norm: list[Tensor]) -> None:
+    """Frozen documents run under their mask here, and not as packed sequences."""
     route = request.route._replace(spec=request.spec.with_hints(runs=()), tunes=False)
     plans = _plans(route, len(request.variables), tuple(request.directions[0]), tuple(request.wanted))
     plans(request.variables[Q], request.differentiable, list(request.sizes), request.seed, key_norm, into.as_list())

@@ -98,8 +98,8 @@ class _Recorded(OneLevelFunction):
 def _under_vmap(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     """PyTorch gives a None for each argument that is no tensor, and for each item of such a list."""
     request, (_, *first, tensors, _, seed, moving, _, grad, lse_grad, _) = _request(*arguments), axes
-    mapped = request.holding([*first, *tensors, grad, lse_grad, *moving])._replace(seed=seed)
-    return batching.mapped(derive, info.batch_size, request, mapped)
+    axes_of = request.holding([*first, *tensors, grad, lse_grad, *moving])._replace(seed=seed)
+    return batching.mapped(derive, info.batch_size, request, axes_of)
 
 
 def _define(name: str, *tags: torch.Tag) -> Any:

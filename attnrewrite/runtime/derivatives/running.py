@@ -67,7 +67,7 @@ def _providers_for(request: Request) -> list[Provider]:
         return able
     raise NotImplementedError(
         f"attnrewrite's kernel `{provider_of(route.kernel).name}` lacks this derivative, and no other can repeat its "
-        f"dropout; set the option `kernel`, or ATTNREWRITE_KERNEL, to {LAST_RESORT}"
+        f"dropout; set the option `kernel`, or ATTNREWRITE_KERNEL, to {LAST_RESORT} or triton"
     )
 
 
