@@ -1,5 +1,7 @@
 """A short run of `benchmarks/endurance.py`, and the faults that it must notice."""
 
+import mmap
+
 import pytest
 import torch
 
@@ -23,7 +25,8 @@ def test_it_notices_a_wrong_kernel_that_leaks(monkeypatch, capsys):
     def wrong_and_leaking(call, out, stats):
         forward(call, out, stats)
         out.mul_(30)
-        leaked.append(torch.ones(2**19))
+        leaked.append(mmap.mmap(-1, 2**21))  # a tensor could reuse memory that earlier tests have freed
+        leaked[-1].write(bytes(2**21))
 
     forward, leaked = run.forward, []
     monkeypatch.setenv("ATTNREWRITE_KERNEL", "cpp")

@@ -12,6 +12,7 @@ from tests.kernels.triton.gpus import SHARED_KB
 PRODUCTS = dict.fromkeys(("sm_80", "sm_89", "sm_120"), "mma.sync") | {"sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
 FORMULAS = ["causal_64", "padded_128", "everything", "single_64", "image_64", "jagged_64"]
 PASSES = "forward_kernel", "query_grad_kernel", "key_grad_kernel"
+TANGENTS = "tangent", "query_tangent", "key_tangent"
 MOST_SPILLED = {"everything": 1024, "single_64": 1024, "scan_128": 512}  # bytes
 
 
@@ -70,26 +71,20 @@ def test_every_portable_scheme_fits(arch):
         "windows_32": ["pooled_forward", "pooled_backward"],
         "causal_512": ["slab_forward", "chunk_tiles", "chunk_key_grad", "chunk_query_grad"],
         "csr_64": ["forward", "query_grad", "key_grad"],
+        "causal_64+tangent": TANGENTS,
     }
     wanted |= {"teams_32": ["team_query_grad"]} if in_teams else {}
     wanted |= {"jagged_64": ["work_list"], "by_distance": ["query_grad"]} if on_amd else {"scan_128": ["scan"]}
     wanted |= {"single_128": ["forward"]} if arch == "sm_100" else {}  # its first tile overflows tensor memory
     rows = compiled_for(arch, "--one-pass", *wanted)
     assert all(row["product"] for (case, name), row in rows.items() if case != "csr_64" and "forward" in name)
+    assert all(rows["causal_64+tangent", f"{x}_kernel"]["product"] for x in TANGENTS)
     assert {(case, f"{kernel}_kernel") for case, kernels in wanted.items() for kernel in kernels} <= rows.keys()
     assert_fit(rows, arch)
     forward = rows["cap_128", "forward_kernel"]
     assert forward["product"] == PRODUCTS[arch]
     assert not in_teams or forward["warps"] == [["4", "1"]], "each warp should take whole rows"
     assert not on_amd or not any(row["assumes_small_tensors"] for row in rows.values())
-
-
-@needs_triton
-@pytest.mark.parametrize("arch", ["sm_90", "sm_89", "sm_100", "gfx942"])
-def test_the_kernels_for_tangents_fit(arch):
-    rows = compiled_for(arch, "causal_64+tangent")
-    assert all(rows["causal_64+tangent", f"{x}tangent_kernel"]["product"] for x in ("", "query_", "key_"))
-    assert_fit(rows, arch)
 
 
 @needs_triton
@@ -103,10 +98,10 @@ def test_the_backward_pass_of_five_products_compiles():
 
 
 @needs_triton
-def test_remainders_the_scan_and_a_plain_product_compile():
-    rows = compiled_for("sm_90", "difference_64", "scan_128", "product_64")
+def test_remainders_the_scan_tangents_and_a_plain_product_compile():
+    rows = compiled_for("sm_90", "difference_64", "scan_128", "product_64", "causal_64+tangent")
     kernels = ("difference_64", "hopper_forward_kernel"), ("difference_64", "hopper_key_grad_kernel")
-    kernels += (("product_64", "hopper_key_grad_kernel"),)
+    kernels += ("product_64", "hopper_key_grad_kernel"), *(("causal_64+tangent", f"{x}_kernel") for x in TANGENTS)
     for row in map(rows.__getitem__, (*kernels, ("scan_128", "scan_kernel"))):
         assert not row["fault"] and row["pipelined"] and row["overlaps_products"] and row["spilled"] < 96
 
