@@ -3,7 +3,6 @@
 import mmap
 
 import pytest
-import torch
 
 from attnrewrite.kernels.cpp import build, run
 from benchmarks import endurance
