@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ def verifying(graph: fx.GraphModule, options: Options) -> Callable[[Callable[...
     if is_recompiling() and dtensors.may_communicate(graph):
         log.info("not verified: this rank may compile alone, and no other would join the collectives of the check")
         return lambda compiled: compiled
-    audit = _copy_without_dropout(graph)
-    pending = any(site.rewritten for site in rewrite_graphs(audit, options, _compare_instead_of_swapping))
+    audit, in_half = _copy_without_dropout(graph), replace(options, precision=None)  # 8 bits measure themselves
+    pending = any(site.rewritten for site in rewrite_graphs(audit, in_half, _compare_instead_of_swapping))
     copy_inputs = copying_inputs(graph)
 
     def decorate(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -113,10 +113,16 @@ def _with_a_loaded_scale(spec: AttentionSpec, slot: int) -> tuple[AttentionSpec,
 
 
 def attend(
-    spec: AttentionSpec, operands: Operands, heads_last: bool, with_lse: bool = False, exclude: dispatch.Names = ()
+    spec: AttentionSpec,
+    operands: Operands,
+    heads_last: bool,
+    with_lse: bool = False,
+    exclude: dispatch.Names = (),
+    precision: str | None = None,
 ) -> list[Tensor]:
     """`dispatch.attend`, without a new kernel for each scale."""
-    return dispatch.attend(*with_its_scale(spec, operands, with_lse, exclude), heads_last, with_lse, exclude)
+    spec, operands = with_its_scale(spec, operands, with_lse, exclude)
+    return dispatch.attend(spec, operands, heads_last, with_lse, exclude, precision=precision)
 
 
 def with_its_scale(

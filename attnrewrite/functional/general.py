@@ -14,6 +14,7 @@ from ..compat.dynamo import eager_unless_inlined
 from ..compat.fakes import is_traced
 from ..kernels import TRITON, Target
 from ..planning import dispatch
+from ..planning.options import check_precision
 from ..report import is_recording, note_direct_call
 from ..runtime.numbers import make_conditions
 from ..runtime.plans import LaunchPlans
@@ -52,6 +53,7 @@ def attention(
     page_table: Tensor | None = None,
     seqused_k: Tensor | None = None,
     return_lse: bool = False,
+    precision: Literal["8bit"] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Tensors are `[batch, length, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
 
@@ -67,6 +69,8 @@ def attention(
     sequence.
 
     The logsumexp is float32, has the output's shape without `dim`, and is -inf for a query without keys or a sink.
+
+    With `precision="8bit"`, inference multiplies in 8 bits where that measures as faster and within a bound of error.
     """
     if max_seqlen_q is not None and type(max_seqlen_q) is not int:
         max_seqlen_q = lengths.as_number("max_seqlen_q", max_seqlen_q)
@@ -74,8 +78,8 @@ def attention(
         max_seqlen_k = lengths.as_number("max_seqlen_k", max_seqlen_k)
     shares_offsets, plans = cu_seqlens_k is cu_seqlens_q, None
     given = query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    no_functions = mask_mod is None and score_mod is None and aux_tensors is None
-    if no_functions and bias is None and sinks is None and page_table is None and seqused_k is None:
+    is_plain = mask_mod is None and score_mod is None and aux_tensors is None and precision is None
+    if is_plain and bias is None and sinks is None and page_table is None and seqused_k is None:
         kinds = shares_offsets, type(max_seqlen_q), type(max_seqlen_k)
         plans = shortcuts.plans_for(given[:5], window, causal, align, scale, softcap, dropout_p, return_lse, *kinds)
     if plans and (results := plans(*given)):
@@ -89,6 +93,7 @@ def attention(
         raise ValueError(f"{shapes(query, key, value)} must be {wanted} cu_seqlens_q")
     check_heads(query.size(-2), key.size(-2))
     check_dropout("dropout_p", dropout_p)
+    check_precision("precision", precision)
     if page_table is not None:
         if cu_seqlens_k is not None:
             raise ValueError("with page_table, seqused_k counts the keys, in place of cu_seqlens_k")
@@ -98,7 +103,7 @@ def attention(
     else:
         offsets, extents = lengths.layout_of(query, key, *given[3:])
     band = *_reach(causal, window), _alignment(align, query.device) == "bottom_right"
-    settings = Settings(*band, scale, _cap(softcap), dropout_p, is_traced(query), bool(return_lse))
+    settings = Settings(*band, scale, _cap(softcap), dropout_p, is_traced(query), bool(return_lse), precision)
     if plans and query is given[0] and query.numel() and key.numel() and Tensor not in kinds:
         results = _attend_and_learn(plans, given, shares_offsets, offsets, extents, settings)
         return (results[0], results[1]) if return_lse else results[0]

@@ -7,13 +7,14 @@ import numbers
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..compat.dynamo import outside_graphs
 from ..planning.dispatch import STORES_THE_MASK
+from ..planning.options import check_precision
 from ..runtime.constant_cache import hold
 from ..spec import AttentionSpec, Operands
 from ..spec import algebra as al
@@ -40,17 +41,20 @@ def neighborhood_attention(
     scale: float | None = None,
     return_lse: bool = False,
     grid_shapes: Sequence[Sequence[int]] | None = None,
+    precision: Literal["8bit"] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Each token attends to a window around it, which shifts inwards at a border. The arguments are NATTEN's.
 
     Tensors are `[batch, *grid, heads, dim]`. With `grid_shapes` they are `[tokens, heads, dim]`, and hold those grids
     one after another, each in row-major order; an argument may then also be a list with a tuple for each grid. A
     `kernel_size` of -1 is the whole axis. The logsumexp is float32, and has the output's shape without `dim`.
+    `precision` is as for `attention`.
     """
     query, key, value, scale = checked(query, key, value, scale)
     if query.shape[:-2] != key.shape[:-2]:
         raise ValueError(f"{shapes(query, key, value)} differ in their batch or grid")
     check_heads(query.size(-2), key.size(-2))
+    check_precision("precision", precision)
     grids = _grids(query, grid_shapes)
     rank = len(grids[0])
     named = ("kernel_size", kernel_size), ("stride", stride), ("dilation", dilation), ("is_causal", is_causal)
@@ -60,9 +64,9 @@ def neighborhood_attention(
         for n, grid in enumerate(grids)
     ]
     if grid_shapes is None:
-        results = _attend_on_a_grid(query, key, value, settings[0], scale, return_lse)
+        results = _attend_on_a_grid(query, key, value, settings[0], scale, return_lse, precision)
     else:
-        results = _attend_packed(query, key, value, settings, scale, return_lse)
+        results = _attend_packed(query, key, value, settings, scale, return_lse, precision)
     return (results[0], results[1]) if return_lse else results[0]
 
 
@@ -135,17 +139,19 @@ def _spec(windows: tuple[Window, ...], scale: float) -> AttentionSpec:
 
 
 @torch.compiler.allow_in_graph
-def _attend_on_a_grid(q: Tensor, k: Tensor, v: Tensor, settings: Settings, scale: float, lse: bool) -> list[Tensor]:
+def _attend_on_a_grid(
+    q: Tensor, k: Tensor, v: Tensor, settings: Settings, scale: float, lse: bool, precision: str | None
+) -> list[Tensor]:
     int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     flat = [x.flatten(1, -3).transpose(1, 2) for x in (q, k, v)]
     operands = Operands(flat[0], flat[1], flat[2], None, [], [])
-    results = attend(_spec(_windows(settings), float(scale)), operands, True, lse, STORES_THE_MASK)
+    results = attend(_spec(_windows(settings), float(scale)), operands, True, lse, STORES_THE_MASK, precision)
     return [x.transpose(1, 2).unflatten(1, q.shape[1:-2]) for x in results]
 
 
 @outside_graphs
 def _attend_packed(
-    q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Settings], scale: float, lse: bool
+    q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Settings], scale: float, lse: bool, precision: str | None
 ) -> list[Tensor]:
     layout = packing.pack(tuple(map(_windows, settings)), q.device)
     hold(layout.tensors)
@@ -155,7 +161,7 @@ def _attend_packed(
     results = []
     for vectors, *qkv in zip(layout.batches, *parts, strict=True):
         q, k, v = (x.unflatten(0, vectors[0].shape).transpose(1, 2) for x in qkv)
-        padded = attend(spec, Operands(q, k, v, None, vectors, []), True, lse, STORES_THE_MASK)
+        padded = attend(spec, Operands(q, k, v, None, vectors, []), True, lse, STORES_THE_MASK, precision)
         results.append([x.transpose(1, 2).flatten(0, 1) for x in padded])
     joined = [torch.cat(x) for x in zip(*results, strict=True)] if len(results) > 1 else results[0]
     return [x.index_select(0, layout.inverse) for x in joined]

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     dropout: float
     compiled: bool
     with_lse: bool
+    precision: str | None = None
 
 
 class Terms(NamedTuple):
@@ -128,7 +129,7 @@ def restate(
     paging: Sequence[Tensor] = (),
 ) -> tuple[AttentionSpec, Operands]:
     """For tensors, or for the buffers of a draft. `paging` is a page table and the counts of keys, without offsets."""
-    left, right, from_the_end, scale, cap, dropout, compiled, _ = settings
+    left, right, from_the_end, scale, cap, dropout, compiled, *_ = settings
     mask, score, tensors, sizes = terms
     int(q.size(-1)), int(v.size(-1))  # kernels are built for one head size
     queries, keys = extents[2:]

@@ -121,7 +121,6 @@ def _run(spec: AttentionSpec, operands: Operands, sinks: Tensor | None, settings
         operands = operands._replace(sink=sinks.float()[:, None].expand(operands.q.shape[:3]))
     stalls = settings.compiled and any(map(mods.would_stall_inductor, spec.formulas))
     exclude = dispatch.STORES_THE_MASK if stalls else ()
-    results = [
-        tokens_first(packed, x) for x in changing.attend(spec, operands, True, merges or settings.with_lse, exclude)
-    ]
+    results = changing.attend(spec, operands, True, merges or settings.with_lse, exclude, settings.precision)
+    results = [tokens_first(packed, x) for x in results]
     return merging.with_sinks(results[0], results[1], sinks) if sinks is not None and merges else results

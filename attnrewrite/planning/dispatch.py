@@ -20,7 +20,7 @@ from ..capture.modes import SDPA_FLAGS
 from ..compat.autograd import is_transformed
 from ..compat.fakes import PLAIN_TENSORS, has_no_data
 from ..compat.sdpa import flash_override
-from ..kernels import Provider, Target
+from ..kernels import TRITON, Provider, Target
 from ..report import note_direct_call
 from ..runtime.bindings import latest
 from ..runtime.calls import Route
@@ -29,6 +29,7 @@ from ..runtime.derivatives.request import Request
 from ..runtime.provider import PlannedPasses, has_backward, provider_of
 from ..runtime.snapshots import snapshot
 from ..spec import AttentionSpec, Operands
+from .eight_bits import direct as eight_bits
 from .options import PIN, Options, pinned_kernels
 from .planner import plan
 
@@ -104,6 +105,7 @@ def attend(
     with_lse: bool = False,
     exclude: Names = (),
     kernel: Names = (),
+    precision: str | None = None,
 ) -> list[Tensor]:
     """The output and, on request, the logsumexp.
 
@@ -115,11 +117,12 @@ def attend(
     provider, target = choose(spec, operands, with_lse, exclude, kernel)
     if runs_now := type(operands.q) in PLAIN_TENSORS and not torch.compiler.is_dynamo_compiling():
         latest.stand_in = None
-    out, *lse = provider.results(spec, operands, target, heads_last, with_lse)
+    runner = eight_bits.around(provider, spec, operands, target) if precision else provider
+    out, *lse = runner.results(spec, operands, target, heads_last, with_lse)
     if runs_now and trains and not (isinstance(provider, PlannedPasses) or spec.dropout):
         out = with_any_derivative(out, Request.of(Route(spec, provider.key, target.fallbacks), operands, None))
     if runs_now:
-        note_direct_call(provider_of(latest.stand_in or provider.key).name)
+        note_direct_call(provider_of(latest.stand_in or provider.key).name if runner is provider else TRITON.name)
     return [editable(out, provider, spec, operands) if trains and not target.transformed else out, *lse]
 
 

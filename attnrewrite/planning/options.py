@@ -25,6 +25,7 @@ class Options:
     verify: bool = False
     measure: bool = False
     frozen_masks: bool = False
+    precision: str | None = None
     tunes: bool = False  # follows from the mode, or from Inductor's option `max_autotune`
     inductor: Mapping[str, Any] = field(default_factory=dict)  # whatever is not ours
     pinned_by: str = "the option `kernel`"
@@ -56,6 +57,7 @@ def parse_options(given: Mapping[str, Any], inductor_names: Callable[[], Iterabl
     for name in ("strict", "force", "verify", "measure", "frozen_masks"):
         if not isinstance(ours.get(name, False), bool):
             raise TypeError(f"the option {name!r} must be True or False, not {ours[name]!r}")
+    check_precision("the option 'precision'", ours.get("precision"))
     options = Options(**ours, inductor=theirs)
     if not callable(options.compiler) and options.compiler not in COMPILERS:
         raise ValueError(
@@ -73,6 +75,11 @@ def parse_offline_options(given: Mapping[str, Any]) -> Options:
     if unknown := [name for name in given if name not in OFFLINE]:
         raise ValueError(f"unknown option {unknown[0]!r}; for rewrite() the valid ones are {', '.join(OFFLINE)}")
     return parse_options(given, tuple, pins=False)
+
+
+def check_precision(name: str, precision: Any) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "8bit"):
+        raise ValueError(f"{name} must be '8bit' or None, not {precision!r}")
 
 
 def pinned_kernels() -> tuple[str, ...]:

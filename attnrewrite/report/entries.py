@@ -54,3 +54,19 @@ class Timing:
         passes = "forward and backward" if self.with_backward else "forward"
         times = f"{self.before_ms:,.3f} ms before and {self.after_ms:,.3f} ms after"
         return f"{where}: {times}{' for each' * (self.count > 1)}, {passes}, {self.compiler} on {self.device}"
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What became of the option `precision="8bit"` at one site."""
+
+    source: str
+    module: str | None
+    error: float | None  # against half precision in the worst head, as a share of its norm; None if not measured
+    bound: float
+    objection: str | None  # why it runs in half precision; None if it runs in 8 bits
+
+    def __str__(self) -> str:
+        outcome = f"stays in half precision, as {self.objection}" if self.objection else "runs in 8 bits"
+        measured = "" if self.error is None else f"; error {self.error:.1%}, bound {self.bound:.0%}"
+        return f"{self.module or 'attention'} at {self.source}: {outcome}{measured}"

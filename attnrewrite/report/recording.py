@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from .callers import current_caller
-from .entries import FusedCall, Unseen
+from .entries import FusedCall, Precision, Unseen
 from .environment import REPORT, edit_file, log
 from .records import Report
 from .sites import Site
@@ -77,16 +77,18 @@ def note_direct_call(kernel: str) -> None:
             note(FusedCall(source, call, kernel))
 
 
-def note(finding: FusedCall | Unseen | str) -> None:
+def note(finding: FusedCall | Unseen | Precision | str) -> None:
     """Of code outside any graph, which may run any number of times. A string is a warning."""
     _hand_over(finding, _as_report(finding, os.environ.get(REPORT)))
 
 
 @lru_cache(maxsize=4096)
-def _as_report(finding: FusedCall | Unseen | str, file: str | None) -> Report:
+def _as_report(finding: FusedCall | Unseen | Precision | str, file: str | None) -> Report:
     """The log and each file get a finding only the first time."""
     if isinstance(finding, str):
         findings = Report(warnings=[finding])
+    elif isinstance(finding, Precision):
+        findings = Report(precisions=[finding])
     else:
         findings = Report(fused=[finding]) if isinstance(finding, FusedCall) else Report(unseen=[finding])
     _log(findings)
@@ -95,7 +97,7 @@ def _as_report(finding: FusedCall | Unseen | str, file: str | None) -> Report:
 
 
 def _log(findings: Report) -> None:
-    for entry in (*findings.sites, *findings.fused, *findings.unseen, *findings.timings):
+    for entry in (*findings.sites, *findings.fused, *findings.unseen, *findings.timings, *findings.precisions):
         log.info("%s", entry)
     for warning in findings.warnings:
         log.warning("%s", warning)
@@ -120,6 +122,7 @@ def _extend(report: Report, findings: Report) -> None:
     report.sites += findings.sites
     report.fused += findings.fused
     report.timings += findings.timings
+    report.precisions += findings.precisions
     report.warnings.extend(x for x in findings.warnings if x not in report.warnings)
     report.unseen.extend(x for x in findings.unseen if x not in report.unseen)
     report.graphs = (report.graphs or 0) + (findings.graphs or 0)

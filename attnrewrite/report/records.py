@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .entries import FusedCall, Timing, Unseen
+from .entries import FusedCall, Precision, Timing, Unseen
 from .sites import Site, groups, headline
 
 FORMAT = 1
@@ -18,7 +18,7 @@ NO_GRAPH = (
     f"{NOTHING_FOUND}, as no graph reached attnrewrite: the model was never compiled with it, or Dynamo ran all of it "
     "eagerly. A method such as `generate()` goes around `torch.compile(model)`, but not around `model.compile()`"
 )
-ENTRIES = {"sites": Site, "fused": FusedCall, "unseen": Unseen, "timings": Timing}
+ENTRIES = {"sites": Site, "fused": FusedCall, "unseen": Unseen, "timings": Timing, "precisions": Precision}
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Report:
     unseen: list[Unseen] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     graphs: int | None = None  # that reached the pass, if they were counted
+    precisions: list[Precision] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self), "warnings": all_warnings(self)}, indent=2)
@@ -44,7 +45,7 @@ class Report:
             if data["format"] != FORMAT or not isinstance(data["warnings"], list):
                 raise ValueError("it is in no format that attnrewrite has written")
             warnings = [x for x in data["warnings"] if not str(x).startswith(NOTHING_FOUND)]
-            data = {"fused": [], "unseen": [], "timings": [], "graphs": None} | data  # the optional keys
+            data = {"fused": [], "unseen": [], "timings": [], "precisions": [], "graphs": None} | data  # optional
             entries = {
                 name: [kind(**{k: _frozen(v) for k, v in x.items()}) for x in data[name]]
                 for name, kind in ENTRIES.items()
@@ -81,6 +82,7 @@ def sections(report: Report) -> dict[str, list[str]]:
     """The lines that follow the sites, by their titles."""
     titled: dict[str, Sequence[object]] = {
         "measured": report.timings,
+        "precision": report.precisions,
         "already fused": report.fused,
         "not seen": report.unseen,
     }

@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -19,7 +19,7 @@ from ..capture.templates import signature
 from ..compat.dynamo import add_global_guard
 from ..compat.trees import tree_leaves
 from ..compat.unbacked import NeedsData
-from ..kernels import TRITON, Target
+from ..kernels import TRITON, Provider, Target
 from ..patterns import (
     Advice,
     Candidate,
@@ -31,6 +31,8 @@ from ..patterns import (
     match,
     with_edge_lists,
 )
+from ..planning.eight_bits import judging
+from ..planning.eight_bits.sites import in_eight_bits, not_in_eight_bits
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks, too_many_calls
 from ..planning.products import computes_products
@@ -160,7 +162,7 @@ class _Rewriter:
         """For SDPA without a mask. The answer depends on the GPU, about which ranks could disagree."""
         out = calls.example(call)
         plain = isinstance(out, torch.Tensor) and not self.for_a_file and dtensors.of(call) is None
-        return plain and TRITON.may_beat_sdpa(out.device, out.dtype)
+        return plain and bool(self.options.precision or TRITON.may_beat_sdpa(out.device, out.dtype))
 
     @contextlib.contextmanager
     def _reporting(self, candidates: list[Candidate]) -> Iterator[None]:
@@ -198,7 +200,7 @@ class _Rewriter:
                 check_collectives(program, found, found.shard, redundant)
         state = matches[0].state
         further = state.further_calls if state else ()
-        plans, operands = zip(*(self._plan(program, found) for found in (*matches, *further)), strict=True)
+        plans, operands = zip(*(self._final_plan(program, found) for found in (*matches, *further)), strict=True)
         declined, sites = next((x for x in plans if x.provider is None), None), {}
         declined = declined or too_many_calls(matches[0].call_count, operands[0], self.options)
         for candidate, found, chosen, values in zip(group, matches, plans, operands, strict=False):
@@ -236,7 +238,7 @@ class _Rewriter:
         program, siblings = replacer.program, list(joined.siblings)
         try:
             redundant = set[fx.Node]().union(*(_redundant_nodes(program, [x]) for x in siblings))
-            chosen, operands = self._plan(program, joined)
+            chosen, operands = self._final_plan(program, joined)
         except Mismatch:
             return False
         if chosen.provider is None:
@@ -292,6 +294,19 @@ class _Rewriter:
         if replacer.restores_nan(found) or (self.for_a_file and found.wiring.spec.pages):
             return True
         return not self._plan(replacer.program, found)[0].provider
+
+    def _final_plan(self, program: Program, found: Match) -> tuple[Plan[Implementation], Operands]:
+        """In 8 bits on request. Those cannot be a reason to rewrite a sharded site, as ranks could disagree."""
+        chosen, operands = self._plan(program, found)
+        if not self.options.precision or (found.shard and not chosen.provider):
+            return chosen, operands
+        half, node = cast(Plan[Provider], chosen), found.second
+        if found.place:
+            return not_in_eight_bits(half, "the statistics of its rows are used"), operands
+        site = judging.Site(calls.source_line(node), calls.module_path(node), node.name)
+        with program.tracing(node), torch.set_grad_enabled(program.modes[node].grad):
+            target = target_of(program, found, self.options)
+            return in_eight_bits(half, found.wiring.spec, operands, target, self.options, site), operands
 
     def _plan(self, program: Program, found: Match) -> tuple[Plan[Implementation], Operands]:
         if not found.shard:

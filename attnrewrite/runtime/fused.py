@@ -29,7 +29,6 @@ class PlannedProvider(PlannedPasses):
         return []
 
     def reads_on_host(self, spec: AttentionSpec) -> bool:
-        """Whether the host may read values from the device, such as offsets or a seed, after the first call."""
         return self.runs_on("cuda") or self.runs_on("npu")
 
     def call(self, spec: AttentionSpec, operands: Operands, target: Target, heads_last: bool) -> Tensor:

@@ -167,6 +167,10 @@ class Provider(ABC):
         """Whether it honours `spec.confines_nan`, in the output and in every gradient."""
         return False
 
+    def reads_on_host(self, spec: AttentionSpec) -> bool:
+        """Whether the host may read values from the device, such as offsets or a seed, after the first call."""
+        return False
+
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         """Whether its backward pass may read the output. If so, a caller who could edit that gets a copy."""
         return True

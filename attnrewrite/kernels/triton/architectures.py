@@ -11,14 +11,16 @@ from ...runtime.gpus import SHARED_MEMORY, gpu_of
 from ...spec import AttentionSpec, Operands
 from .launch import KernelDraft
 from .portable import tiles
+from .portable.eight_bits import PlainEightBits
 from .portable.one_pass import PlainOnePass
 from .portable.schemes import Plain, Pooled, Split
 from .portable.tangents import Tangents, tangent_tiles, tangent_tiles_on_hopper
 from .portable.teams import Teams
 from .portable.wide import Chunks, Slabs
-from .problem import has_wide_heads
+from .problem import Problem, has_wide_heads
 from .scheme import Scheme
 from .sm90 import audit
+from .sm90.eight_bits import EightBits
 from .sm90.one_pass import OnePass
 from .sm90.relay import Relay
 from .sm90.scheme import WarpSpecialised
@@ -36,6 +38,14 @@ class Architecture(NamedTuple):
     wide_schemes: tuple[Scheme, ...] = (Slabs(), Chunks())
     scan: tuple[int, int] = (2**12, 2)  # the floats of the state that a program of the scan keeps, and its stages
     tangents: Scheme = Tangents(tangent_tiles)
+    eight_bit_schemes: tuple[Scheme, ...] = (PlainEightBits(),)
+
+    def schemes_of(self, problem: Problem) -> tuple[Scheme, ...]:
+        if problem.tangent_slots is not None:
+            return (self.tangents,)
+        if problem.draft.is_traced:
+            return self.carried_schemes
+        return self.eight_bit_schemes if problem.eight_bits else self.schemes_for(problem.operands)
 
     def schemes_for(self, operands: Operands) -> tuple[Scheme, ...]:
         return self.wide_schemes if has_wide_heads(operands) else self.schemes
@@ -62,6 +72,7 @@ HOPPER = Architecture(
     wide_schemes=(Wide(), Slabs(), Chunks()),
     scan=(2**13, 3),
     tangents=Tangents(tangent_tiles_on_hopper, has_tma=True),
+    eight_bit_schemes=(EightBits(), PlainEightBits()),
 )
 BY_MAJOR_VERSION = {9: HOPPER, 10: BLACKWELL, 11: BLACKWELL}  # Blackwell for desktops, of version 12, is like Ada
 

@@ -8,14 +8,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from ...runtime import faults, timings
 from ...runtime.calls import Route
 from ...runtime.constant_cache import is_capturing
 from ...runtime.numbers import make_conditions
 from ...runtime.plans import Buffer, LaunchPlan
-from .architectures import Architecture, architecture_of, new_draft
+from .architectures import architecture_of, new_draft
 from .launch import KernelDraft, Launch
 from .problem import Problem
 from .scheme import Choice
@@ -41,7 +39,7 @@ class Chooser:
 
     def __init__(self, maker: PlanMaker, draft: KernelDraft, pinned: Mapping[Pass, Choice]) -> None:
         self.route, self.verdicts, self.draft = maker.route, maker.verdicts, draft
-        self.architecture = maker.architecture(draft.device)
+        self.architecture = architecture_of(draft.device)
         self._maker, self._pinned, self.attempts = maker, pinned, list[Attempt]()
 
     def can_add(self, problem: Problem) -> bool:
@@ -83,15 +81,12 @@ class PlanMaker:
         }
         return self.plan(arguments, fastest, exact)
 
-    def architecture(self, device: torch.device) -> Architecture:
-        return architecture_of(device)
-
     def new_draft(self, arguments: Sequence[Any], exact: bool) -> KernelDraft:
         return new_draft(arguments, arguments[0].device, exact)
 
     def choices(self, problem: Problem) -> Iterator[Choice]:
         """From the best on, without those that have failed."""
-        for scheme in self.architecture(problem.draft.device).schemes_for(problem.operands):
+        for scheme in architecture_of(problem.draft.device).schemes_of(problem):
             tile = None if _key(problem, scheme) in self._rejected else scheme.tile(problem)
             while tile:
                 if _key(problem, choice := Choice(scheme, tile)) not in self._rejected:

@@ -19,7 +19,6 @@ from ...runtime.provider import Refusal, Target
 from ...spec.derivative import feels_delta
 from ...spec.products import holds_products
 from ..tiled.first_run import check_derivative
-from .architectures import Architecture, architecture_of
 from .arguments import Sinks
 from .choosing import Chooser, PlanMaker
 from .copies import copy_padded, readable
@@ -75,13 +74,7 @@ def _plans(route: Route, count: int, moving: tuple[int, ...], wanted: tuple[int,
     def check(plan: LaunchPlan, arguments: Sequence[Any], results: Any) -> bool:
         return check_derivative(*unpack(*arguments))
 
-    return TriedPlans(partial(tried_plan, _Maker(route, describe), check))
-
-
-class _Maker(PlanMaker):
-    def architecture(self, device: torch.device) -> Architecture:
-        whole = architecture_of(device)
-        return whole._replace(schemes=(whole.tangents,))
+    return TriedPlans(partial(tried_plan, PlanMaker(route, describe), check))
 
 
 class _TangentPasses(Passes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,6 +78,13 @@ class Passes:
     def forward(self, results: Results) -> None:
         matrices = {"Out": results.out} | ({"Spare": results.spare} if results.spare else {})
         self.chooser.add(self._problem("forward", matrices, {"Stats": results.stats}, {}))
+
+    def forward_in_eight_bits(self, results: Results, doubts: Buffer) -> None:
+        """Then in half precision, for the blocks with a row in doubt."""
+        problem = self._problem("forward", {"Out": results.out}, {"Stats": results.stats, "Doubts": doubts}, {})
+        self.chooser.add(replace(problem, eight_bits=True, exact_peak=True))
+        self.only_if = doubts
+        self.forward(results)
 
     def backward(self, upstream: Upstream, into: Gradients) -> None:
         """One tile needs no output. Otherwise, a softmax that lacks its output or statistics computes them again."""

@@ -79,11 +79,12 @@ class Problem:
     example_tile_map: Callable[[], TileMap]  # gives its tensors for the call at hand
     sums: Mapping[int, Buffer]  # the gradients of learned tensors, by slot
     verdicts: dict[Hashable, bool]  # what a scheme has judged once for all calls of the route
-    only_if: Buffer | None  # a flag on the device. With it, the pass is a second go at the results
+    only_if: Buffer | None  # a flag on the device, or one for each row. With it, the pass is a second go
     exact_peak: bool  # whether each row's peak must be its largest logit
     remainders: bool  # see `Route.remainders`
     wide_atomics: bool  # see `Variant`
     tangent_slots: TangentSlots | None = None  # likewise
+    eight_bits: bool = False
 
     def __post_init__(self) -> None:
         if self.spec.hints.lengths not in (None, self.extents[2:]):
@@ -192,6 +193,8 @@ class Problem:
             early=self.draft.launches_early,
             wide_atomics=self.wide_atomics,
             tangent_slots=self.tangent_slots,
+            eight_bits=self.eight_bits,
+            flags_by_row=bool(self.only_if and self.only_if.ndim),
             product_dims=tuple(x.features(self.operands.tensors) for x in further_products(self.spec.score)),
         )
 

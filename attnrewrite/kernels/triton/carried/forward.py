@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ....compat.symbols import always, is_static, refusing_guards
@@ -14,7 +13,7 @@ from ....runtime.calls import Inputs, Route
 from ....runtime.plans import LaunchPlan
 from ....runtime.provider import Refusal, Target
 from ....spec import AttentionSpec, Operands
-from ..architectures import Architecture, architecture_of
+from ..architectures import architecture_of
 from ..choosing import PlanMaker
 from ..launch import KernelDraft
 from ..problem import has_wide_heads
@@ -29,10 +28,6 @@ class DependsOnASize(RuntimeError):
 
 
 class _Maker(PlanMaker):
-    def architecture(self, device: torch.device) -> Architecture:
-        whole = architecture_of(device)
-        return whole._replace(schemes=whole.carried_schemes)
-
     def new_draft(self, arguments: Sequence[Any], exact: bool) -> KernelDraft:
         return CarriedDraft(arguments, arguments[0].device, architecture_of(arguments[0].device).check)
 

@@ -22,6 +22,7 @@ from ..skipping.tiling import has_only_full_tiles, tiling_of
 from ..skipping.walk import in_digits
 from . import products
 from .build import Source
+from .eight_bits import masked_products
 from .gains import with_one_gain
 from .printer import LOAD_CASTS, Printer, Slots, TilePrinter, bounds_check
 from .source import branch, define, digit_names, dropout_constants, module
@@ -60,6 +61,8 @@ class Variant:
     remainders: bool = False
     by_rows: bool = False  # see `Tile`
     tangent_slots: TangentSlots | None = None  # only for the kernels for tangents
+    eight_bits: bool = False
+    flags_by_row: bool = False  # see `Problem.only_if`
 
 
 def _partial_score(spec: AttentionSpec) -> Expr:
@@ -95,6 +98,7 @@ def attention_source(variant: Variant) -> Source:
         "PEAK_IN_BITS": in_bits,
         "MARKS_HUGE_ROWS": in_bits and masks.factor(plain_score)[1] is SCORE and not tiling.revisits,
         "CONFINED": variant.confined,
+        "FLAGS_BY_ROW": variant.flags_by_row,
         "REMAINDERS": variant.remainders,
         "GATED": spec.gate is not al.ONE,
         "ZERO_NAN_ROWS": spec.zero_nan_rows,
@@ -137,6 +141,7 @@ def attention_source(variant: Variant) -> Source:
     for kind, score in scores.items():
         gain, rest = masks.factor(score) if fast[kind] else (1.0, score)
         constants |= {f"{kind}_FAST_EXP": fast[kind], f"{kind}_GAIN": gain}
+        constants |= {f"{kind}_LINEAR": fast[kind] and rest is SCORE} if variant.eight_bits else {}
         logits.append(with_one_gain(rest) if regroups else rest)
 
     digits, formulas = digit_names(tiling.walks), [in_digits(x, tiling.walks) for x in spec.formulas]
@@ -191,6 +196,10 @@ def attention_source(variant: Variant) -> Source:
         constants |= {"GATE_MOVES": tangent(spec.gate) is not al.ZERO, "MOMENTS": len(Moment)}
         constants |= {f"ROW_{x.name}": x.value for x in Moment}
         functions += _tangent_functions(variant, tangent, score_grads, function, printer())
+    if variant.eight_bits:
+        constants["SLOPE"] = _slope_at_zero(plain_score, unknown=0.0)
+        lines = masked_products(in_digits(spec.mask, tiling.walks), printer())
+        functions.append(define("masked_products(products, inside, pairs)", [UNPACK, *lines]))
     if spec.pages:
         emit = printer({})
         found = ", ".join(f"{emit(x)} + 0 * j" for x in spec.pages[:2])
@@ -272,11 +281,11 @@ def _is_pooled(variant: Variant) -> bool:
     return bool(shares) and not any(leaf.uses(BATCH) or x.uses(BATCH, SCORE, GATE_GRAD) for leaf, x in shares.items())
 
 
-def _slope_at_zero(score: Expr) -> float:
+def _slope_at_zero(score: Expr, unknown: float = 1.0) -> float:
     """The scale. It is applied to the sums in float32: applied to each tile, it could make float16 underflow."""
     core = masks.split_bias(score)[0]
     if not masks.is_scale_or_cap(core):
-        return 1.0
+        return unknown
     return al.substitute(gradients(core, al.ONE, ())[SCORE], {SCORE: al.ZERO, LOGIT_GRAD: al.ONE}).value
 
 

@@ -21,6 +21,7 @@ HELPERS = {  # what generated functions may call, and its module
     **dict.fromkeys(("tanh", "sigmoid_of_bits", "rounded_to_bfloat16"), ".scalars"),
     **dict.fromkeys(("factor_rows", "add_to_factor", "times", "aligned_tile"), ".factors"),
     **dict.fromkeys(("Window", "distances_met", "distance_tile"), ".factors"),
+    **dict.fromkeys(("lowered", "penalty", "shared_sum"), ".penalties"),
     "unskewed": ".skews",
 }
 PREAMBLE = """import triton

@@ -6,7 +6,7 @@ The tiles for Hopper are timed on an H100. The others follow the compiler's repo
 from __future__ import annotations
 
 from ..problem import Problem
-from ..shapes import Kernels, Table, Tile
+from ..shapes import Kernels, Table
 from .schemes import Plain
 from .tiles import by_rows, full
 
@@ -46,6 +46,3 @@ class Tangents(Plain):
     name = "tangents"
     kernels = KERNELS
     single_tiles = SINGLE
-
-    def other_tiles(self, problem: Problem, tile: Tile) -> list[Tile]:
-        return []

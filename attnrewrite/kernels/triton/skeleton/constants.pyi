@@ -6,6 +6,7 @@ PTX: bool  # NVIDIA's assembly can be inlined
 GATED: bool
 ZERO_NAN_ROWS: bool
 CONFINED: bool  # see `Variant.confined`
+FLAGS_BY_ROW: bool  # `OnlyIf` has a flag for each row
 REMAINDERS: bool  # `Spare` takes the remainder of the output; see `runtime/unrounded.py`
 DROP_BELOW: int  # a weight is dropped if its 31 random bits are less than this
 DROP_SCALE: float
@@ -105,3 +106,8 @@ MOMENTS: int  # see `layout.Moment`
 ROW_MEAN: int
 ROW_DELTA: int
 ROW_TDELTA: int
+
+# For the kernels in 8 bits
+FULL_LINEAR: bool  # `logit(...)` is the score itself
+PARTIAL_LINEAR: bool
+SLOPE: float  # of the logit by the score, or 0 if that is no constant

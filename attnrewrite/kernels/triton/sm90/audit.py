@@ -40,7 +40,7 @@ class Instruction(NamedTuple):
         first = self.operands[self.opcode.startswith(("LOP3", "ULOP3", "SHFL", "R2UR")) and "P" in self.operands[0]]
         if not REGISTER.fullmatch(first) or self.opcode.startswith("BRX"):
             return []
-        if shape := re.match(r"HGMMA\.64x(\d+)", self.opcode):
+        if shape := re.match(r"[HIQ]GMMA\.64x(\d+)", self.opcode):
             return _span(first, int(shape[1]) // 2)
         four, two = re.search(r"\.128|LDSM.*\.4$", self.opcode), re.search(r"\.64|WIDE|CS2R$|LDSM.*\.2$", self.opcode)
         return _span(first, 4 if four else 2 if two else 1)

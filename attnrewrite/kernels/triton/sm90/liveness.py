@@ -39,6 +39,8 @@ def keys_for_a_query(problem: Problem) -> float | None:
 
 
 def _leeway(problem: Problem) -> float:
+    if problem.eight_bits:
+        return LEEWAY
     if max(problem.widths) > (128 if problem.which == "forward" else 64):
         return LEEWAY
     return LEEWAY_WITH_A_MAP if problem.which == "forward" and problem.tile_map and not problem.tiling.walks else 1

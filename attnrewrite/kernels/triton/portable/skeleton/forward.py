@@ -9,6 +9,7 @@ from ...arguments import Inputs, ListingStrides, Sinks, Strides
 from ...skeleton.constants import (
     DIM,
     DIM_BLOCK,
+    FLAGS_BY_ROW,
     JAGGED,
     MAPPED,
     ONLY_FULL_TILES,
@@ -25,7 +26,7 @@ from ...skeleton.rows import load_rows, store_rows
 from ...skeleton.scalars import second_output
 from ...skeleton.softmax import Running, decayed, empty_rows, finish, needs_revisit, score_bound, weigh
 from ...skeleton.structures import KEY_SIDE, QUERY_SIDE, Pairs, Place
-from ...skeleton.tiles import Schedule, first_tile, locate, pair_of, real_keys, schedule, tile_at
+from ...skeleton.tiles import Schedule, first_tile, load_vector, locate, pair_of, pitch_of, real_keys, schedule, tile_at
 from ...skipping.skeleton.entries import listed_items, take_entry
 from .products import add_product, deal_rows_to_warps
 
@@ -91,12 +92,17 @@ def forward_kernel(
     heads: tl.tensor, group: tl.tensor, low: tl.tensor, high: tl.tensor, wave: tl.tensor, last_wave: tl.tensor,
     OnlyIf: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, PARTIAL_STAGES: tl.constexpr, DIGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Does nothing if `OnlyIf` points to a zero."""
+    """Does nothing if `OnlyIf` points to a zero, or to one for each of its rows."""
     if not JAGGED:
         b, h, first = locate(inputs, heads, wave, last_wave, tl.program_id(0), tl.num_programs(0), QUERY_SIDE, OWN)
     await_inputs()
-    if OnlyIf is not None:  # noqa: SIM102, as Triton would trace the load
-        if tl.load(OnlyIf) == 0:
+    if OnlyIf is not None:
+        if FLAGS_BY_ROW:
+            own = place(first, tl.arange(0, OWN), QUERY_SIDE).token
+            flag = tl.max(load_vector(OnlyIf + pair_of(b, h, heads) * pitch_of(inputs), own, inputs), 0)
+        else:
+            flag = tl.load(OnlyIf)
+        if flag == 0:
             return
     if JAGGED:
         if tl.program_id(0) >= listed_items(Listings, heads):

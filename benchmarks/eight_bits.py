@@ -1,0 +1,66 @@
+"""Times `precision="8bit"` beside our half precision and SDPA on a GPU, the quantisation counted.
+
+SageAttention's Triton release (`sageattention==1.0.6`) runs too if it is installed. It takes no window.
+"""
+
+import argparse
+import importlib.util
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import attnrewrite
+from attnrewrite import functional
+from benchmarks.attention import OURS
+from benchmarks.measure import relative_error
+from benchmarks.site_races import compiled_apart, race_sites
+
+GRID = 16, 32, 32
+WINDOWS = {
+    "3-D window of 12 x 24 x 24": {"kernel_size": (12, 24, 24)},
+    "3-D window of 8 x 16 x 16": {"kernel_size": (8, 16, 16)},
+    "3-D window of 12 x 24 x 24, stride 4 x 8 x 8": {"kernel_size": (12, 24, 24), "stride": (4, 8, 8)},
+    "3-D window of 5 x 9 x 9": {"kernel_size": (5, 9, 9)},
+}
+SITES = [("dense", 128), ("causal", 128), *((name, 128) for name in WINDOWS), ("dense", 64)]
+
+
+def steps_for(mask, q, k, v):
+    """The tensors are `[batch, tokens, heads, dim]`. Each step gives that layout too."""
+    if mask in WINDOWS:
+        call = partial(functional.neighborhood_attention, *(x.unflatten(1, GRID) for x in (q, k, v)), **WINDOWS[mask])
+        return {"half": call, OURS: partial(call, precision="8bit")}
+
+    def sdpa(q, k, v):
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(*heads_first, is_causal=mask == "causal").transpose(1, 2)
+
+    functions = {"half": compiled_apart(sdpa, backend=OURS), "sdpa": sdpa}
+    functions[OURS] = compiled_apart(sdpa, backend=OURS, options={"precision": "8bit"})
+    if importlib.util.find_spec("sageattention"):
+        from sageattention import sageattn
+
+        functions["sage"] = partial(sageattn, tensor_layout="NHD", is_causal=mask == "causal")
+    return {who: partial(fn, q, k.clone() if who == "sage" else k, v) for who, fn in functions.items()}  # it edits k
+
+
+def prepare(site, device, heads=24):
+    mask, dim = site
+    steps = steps_for(mask, *torch.randn(3, 1, math.prod(GRID), heads, dim, device=device, dtype=torch.bfloat16))
+    with attnrewrite.record() as report:
+        outputs = {who: step() for who, step in steps.items()}
+    errors = {who: relative_error([x], [outputs["half"]]) for who, x in outputs.items() if who in (OURS, "sage")}
+    (verdict,) = report.precisions
+    outcome = ", ".join([verdict.objection or "8 bits", *(f"{who} off by {x:.1%}" for who, x in errors.items())])
+    return steps, {"kernel": outcome, "right": errors[OURS] <= verdict.bound}
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    race_sites(dict(enumerate(SITES)), prepare, "cuda", jobs=1)
+
+
+if __name__ == "__main__":
+    main()
