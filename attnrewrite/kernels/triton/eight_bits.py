@@ -23,8 +23,10 @@ MIN_DIM, MAX_DIM = 33, 128  # narrower heads have little to multiply, and wider 
 
 def refusal(spec: AttentionSpec, operands: Operands, target: Target) -> Refusal | None:
     """The operands may be fake tensors."""
-    if has_backward(operands) or target.transformed:
+    if has_backward(operands):
         return Refusal("they are for inference, and this call may be differentiated")
+    if target.transformed:
+        return Refusal("they take neither tangents nor transforms of torch.func")
     if operands.q.dtype == torch.float32 or operands.unrounded:
         return Refusal("they take only attention that is float16 or bfloat16 throughout")
     lacks_float8 = target.device == "cuda" and (target.capability or (0, 0)) < FIRST_WITH_FLOAT8

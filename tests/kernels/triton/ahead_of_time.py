@@ -2,7 +2,8 @@
 
     python -m tests.kernels.triton.ahead_of_time sm_90 [--one-pass] [case ...]
 
-The plans are the real ones, and stop short of the driver. A case such as `causal_64+tangent` is differentiated twice.
+The plans are the real ones, and stop short of the driver. A case such as `causal_64+tangent` is differentiated twice,
+and one such as `causal_64+8bit` runs in 8 bits.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from attnrewrite.kernels.triton import TRITON, architectures, scheme
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.sm90 import audit
 from attnrewrite.kernels.triton.sm90.one_pass import MIN_KEYS_FOR_A_QUERY
+from attnrewrite.planning.eight_bits import judging
 from attnrewrite.runtime.gpus import Gpu
 from tests.derivatives import ways
 from tests.helpers import INF, compiled, grid, padding, qkv, results, scores
@@ -193,7 +195,7 @@ def load(kernel, gpu):
 
 def on_nvidia(kernel):
     code = dumped(kernel, "-sass") if "wgmma" in kernel.asm["ptx"] else ""
-    overlaps_products = code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")  # or ptxas made each wait for the last
+    overlaps_products = code.count("WARPGROUP.DEPBAR") < code.count("GMMA")  # or ptxas made each wait for the last
     registers, stack = registers_and_stack(kernel)
     product = re.search(r"tcgen05\.mma|wgmma\.mma_async|mma\.sync", kernel.asm["ptx"])
     return {
@@ -221,7 +223,7 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
     triton.runtime.driver.set_active(Driver(arch))
     gpu = Gpu(arch, SHARED_KB[arch] * 1024)
     library = mock.Mock(**dict.fromkeys(DRIVER_CALLS, lambda *_: 0))
-    with (
+    patches = (
         mock.patch.dict(os.environ, ATTNREWRITE_KERNEL="triton"),
         mock.patch.object(KernelDraft, "compile", compile_only),
         mock.patch.object(architectures, "gpu_of", lambda device: gpu),
@@ -234,6 +236,9 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.runtime.driver.library", return_value=library),
         mock.patch.object(type(TRITON), "assess", return_value=Offer(Rank.TAILORED, "compiled only")),
         mock.patch("attnrewrite.kernels.triton.provider.missing_support", return_value=None),
+        mock.patch("attnrewrite.kernels.triton.eight_bits.missing_support", return_value=None),
+        mock.patch.object(judging.Judge, "__call__", lambda self, inputs: self._in_eight_bits(inputs)[:-1]),
+        mock.patch("attnrewrite.kernels.triton.sm90.eight_bits.sharing_pays", return_value=True),
         mock.patch("attnrewrite.kernels.scan.fused.runs_on", return_value=True),
         mock.patch("attnrewrite.kernels.csr.provider._on_triton", return_value=True),
         mock.patch("attnrewrite.kernels.triton.portable.teams.MIN_PROGRAMS", 0),
@@ -242,7 +247,10 @@ def absent_gpu(arch, note=lambda launch, kernel: None, one_pass=False):
         mock.patch("attnrewrite.kernels.triton.sm90.one_pass._pays", return_value=one_pass),
         mock.patch.dict(MIN_KEYS_FOR_A_QUERY, dict.fromkeys(MIN_KEYS_FOR_A_QUERY, 0) if one_pass else {}),
         mock.patch("attnrewrite.kernels.triton.skipping.tile_map._sorted", lambda x, by_query: x),  # nothing wrote it
-    ):
+    )
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
         yield
 
 
@@ -268,13 +276,14 @@ def main(arch, names, one_pass):
     with absent_gpu(arch, note, one_pass), as_in_a_large_model:
         for name in names or MODEL_SIZED:
             torch._dynamo.reset()
-            plain = name.removesuffix("+tangent")
+            plain = name.partition("+")[0]
             fn, args = MODEL_SIZED[plain]() if plain in MODEL_SIZED else cases.build(plain, torch.float16)
-            fn = fn if plain == name else second_derivatives(fn)
+            fn = second_derivatives(fn) if name.endswith("+tangent") else fn
+            precision = "8bit" if name.endswith("+8bit") else None
             seen, lines = set(), []
             kernel = next((x for x in ("csr", "scan") if name.startswith(x)), "triton")
             with mock.patch.dict(os.environ, ATTNREWRITE_KERNEL=kernel):
-                results(compiled(fn, kernel=kernel), args, train=True)
+                results(compiled(fn, kernel=kernel, precision=precision), args, train=not precision)
             print(*sorted(lines), sep="\n", flush=True)
 
 

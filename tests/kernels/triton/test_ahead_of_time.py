@@ -27,7 +27,9 @@ def compiled_for(*arguments):
 
 @needs_triton
 def test_kernels_compile_for_hopper():
-    rows = compiled_for("sm_90", *FORMULAS, "one_query", "windows_32", "teams_32", "csr_64", "packed_64", "sigmoid_64")
+    others = "one_query", "windows_32", "teams_32", "csr_64", "packed_64", "sigmoid_64", "image_128+8bit"
+    rows = compiled_for("sm_90", *FORMULAS, *others)
+    assert ("image_128+8bit", "hopper_eight_bit_kernel") in rows
     assert_formulas_compiled(rows, "hopper_", "wgmma.mma_async")
     assert ("packed_64", "hopper_forward_kernel") in rows and ("teams_32", "team_query_grad_kernel") in rows
     assert not any(row["fault"] or row["unused_barriers"] for row in rows.values())
@@ -76,6 +78,7 @@ def test_every_portable_scheme_fits(arch):
     wanted |= {"teams_32": ["team_query_grad"]} if in_teams else {}
     wanted |= {"jagged_64": ["work_list"], "by_distance": ["query_grad"]} if on_amd else {"scan_128": ["scan"]}
     wanted |= {"single_128": ["forward"]} if arch == "sm_100" else {}  # its first tile overflows tensor memory
+    wanted |= {} if arch in ("sm_80", "gfx942") else {"causal_128+8bit": ["quantise", "eight_bit", "forward"]}
     rows = compiled_for(arch, "--one-pass", *wanted)
     assert all(row["product"] for (case, name), row in rows.items() if case != "csr_64" and "forward" in name)
     assert all(rows["causal_64+tangent", f"{x}_kernel"]["product"] for x in TANGENTS)

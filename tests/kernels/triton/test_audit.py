@@ -31,6 +31,12 @@ def test_descriptors_may_be_derived_in_loops_and_ahead_of_a_switch():
     assert faults(*DESCRIBE[1:], "BRX R8 -0x40", PRODUCT)
 
 
+def test_only_a_product_of_8_columns_needs_no_stride():
+    describe = "UMOV UR7, 0x40000000"
+    assert not faults(describe, FROM_REGISTERS.replace("64x64", "64x8"))
+    assert faults(describe, FROM_REGISTERS) and faults(FROM_REGISTERS.replace("64x64", "64x8"))
+
+
 @pytest.mark.parametrize(("register", "lost"), [("R122", True), ("R124", False)])
 def test_an_operand_that_its_loop_overwrites(register, lost):
     loop = [FROM_REGISTERS, f"F2FP.F16.F32.PACK_AB {register}, R25, R24", "@P0 BRA #5"]

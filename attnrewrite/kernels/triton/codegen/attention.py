@@ -197,7 +197,9 @@ def attention_source(variant: Variant) -> Source:
         constants |= {f"ROW_{x.name}": x.value for x in Moment}
         functions += _tangent_functions(variant, tangent, score_grads, function, printer())
     if variant.eight_bits:
-        constants["SLOPE"] = _slope_at_zero(plain_score, unknown=0.0)
+        constants["SLOPE"] = abs(_slope_at_zero(plain_score, unknown=0.0))
+        slope = al.substitute(gradients(plain_score, al.ONE, ())[SCORE], {LOGIT_GRAD: al.ONE})
+        functions.append(function("logit_slope(score, pairs)", slope))
         lines = masked_products(in_digits(spec.mask, tiling.walks), printer())
         functions.append(define("masked_products(products, inside, pairs)", [UNPACK, *lines]))
     if spec.pages:

@@ -12,7 +12,7 @@ MAX_TERMS = 6  # with that for the end of the keys, their sum stays within 32 bi
 
 
 def masked_products(mask: Expr, emit: Printer) -> list[str]:
-    """The body of a function that lowers the masked products by the `PENALTY` of `penalties.py` or more. The mask is in digits.
+    """The body of the function of that name in `formulas.pyi`. The mask is in digits.
 
     On a grid, each axis adds its own penalty. A thread meets few coordinates of each, so its pairs share the
     comparisons. Joined as booleans, those would be made again for each pair, as a thread has only seven predicates.

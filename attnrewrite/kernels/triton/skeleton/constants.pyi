@@ -110,4 +110,4 @@ ROW_TDELTA: int
 # For the kernels in 8 bits
 FULL_LINEAR: bool  # `logit(...)` is the score itself
 PARTIAL_LINEAR: bool
-SLOPE: float  # of the logit by the score, or 0 if that is no constant
+SLOPE: float  # the steepest of the logit by the score, or 0 if only `logit_slope` tells

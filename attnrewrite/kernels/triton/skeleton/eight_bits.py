@@ -10,7 +10,6 @@ float8 (E4M3), with a scale for each tile of values.
 A row is *in doubt* if 8 bits may not do for it. The kernel only marks it, and one in half precision redoes its block.
 """
 
-import os
 from typing import NamedTuple
 
 import triton
@@ -29,22 +28,22 @@ from .constants import (
     REVISIT,
     SLOPE,
 )
-from .formulas import masked_products
+from .formulas import logit_slope, masked_products
 from .penalties import PENALTY
 from .scalars import unfused_difference
 from .softmax import PEAK_UNIT, TO_BITS, Running, needs_revisit
 from .structures import Pairs
 from .tiles import INF, LOG2E, masked_logits, real_keys
 
-TRUE_EXP = tl.constexpr(bool(os.environ.get("TRUE_EXP")))
 # Of queries and of keys. With it, a `PENALTY` lowers a logit by 16 or more, which leaves no weight.
-LEAST_SCALE = tl.constexpr((16 / PENALTY.value / PARTIAL_GAIN.value) ** 0.5 if PARTIAL_LINEAR else 2.0**-40)
+LEAST_SCALE = tl.constexpr((16 / PENALTY.value / PARTIAL_GAIN) ** 0.5 if PARTIAL_LINEAR else 2.0**-40)
 DEPTH = tl.constexpr(30 / TO_BITS.value)  # how far a tile's reference may lie below the row's peak
 TOP_WEIGHT = tl.constexpr(256.0)  # that of a tile's greatest logit
 # Its byte is 120. Between powers of two, a float8 lies 0.45 of a byte above the exponential on average.
 TOP_BYTE = tl.constexpr(119.55)
 HALF_STEP = tl.constexpr(2.0**-24)  # the least float16. The bits of a small multiple of it are that multiple
-NOISE = tl.constexpr(14 * DIM.value**0.5)  # that rounding adds to a product, if typical numbers are 35 of 127
+PER_BIT, TOP = tl.constexpr(8 * HALF_STEP.value), tl.constexpr(TOP_BYTE.value * HALF_STEP.value)
+NOISE = tl.constexpr(14 * DIM**0.5)  # that rounding adds to a product, if typical numbers are 35 of 127
 MAX_NOISE = tl.constexpr(0.4)  # of a logit
 MAX_PEAK = tl.constexpr(2.0**15)
 
@@ -61,7 +60,7 @@ class Scales(NamedTuple):
     """Of one tile. Either is NaN if 8 bits cannot hold the tile."""
 
     of_keys: tl.tensor
-    of_values: tl.tensor
+    of_values: tl.tensor  # its logarithm to base 2
 
 
 class Levels(NamedTuple):
@@ -69,15 +68,14 @@ class Levels(NamedTuple):
 
     peak: tl.tensor
     reference: tl.tensor
-    value_scale: tl.tensor
-    key_scale: tl.tensor  # the greatest
+    value_scale: tl.tensor  # as in `Scales`
+    coarsest: tl.tensor  # the greatest scale of keys; without a `SLOPE`, the greatest step of each row's logits
 
 
 class Weighed(NamedTuple):
     """One tile. The factors take the sums of earlier tiles to its units."""
 
     steps: tl.tensor  # the bytes of the weights times `HALF_STEP`, not yet rounded, and in `operand_order`
-    total: tl.tensor
     total_factor: tl.tensor
     acc_factor: tl.tensor
     levels: Levels
@@ -125,9 +123,7 @@ def rounded_bytes(steps: tl.tensor) -> tl.tensor:
 @triton.jit
 def as_weights(steps: tl.tensor) -> tl.tensor:
     """As float8. A NaN stays one."""
-    if TRUE_EXP:
-        codes = tl.exp2(steps).to(tl.float8e4nv)
-    elif PTX:
+    if PTX:
         FOUR: tl.constexpr = (
             "{ .reg .b32 a, b; cvt.rn.relu.f16x2.f32 a, $2, $1; cvt.rn.relu.f16x2.f32 b, $4, $3;"
             " prmt.b32 $0, a, b, 0x6420; }"
@@ -144,9 +140,7 @@ def total_of(steps: tl.tensor) -> tl.tensor:
 
     A float8 that is shifted by 7 bits is a float16 of 1/256 its value.
     """
-    if TRUE_EXP:
-        total = tl.sum(tl.exp2(steps), 1) * (1 / 256)
-    elif PTX:
+    if PTX:
         TWO: tl.constexpr = "cvt.rn.relu.f16x2.f32 $0, $2, $1;"
         even, odd = steps.reshape(steps.shape[0], steps.shape[1] // 2, 2).split()
         halves = tl.reduce(tl.inline_asm_elementwise(TWO, "=r,f,f", [even, odd], tl.int32, True, 1) << 7, 1, add_halves)
@@ -165,6 +159,7 @@ def weigh(
     """A logit is `x * slope + shift`. Where it is linear in the score, `x` stays the bare product."""
     GAIN: tl.constexpr = FULL_GAIN if FULL else PARTIAL_GAIN
     step, inside = queries.scale * scales.of_keys, real_keys(pairs.j, pairs.inputs)
+    coarseness = scales.of_keys
     if FULL_LINEAR if FULL else PARTIAL_LINEAR:
         slope, shift = step * GAIN, queries.offset * GAIN
         if not FULL:
@@ -176,32 +171,33 @@ def weigh(
         slope = slope[:, None]
     else:
         score = tl.fma(products.to(tl.float32), step[:, None], queries.offset[:, None])
+        if SLOPE == 0:
+            coarseness = tl.max(tl.abs(step[:, None] * logit_slope(score, pairs)), 1)
         x, _ = masked_logits(score, inside, pairs, FULL)
         slope, shift, top = GAIN, 0.0, tl.max(x, 1) * (GAIN * PEAK_UNIT)
     peak = tl.maximum(levels.peak, top)
     reference = tl.maximum(top, peak - DEPTH)
     base = tl.where(reference == -INF, 0.0, reference)
-    PER_BIT: tl.constexpr = 1.0 if TRUE_EXP else 8 * HALF_STEP
-    TOP: tl.constexpr = 8.0 if TRUE_EXP else TOP_BYTE * HALF_STEP
     if FULL_FAST_EXP if FULL else PARTIAL_FAST_EXP:
         start = (shift * PEAK_UNIT - base) * (TO_BITS * PER_BIT) + TOP
         steps = tl.fma(x, slope * (LOG2E * PER_BIT), start[:, None])
     else:
         steps = tl.fma(unfused_difference(x, base[:, None]), LOG2E * PER_BIT, TOP)
-    factor, value_scale = tl.exp2((levels.reference - base) * TO_BITS), scales.of_values + scales.of_keys * 0.0
-    now = Levels(peak, reference, value_scale, tl.maximum(levels.key_scale, scales.of_keys))
-    return Weighed(operand_order(steps), total_of(steps), factor, factor * (levels.value_scale / value_scale), now)
+    fall, value_scale = (levels.reference - base) * TO_BITS, scales.of_values + scales.of_keys * 0.0
+    now = Levels(peak, reference, value_scale, tl.maximum(levels.coarsest, coarseness))
+    return Weighed(operand_order(steps), tl.exp2(fall), tl.exp2(fall + (levels.value_scale - value_scale)), now)
 
 
 @triton.jit
 def first_levels(peak: tl.tensor) -> Levels:
-    return Levels(peak, peak, tl.cast(1.0, tl.float32), tl.cast(0.0, tl.float32))
+    zero = tl.cast(0.0, tl.float32)
+    return Levels(peak, peak, zero, tl.minimum(peak, zero) if SLOPE == 0 else zero)
 
 
 @triton.jit
 def in_true_units(acc: tl.tensor, total: tl.tensor, levels: Levels) -> Running:
     """After the last tile. The reference stands for the peak."""
-    return Running(acc * (levels.value_scale * (1 / TOP_WEIGHT)), levels.reference, total)
+    return Running(acc * (tl.exp2(levels.value_scale) * (1 / TOP_WEIGHT)), levels.reference, total)
 
 
 @triton.jit
@@ -210,7 +206,10 @@ def doubts(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """1 for each row in doubt. `checksum` adds up its sums, and `bound` is as for `needs_revisit`."""
-    real, noise = i < inputs.lengths.queries, queries.scale * levels.key_scale * (SLOPE * NOISE)
+    real, noise = (
+        i < inputs.lengths.queries,
+        levels.coarsest * (NOISE if SLOPE == 0 else queries.scale * (SLOPE * NOISE)),
+    )
     is_tame = ((tl.abs(levels.peak) < MAX_PEAK) | (levels.peak == -INF)) & (tl.abs(queries.offset) < INF)
     found = tl.where(real & ~(is_tame & (tl.abs(checksum) < INF) & (noise < MAX_NOISE)), 1.0, 0.0)
     if REVISIT:

@@ -26,8 +26,4 @@ def penalty(kept: tl.tensor) -> tl.tensor:
 @triton.jit
 def shared_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """In assembly, so that the compiler does not regroup it with what each pair adds."""
-    if PTX:
-        result = tl.inline_asm_elementwise("add.s32 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
-    else:
-        result = a + b
-    return result
+    return tl.inline_asm_elementwise("add.s32 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1) if PTX else a + b

@@ -23,6 +23,7 @@ from ..device import cdiv
 from ..shapes import CELL
 
 WORTHWHILE = 0.9  # of the cells that token order would visit, whose tiles load faster
+WORTHWHILE_IF_ALL_PARTIAL = 1.0  # as token order would then divide in every tile to find its mask
 COST_WITHOUT_TMA = 1.1  # of boxes that the copy engine cannot move, which leaves Hopper only the plain scheme
 SAMPLED_QUERIES = 2 * CELL  # along one axis
 
@@ -127,9 +128,11 @@ def _choose(formula: Expr, queries: int, keys: int) -> Walks | None:
         pairs = [(a, b) for a, b in every if len(a.shape) == len(b.shape)]
     cells = torch.tensor([0.17, 0.5, 0.83]).mul(queries // CELL).long()
     sample = (cells[:, None] * CELL + torch.linspace(0, CELL - 1, 4).long()).flatten()
-    in_token_order = cdiv(queries, CELL) * _boxes_met(_matrix(formula, sample, torch.arange(keys)), 4, CELL)
+    kept = _matrix(formula, sample, torch.arange(keys))
+    in_token_order = cdiv(queries, CELL) * _boxes_met(kept, 4, CELL)
+    share = WORTHWHILE_IF_ALL_PARTIAL if _boxes_met(~kept, 4, CELL) == cdiv(keys, CELL) else WORTHWHILE
     options = [option for pair in pairs for option in _options(formula, queries, keys, *pair)]
-    worthwhile = (x for x in options if x.visited < WORTHWHILE * in_token_order)
+    worthwhile = (x for x in options if x.visited < share * in_token_order)
     best = min(worthwhile, key=Option.rank, default=None)
     return best.walks if best else None
 

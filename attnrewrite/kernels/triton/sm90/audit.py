@@ -25,6 +25,7 @@ LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) ?(.*?) ?;")
 REGISTER = re.compile(r"U?R\d+")
 BARRIERS = re.compile(r"(%\S+) = ttg\.local_alloc .*?memdesc<\d+x1xi64,")
 LAYOUT_WORDS = 0x40000040, 0x80000020, 0xC0000010  # the upper word of a descriptor, for each swizzle
+NARROW_WORDS = 0x40000000, 0x80000000  # those for a product of 8 columns, which need no stride
 COPIES = ("MOV", "IMAD.MOV", "LDL")
 
 
@@ -53,10 +54,13 @@ class Instruction(NamedTuple):
         return targets if ends and not self.guarded else [*targets, self.address + 16]
 
 
-def _is_layout_word(operand: str) -> bool:
-    """Whether the operand is one of `LAYOUT_WORDS`, which the assembler may have negated or inverted to subtract."""
+Words = tuple[int, ...]
+
+
+def _is_one_of(words: Words, operand: str) -> bool:
+    """Whether the operand is one of the words, which the assembler may have negated or inverted to subtract."""
     word = int(operand, 16) if "0x" in operand[:3] else 0
-    return any(x % 2**32 in LAYOUT_WORDS for x in (word, -word, ~word))
+    return any(x % 2**32 in words for x in (word, -word, ~word))
 
 
 def _span(first: str, count: int) -> list[str]:
@@ -68,6 +72,7 @@ class Program:
     def __init__(self, listing: str) -> None:
         self.code = [Instruction(int(a, 16), bool(g), op, x.split(", ")) for a, g, op, x in LINE.findall(listing)]
         self.results = [x.results for x in self.code]
+        self._known: dict[tuple[int, str, Words], bool] = {}
         self.before: list[list[int]] = [[] for _ in self.code]
         places, reached = {x.address: n for n, x in enumerate(self.code)}, set[int]()
         switches = [n for n, x in enumerate(self.code) if x.opcode.startswith("BRX")]
@@ -93,28 +98,28 @@ class Program:
                     pending += self.before[n]
         return found
 
-    def holds_layout(self, place: int, register: str, known: dict[tuple[int, str], bool]) -> bool:
+    def holds_layout(self, place: int, register: str, words: Words) -> bool:
         """Whether it stems from the constant upper word of a descriptor, on every path."""
-        if (place, register) not in known:
-            known[place, register] = True  # for a path that comes round to here
+        if (key := (place, register, words)) not in self._known:
+            self._known[key] = True  # for a path that comes round to here
             writers = self.writers(place, register)
-            known[place, register] = 0 not in writers and all(self._gives_layout(n, register, known) for n in writers)
-        return known[place, register]
+            self._known[key] = 0 not in writers and all(self._gives_layout(n, register, words) for n in writers)
+        return self._known[key]
 
-    def _gives_layout(self, place: int, register: str, known: dict[tuple[int, str], bool]) -> bool:
+    def _gives_layout(self, place: int, register: str, words: Words) -> bool:
         x, word = self.code[place], self.results[place].index(register)
-        if x.opcode.startswith("LDL") or any(map(_is_layout_word, x.operands)):
+        if x.opcode.startswith("LDL") or any(_is_one_of(words, operand) for operand in x.operands):
             return True
         sources = REGISTER.findall(" ".join(x.operands))[1:]
-        return any(self.holds_layout(place, _span(source, 2)[bool(word)], known) for source in sources)
+        return any(self.holds_layout(place, _span(source, 2)[bool(word)], words) for source in sources)
 
     def faults(self) -> Iterator[str]:
-        known: dict[tuple[int, str], bool] = {}
         for n, x in enumerate(self.code):
             if not (descriptors := re.search(r"gdesc\[(UR\d+)", " ".join(x.operands))):
                 continue
             left, upper_words = REGISTER.match(x.operands[1]), _span(descriptors[1], 4)[1::2]
-            if not all(self.holds_layout(n, word, known) for word in upper_words[bool(left) :]):
+            words = LAYOUT_WORDS + (NARROW_WORDS if ".64x8x" in x.opcode else ())
+            if not all(self.holds_layout(n, word, words) for word in upper_words[bool(left) :]):
                 yield f"the product at {x.address:#x} lacks a descriptor"
             for register in _span(left[0], 4) if left else ():
                 opcodes = [self.code[writer].opcode for writer in self.writers(n, register) - {0}]

@@ -17,6 +17,7 @@ from ...skeleton.eight_bits import (
     in_true_units,
     load_scales,
     quantised_queries,
+    total_of,
     weigh,
 )
 from ...skeleton.formulas import load_tiles, place
@@ -64,7 +65,7 @@ def attend(
         weights = as_weights(weighed.steps)
         added = tl.dot(weights, tl.trans(load_tile(head.Values, tile, VALUE_BLOCK, KEYS)))
         acc = tl.fma(acc, weighed.acc_factor[:, None], added)
-        total, levels = total * weighed.total_factor + weighed.total, weighed.levels
+        total, levels = total * weighed.total_factor + total_of(weighed.steps), weighed.levels
         deal_rows_to_warps(weights.to(tl.int8, bitcast=True), tl.int8)
     return Sums(acc, total, levels)
 

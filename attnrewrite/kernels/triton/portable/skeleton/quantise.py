@@ -86,4 +86,5 @@ def quantise_kernel(
         lines = number * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
         codes = operand_order(tl.trans(to_float8(v * (1 / scale))))
         tl.store(Values + lines * OTHER + tl.arange(0, OTHER)[None, :], codes)
+        scale = tl.log2(scale)
     tl.store(TileScales + 2 * number + tl.program_id(0) % 2, scale)

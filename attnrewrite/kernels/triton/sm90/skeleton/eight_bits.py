@@ -1,10 +1,9 @@
 """The forward pass in 8 bits on Hopper.
 
-A warpgroup starts the product of one tile's weights and values together with the scores of the next. It finds the
-weights while the other warpgroup's two products run.
+A warpgroup starts the scores of one tile together with the product of the tile before and its values. It finds the
+weights while that second product and those of the other warpgroup run. A product with ones gives each row's sum.
 """
 
-import os
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -21,10 +20,9 @@ from ...arguments import Inputs, ListingStrides, Sinks
 from ...skeleton.constants import DIM_BLOCK, VALUE_BLOCK, VALUE_DIM
 from ...skeleton.early import await_inputs
 from ...skeleton.eight_bits import (
+    TOP_WEIGHT,
     Levels,
     Queries,
-    Scales,
-    as_weights,
     doubts,
     first_levels,
     in_true_units,
@@ -55,12 +53,13 @@ from .loader import (
     take_tiles,
 )
 from .products import ROWS, blank, by_row_of, places_from, product_layout, queries_from
-from .rings import Ring, await_slot, claim, new_ring, release, release_loaded, slot_of, take
-from .signals import await_turn, pass_turn, read_number
-from .state import Block, KeyRings, KeyStreams, Steps, Uses, Work
+from .rings import Ring, await_slot, claim, new_barriers, new_ring, release, release_loaded, slot_of, take
+from .signals import await_turn, pass_turn, read_number, synchronise
+from .state import Block, KeyStreams, Steps, Uses, Work
 
-TURNS = gl.constexpr(not os.environ.get("NO_TURNS"))
-QUERY_PARTS, NO_PARTS = gl.constexpr((DIM_BLOCK.value,)), gl.constexpr((0,))
+QUERY_PARTS = gl.constexpr((int(DIM_BLOCK),))
+NARROWEST = gl.constexpr(8)  # of products
+ONE = gl.constexpr(0x38)  # as a float8
 
 
 class Rows(NamedTuple):
@@ -75,15 +74,26 @@ class Rows(NamedTuple):
     TileScales: gl.tensor  # of their head
 
 
+class Tiles(NamedTuple):
+    """A ring whose slots have a tile of keys in `buffers`, and their values."""
+
+    buffers: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+    value_buffers: gl.shared_memory_descriptor
+    ones: gl.shared_memory_descriptor  # as values, they give the sum of the weights
+    staged: gl.tuple
+
+
 class Progress(NamedTuple):
-    """The sums over the tiles so far, and the next tile, whose products with the queries have arrived."""
+    """The last tile's weights have not met their values yet. `total` is in their units already, and `acc` is not."""
 
     acc: gl.tensor
-    total: gl.tensor
+    total: gl.tensor  # in each of a row's four lanes
     levels: Levels
-    products: gl.tensor
-    start: gl.tensor
-    scales: Scales
+    words: gl.tensor  # see `packed`
+    acc_factor: gl.tensor
+    start: gl.tensor  # of the next tile
 
 
 @gluon.constexpr_function
@@ -92,12 +102,34 @@ def deep_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])
 
 
+@gluon.constexpr_function
+def weights_layout(width: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32]), 4)
+
+
 @gluon.jit
-def start_product(left: gl.tensor, ring: Ring, use: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    right = ring.buffers.index(slot_of(ring, use))
+def packed(steps: gl.tensor) -> gl.tensor:
+    """As float8, with each four in their first word. A loop would carry bytes apart and join them each time."""
+    ROUND: gl.constexpr = (
+        "cvt.rn.relu.f16x2.f32 $1, $5, $4; cvt.rn.relu.f16x2.f32 $2, $7, $6; prmt.b32 $0, $1, $2, 0x6420;"
+        " mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+    )
+    steps = gl.convert_layout(steps, weights_layout(VALUE_BLOCK), assert_trivial=True)
+    return gl.inline_asm_elementwise(ROUND, "=&r,=&r,=&r,=&r,f,f,f,f", [steps], gl.int32, is_pure=True, pack=4)
+
+
+@gluon.jit
+def start_product(left: gl.tensor, right: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.tensor:
     WIDTH: gl.constexpr = right.shape[0]
     nothing = gl.zeros([ROWS, WIDTH], DTYPE, deep_layout(WIDTH))
     return warpgroup_mma(left, right.permute((1, 0)), nothing, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def start_weighted(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    words = gl.convert_layout(words, weights_layout(right.shape[0]), assert_trivial=True)
+    codes = gl.inline_asm_elementwise("mov.b32 $0, $1; // $2 $3 $4", "=r,r,r,r,r", [words], gl.int8, True, 4)
+    return start_product(codes.to(gl.float8e4nv, bitcast=True), right, gl.float32)
 
 
 @gluon.jit
@@ -106,40 +138,62 @@ def as_usual(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def by_lane(sums: gl.tensor) -> gl.tensor:
+    """Each lane has two equal columns, and keeps one."""
+    return as_usual(sums).reshape(ROWS, NARROWEST // 2, 2).split()[0]
+
+
+@gluon.jit
+def accumulated(sums: gl.tensor, factor: gl.tensor, added: gl.tensor) -> gl.tensor:
+    return gl.fma(sums, by_row_of(factor, sums)[:, None], as_usual(added))
+
+
+@gluon.jit
 def attend(
-    progress: Progress, rows: Rows, steps: Steps, rings: KeyRings, uses: Uses, GROUP: gl.constexpr,
+    progress: Progress, rows: Rows, steps: Steps, tiles: Tiles, uses: Uses, GROUP: gl.constexpr,
     GROUPS: gl.constexpr, FULL: gl.constexpr,
 ) -> Progress:  # fmt: skip
-    """In an item's last step, the scores come from stale keys and are dropped, as no product may stand in a branch."""
-    KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    """An item's first step adds its own values with weights of zero, as no product may stand in a branch."""
+    KEYS: gl.constexpr = tiles.buffers.shape[1]
     b, h, places, inputs, codes, queries, TileScales = rows
-    acc, total, levels, products, start, scales = progress
+    acc, total, levels, words, acc_factor, start = progress
     for step in range(steps.masked if FULL else 0, steps.total if FULL else steps.masked):
-        use, staged, goes_on = uses.steps + step, (uses.staged + step) * GROUPS + GROUP, step + 1 < steps.total
-        keys = places_from(start, KEY_SIDE, 1, KEYS)
-        start = start_of_step(gl.minimum(step + 1, steps.total - 1), steps, KEYS)
+        use, staged = uses.steps + step, (uses.staged + step) * GROUPS + GROUP
+        last_slot = slot_of(tiles, use - 1 if FULL else gl.maximum(use - 1, uses.steps))
+        keys, scales = places_from(start, KEY_SIDE, 1, KEYS), load_scales(TileScales, start // KEYS)
         conditions = token_conditions(b, h, places.token, keys.token, inputs)
-        pairs = take_tiles(rings.staged, staged, b, h, places, keys, inputs, conditions, QUERY_SIDE, FULL)
-        weighed = weigh(products, levels, queries, scales, pairs, FULL)
-        release_tiles(rings.staged, staged, FULL)
-        weights = as_weights(
-            gl.convert_layout(weighed.steps, gl.DotOperandLayout(0, deep_layout(VALUE_BLOCK), 4), True)
-        )
-        await_slot(rings.v, use)
-        await_slot(rings.k, use + 1, goes_on)
-        await_turn(GROUP, GROUPS if TURNS else 1)
-        adding = start_product(weights, rings.v, use, gl.float32)
-        scoring = start_product(codes, rings.k, use + 1, gl.int32)
-        pass_turn(GROUP, GROUPS if TURNS else 1)
-        scales, levels = load_scales(TileScales, start // KEYS), weighed.levels
-        total = total * weighed.total_factor + gl.convert_layout(weighed.total, total.type.layout)
-        added = warpgroup_mma_wait(1, deps=[adding])
-        acc = gl.fma(acc, by_row_of(weighed.acc_factor, acc)[:, None], as_usual(added))
-        products, acc = warpgroup_mma_wait(0, deps=[scoring, acc])
-        products = as_usual(products)
-        release(rings.v, use)
-        mbarrier.arrive(rings.k.empty.index(slot_of(rings.k, use + 1)), pred=goes_on)
-    return Progress(acc, total, levels, products, start, scales)
+        await_slot(tiles, use)
+        await_turn(GROUP, GROUPS)
+        scoring = start_product(codes, tiles.buffers.index(slot_of(tiles, use)), gl.int32)
+        adding, summing = start_weighted(words, tiles.value_buffers.index(last_slot)), start_weighted(words, tiles.ones)
+        pass_turn(GROUP, GROUPS)
+        start = start_of_step(gl.minimum(step + 1, steps.total - 1), steps, KEYS)
+        products = as_usual(warpgroup_mma_wait(2, deps=[scoring]))
+        if not FULL:  # the mask needs the registers of this product
+            added, summed = warpgroup_mma_wait(0, deps=[adding, summing])
+            acc = warpgroup_mma_wait(0, deps=[accumulated(acc, acc_factor, added)])
+        pairs = take_tiles(tiles.staged, staged, b, h, places, keys, inputs, conditions, QUERY_SIDE, FULL)
+        unrounded, total_factor, next_factor, levels = weigh(products, levels, queries, scales, pairs, FULL)
+        release_tiles(tiles.staged, staged, FULL)
+        if FULL:
+            unrounded = warpgroup_mma_wait(2, deps=[unrounded])
+            await_slot(tiles, use)  # returns at once, but its branch keeps ptxas from waiting ahead of the logits
+            added, summed, unrounded = warpgroup_mma_wait(0, deps=[adding, summing, unrounded])
+            acc = accumulated(acc, acc_factor, added)
+        synchronise()
+        mbarrier.arrive(tiles.empty.index(last_slot), pred=FULL or step > 0)
+        total = (total + by_lane(summed)) * by_row_of(total_factor, total)[:, None]
+        words, acc_factor = packed(unrounded), next_factor
+    return Progress(acc, total, levels, words, acc_factor, start)
+
+
+@gluon.jit
+def last_sums(progress: Progress, tiles: Tiles, use: gl.tensor) -> gl.tuple:
+    adding = start_weighted(progress.words, tiles.value_buffers.index(slot_of(tiles, use)))
+    added, summed = warpgroup_mma_wait(0, deps=[adding, start_weighted(progress.words, tiles.ones)])
+    release(tiles, use)
+    total = gl.max(progress.total + by_lane(summed), 1) * (1 / TOP_WEIGHT)
+    return accumulated(progress.acc, progress.acc_factor, added), by_row_of(total, blank(tiles.buffers.shape[1]))
 
 
 @gluon.jit
@@ -158,17 +212,18 @@ def take_queries(
 
 @gluon.jit
 def end_rows(
-    progress: Progress, queries: Queries, block: Block, results: gl.tuple, outs: gl.shared_memory_descriptor,
-    KeyNorm: gl.tensor, work: Work, GROUP: gl.constexpr,
+    acc: gl.tensor, total: gl.tensor, levels: Levels, queries: Queries, block: Block, results: gl.tuple,
+    outs: gl.shared_memory_descriptor, KeyNorm: gl.tensor, work: Work, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     b, h, first, inputs = block.b, block.h, block.first + GROUP * ROWS, block.inputs
     Out, Stats, Doubts = results
     pair, bound = pair_of(b, h, work.heads), 0.0
     if KeyNorm is not None:
         bound = bound_by_norms(queries.squares, KeyNorm, pair // work.group)
-    acc, peak, total = in_true_units(progress.acc, progress.total, progress.levels)
-    checksum, i = by_row_of(gl.sum(acc, 1), progress.products) + total, queries_from(first, progress.products.shape[1])
-    found = doubts(checksum, progress.levels, queries, bound, i, inputs, Out.dtype)
+    acc, peak, total = in_true_units(acc, total, levels)
+    checksum = gl.convert_layout(gl.sum(acc, 1), total.type.layout) + total
+    i = gl.convert_layout(queries_from(first, VALUE_BLOCK), total.type.layout)
+    found = doubts(checksum, levels, queries, bound, i, inputs, Out.dtype)
     out, peak, total = settled(acc, by_row_of(peak, acc), by_row_of(total, acc), inputs)
     store_tile((Out,), corner(b, h, first, inputs, QUERY_SIDE), QUERY_SIDE, outs.index(GROUP), out, VALUE_DIM)
     store_statistics(peak, total, None, Stats, pair, queries_from(first, VALUE_BLOCK), inputs)
@@ -177,13 +232,13 @@ def end_rows(
 
 @gluon.jit
 def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
-    results, Sink, KeyNorm, TileScales, Centres, tile_count, q_ring, all_codes, rings, outs, queue, work = arguments
-    KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    results, Sink, KeyNorm, TileScales, Centres, tile_count, q_ring, all_codes, tiles, outs, queue, work = arguments
+    KEYS: gl.constexpr = tiles.buffers.shape[1]
     GROUPS: gl.constexpr = outs.shape[0]
     turn, codes = gl.to_tensor(0), all_codes.index(GROUP)
     uses, ticket = Uses(turn, turn), read_number(take(queue, turn))
     if GROUP == 1:
-        pass_turn(GROUP, GROUPS if TURNS else 1)
+        pass_turn(GROUP, GROUPS)
     while ticket >= 0:
         block = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
         release(queue, turn)
@@ -191,38 +246,35 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         b, h, first, inputs = block.b, block.h, block.first + GROUP * ROWS, block.inputs
         key_pair, start = pair_of(b, h, work.heads) // work.group, start_of_step(0, steps, KEYS)
         OwnScales = TileScales + key_pair * tile_count * 2
-        scales = load_scales(OwnScales, start // KEYS)
         peak, total = empty_rows(Sink, b, h, queries_from(first, KEYS), inputs)
         queries = take_queries(q_ring, turn * GROUPS + GROUP, codes, Centres + key_pair * DIM_BLOCK, peak)
-        await_slot(rings.k, uses.steps)
-        products = warpgroup_mma_wait(0, deps=[start_product(codes, rings.k, uses.steps, gl.int32)])
-        release(rings.k, uses.steps)
         rows = Rows(b, h, places_from(first, QUERY_SIDE, 0, KEYS), inputs, codes, queries, OwnScales)
-        progress = Progress(blank(VALUE_BLOCK), total, first_levels(peak), as_usual(products), start, scales)
+        totals = by_lane(blank(NARROWEST))
+        totals += by_row_of(total * TOP_WEIGHT, totals)[:, None]
+        words = gl.zeros([ROWS, KEYS], gl.int32, weights_layout(VALUE_BLOCK))
+        progress = Progress(blank(VALUE_BLOCK), totals, first_levels(peak), words, gl.full_like(peak, 1.0), start)
         for phase in gl.static_range(2):
-            progress = attend(progress, rows, steps, rings, uses, GROUP, GROUPS, phase == 1)
-        end_rows(progress, queries, block, results, outs, KeyNorm, work, GROUP)
+            progress = attend(progress, rows, steps, tiles, uses, GROUP, GROUPS, phase == 1)
+        acc, total = last_sums(progress, tiles, uses.steps + steps.total - 1)
+        end_rows(acc, total, progress.levels, queries, block, results, outs, KeyNorm, work, GROUP)
         turn, uses = turn + 1, advanced(uses, steps)
         ticket = read_number(take(queue, turn))
     if GROUP == 0:
-        await_turn(GROUP, GROUPS if TURNS else 1)
+        await_turn(GROUP, GROUPS)
     tma.store_wait(0)
 
 
 @gluon.jit
-def fill_tile(ring: Ring, use: gl.tensor, X: gl.tensor, b: gl.tensor, h: gl.tensor, tile: gl.tensor) -> None:
-    """`quantise_kernel` wrote each tile as one block."""
-    slot = claim(ring, use)
-    buffer, barrier = ring.buffers.index(slot), ring.full.index(slot)
-    mbarrier.expect(barrier, buffer.shape[0] * buffer.shape[1])
+def load_tile(X: gl.tensor, at: gl.tuple, buffer: gl.shared_memory_descriptor, barrier: gl.tensor) -> None:
+    """`quantise_kernel` wrote each tile as one block. `at` is the sample, the head and the tile."""
     block = buffer._reinterpret(X.dtype, X.block_shape, X.layout)
-    tma.async_copy_global_to_shared(X, (b, h, tile * buffer.shape[0], 0), barrier, block)
+    tma.async_copy_global_to_shared(X, (at[0], at[1], at[2] * buffer.shape[0], 0), barrier, block)
 
 
 @gluon.jit
 def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
-    Q, q_ring, streamed, rings, Counters, queue, work = loads
-    KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    Q, q_ring, streamed, tiles, Counters, queue, work = loads
+    KEYS: gl.constexpr = tiles.buffers.shape[1]
     GROUPS: gl.constexpr = q_ring.full.shape[0]
     turn, ticket = gl.to_tensor(0), 2 * gl.program_id(0)
     uses = Uses(turn, turn)
@@ -234,10 +286,12 @@ def load_items(loads: gl.tuple, SIDE: gl.constexpr) -> None:
             fill_own((Q,), (q_ring,), turn, block, SIDE, GROUPS)
             steps = find_steps(block, block.h, ticket, work, SIDE, GROUPS * ROWS, KEYS, 1)
             for step in range(steps.total):
-                start, key_head = start_of_step(step, steps, KEYS), block.h // work.group
-                fill_tile(rings.k, uses.steps + step, streamed.K, block.b, key_head, start // KEYS)
-                fill_tile(rings.v, uses.steps + step, streamed.V, block.b, key_head, start // KEYS)
-                stage(rings.staged, streamed.Staged, uses, step, steps, block, block.h, start, SIDE, GROUPS)
+                start, slot = start_of_step(step, steps, KEYS), claim(tiles, uses.steps + step)
+                at, barrier = (block.b, block.h // work.group, start // KEYS), tiles.full.index(slot)
+                mbarrier.expect(barrier, KEYS * (DIM_BLOCK + VALUE_BLOCK))
+                load_tile(streamed.K, at, tiles.buffers.index(slot), barrier)
+                load_tile(streamed.V, at, tiles.value_buffers.index(slot), barrier)
+                stage(tiles.staged, streamed.Staged, uses, step, steps, block, block.h, start, SIDE, GROUPS)
             turn, uses, ticket = turn + 1, advanced(uses, steps), 2 * draw(Counters)
 
 
@@ -249,19 +303,22 @@ def hopper_eight_bit_kernel(
     heads: gl.tensor, group: gl.tensor, low: gl.tensor, high: gl.tensor, wave: gl.tensor, last_wave: gl.tensor,
     OWN: gl.constexpr, OTHER: gl.constexpr, STAGES: gl.constexpr, MASKED_STAGES: gl.constexpr, DIGEST: gl.constexpr,
 ) -> None:  # fmt: skip
+    gl.static_assert(STAGES > 1, "a slot is released only after the next has arrived")
     GROUPS: gl.constexpr = OWN // ROWS
     q_ring, codes = new_ring(Q, GROUPS, 1, ROWS, QUERY_PARTS), new_buffers(Keys, GROUPS, ROWS, DIM_BLOCK)
-    rings = KeyRings(
-        new_ring(Keys, STAGES, GROUPS, OTHER, NO_PARTS),
-        new_ring(Values, STAGES, GROUPS, VALUE_BLOCK, NO_PARTS),
-        new_stage(Staged, MASKED_STAGES * GROUPS),
-    )
+    ones = new_buffers(Values, 1, NARROWEST, OTHER).index(0)
+    bytes_of_ones = gl.full([NARROWEST, OTHER], ONE, gl.int8, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
+    ones.store(bytes_of_ones.to(ones.dtype, bitcast=True))
+    tiles = Tiles(
+        new_buffers(Keys, STAGES, OTHER, DIM_BLOCK), new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS),
+        new_buffers(Values, STAGES, VALUE_BLOCK, OTHER), ones, new_stage(Staged, MASKED_STAGES * GROUPS),
+    )  # fmt: skip
     outs, queue = new_buffers(Out, GROUPS, ROWS, VALUE_BLOCK), new_queue(GROUPS)
     fence_async_shared()
     work = Work(Listings, listing_strides, inputs, heads, group, low, high, wave, last_wave, items, None)
     await_inputs()
     specialise(
         work_on_items,
-        ((Out, Stats, Doubts), Sink, KeyNorm, TileScales, Centres, tile_count, q_ring, codes, rings, outs, queue, work),
-        load_items, (Q, q_ring, KeyStreams(Keys, Values, Staged), rings, Counters, queue, work), GROUPS, QUERY_SIDE,
+        ((Out, Stats, Doubts), Sink, KeyNorm, TileScales, Centres, tile_count, q_ring, codes, tiles, outs, queue, work),
+        load_items, (Q, q_ring, KeyStreams(Keys, Values, Staged), tiles, Counters, queue, work), GROUPS, QUERY_SIDE,
     )  # fmt: skip

@@ -70,6 +70,8 @@ def hold_until_here(operands: gl.tuple) -> None:
 @gluon.jit
 def placed(start: gl.tensor, offsets: gl.tensor, SIDE: gl.constexpr) -> Place:
     """As `place`, for a tile that may span two boxes."""
+    if SPATIAL:
+        start &= 2**30 - ROWS  # shows the compiler that its digits need only shifts
     return place(start + offsets // ROWS * ROWS, offsets % ROWS, SIDE) if SPATIAL else place(start, offsets, SIDE)
 
 
