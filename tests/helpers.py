@@ -13,6 +13,7 @@ from attnrewrite.functional import shortcuts
 from attnrewrite.kernels.triton import choosing, csr, derivatives, redo, scan
 from attnrewrite.kernels.triton.launch import KernelDraft
 from attnrewrite.kernels.triton.skipping import tile_map
+from attnrewrite.planning.eight_bits import judging
 from attnrewrite.runtime import bindings
 from attnrewrite.runtime.derivatives import running
 from attnrewrite.runtime.first_run import trials
@@ -117,8 +118,9 @@ def check_left_alone(fn, *args, because, **options):
 def forget_plans():
     for cached in (bindings.bind, tile_map.mapper_of, csr._plans, redo._plans, scan.plans, shortcuts._plans):
         cached.cache_clear()
-    derivatives._plans.cache_clear()
-    running._failed.cache_clear()
+    for cached in (derivatives._plans, running._failed, judging._plans_of):
+        cached.cache_clear()
+    judging._judges.clear()
     trials.forget()
 
 

@@ -115,9 +115,9 @@ def test_the_readme(capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("page", ["functional.md", "derivatives.md"])
+@pytest.mark.parametrize("page", ["functional.md", "derivatives.md", "eight_bits.md"])
 def test_the_calls_in_the_docs(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet, names := {"torch": torch, "functional": functional})
+        exec(snippet, names := {"torch": torch, "attnrewrite": attnrewrite, "functional": functional})
         assert names["out"].shape == names["q"].shape

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.node import map_aggregate
+from torch.fx.traceback import get_current_meta
 
 from ..compat.nodes import MAKE_DUAL, UNPACK_DUAL
 from ..compat.operators import Operator, OperatorPacket, argument_names
@@ -133,17 +134,17 @@ def example(value: Any) -> Any:
     return value.meta[WHOLE] if WHOLE in value.meta else value.meta.get("example_value", value.meta.get("val"))
 
 
-def _frame(node: fx.Node) -> tuple[str, ...]:
+def _frame(meta: dict[str, Any]) -> tuple[str, ...]:
     """File, line and text of the innermost frame that is neither ours nor torch's own, wherever that was installed."""
-    frames = re.findall(r'File "([^"]+)", line (\d+)[^\n]*(?:\n +(?!File ")(.*))?', node.meta.get("stack_trace") or "")
+    frames = re.findall(r'File "([^"]+)", line (\d+)[^\n]*(?:\n +(?!File ")(.*))?', meta.get("stack_trace") or "")
     frames = [x for x in frames if not x[0].startswith(CALLS_THE_MODEL)]
     outside = [x for x in frames if not x[0].startswith(LIBRARIES) and "-packages/torch/" not in x[0]]
-    return (outside or frames or [_innermost_forward(node)])[-1]
+    return (outside or frames or [_innermost_forward(meta)])[-1]
 
 
-def _innermost_forward(node: fx.Node) -> tuple[str, ...]:
+def _innermost_forward(meta: dict[str, Any]) -> tuple[str, ...]:
     """Where that module's `forward` is defined. Dynamo notes no frame within torch's own layers."""
-    kinds = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    kinds = [kind for _, kind in (meta.get("nn_module_stack") or {}).values()]
     forward: Any = getattr(kinds[-1], "forward", None) if kinds else None
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return (code.co_filename, str(code.co_firstlineno)) if code else ()
@@ -157,11 +158,16 @@ def captured_as(node: fx.Node) -> str | None:
 
 def source_line(node: fx.Node) -> str:
     """`file:line`"""
-    return ":".join(_frame(node)[:2]) or "unknown"
+    return ":".join(_frame(node.meta)[:2]) or "unknown"
+
+
+def traced_source_line() -> str:
+    """Of the node that a compiler is tracing through, or empty if it does not say."""
+    return ":".join(_frame(get_current_meta())[:2])
 
 
 def source_text(node: fx.Node) -> str | None:
-    return "".join(_frame(node)[2:]).strip() or None
+    return "".join(_frame(node.meta)[2:]).strip() or None
 
 
 def module_path(node: fx.Node) -> str | None:

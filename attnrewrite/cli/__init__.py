@@ -176,6 +176,7 @@ def rewrite(source: Path, output: Path, report: Path | None, compiles: bool, tru
 @click.option("--report", type=FILE, help="Also write the report after each graph, as .json, .html or .txt.")
 @click.option("--verify", is_flag=True, help="Check each rewritten site on its first real inputs.")
 @click.option("--measure", is_flag=True, help="Time each group of sites before and after, on its first real inputs.")
+@click.option("--precision", type=click.Choice(["8bit"]), help="Run inference in 8 bits where that measures well.")
 @_kernels
 def run(script: str, arguments: tuple[str, ...], is_module: bool, report: Path | None, **options: Any) -> None:
     """Run a script, and send its torch.compile calls through attnrewrite.

@@ -20,6 +20,11 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def in_custom_forward() -> bool:
+    """Whether an `autograd.Function` runs its forward pass, as a reentrant checkpoint does. It turns tangents off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -31,7 +31,7 @@ from ..patterns import (
     match,
     with_edge_lists,
 )
-from ..planning.eight_bits import judging
+from ..planning.eight_bits.judging import SiteKey
 from ..planning.eight_bits.sites import in_eight_bits, not_in_eight_bits
 from ..planning.options import PIN, Options
 from ..planning.planner import Plan, plan, plan_for_all_ranks, too_many_calls
@@ -85,7 +85,7 @@ def rewrite_graphs(
 class _Rewriter:
     def __init__(self, options: Options, commit: Commit, planner: Planner, for_a_file: bool, seeks_nan: bool) -> None:
         self.options, self.commit, self.planner, self.for_a_file = options, commit, planner, for_a_file
-        self.seeks_nan = seeks_nan
+        self.seeks_nan, self.sites_in_graph = seeks_nan, 1
         self.templates: dict[Hashable, Any] = {}
         self.plans: dict[Hashable, tuple[Plan[Implementation], Operands]] = {}
         self.sites: dict[Candidate, Site] = {}
@@ -128,7 +128,7 @@ class _Rewriter:
             reason = self._survive(error, f"the graph that ends at {calls.source_line(last)}")
             return None, {Candidate((), last, last): unmatched(last, reason)}
         groups: dict[fx.Node, dict[Candidate, Match]] = defaultdict(dict)
-        edges = EdgeRewriter(program, self.options, self.for_a_file)
+        edges, self.sites_in_graph = EdgeRewriter(program, self.options, self.for_a_file), len(candidates)
         for candidate in candidates:
             with self._reporting([candidate]):
                 if site := edges.rewrite(candidate):
@@ -303,7 +303,7 @@ class _Rewriter:
         half, node = cast(Plan[Provider], chosen), found.second
         if found.place:
             return not_in_eight_bits(half, "the statistics of its rows are used"), operands
-        site = judging.Site(calls.source_line(node), calls.module_path(node), node.name)
+        site = SiteKey(calls.source_line(node), calls.module_path(node), node.name, self.sites_in_graph)
         with program.tracing(node), torch.set_grad_enabled(program.modes[node].grad):
             target = target_of(program, found, self.options)
             return in_eight_bits(half, found.wiring.spec, operands, target, self.options, site), operands

@@ -68,8 +68,9 @@ def python(tmp_path):
 
 def test_compile_calls_go_through_us(python, tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
-    done = python("-m", "attnrewrite", "run", "--force", "--report", "r.json", "train.py")
+    done = python("-m", "attnrewrite", "run", "--force", "--precision=8bit", "--report", "r.json", "train.py")
     assert (done.returncode, done.stdout) == (3, "trained\n"), done.stderr
+    assert "not in 8 bits" in (tmp_path / "r.json").read_text()
     assert "2 of 2 attention sites rewritten" in done.stderr and "<lambda> keeps its own backend" in done.stderr
     assert len(json.loads((tmp_path / "r.json").read_text())["sites"]) == 2
 

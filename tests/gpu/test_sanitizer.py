@@ -10,9 +10,11 @@ import pytest
 
 from attnrewrite.kernels.triton import scheme
 from attnrewrite.kernels.triton.sm90 import scheme as sm90
-from tests.gpu import programs
+from tests.eight_bits.checks import in_eight_bits, tokens
+from tests.gpu import programs, test_eight_bits
 from tests.gpu.watching import as_meant_for, expecting
 from tests.helpers import compiled, results
+from tests.kernels.cases import masked_by, near
 from tests.production.programs import ROOT
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +24,7 @@ FAMILIES += ["strips", "relay", "boxes", "plain_boxes", "sparse", "buckets", "ch
 PATIENCE = 150  # seconds
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, pytest.param("eight_bits", marks=test_eight_bits.needs_float8)])
 def test_every_access_is_in_bounds(family):
     command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no"]
     command += ["--launch-timeout=0"]  # or it gives up after 10 s of imports, and the program waits for it for ever
@@ -45,6 +47,17 @@ def run(family):
     assert all(x.isfinite().all() for x in got)
 
 
+def run_in_eight_bits():
+    """The boxes have gaps, and one head is redone in half precision."""
+    q, k, v = tokens(21 * 38, dim=72)
+    k[:, 1, 5] *= 200
+    with mock.patch.object(scheme, "MIN_SCORES_FOR_TMA", 0), expecting({test_eight_bits.HOPPER}):
+        assert in_eight_bits(masked_by(near((21, 38), (4, 4))))(q, k, v).isfinite().all()
+
+
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(PATIENCE, exit=True)  # a kernel that hangs fails its test
-    run(sys.argv[1])
+    if sys.argv[1] == "eight_bits":
+        run_in_eight_bits()
+    else:
+        run(sys.argv[1])

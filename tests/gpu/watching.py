@@ -13,6 +13,7 @@ from attnrewrite.kernels.triton.sm90 import scheme as sm90
 from tests.helpers import noting_passes
 
 PORTABLE_FOR = dict.fromkeys(("hopper", "one_pass", "relay", "teams"), "plain") | {"wide": "slabs"}
+PORTABLE_FOR |= {"hopper in eight bits": "eight bits"}
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...compat.fakes import has_no_data
 from ...compat.symbols import hint
 from ...kernels import TRITON, Provider, Refusal, Target
 from ...kernels.triton import eight_bits
@@ -16,7 +17,7 @@ from ...runtime.provider import typical_length
 from ...spec import AttentionSpec, Operands
 from ..options import Options
 from ..planner import Plan, plan
-from .judging import TOO_SMALL, Site, is_large
+from .judging import TOO_SMALL, SiteKey, forget, is_large
 from .operator import CAPTURABLE, UNCAPTURED
 
 
@@ -25,8 +26,12 @@ class InEightBits:
     """Has what the pass needs of a `Provider`. `half` runs the calls for which 8 bits are too coarse or too slow."""
 
     half: Provider
-    site: Site
+    site: SiteKey
     takes_snapshots = writes_a_spare_output = reads_half_sinks = False
+
+    @classmethod
+    def of(cls, half: Provider, site: SiteKey, target: Target, options: Options) -> InEightBits:
+        return cls(half, site._replace(is_timed=not (options.insists or target.deterministic)))
 
     def keeps_output(self, spec: AttentionSpec, operands: Operands) -> bool:
         return False
@@ -42,6 +47,8 @@ class InEightBits:
         route = Route(spec, self.half.key, target.fallbacks, heads_last, with_lse, tunes=target.tunes)
         operator = UNCAPTURED if self.half.reads_on_host(spec) else CAPTURABLE
         given = route_text(route), self.site.text, *operands, TRITON.summarise(spec, operands), None
+        if has_no_data(operands.q):  # a new graph, perhaps of another model
+            forget(*given[:2])
         results = Results.from_list(route, operator(*given))
         return [results.out, results.lse] if with_lse else [results.out]
 
@@ -60,7 +67,7 @@ def refusal(spec: AttentionSpec, operands: Operands, target: Target, options: Op
 
 
 def in_eight_bits(
-    chosen: Plan[Provider], spec: AttentionSpec, operands: Operands, target: Target, options: Options, site: Site
+    chosen: Plan[Provider], spec: AttentionSpec, operands: Operands, target: Target, options: Options, site: SiteKey
 ) -> Plan[Provider | InEightBits]:
     """Also takes a site that gains nothing in half precision, such as a plain call of SDPA."""
     if found := refusal(spec, operands, target, options):
@@ -68,13 +75,11 @@ def in_eight_bits(
     half = chosen if chosen.provider else plan(spec, operands, target, replace(options, force=True))
     if not half.provider:
         return chosen
-    site = site._replace(is_timed=not (options.insists or target.deterministic))
     reason = f"in 8 bits if they measure well at its first call, and else on {half.kernel}: {half.reason}"
     others = {name: why for name, why in half.alternatives.items() if name != TRITON.name}
     wrapped: Plan[Provider | InEightBits] = half
-    return replace(
-        wrapped, provider=InEightBits(half.provider, site), kernel=TRITON.name, reason=reason, alternatives=others
-    )
+    provider = InEightBits.of(half.provider, site, target, options)
+    return replace(wrapped, provider=provider, kernel=TRITON.name, reason=reason, alternatives=others)
 
 
 def not_in_eight_bits(chosen: Plan[Provider], reason: str) -> Plan[Provider]:
