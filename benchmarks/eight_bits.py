@@ -1,11 +1,13 @@
 """Times `precision="8bit"` beside our half precision and SDPA on a GPU, the quantisation counted.
 
 SageAttention's Triton release (`sageattention==1.0.6`) runs too if it is installed. It takes no window.
+Our kernel is pinned, so 8 bits also run where a site would find them slower and stay in half precision.
 """
 
 import argparse
 import importlib.util
 import math
+import os
 from functools import partial
 
 import torch
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 
 import attnrewrite
 from attnrewrite import functional
+from attnrewrite.planning.eight_bits.judging import FIRST_ATTENTIONS
 from benchmarks.attention import OURS
 from benchmarks.measure import relative_error
 from benchmarks.site_races import compiled_apart, race_sites
@@ -53,13 +56,16 @@ def prepare(site, device, heads=24):
         outputs = {who: step() for who, step in steps.items()}
     errors = {who: relative_error([x], [outputs["half"]]) for who, x in outputs.items() if who in (OURS, "sage")}
     (verdict,) = report.precisions
+    for _ in range(FIRST_ATTENTIONS):  # these calls measure
+        steps[OURS]()
     outcome = ", ".join([verdict.objection or "8 bits", *(f"{who} off by {x:.1%}" for who, x in errors.items())])
     return steps, {"kernel": outcome, "right": errors[OURS] <= verdict.bound}
 
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    race_sites(dict(enumerate(SITES)), prepare, "cuda", jobs=1)
+    os.environ["ATTNREWRITE_KERNEL"] = "triton"
+    race_sites(dict(enumerate(SITES)), prepare, "cuda", jobs=len(SITES))
 
 
 if __name__ == "__main__":
