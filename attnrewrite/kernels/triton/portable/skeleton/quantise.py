@@ -33,14 +33,9 @@ def centre_of(K: tl.tensor, strides: Strides, b: tl.tensor, h: tl.tensor, inputs
 
 
 @triton.jit
-def greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
 def greatest_if_even(stored: tl.tensor, given: tl.tensor, SPREAD: tl.constexpr) -> tl.tensor:
     """The greatest magnitude to be `stored`. NaN if it is not finite, or would drown a token that is not zero."""
-    greatest, own = tl.reduce(tl.reduce(tl.abs(stored), 1, greater), 0, greater), tl.max(tl.abs(given), 1)
+    greatest, own = tl.max(tl.max(tl.where(stored == stored, tl.abs(stored), INF), 1), 0), tl.max(tl.abs(given), 1)
     return tl.where(greatest < SPREAD * tl.min(tl.where(own > 0, own, INF), 0), greatest, float("nan"))
 
 
@@ -76,7 +71,7 @@ def quantise_kernel(
         k = load_rows(K, k_strides, b, h, start, inputs, KEY_SIDE, OTHER, DIM, DIM_BLOCK, False).to(tl.float32)
         centre, features = centre_of(K, k_strides, b, h, inputs), tl.arange(0, DIM_BLOCK)
         centred = tl.where(place(start, offsets, KEY_SIDE).token < inputs.lengths.keys, k - centre[None, :], 0.0)
-        scale = greater(greatest_if_even(centred, k, KEY_SPREAD) * (1 / 127), LEAST_SCALE)
+        scale = tl.maximum(greatest_if_even(centred, k, KEY_SPREAD) * (1 / 127), LEAST_SCALE, tl.PropagateNan.ALL)
         tl.store(Keys + (number * OTHER + offsets) * DIM_BLOCK + features[None, :], to_int8(centred, 1 / scale))
         tl.store(Centres + pair * DIM_BLOCK + features, centre, tile == 0)
     else:
