@@ -87,6 +87,14 @@ def test_garbage_behind_a_mask_changes_nothing():
     assert got.isfinite().all()
 
 
+def test_a_mask_holds_where_the_scores_are_tiny():
+    """A mask lowers the bare products, which count for least here."""
+    q, k, v = tokens(40, 200)
+    v[:, :, 150:] += 10
+    args = q / 1000, k / 1000, v, padding([150], 200).to(q.device)
+    assert not check_in_eight_bits(masked_by(lambda i, j, keep: keep), args)[1].any()
+
+
 def test_rows_that_are_filled_everywhere_take_the_average():
     got, _ = check_in_eight_bits(*(case := wide_case("finite_fill_on_an_empty_batch", 64, torch.float16)))
     assert error_of(got[1], case[1][2][1].float().mean(1, keepdim=True).expand_as(got[1])) < 0.06

@@ -44,6 +44,8 @@ TOP_BYTE = tl.constexpr(119.55)
 HALF_STEP = tl.constexpr(2.0**-24)  # the least float16. The bits of a small multiple of it are that multiple
 PER_BIT, TOP = tl.constexpr(8 * HALF_STEP.value), tl.constexpr(TOP_BYTE.value * HALF_STEP.value)
 NOISE = tl.constexpr(14 * DIM**0.5)  # that rounding adds to a product, if typical numbers are 35 of 127
+# The last bits of this float32 are its units. Adding an integer to them is faster than converting it.
+CARRIER, BITS_OF_CARRIER = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 MAX_NOISE = tl.constexpr(0.4)  # of a logit
 MAX_PEAK = tl.constexpr(2.0**15)
 
@@ -162,13 +164,14 @@ def weigh(
     coarseness = scales.of_keys
     if FULL_LINEAR if FULL else PARTIAL_LINEAR:
         slope, shift = step * GAIN, queries.offset * GAIN
-        if not FULL:
+        if FULL:
+            x, greatest = (products + BITS_OF_CARRIER).to(tl.float32, bitcast=True), tl.max(products, 1)
+        else:  # a penalty is too great for the carrier
             products = masked_products(products, inside, pairs)
-        x, greatest = products.to(tl.float32), tl.max(products, 1)
-        if not FULL:
+            x, greatest = products.to(tl.float32), tl.max(products, 1)
             shift = tl.where(greatest > -PENALTY // 2, shift, -INF)
         top = tl.fma(greatest.to(tl.float32), slope, shift) * PEAK_UNIT
-        slope = slope[:, None]
+        slope, shift = slope[:, None], tl.fma(slope, -CARRIER, shift) if FULL else shift
     else:
         score = tl.fma(products.to(tl.float32), step[:, None], queries.offset[:, None])
         if SLOPE == 0:

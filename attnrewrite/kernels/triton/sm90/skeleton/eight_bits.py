@@ -54,7 +54,7 @@ from .loader import (
 )
 from .products import ROWS, blank, by_row_of, places_from, product_layout, queries_from
 from .rings import Ring, await_slot, claim, new_barriers, new_ring, release, release_loaded, slot_of, take
-from .signals import await_turn, pass_turn, read_number, synchronise
+from .signals import read_number, synchronise
 from .state import Block, KeyStreams, Steps, Uses, Work
 
 QUERY_PARTS = gl.constexpr((int(DIM_BLOCK),))
@@ -163,10 +163,8 @@ def attend(
         keys, scales = places_from(start, KEY_SIDE, 1, KEYS), load_scales(TileScales, start // KEYS)
         conditions = token_conditions(b, h, places.token, keys.token, inputs)
         await_slot(tiles, use)
-        await_turn(GROUP, GROUPS)
         scoring = start_product(codes, tiles.buffers.index(slot_of(tiles, use)), gl.int32)
         adding, summing = start_weighted(words, tiles.value_buffers.index(last_slot)), start_weighted(words, tiles.ones)
-        pass_turn(GROUP, GROUPS)
         start = start_of_step(gl.minimum(step + 1, steps.total - 1), steps, KEYS)
         products = as_usual(warpgroup_mma_wait(2, deps=[scoring]))
         if not FULL:  # the mask needs the registers of this product
@@ -237,8 +235,6 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
     GROUPS: gl.constexpr = outs.shape[0]
     turn, codes = gl.to_tensor(0), all_codes.index(GROUP)
     uses, ticket = Uses(turn, turn), read_number(take(queue, turn))
-    if GROUP == 1:
-        pass_turn(GROUP, GROUPS)
     while ticket >= 0:
         block = announced_block(queue, turn, ticket, work, QUERY_SIDE, GROUPS * ROWS)
         release(queue, turn)
@@ -259,8 +255,6 @@ def work_on_items(arguments: gl.tuple, GROUP: gl.constexpr) -> None:
         end_rows(acc, total, progress.levels, queries, block, results, outs, KeyNorm, work, GROUP)
         turn, uses = turn + 1, advanced(uses, steps)
         ticket = read_number(take(queue, turn))
-    if GROUP == 0:
-        await_turn(GROUP, GROUPS)
     tma.store_wait(0)
 
 
