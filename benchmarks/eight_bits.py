@@ -31,10 +31,15 @@ SITES = [("dense", 128), ("causal", 128), *((name, 128) for name in WINDOWS), ("
 
 
 def steps_for(mask, q, k, v):
-    """The tensors are `[batch, tokens, heads, dim]`. Each step gives that layout too."""
+    """The tensors are `[batch, tokens, heads, dim]`."""
+
+    def on_the_grid(precision):
+        """From one line, so that the timed calls belong to the site that has finished measuring."""
+        tokens = (x.unflatten(1, GRID) for x in (q, k, v))
+        return functional.neighborhood_attention(*tokens, **WINDOWS[mask], precision=precision)
+
     if mask in WINDOWS:
-        call = partial(functional.neighborhood_attention, *(x.unflatten(1, GRID) for x in (q, k, v)), **WINDOWS[mask])
-        return {"half": call, OURS: partial(call, precision="8bit")}
+        return {"half": partial(on_the_grid, None), OURS: partial(on_the_grid, "8bit")}
 
     def sdpa(q, k, v):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))

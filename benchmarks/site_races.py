@@ -33,6 +33,7 @@ def _job(prepare: Prepare, device: str, barrier: Any, turn: Any, sites: list[tup
             ready.append((title, *prepare(site, device)))
         except Exception as error:
             rows.append(title | {"speedup": 1.0, "ms": {}, "kernel": None, "right": False, "reason": repr(error)})
+            print(describe(rows[-1]), flush=True)
     barrier.wait()
     with turn:
         for title, steps, verdict in ready:

@@ -104,7 +104,7 @@ def deep_layout(width: int) -> gl.NVMMADistributedLayout:
 
 @gluon.constexpr_function
 def weights_layout(width: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32]), 4)
+    return gl.DotOperandLayout(0, deep_layout(width), 4)
 
 
 @gluon.jit
