@@ -33,7 +33,7 @@ def test_report_and_log(caplog):
     assert [x.getMessage() for x in caplog.records if x.name == "attnrewrite"] == [str(site)]
     assert all(part in str(site) for part in (SOFTMAX_LINE, "sdpa", "causal", site.reason))
     assert json.loads(report.to_json()) == {"format": 1, "sites": [json.loads(json.dumps(vars(site)))], "graphs": 1} | {
-        name: [] for name in ("warnings", "fused", "unseen", "timings")
+        name: [] for name in ("warnings", "fused", "unseen", "timings", "precisions")
     }
     assert "1 of 1" in str(report)
 
