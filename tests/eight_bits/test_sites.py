@@ -146,6 +146,15 @@ def test_a_kernel_that_fails_leaves_the_site_in_half_precision(good_calls, monke
     assert "their kernel failed" in report.precisions[0].objection
 
 
+@pytest.mark.parametrize("shortage", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")])
+def test_a_lack_of_memory_in_measuring_costs_only_that_measurement(shortage):
+    args, rewritten = tokens(20, heads=1), in_eight_bits(dense)
+    with mock.patch.object(judging, "_plans_of", side_effect=shortage), attnrewrite.record() as report:
+        check(dense, *args, train=False, rewritten=rewritten)
+    assert "memory ran out" in report.precisions[0].objection
+    check_in_eight_bits(dense, args, rewritten)
+
+
 def test_under_inductor_with_verify():
     check_in_eight_bits(
         lambda q, k, v: dense(q, k, v).transpose(1, 2) * 2, tokens(20), compiler="inductor", verify=True

@@ -124,7 +124,9 @@ class Judge:
                     error, redone = worst_error(results[0], half[0]), _redone(results.pop(), inputs.q.size(2))
                 if not error <= MAX_ERROR:
                     self.final = self._verdict(error, "their error is past the bound")
-        except torch.OutOfMemoryError:
+        except Exception as failure:
+            if not faults.is_out_of_memory(failure):
+                raise
             return half, self._verdict(None, "memory ran out in measuring them")
         if self.final:
             return half, self.final
